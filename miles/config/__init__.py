@@ -1,0 +1,1 @@
+"""The typed schema, its checks and the packaged recipes."""

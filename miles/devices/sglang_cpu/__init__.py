@@ -1,0 +1,22 @@
+"""An SGLang platform in plain PyTorch, for any CPU.
+
+SGLang imports this through its entry points in every process that it starts, so it stays inert unless selected.
+"""
+
+import os
+
+PLATFORM = "miles_cpu"
+
+
+def activate() -> str | None:
+    if os.environ.get("SGLANG_PLATFORM") != PLATFORM:
+        return None
+    from miles.devices.sglang_cpu import placeholders
+
+    placeholders.install()
+    return f"{__name__}.platform:TorchCpuPlatform"
+
+
+def register() -> None:
+    if os.environ.get("SGLANG_PLATFORM") == PLATFORM:
+        from miles.devices.sglang_cpu import hooks, linear, sampling  # noqa: F401

@@ -1,0 +1,76 @@
+"""Loads the user's code, named as `package.module:name` or `path/to/file.py:name`."""
+
+import hashlib
+import importlib
+import importlib.util
+import inspect
+import sys
+import traceback
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from miles.errors import ConfigError
+
+
+def load_plugin(key: str, name: str) -> Any:
+    """The callable that config key `key` names."""
+    module, attribute = _import(key, name)
+    found = getattr(module, attribute, None)
+    if not callable(found):
+        own = [n for n, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
+        raise ConfigError(f'{key}={name}: there is no function "{attribute}". It defines: {", ".join(own) or "none"}.')
+    return found
+
+
+def check_signature(key: str, plugin: Any, expected: str, *args: Any, **kwargs: Any) -> None:
+    """Refuses a plug-in that cannot be called with these arguments."""
+    try:
+        inspect.signature(plugin).bind(*args, **kwargs)
+    except TypeError as error:
+        raise ConfigError(f"{key}: {error}. Declare it as `{expected}`.") from None
+
+
+def plugin_digest(key: str, name: str) -> str:
+    """A digest of the plug-in's source file, by which a resume notices that it has changed."""
+    file = getattr(_import(key, name)[0], "__file__", None)
+    return hashlib.sha256(Path(file).read_bytes()).hexdigest() if file else ""
+
+
+def _import(key: str, name: str) -> tuple[ModuleType, str]:
+    where, _, attribute = name.rpartition(":")
+    if not where or not attribute:
+        raise ConfigError(f"{key}={name}: name a plug-in as package.module:name or path/to/file.py:name.")
+    path = Path(where).expanduser().resolve() if where.endswith(".py") else None
+    if path and not path.is_file():
+        raise ConfigError(f"{key}={name}: there is no file {path}. Check the path.")
+    try:
+        if path:
+            return _import_file(path), attribute
+        _add_to_path(Path.cwd())  # As `python -m` does, so that `miles` and `python -m miles` agree.
+        return importlib.import_module(where), attribute
+    except (Exception, SystemExit) as error:
+        frames = [f for f in traceback.extract_tb(error.__traceback__) if "importlib" not in f.filename]
+        own = traceback.format_list([frame for frame in frames if frame.filename != __file__])
+        trace = "".join([*own, *traceback.format_exception_only(error)]).rstrip()
+        raise ConfigError(f"{key}={name} does not import. Fix it, or install what it needs:\n{trace}") from None
+
+
+def _import_file(path: Path) -> ModuleType:
+    name = f"{path.stem}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
+    if name not in sys.modules:
+        _add_to_path(path.parent)  # It may import its neighbours, as a script would.
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec and spec.loader
+        sys.modules[name] = module = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(module)
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def _add_to_path(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
