@@ -1,0 +1,215 @@
+#!/usr/bin/env bash
+set -euo pipefail
+
+usage() {
+    cat <<'EOF'
+usage: bash scripts/setup.sh [--cpu | --gpu] [--dev]
+
+Installs miles and its locked dependencies in .venv, or in $MILES_VENV. Does nothing if they are up to date.
+
+  --cpu   the slim set (the default without an NVIDIA GPU)
+  --gpu   the full set (the default with one)
+  --dev   the test and lint tools too
+EOF
+}
+
+readonly PYTHON_VERSION=3.11
+readonly MIN_GLIBC=2.34 # SGLang's wheels
+readonly MIN_DRIVER=580 # CUDA 13
+# The environment and the downloads it is made from, with a CUDA build of torch in both sets.
+readonly CPU_DISK_GIB=10
+readonly GPU_DISK_GIB=18
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd -P)
+venv=${MILES_VENV:-$root/.venv}
+[[ $venv == /* ]] || venv=$PWD/$venv
+venv=${venv%/}
+state=$venv/miles-setup
+obtained=$venv-python
+
+say() { echo "setup: $*" >&2; }
+refuse() { say "$@"; exit 2; }
+have() { command -v "$1" >/dev/null; }
+at_least() { printf '%s\n' "$2" "$1" | sort --check=quiet --version-sort; }
+recorded() { cat "$state/$1" 2>/dev/null || true; }
+
+# Prints nothing unless the driver answers and has a GPU.
+driver_version() {
+    local versions
+    have nvidia-smi || return 0
+    if versions=$(nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>&1); then
+        grep -m1 -E '^[0-9]+\.' <<<"$versions" || true
+    else
+        say "nvidia-smi finds no usable GPU: $versions"
+    fi
+}
+
+check_platform() {
+    local system libc
+    system="$(uname -s) $(uname -m)"
+    [[ $system == "Linux x86_64" ]] ||
+        refuse "this machine is $system, and the locked packages are for Linux x86_64. Use such a machine."
+    libc=$(getconf GNU_LIBC_VERSION 2>/dev/null) || libc="no glibc"
+    if [[ $libc != glibc* ]] || ! at_least "${libc#glibc }" $MIN_GLIBC; then
+        refuse "this system has $libc, and SGLang needs glibc $MIN_GLIBC or newer." \
+            "Use Ubuntu 22.04, Debian 12, RHEL 9 or later, or a container of one."
+    fi
+}
+
+check_driver() {
+    if [[ -z $1 ]]; then
+        say "no NVIDIA driver is in use here. The machine that runs this set needs version $MIN_DRIVER or newer."
+    elif ! at_least "$1" $MIN_DRIVER; then
+        refuse "the NVIDIA driver is $1, and CUDA 13 needs $MIN_DRIVER or newer." \
+            "Upgrade the driver, or run 'bash scripts/setup.sh --cpu' to do without the GPU."
+    fi
+}
+
+check_disk() {
+    local folder=$venv needed=$CPU_DISK_GIB free_kib used_kib=0
+    [[ $1 == cpu ]] || needed=$GPU_DISK_GIB
+    until [[ -d $folder ]]; do folder=$(dirname "$folder"); done
+    [[ -w $folder ]] || refuse "$folder is not writable. Set MILES_VENV to a folder that is."
+    [[ ! -d $venv ]] || used_kib=$(du -sk "$venv" | cut -f1)
+    free_kib=$(df -Pk "$folder" | awk 'NR == 2 { print $4 }')
+    ((free_kib + used_kib >= needed << 20)) ||
+        refuse "$folder has $((free_kib >> 20)) GiB free, and the $1 set needs $needed." \
+            "Free some space, or set MILES_VENV to a folder on a larger disk."
+}
+
+# Debian and Ubuntu package ensurepip apart from Python, and a Python built by hand may lack the other modules.
+usable_python() {
+    "$1" -c "import bz2, ctypes, ensurepip, lzma, sqlite3, ssl, sys
+sys.exit(not sys.version.startswith('$PYTHON_VERSION.'))" 2>/dev/null
+}
+
+check_folder() {
+    if [[ -f $venv/pyvenv.cfg ]]; then
+        usable_python "$venv/bin/python" ||
+            refuse "$venv has no working Python $PYTHON_VERSION. Delete it, or set MILES_VENV to a new folder."
+    elif [[ -e $venv && -n $(ls -A "$venv") ]]; then
+        refuse "$venv exists and is not a virtual environment. Set MILES_VENV to a new folder."
+    fi
+}
+
+find_python() {
+    local candidates candidate
+    mapfile -t candidates < <(
+        type -ap "python$PYTHON_VERSION" python3 || true
+        printf '%s\n' "${PYENV_ROOT:-$HOME/.pyenv}/versions/$PYTHON_VERSION".*/bin/python
+        printf '%s\n' "$obtained"/{conda,cpython-*}/bin/python
+        uv python find --system --no-project $PYTHON_VERSION 2>/dev/null || true
+    )
+    for candidate in "${candidates[@]}"; do
+        if usable_python "$candidate"; then
+            echo "$candidate"
+            return
+        fi
+    done
+    return 1
+}
+
+obtain_python() {
+    local conda uv=uv
+    say "no usable Python $PYTHON_VERSION found; downloading one into $obtained"
+    for conda in micromamba mamba conda; do
+        have $conda || continue
+        $conda create --yes --quiet --prefix "$obtained/conda" --override-channels --channel conda-forge \
+            "python=$PYTHON_VERSION" && return
+    done
+    if ! have uv; then
+        uv=$obtained/uv/bin/uv
+        [[ -x $uv ]] || python3 -m pip install --quiet --target "$obtained/uv" uv || return
+    fi
+    "$uv" python install --no-bin --install-dir "$obtained" $PYTHON_VERSION
+}
+
+create_venv() {
+    local python
+    if ! python=$(find_python); then
+        obtain_python >&2 || true
+        python=$(find_python) ||
+            refuse "could not find or download Python $PYTHON_VERSION. Install it with its venv module, or install" \
+                "uv, micromamba or pip (Debian and Ubuntu: apt-get install python3-pip), and run this again."
+    fi
+    say "creating $venv with $python"
+    "$python" -m venv "$venv"
+}
+
+# A lock is passed as constraints, not as a list to install: a CPU build of torch then leaves out CUDA's libraries.
+pip_install() {
+    local lock=$root/requirements/$package_set.lock
+    if ! "$venv/bin/python" -m pip install --compile --disable-pip-version-check --constraint "$lock" "$@" |
+        sed --unbuffered -E '/^ *(Requirement already satisfied|Using cached|Downloading .*\.metadata)/d'; then
+        say "pip failed; its reason is above. Run this again to continue from here."
+        exit 1
+    fi
+}
+
+install_packages() {
+    say "[1/4] installing pip and setuptools"
+    pip_install --requirement "$root/requirements/build.in"
+    say "[2/4] installing the $package_set set; the first time takes minutes"
+    if [[ $package_set == cpu ]]; then
+        # pip would list every CUDA package that SGLang declares as missing.
+        pip_install --no-warn-conflicts --requirement "$root/requirements/cpu.in"
+        pip_install --no-deps "$(grep '^sglang==' "$root/requirements/gpu.lock")"
+    else
+        pip_install --requirement <("$venv/bin/python" -c 'import sys, tomllib
+print(*tomllib.load(sys.stdin.buffer)["project"]["dependencies"], sep="\n")' <"$root/pyproject.toml")
+    fi
+    say "[3/4] installing miles"
+    pip_install --no-deps --no-build-isolation --editable "$root"
+    say "[4/4] compiling miles"
+    "$venv/bin/python" -m compileall -q "$root/miles"
+}
+
+# The checkout's path counts because the install is editable.
+fingerprint() {
+    cat - "$root"/requirements/*.{in,lock} "$root/pyproject.toml" <<<"$root" | sha256sum
+}
+
+package_set='' dev=false
+for argument in "$@"; do
+    case $argument in
+        --cpu | --gpu) package_set=${argument#--} ;;
+        --dev) dev=true ;;
+        -h | --help) usage; exit ;;
+        *) usage >&2; refuse "unknown option '$argument'." ;;
+    esac
+done
+
+say "checking $venv"
+check_platform
+check_folder
+
+# An environment keeps its set. The two have different builds of torch, and what one leaves behind breaks the other.
+installed_set=$(recorded set)
+package_set=${package_set:-$installed_set}
+[[ -z $installed_set || $installed_set == "$package_set" ]] ||
+    refuse "$venv holds the $installed_set set. For the $package_set set, delete it or set MILES_VENV to a new folder."
+
+stamp=$(fingerprint)
+if [[ $(recorded packages) != "$stamp" ]]; then
+    driver=''
+    [[ $package_set == cpu ]] || driver=$(driver_version)
+    if [[ -z $package_set ]]; then
+        if [[ -n $driver ]]; then package_set=gpu; else package_set=cpu; fi
+    fi
+    [[ $package_set == cpu ]] || check_driver "$driver"
+    check_disk "$package_set"
+    [[ -x $venv/bin/pip ]] || create_venv
+    mkdir -p "$state"
+    rm -f "$state/packages" "$state/dev"
+    echo "$package_set" >"$state/set"
+    install_packages
+    echo "$stamp" >"$state/packages"
+fi
+
+if $dev && [[ $(recorded dev) != "$stamp" ]]; then
+    say "installing the test and lint tools"
+    pip_install --no-warn-conflicts --requirement "$root/requirements/dev.in"
+    echo "$stamp" >"$state/dev"
+fi
+
+say "the $package_set set is ready (${SECONDS} s). To use it: source $venv/bin/activate"

@@ -1,0 +1,16 @@
+#!/usr/bin/env bash
+# Sets everything up, then runs the linters and the tests. Arguments go to pytest, with paths from the checkout's root.
+set -euo pipefail
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+
+bash "$root/scripts/setup.sh" --dev
+# shellcheck source=/dev/null
+source "${MILES_VENV:-$root/.venv}/bin/activate"
+cd "$root"
+
+set -x
+ruff check .
+ruff format --check .
+mypy
+lint-imports
+exec pytest "$@"
