@@ -1,0 +1,167 @@
+"""Times GRPO steps of miles and of TRL in turn, on a CPU in float32, and prints a Markdown table.
+
+    python benchmarks/against_trl.py gsm8k/train.jsonl
+
+The first step of each run is a warm-up, and its figures are the means of the next three. Run nothing else meanwhile.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import memory
+import workloads
+from huggingface_hub import snapshot_download
+
+HERE = Path(__file__).resolve().parent
+STEPS = 4
+# TRL's time hardly depends on this, but its memory does: 17 GiB on long_prompt at 8.
+TRL_MICRO_BATCH = {"short": 8, "long_prompt": 2, "long_reply": 8}
+
+
+class Figures(NamedTuple):
+    step: float
+    rollout: float
+    train: float
+    response_tokens: float
+    startup: float
+    peak_pss_gib: float
+
+
+class Pair(NamedTuple):
+    workload: str
+    trl_micro_batch: int
+    miles: Figures
+    trl: Figures
+
+
+def peer_environment() -> Path:
+    venv = HERE.parent / ".venv-trl"
+    python = venv / "bin" / "python"
+    print(f"Installing TRL in {venv}", file=sys.stderr)
+    if not python.exists():
+        subprocess.run([sys.executable, "-m", "venv", venv], check=True)
+    subprocess.run([python, "-m", "pip", "install", "--quiet", "-r", HERE / "trl-requirements.txt"], check=True)
+    return python
+
+
+def miles_command(workload: str, prompts: Path, metrics: Path) -> list[str]:
+    shape = workloads.SHAPES[workload]
+    settings = {
+        "run.dir": metrics.parent,
+        "run.steps": STEPS,
+        "run.device": "cpu",
+        "model.path": workloads.MODEL,
+        "data.path": prompts,
+        "data.shuffle": "false",
+        "rollout.prompts_per_step": shape.prompts_per_step,
+        "rollout.samples_per_prompt": shape.samples_per_prompt,
+        "rollout.max_new_tokens": shape.max_new_tokens,
+        "reward.function": f"{HERE / 'workloads.py'}:reward",
+    }
+    return [sys.executable, "-m", "miles", "train", *(f"{key}={value}" for key, value in settings.items())]
+
+
+def trl_command(python: Path, workload: str, micro_batch: int, prompts: Path, metrics: Path) -> list[str]:
+    options = [f"--steps={STEPS}", f"--micro-batch={micro_batch}"]
+    return [str(python), str(HERE / "trl_peer.py"), workload, str(prompts), str(metrics), *options]
+
+
+def summarize(records: list[dict[str, float]], peak_pss_gib: float) -> Figures:
+    warm_up, *timed = (record for record in records if "time/step" in record)
+
+    def mean(key: str) -> float:
+        return statistics.fmean(record[key] for record in timed)
+
+    return Figures(
+        step=mean("time/step"),
+        rollout=mean("time/rollout"),
+        train=mean("time/train"),
+        response_tokens=mean("rollout/response_tokens"),
+        startup=warm_up["time/startup"],
+        peak_pss_gib=peak_pss_gib,
+    )
+
+
+def run(label: str, command: list[str], metrics: Path) -> Figures:
+    print(f"{label}: ", end="", file=sys.stderr, flush=True)
+    with tempfile.TemporaryFile() as output:
+        usage = memory.measure(command, output)
+        if usage.returncode:
+            output.seek(0)
+            sys.exit(f"exit status {usage.returncode}\n{output.read().decode(errors='replace')}")
+    figures = summarize(list(map(json.loads, metrics.read_text("utf-8").splitlines())), usage.peak_pss_gib)
+    print(f"{figures.step:.1f} s a step", file=sys.stderr)
+    return figures
+
+
+def compare(workload: str, gsm8k: list[dict[str, str]], peer_python: Path, micro_batch: int) -> Pair:
+    # Deleted only on success: an error names log files in here.
+    scratch = Path(tempfile.mkdtemp(prefix="miles-benchmark-"))
+    prompts = workloads.write(workload, gsm8k, scratch)
+    ours, theirs = scratch / "run" / "metrics.jsonl", scratch / "trl.jsonl"
+    pair = Pair(
+        workload,
+        micro_batch,
+        miles=run(f"{workload}, miles", miles_command(workload, prompts, ours), ours),
+        trl=run(f"{workload}, TRL", trl_command(peer_python, workload, micro_batch, prompts, theirs), theirs),
+    )
+    shutil.rmtree(scratch)
+    return pair
+
+
+def table(pairs: list[Pair]) -> str:
+    """One row per run. A ratio is between two runs made back to back, which a noisy machine slows most alike."""
+    lines = [
+        "| Workload | Engine | Step, s | Rollout, s | Train, s | Speed-up | Reply tokens a step "
+        "| Launch to first step, s | Peak PSS, GiB |",
+        "|---|---|" + "--:|" * 7,
+    ]
+    for pair in pairs:
+        for engine, side in (("miles", pair.miles), (f"TRL, micro-batch {pair.trl_micro_batch}", pair.trl)):
+            lines.append(
+                f"| `{pair.workload}` | {engine} | {side.step:.1f} | {side.rollout:.1f} | {side.train:.1f} "
+                f"| {pair.trl.step / side.step:.2f}x | {side.response_tokens:.0f} "
+                f"| {side.startup:.0f} | {side.peak_pss_gib:.1f} |"
+            )
+    return "\n".join(lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("gsm8k_file", type=Path, help="GSM8K's training split, as JSONL")
+    parser.add_argument("--workloads", nargs="+", choices=workloads.SHAPES, default=list(workloads.SHAPES))
+    parser.add_argument("--peer-python", type=Path, help="a Python with trl-requirements.txt (default: make .venv-trl)")
+    parser.add_argument("--repeats", type=int, default=1, help="pairs of runs for each workload")
+    parser.add_argument("--trl-micro-batch", type=int, choices=(1, 2, 4, 8, 16), help=f"default: {TRL_MICRO_BATCH}")
+    args = parser.parse_args()
+    if args.repeats < 1:
+        parser.error("--repeats must be at least 1")
+    if args.peer_python and not shutil.which(args.peer_python):
+        parser.error(f"--peer-python: {args.peer_python} is not a program. Give the bin/python of an environment.")
+    try:
+        gsm8k = workloads.read_gsm8k(args.gsm8k_file)
+    except (OSError, ValueError) as error:
+        parser.error(f"cannot read GSM8K from {args.gsm8k_file}: {error}")
+
+    peer_python = args.peer_python or peer_environment()
+    # Or the side that runs first would count the download as start-up time.
+    snapshot_download(workloads.MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"])
+    pairs = [
+        compare(workload, gsm8k, peer_python, args.trl_micro_batch or TRL_MICRO_BATCH[workload])
+        for workload in args.workloads
+        for _ in range(args.repeats)
+    ]
+    print(f"{workloads.MODEL}, float32, {len(os.sched_getaffinity(0))} CPU cores\n\n{table(pairs)}\n")
+    print("On a CPU, TRL also runs the LM head on prompt positions. That part of the lead would not hold on a GPU.")
+
+
+if __name__ == "__main__":
+    main()
