@@ -8,6 +8,9 @@ from miles.config.option import option
 @dataclass
 class AlgorithmConfig:
     name: str = option("grpo", "The advantage estimator and the loss.", choices=["grpo"])
+    off_policy_correction: bool = option(
+        True, "Weigh tokens that older weights sampled by their importance ratio, truncated at 2."
+    )
 
 
 @dataclass
@@ -30,6 +33,15 @@ class TrainerConfig:
         None, "Tokens computed in one forward pass. By default, from the free memory.", at_least=1, may_change=True
     )
     share_prefix: bool = option(True, "Compute tokens that samples share only once.", may_change=True)
+    recompute: bool = option(
+        False, "Compute each layer again in the backward pass, and keep only its input.", may_change=True
+    )
+    attention: str = option(
+        "sdpa",
+        "The attention kernel. `flex` needs CUDA: check it with `miles doctor` first.",
+        choices=["sdpa", "flex"],
+        may_change=True,
+    )
     max_logprob_diff: float | None = option(
         None,
         "Raise the alarm when `train/logprob_abs_diff` is above this. By default 0.001 in float32 and 0.1 in bfloat16.",

@@ -1,0 +1,128 @@
+"""Finds or downloads a model's folder, and checks what is in it."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from miles.errors import ConfigError
+from miles.models.families import HEAD
+from miles.models.hf_config import parse_config
+from miles.models.spec import ModelSpec
+
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+# What goes with the weights, as glob patterns.
+SIDE_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "tokenizer.model",
+    "tekken.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+)
+
+
+def fetch_model(name_or_folder: str, revision: str | None = None) -> tuple[Path, str | None]:
+    """The model's local folder, and its commit on the hub if it came from there."""
+    path = Path(name_or_folder).expanduser()
+    if path.is_dir():
+        return path.resolve(), None
+    if path.exists() or name_or_folder.startswith((".", "/", "~")) or name_or_folder.count("/") > 1:
+        raise ConfigError(
+            f"model.path={name_or_folder} is not a folder. Name a folder with config.json, or a hub model."
+        )
+    folder = _download(name_or_folder, revision, [*SIDE_FILES, INDEX])
+    _read_config(folder, name_or_folder)
+    commit = folder.name
+    if missing := [name for name in _weight_names(folder) if not (folder / name).exists()]:
+        _download(name_or_folder, commit, missing)
+    return folder, commit
+
+
+def read_model_spec(folder: Path) -> ModelSpec:
+    spec = _read_config(folder, str(folder))
+    expected = spec.tensors()
+    found = {name: shape for shapes in weight_files(folder).values() for name, shape in shapes.items()}
+    unused = [name for name in found if name not in expected and name != HEAD.hf and not name.endswith(".inv_freq")]
+    faults = {
+        "missing": [name for name in expected if name not in found],
+        "of the wrong shape": [
+            f"{name}, {found[name]} instead of {shape}"
+            for name, shape in expected.items()
+            if found.get(name, shape) != shape
+        ],
+        f"unknown to the {spec.family} family": unused,
+    }
+    problems = [
+        f"model.path={folder}: {len(names)} tensors are {fault}, such as {names[0]}. "
+        "Use weights that go with this config.json."
+        for fault, names in faults.items()
+        if names
+    ]
+    if problems:
+        raise ConfigError(*problems)
+    return spec
+
+
+def weight_files(folder: Path) -> dict[Path, dict[str, tuple[int, ...]]]:
+    """The name and shape of each tensor in each file."""
+    files = {}
+    for path in (folder / name for name in _weight_names(folder)):
+        if not path.is_file():
+            raise ConfigError(f"model.path={folder} has no {path.name}. Use a model whose weights are safetensors.")
+        try:
+            with safe_open(path, framework="numpy") as file:
+                names = file.keys()
+                files[path] = {name: tuple(file.get_slice(name).get_shape()) for name in names}
+        except (SafetensorError, OSError) as error:
+            raise ConfigError(f"model.path={folder}: cannot read {path.name} ({error}). Download it again.") from None
+    return files
+
+
+def _weight_names(folder: Path) -> list[str]:
+    if (folder / WEIGHTS).exists() or not (folder / INDEX).exists():
+        return [WEIGHTS]
+    return sorted(set(_read_json(folder / INDEX).get("weight_map", {}).values()))
+
+
+def _read_config(folder: Path, source: str) -> ModelSpec:
+    if not (folder / "config.json").is_file():
+        raise ConfigError(f"model.path={source} has no config.json. Name a model in Hugging Face's format.")
+    generation = folder / "generation_config.json"
+    return parse_config(
+        folder, source, _read_json(folder / "config.json"), _read_json(generation) if generation.exists() else {}
+    )
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (ValueError, OSError) as error:
+        raise ConfigError(f"model.path: cannot read {path} ({error}). Repair it, or download it again.") from None
+    if not isinstance(content, dict):
+        raise ConfigError(f"model.path: {path} does not hold a JSON object. Repair it, or download it again.")
+    return content
+
+
+def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # The hub's client reads it on import.
+    import httpx
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+    except (OSError, ValueError, httpx.HTTPError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise ConfigError(
+            f"model.path={name} is not a folder, and the hub did not give it ({cause}). "
+            "Check the name and the network. For a gated or private model, set HF_TOKEN."
+        ) from None

@@ -1,0 +1,59 @@
+"""How a model is divided among ranks, and which divisions are possible."""
+
+import itertools
+from collections.abc import Iterable
+
+from miles.config.training import TrainerConfig
+from miles.models import ModelSpec
+
+
+def data_parallel_size(trainer: TrainerConfig, world_size: int) -> int:
+    return world_size // (trainer.tp * trainer.pp * trainer.cp)
+
+
+def data_parallel_rank(trainer: TrainerConfig, world_size: int, rank: int) -> int:
+    """Megatron numbers ranks with TP varying fastest, then CP, DP and PP."""
+    return rank // (trainer.tp * trainer.cp) % data_parallel_size(trainer, world_size)
+
+
+def stage_layers(num_layers: int, pp: int) -> list[range]:
+    """The layers of each pipeline stage. The last stage has the LM head, so spare layers go to the first ones."""
+    each, spare = divmod(num_layers, pp)
+    starts = [stage * each + min(stage, spare) for stage in range(pp + 1)]
+    return [range(start, stop) for start, stop in itertools.pairwise(starts)]
+
+
+def layout_problems(model: ModelSpec, trainer: TrainerConfig, world_size: int, device: str | None = None) -> list[str]:
+    tp, pp, cp, ep = trainer.tp, trainer.pp, trainer.cp, trainer.ep
+    problems = []
+    split = {"attention heads": model.num_heads, "key-value heads": model.num_kv_heads, "MLP units": model.mlp_size}
+    if undivided := [f"{size} {what}" for what, size in split.items() if size % tp]:
+        problems.append(f"trainer.tp={tp} does not divide the model's {undivided[0]}. Use {_divisors(split.values())}.")
+    if pp > model.num_layers:
+        problems.append(
+            f"trainer.pp={pp} is more than the model's {model.num_layers} layers. Use 1 to {model.num_layers}."
+        )
+    if ep > 1 and not model.num_experts:
+        problems.append(f"trainer.ep={ep} needs a model with experts. Use 1.")
+    elif model.num_experts % ep:
+        problems.append(
+            f"trainer.ep={ep} does not divide the model's {model.num_experts} experts. "
+            f"Use {_divisors([model.num_experts])}."
+        )
+    for key, size in {"cp": cp, "ep": ep}.items():
+        if world_size % (tp * pp * size):
+            problems.append(
+                f"trainer.tp={tp} x trainer.pp={pp} x trainer.{key}={size} does not divide the trainer's {world_size} "
+                f"devices. Make the product {_divisors([world_size])}, "
+                f"or placement.trainer_devices a multiple of {tp * pp * size}."
+            )
+            break
+    if trainer.attention == "flex" and device == "cpu":
+        problems.append("trainer.attention=flex has no backward pass on a CPU. Use sdpa.")
+    return problems
+
+
+def _divisors(sizes: Iterable[int]) -> str:
+    sizes = list(sizes)
+    *others, last = (str(n) for n in range(1, min(sizes) + 1) if not any(size % n for size in sizes))
+    return f"{', '.join(others)} or {last}" if others else last
