@@ -8,11 +8,18 @@ from miles.config.option import option
 
 @dataclass
 class DataConfig:
-    path: Any = option(None, "The prompt file.")
+    path: Any = option(
+        None, "The prompts: a file, a glob, `hf:NAME`, or a list of these or of `{path: ..., weight: ...}` entries."
+    )
     prompt_key: str = option("prompt", "The field that holds the prompt: text or a list of messages.")
     label_key: str | None = option("label", "The field that the reward gets as `sample.label`.")
+    tools_key: str | None = option("tools", "The field that holds the tools to show to the chat template.")
+    metadata_key: str | None = option("metadata", "A field whose entries join the other fields in `sample.metadata`.")
+    prompt_template: str | None = option(None, "Builds the prompt from fields, as in `Solve: {question}`.")
+    system_prompt: str | None = option(None, "A system message for the prompts that have none.")
     shuffle: bool = option(True, "Shuffle the prompts anew for each epoch.")
     apply_chat_template: bool = option(True, "Render prompts with the model's chat template.")
+    chat_template_args: dict[str, Any] = option({}, "Variables for the chat template, such as `enable_thinking`.")
     max_prompt_tokens: int | None = option(
         None, "Longer prompts are dropped and counted. By default, what the context leaves for them.", at_least=1
     )
@@ -20,5 +27,20 @@ class DataConfig:
 
 @dataclass
 class RewardConfig:
-    function: Any = option(None, "A built-in reward or a plug-in.")
+    function: Any = option(
+        None,
+        "A built-in (`math`, `exact`, `last_number`, `f1`, `multiple_choice`, `remote`) or a plug-in. "
+        "A list of these, or of `{function: ..., weight: ..., name: ...}` entries, is a weighted sum.",
+    )
+    by: str | None = option(None, "A field that chooses each row's reward. `reward.function` then maps its values.")
+    group_function: str | None = option(None, "A plug-in that scores a whole group. Adds to `reward.function`.")
     timeout_s: float = option(60.0, "Seconds that one call of the reward may take.", above=0, may_change=True)
+    on_timeout: float | None = option(None, "The score of a call that times out. By default its sample is left out.")
+    max_failure_rate: float = option(
+        0.5, "The run stops when a larger share of its samples fails.", at_least=0, at_most=1, may_change=True
+    )
+    workers: int | None = option(
+        None, "The most processes that grade at once. By default one per core, up to 16.", at_least=1, may_change=True
+    )
+    url: str | None = option(None, "Where the `remote` reward posts each sample.", may_change=True)
+    token: str | None = option(None, "A bearer token for `reward.url`.", may_change=True, secret=True)

@@ -1,0 +1,8 @@
+"""Prompt files, and the order in which a run reads them."""
+
+from miles.data.loading import load_prompts
+from miles.data.order import PromptOrder
+from miles.data.prompts import PromptSet
+from miles.data.rendering import Tokenizer, load_tokenizer
+
+__all__ = ["PromptOrder", "PromptSet", "Tokenizer", "load_prompts", "load_tokenizer"]

@@ -1,0 +1,108 @@
+"""Tells which prompts fit, without rendering and tokenizing the many that plainly do."""
+
+import unicodedata
+from typing import Any
+
+import msgspec
+
+from miles.data.records import BadRecord, Example
+from miles.data.rendering import Renderer
+
+# Tokens allowed for the seams between a message and the template, and for what a template adds on seeing a keyword.
+_SLACK_PER_MESSAGE = 16
+_PROBE = 'Probe {} "a" <b> & \\ \n é.'
+_MAX_SHAPES = 4096
+
+
+class LengthCheck:
+    """A prompt is dropped only on its exact length. It is kept on that, or on an upper bound, which is far cheaper.
+
+    The bound is what the template adds to this sequence of roles, plus the size of the messages' own text.
+    """
+
+    def __init__(self, renderer: Renderer, limit: int, vocab_size: int) -> None:
+        self._renderer = renderer
+        self._limit = limit
+        self._vocab_size = vocab_size
+        self._all_ids_valid = len(renderer.tokenizer) <= vocab_size
+        self._overheads: dict[Any, int | None] = {}
+        self._word_tokens = _WordTokens(renderer.tokenizer)
+
+    def fits(self, example: Example) -> bool:
+        return self._plainly_fits(example) or self._measure(example) <= self._limit
+
+    def _measure(self, example: Example) -> int:
+        ids, _ = self._renderer.encode(example)
+        if not ids:
+            raise BadRecord("the prompt has no tokens. Fill it in, or remove the record.")
+        if max(ids) >= self._vocab_size:
+            token = self._renderer.tokenizer.convert_ids_to_tokens(max(ids))
+            raise BadRecord(
+                f"the token {token!r} has id {max(ids)}, outside the model's vocabulary of {self._vocab_size}. "
+                "Remove it, or use the model's own tokenizer."
+            )
+        return len(ids)
+
+    def _plainly_fits(self, example: Example) -> bool:
+        turns, tools = self._renderer.turns(example), example[3]
+        if isinstance(turns, str):
+            text, roles = turns, None
+        elif all(len(message) == 2 for message in turns):
+            text, roles = " ".join([m["content"] for m in turns]), tuple([m["role"] for m in turns])
+        else:
+            return False
+        shape = (roles, type(example[0]), tools and msgspec.json.encode(tools))
+        if shape not in self._overheads:
+            if self._all_ids_valid and len(self._overheads) < _MAX_SHAPES:
+                self._overheads[shape] = self._overhead(example)
+            return False
+        overhead = self._overheads[shape]
+        if overhead is None:
+            return False
+        room = self._limit - overhead
+        if _most_tokens(text) <= room:
+            return True
+        # Tokenizers split at spaces first, so the words' tokens add up. A tenth more covers runs of white space.
+        return sum(map(self._word_tokens.__getitem__, text.split(" "))) * 1.1 <= room
+
+    def _overhead(self, example: Example) -> int | None:
+        """Tokens that the template adds. None unless it copies each message once and unchanged."""
+        prompt, _, _, tools = example
+        count = 1 if isinstance(prompt, str) else len(prompt)
+        probes = [_PROBE.format(number) for number in range(count + 1)]
+        if isinstance(prompt, str):
+            probe: Example = (probes[0], probes[-1], {}, tools)
+        else:
+            probe = ([m | {"content": text} for m, text in zip(prompt, probes, strict=False)], probes[-1], {}, tools)
+        if self._renderer.turns(example) is prompt:
+            probe, probes = (probe[0], None, {}, tools), probes[:-1]
+        try:
+            text = self._renderer.text(probe)
+        except BadRecord:
+            return None
+        if any(text.count(content) != 1 or text.count(content.split('"')[0]) != 1 for content in probes):
+            return None
+        for content in probes:
+            text = text.replace(content, "x")
+        ids = self._renderer.tokenizer.encode(text, verbose=False)
+        return len(ids) + _SLACK_PER_MESSAGE * len(probes)
+
+
+def _most_tokens(text: str) -> int:
+    """No token is shorter than a byte, but a tokenizer may normalise the text first."""
+    if text.isascii():
+        return len(text)
+    return max(len(text.encode()), len(unicodedata.normalize("NFKC", text).encode()))
+
+
+class _WordTokens(dict[str, int]):
+    """The tokens that a word takes after a space: counted for the first 50,000 words, and bounded for the rest."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+
+    def __missing__(self, word: str) -> int:
+        if len(word) > 32 or len(self) >= 50_000:
+            return _most_tokens(word) + 1
+        self[word] = count = len(self._tokenizer.encode(" " + word, add_special_tokens=False))
+        return count

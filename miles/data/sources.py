@@ -1,0 +1,107 @@
+"""Resolves what `data.path` says into streams of records."""
+
+import functools
+import glob
+import math
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from miles.data.addition import addition_records
+from miles.data.formats import READERS, Records, format_of, read_arrow
+from miles.data.records import Fields
+from miles.errors import ConfigError, Problems
+
+_BUILT_IN = {"builtin:addition/train": "train", "builtin:addition/test": "test"}
+
+
+@dataclass(frozen=True)
+class Stream:
+    """One file or data set. `unit` is what its positions count."""
+
+    name: str
+    unit: str
+    read: Callable[[Fields], Records]
+
+
+@dataclass(frozen=True)
+class Source:
+    """One entry of the path option."""
+
+    name: str
+    weight: float | None
+    streams: list[Stream]
+
+
+def resolve_sources(key: str, path: Any) -> list[Source]:
+    entries = list(path) if isinstance(path, Sequence) and not isinstance(path, str) else [path]
+    if not path:
+        raise ConfigError(f"{key} is not set. Name a prompt file, as in {key}=prompts.jsonl.")
+    problems, sources = Problems(), []
+    for entry in entries:
+        with problems.collect():
+            name, weight = _name_and_weight(key, entry)
+            sources.append(Source(name, weight, _streams(key, name)))
+    problems.raise_any()
+    return sources
+
+
+def _name_and_weight(key: str, entry: Any) -> tuple[str, float | None]:
+    settings = dict(entry) if isinstance(entry, Mapping) else {"path": entry}
+    name, weight = settings.pop("path", None), settings.pop("weight", None)
+    if settings or not name or not isinstance(name, str | Path):
+        raise ConfigError(f"{key}: {entry!r} is not understood. Give a path, or {{path: a.jsonl, weight: 2}}.")
+    if weight is not None and (type(weight) not in (int, float) or not 0 < weight < math.inf):
+        raise ConfigError(f"{key}: the weight of {name} is {weight!r}. Give a number above 0.")
+    return str(name), weight
+
+
+def _streams(key: str, name: str) -> list[Stream]:
+    if name.startswith("builtin:"):
+        if name not in _BUILT_IN:
+            raise ConfigError(f"{key}={name} is not known. Use one of: {', '.join(_BUILT_IN)}.")
+        return [Stream(name, "record", lambda _: enumerate(addition_records(_BUILT_IN[name]), 1))]
+    if name.startswith("hf:"):
+        return [Stream(name, "record", lambda _: _read_data_set(key, name))]
+    return [
+        Stream(str(file), "record" if format_of(file) == ".parquet" else "line", functools.partial(_read_file, file))
+        for file in _files(key, name)
+    ]
+
+
+def _files(key: str, name: str) -> list[Path]:
+    path = Path(name).expanduser()
+    if path.is_dir():
+        raise ConfigError(f"{key}={name} is a folder. Name a file, or a glob such as {path / '*.jsonl'}.")
+    files = [path] if path.exists() else [Path(match) for match in sorted(glob.glob(str(path), recursive=True))]
+    files = [file for file in files if not file.is_dir()]
+    if not files:
+        hint = "" if path.suffix else f", or write hf:{name} for a Hugging Face data set"
+        raise ConfigError(f"{key}={name}: there is no file {path.absolute()}. Check the path{hint}.")
+    for file in files:
+        if format_of(file) not in READERS:
+            raise ConfigError(f"{key}: the format of {file} is not known. Use one of: {', '.join(READERS)} (or .gz).")
+    return files
+
+
+def _read_file(path: Path, fields: Fields) -> Records:
+    try:
+        yield from READERS[format_of(path)](path, fields)
+    except (OSError, EOFError, zlib.error, ValueError) as error:  # Arrow's are OSError or ValueError.
+        raise ConfigError(f"{path} cannot be read: {error}. Check that it is whole and has the right suffix.") from None
+
+
+def _read_data_set(key: str, name: str) -> Records:
+    """`hf:NAME[:SUBSET][@SPLIT]`."""
+    import datasets
+
+    location, _, split = name.removeprefix("hf:").partition("@")
+    location, _, subset = location.partition(":")
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # Its download counter is a request to another host.
+    try:
+        data_set = datasets.load_dataset(location, subset or None, split=split or "train")
+    except Exception as error:  # The library has no common base for the errors of the hub, the network and parsing.
+        raise ConfigError(f"{key}={name} cannot be loaded: {error}\nThe form is hf:NAME[:SUBSET][@SPLIT].") from None
+    return read_arrow(data_set.with_format("arrow").iter(batch_size=1024))
