@@ -1,0 +1,141 @@
+"""Megatron distributed checkpoints that do not depend on the layout.
+
+A checkpoint holds `<Hugging Face name>`, `exp_avg.<name>` and `exp_avg_sq.<name>`, unpadded and in float32. Each
+rank writes and reads only its own boxes of them. Megatron's reshardable format for its optimizer would instead
+gather the whole state on every data-parallel rank.
+"""
+
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from megatron.core import dist_checkpointing
+from megatron.core.dist_checkpointing.dict_utils import nested_values
+from megatron.core.dist_checkpointing.strategies.base import SaveShardedStrategy
+from megatron.core.dist_checkpointing.strategies.torch import (
+    MCoreSavePlanner,
+    TorchDistLoadShardedStrategy,
+    mcore_to_pyt_state_dict,
+)
+from megatron.core.tensor_parallel import get_cuda_rng_tracker
+from torch import Tensor
+
+from miles.models import ModelSpec
+from miles.trainer.export import check_checkpoint
+from miles.trainer.network import Network
+from miles.trainer.optimizer import Optimizer
+from miles.trainer.shards import Box
+
+_PREFIXES = {"weight": "", "exp_avg": "exp_avg.", "exp_avg_sq": "exp_avg_sq."}
+
+
+class Checkpointer:
+    """Every method is collective, except `finish`."""
+
+    def __init__(self, model: ModelSpec) -> None:
+        self._model, self._shapes = model, model.tensors()
+        self._group = dist.new_group(backend="gloo")  # The writer's own: training goes on beside it.
+        self._pending: Future[None] | None = None
+
+    def save(self, folder: Path, network: Network, optimizer: Optimizer, counters: dict[str, int], copy: bool) -> None:
+        """Starts writing. Unless `copy`, the state must stay as it is until `finish` has returned True."""
+        self.finish(block=True)
+        # torch 2.13 clones each view that it saves and keeps the clones. DLPack gives a view a storage of its own.
+        tensors = [
+            self._sharded(key, name, box, torch.from_dlpack(data.to("cpu", copy=copy)))
+            for key, name, box, data in _optimizer_boxes(network, optimizer, list(_PREFIXES), with_copies=False)
+        ]
+        random: list[Any] = [None] * dist.get_world_size()
+        own = {"torch": torch.get_rng_state(), "megatron": get_cuda_rng_tracker().get_states()}
+        dist.all_gather_object(random, own | {"backend": str(dist.get_backend())}, group=self._group)
+        state = {"tensors": tensors, "optimizer": optimizer.counters(), "counters": counters, "random": random}
+        writer = _ThreadWriter(self._group)
+        dist_checkpointing.save(state, str(folder), writer, validate_access_integrity=False)
+        self._pending = writer.written
+
+    def finish(self, block: bool) -> bool:
+        if self._pending is not None:
+            if not block and not self._pending.done():
+                return False
+            pending, self._pending = self._pending, None
+            pending.result()
+        return True
+
+    def load_weights(self, folder: Path, network: Network) -> None:
+        check_checkpoint(folder, self._model)
+        views = ((shard, shard.view(network.parameters[shard.parameter])) for shard in network.shards)
+        _load(folder, [self._sharded(shard.name, shard.name, shard.box, view) for shard, view in views])
+
+    def load_training_state(self, folder: Path, network: Network, optimizer: Optimizer) -> dict[str, int]:
+        """Returns the counters that were saved with it."""
+        boxes = _optimizer_boxes(network, optimizer, list(_PREFIXES), with_copies=True)
+        state = _load(folder, [self._sharded(*box) for box in boxes])
+        optimizer.set_counters(**state["optimizer"])
+        # Under another layout or on another kind of device, the generators keep the state that the seed gave them.
+        if len(state["random"]) == dist.get_world_size() and state["random"][0]["backend"] == dist.get_backend():
+            random = state["random"][dist.get_rank()]
+            torch.set_rng_state(random["torch"])
+            get_cuda_rng_tracker().set_states(random["megatron"])
+        return state["counters"]
+
+    def _sharded(self, key: str, name: str, box: Box, data: Tensor) -> dist_checkpointing.ShardedTensor:
+        return dist_checkpointing.ShardedTensor(
+            key, data, data.dtype, box.shape, self._shapes[name], box.offset, axis_fragmentations=None
+        )
+
+
+def _optimizer_boxes(
+    network: Network, optimizer: Optimizer, fields: list[str], with_copies: bool
+) -> Iterator[tuple[str, str, Box, Tensor]]:
+    """Key in the checkpoint, Hugging Face name, box and data, for all that this rank updates."""
+    owned = optimizer.owned()
+    for shard in network.shards:
+        part = owned.get(network.parameters[shard.parameter])
+        if part is not None and (with_copies or not shard.is_copy):
+            for field in fields:
+                for box, data in shard.within(getattr(part.state, field).view(-1), part.start):
+                    yield _PREFIXES[field] + shard.name, shard.name, box, data
+
+
+def _load(folder: Path, tensors: list[dist_checkpointing.ShardedTensor]) -> dict[str, Any]:
+    try:
+        return dist_checkpointing.load(
+            {"tensors": tensors}, str(folder), TorchDistLoadShardedStrategy(), validate_access_integrity=False
+        )
+    except dcp.CheckpointException as error:  # It is not an Exception.
+        raise RuntimeError(f"Cannot read the checkpoint {folder}: {error}") from None
+
+
+class _ThreadWriter(SaveShardedStrategy):
+    """Writes Megatron's `torch_dist` format from a thread.
+
+    The writer of megatron-core 0.16.1 forks, and starts a `multiprocessing.Manager` that outlives a killed rank.
+    """
+
+    can_handle_sharded_objects = True
+    written: Future[None]
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        super().__init__("torch_dist", 1)
+        self._group = group
+
+    def save(self, sharded_state_dict: dict[str, Any], checkpoint_dir: str) -> None:
+        by_key: dict[str, list[dist_checkpointing.ShardedTensor]] = {}
+        for tensor in nested_values(sharded_state_dict):
+            by_key.setdefault(tensor.key, []).append(tensor)
+        thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
+        self.written = thread.submit(self._write, mcore_to_pyt_state_dict(by_key), checkpoint_dir)
+        thread.shutdown(wait=False)
+
+    def _write(self, state: dict[str, Any], folder: str) -> None:
+        planner = MCoreSavePlanner(flatten_state_dict=False, can_run_decentralized_global_plan=False)
+        # Without copying ahead, the writer makes no CUDA call.
+        writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
+        try:
+            dcp.save(state, storage_writer=writer, planner=planner, process_group=self._group)
+        except dcp.CheckpointException as error:
+            raise RuntimeError(f"Cannot write the checkpoint {folder}: {error}") from None

@@ -1,0 +1,50 @@
+"""The trainer's ranks, as the driver sees them."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from typing import Concatenate, Generic
+
+from miles.cluster.handle import P, R, W, WorkerHandle, gather
+from miles.errors import WorkerError, WorkerUnreachable
+
+_NOTICE_DEATH_S = 1.0
+
+
+class TrainerLost(WorkerUnreachable):
+    """A rank died or froze. The others cannot go on without it."""
+
+
+class Ranks(Generic[W]):
+    def __init__(self, handles: Sequence[WorkerHandle[W]]) -> None:
+        self.handles = list(handles)
+        self.lost = False
+
+    def __len__(self) -> int:
+        return len(self.handles)
+
+    async def all(self, method: Callable[Concatenate[W, P], R], /, *args: P.args, **kwargs: P.kwargs) -> list[R]:
+        return await self.gather(handle.call(method, *args, **kwargs) for handle in self.handles)
+
+    async def one(self, rank: int, method: Callable[Concatenate[W, P], R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return (await self.gather([self.handles[rank].call(method, *args, **kwargs)]))[0]
+
+    async def gather(self, calls: Iterable[Awaitable[R]]) -> list[R]:
+        try:
+            return await gather(calls)
+        except WorkerUnreachable as error:
+            self.lost = True
+            raise TrainerLost(str(error)) from None
+        except WorkerError as error:
+            # A rank's death often reaches us first as a broken collective on another rank.
+            if len(self) > 1 and (dead := await self._dead()):
+                self.lost = True
+                raise TrainerLost(f"{', '.join(dead)} died.") from error
+            raise
+
+    async def stop(self) -> None:
+        await gather(handle.kill() for handle in self.handles)
+
+    async def _dead(self) -> list[str]:
+        await asyncio.sleep(_NOTICE_DEATH_S)
+        verdicts = await gather(handle.probe_is_dead() for handle in self.handles)
+        return [handle.name for handle, dead in zip(self.handles, verdicts, strict=True) if dead]

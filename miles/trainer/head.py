@@ -1,0 +1,87 @@
+"""The LM head: log-probabilities of given tokens, from one tile of the vocabulary at a time."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from miles.trainer.layers import add_weight_gradient
+from miles.trainer.memory import KEPT_LOGITS
+
+_TILE_STEP = 256
+
+
+@dataclass(frozen=True)
+class Head:
+    vocabulary: range  # The ids of this rank's rows. Rows after them are padding, and are never read.
+    temperature: float
+    tile: int  # Logits computed at once.
+    group: dist.ProcessGroup | None = None  # The ranks that share the vocabulary, if there are several.
+    kept: int = KEPT_LOGITS
+
+    def logprobs(self, weight: Tensor, hidden: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
+        """Of `targets[i]` after `hidden[rows[i]]`. The gradient of `hidden` covers this rank's vocabulary only."""
+        kept = self.kept if torch.is_grad_enabled() else 0
+        return _Logprobs.apply(self, kept, weight, hidden, rows, targets - self.vocabulary.start)
+
+    def tiles(self, rows: int) -> list[slice]:
+        size, width = len(self.vocabulary), max(1, self.tile // max(1, rows) // _TILE_STEP) * _TILE_STEP
+        return [slice(start, min(start + width, size)) for start in range(0, size, width)]
+
+    def logits(self, weight: Tensor, hidden: Tensor) -> Tensor:
+        logits = (hidden @ weight.T).float()
+        return logits if self.temperature == 1 else logits.div_(self.temperature)
+
+
+def _locate(tile: slice, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Where each target is among a tile's flattened logits, and whether it is in the tile at all."""
+    columns = targets.clamp(tile.start, tile.stop - 1)
+    return rows * (tile.stop - tile.start) + columns - tile.start, columns == targets
+
+
+class _Logprobs(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, head: Head, room: int, weight: Tensor, hidden: Tensor, rows: Tensor, targets: Tensor
+    ) -> Tensor:
+        chosen = hidden.new_zeros(len(targets), dtype=torch.float32)
+        normalizer = hidden.new_full((len(hidden),), -torch.inf, dtype=torch.float32)
+        ctx.kept = {}
+        for tile in head.tiles(len(hidden)):
+            logits = head.logits(weight[tile], hidden)
+            places, inside = _locate(tile, rows, targets)
+            chosen = torch.where(inside, logits.view(-1)[places], chosen)
+            largest = logits.amax(1)
+            exponentials = logits.sub_(largest[:, None]).exp_()
+            normalizer = torch.logaddexp(normalizer, exponentials.sum(1).log_().add_(largest))
+            room -= exponentials.numel()
+            if room >= 0:
+                ctx.kept[tile.start] = exponentials, largest
+        if head.group is not None and len(hidden):
+            normalizers = normalizer.new_empty(head.group.size(), len(hidden))
+            dist.all_gather(list(normalizers), normalizer, group=head.group)
+            dist.all_reduce(chosen, group=head.group)
+            normalizer = normalizers.logsumexp(0)
+        ctx.head, ctx.weight = head, weight
+        ctx.save_for_backward(hidden, rows, targets, normalizer)
+        return chosen - normalizer[rows]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        head, weight, (hidden, rows, targets, normalizer) = ctx.head, ctx.weight, ctx.saved_tensors
+        grad = grad / head.temperature
+        row_grad = torch.zeros_like(normalizer).index_add_(0, rows, grad)
+        hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
+        for tile in head.tiles(len(hidden)):
+            exponentials, shift = ctx.kept.pop(tile.start, (None, normalizer))
+            if exponentials is None:
+                exponentials = head.logits(weight[tile], hidden).sub_(shift[:, None]).exp_()
+            logits_grad = exponentials.mul_((-row_grad * (shift - normalizer).exp())[:, None])
+            places, inside = _locate(tile, rows, targets)
+            logits_grad.view(-1).index_add_(0, places, grad * inside)
+            logits_grad = logits_grad.to(hidden.dtype)
+            hidden_grad += logits_grad @ weight[tile]
+            add_weight_gradient(hidden, logits_grad, weight.main_grad[tile])
+        return None, None, None, hidden_grad.to(hidden.dtype), None, None

@@ -1,0 +1,185 @@
+"""Builds this rank's part of a Megatron GPTModel that reads tries."""
+
+import types
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.attention import SelfAttention
+from megatron.core.transformer.moe import moe_utils
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
+from torch import Tensor
+
+from miles.devices.runtime import Device
+from miles.models import ModelSpec
+from miles.models.families import FAMILIES, QK_NORM, QKV_BIAS
+from miles.trainer.head import Head
+from miles.trainer.inputs import Inputs
+from miles.trainer.layers import RMSNorm, SwiGLU, add_weight_gradient, embed
+from miles.trainer.layout import stage_layers
+from miles.trainer.rope import rotate
+from miles.trainer.spec import TrainerSpec
+
+# megatron-core 0.16.1 leaves this name undefined when Transformer Engine is missing.
+vars(moe_utils).setdefault("te_general_gemm", None)
+# megatron-core 0.16.1 adds weight gradients in place only through this extension of Apex.
+vars(tensor_parallel.layers).update(
+    _grad_accum_fusion_available=True,
+    fused_weight_gradient_mlp_cuda=types.SimpleNamespace(wgrad_gemm_accum_fp32=add_weight_gradient),
+)
+
+
+@dataclass(frozen=True)
+class _Packed:
+    """Rides as Megatron's `packed_seq_params`: of what reaches attention, recomputation takes only that as it is."""
+
+    inputs: Inputs
+    qkv_format: str = "sbhd"
+
+
+class _CoreAttention(torch.nn.Module):
+    def __init__(self, pg_collection: Any, **_: Any) -> None:
+        super().__init__()
+        self._context_group = pg_collection.cp
+
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, _: None, packed_seq_params: _Packed, **__: Any
+    ) -> Tensor:
+        inputs = packed_seq_params.inputs
+        query, key = (rotate(x.squeeze(1), inputs.cos, inputs.sin) for x in (query, key))
+        value = value.squeeze(1).contiguous()  # A view would keep the whole projection alive.
+        if self._context_group.size() > 1:
+            both = torch.stack([key, value], 1)
+            both = tensor_parallel.gather_from_sequence_parallel_region(both, group=self._context_group)
+            key, value = both.index_select(0, inputs.trie_order).unbind(1)
+        return inputs.attend(query, key, value).flatten(1).unsqueeze(1)
+
+
+class _SelfAttention(SelfAttention):
+    """Stacks Q, K and V where Megatron interleaves them, so that each Hugging Face tensor is one block of rows."""
+
+    def get_query_key_value_tensors(self, hidden_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor, Tensor]:
+        heads, kv_heads = self.num_attention_heads_per_partition, self.num_query_groups_per_partition
+        projected = self.linear_qkv(hidden_states)[0].unflatten(-1, (heads + 2 * kv_heads, -1))
+        query, key, value = projected.split([heads, kv_heads, kv_heads], 2)
+        return self.q_layernorm(query), self.k_layernorm(key), value
+
+
+class TrieModel(GPTModel):
+    head: Head
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        """The scored tokens' log-probabilities on the last pipeline stage, and hidden states on the others."""
+        group, hidden = self.pg_collection.tp, None
+        if self.pre_process:
+            hidden = embed(self.embedding.word_embeddings.weight, inputs.tokens - self.head.vocabulary.start)
+            hidden = tensor_parallel.reduce_scatter_to_sequence_parallel_region(hidden.unsqueeze(1), group=group)
+        hidden = self.decoder(hidden, attention_mask=None, packed_seq_params=_Packed(inputs))
+        if not self.post_process:
+            return hidden
+        hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, group=group).squeeze(1)
+        tied = self.share_embeddings_and_output_weights
+        weight = self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
+        return self.head.logprobs(weight, hidden.index_select(0, inputs.head_rows), inputs.rows, inputs.targets)
+
+
+def build_model(spec: TrainerSpec, device: Device) -> TrieModel:
+    """Its weights are zeros."""
+    model, tp = spec.model, spec.trainer.tp
+    config = _transformer_config(spec)
+    rows = -(-model.vocab_size // tp)
+    first = rows * parallel_state.get_tensor_model_parallel_rank()
+    module = TrieModel(
+        config,
+        _block_spec(config),
+        vocab_size=rows * tp,
+        max_sequence_length=model.context_length,
+        pre_process=parallel_state.is_pipeline_first_stage(),
+        post_process=parallel_state.is_pipeline_last_stage(),
+        share_embeddings_and_output_weights=model.tied_embeddings,
+        position_embedding_type="none",
+    )
+    group = parallel_state.get_tensor_model_parallel_group() if tp > 1 else None
+    module.head = Head(range(first, min(first + rows, model.vocab_size)), spec.temperature, device.head_tile, group)
+    return module.to(device.torch_device)
+
+
+def _block_spec(config: TransformerConfig) -> TransformerBlockSubmodules:
+    spec = get_gpt_layer_local_spec(num_experts=config.num_moe_experts, normalization="RMSNorm")
+    layer, attention = spec.submodules, spec.submodules.self_attention
+    layer.input_layernorm = layer.pre_mlp_layernorm = RMSNorm
+    attention.module, attention.submodules.core_attention = _SelfAttention, _CoreAttention
+    if config.qk_layernorm:
+        attention.submodules.q_layernorm = attention.submodules.k_layernorm = RMSNorm
+    mlp = layer.mlp.submodules.experts if config.num_moe_experts else layer.mlp
+    mlp.submodules.activation_func = SwiGLU
+    return TransformerBlockSubmodules([spec] * get_num_layers_to_build(config), RMSNorm)
+
+
+def _transformer_config(spec: TrainerSpec) -> TransformerConfig:
+    model, trainer, dtype = spec.model, spec.trainer, getattr(torch, spec.dtype)
+    rows = FAMILIES[model.family].layer
+    recompute = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+    return TransformerConfig(
+        num_layers=model.num_layers,
+        hidden_size=model.hidden_size,
+        ffn_hidden_size=model.mlp_size,
+        num_attention_heads=model.num_heads,
+        num_query_groups=model.num_kv_heads,
+        kv_channels=model.head_dim,
+        normalization="RMSNorm",
+        layernorm_epsilon=model.norm_eps,
+        activation_func=F.silu,
+        gated_linear_unit=True,
+        use_te_activation_func=True,  # This only makes the MLP take its activation from the layer spec.
+        add_bias_linear=False,
+        add_qkv_bias=QKV_BIAS[0] in rows,
+        qk_layernorm=QK_NORM[0] in rows,
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        # With `perform_initialization=False`, megatron-core 0.16.1 also skips the tags that the gradient norm needs.
+        init_method=torch.nn.init.zeros_,
+        output_layer_init_method=torch.nn.init.zeros_,
+        embedding_init_method=torch.nn.init.zeros_,
+        params_dtype=dtype,
+        pipeline_dtype=dtype,
+        bf16=dtype is torch.bfloat16,
+        gradient_accumulation_fusion=True,
+        calculate_per_token_loss=True,  # Gradients are then summed over micro-batches and ranks, not averaged.
+        variable_seq_lengths=True,
+        moe_token_dispatcher_type="alltoall",
+        tensor_model_parallel_size=trainer.tp,
+        sequence_parallel=trainer.tp > 1,
+        context_parallel_size=trainer.cp,
+        expert_model_parallel_size=trainer.ep,
+        **_pipeline_settings(model, trainer.pp),
+        **_expert_settings(model),
+        **(recompute if trainer.recompute else {}),
+    )
+
+
+def _pipeline_settings(model: ModelSpec, pp: int) -> dict[str, Any]:
+    if pp == 1:
+        return {}
+    layout = [["decoder"] * len(layers) for layers in stage_layers(model.num_layers, pp)]
+    layout[0].insert(0, "embedding")
+    layout[-1].append("loss")
+    return {"pipeline_model_parallel_size": pp, "pipeline_model_parallel_layout": layout}
+
+
+def _expert_settings(model: ModelSpec) -> dict[str, Any]:
+    if not model.num_experts:
+        return {}
+    return {
+        "num_moe_experts": model.num_experts,
+        "moe_ffn_hidden_size": model.mlp_size,
+        "moe_router_topk": model.experts_per_token,
+        "moe_router_pre_softmax": not model.normalize_routing,
+        "moe_router_load_balancing_type": "none",
+        "moe_router_dtype": "fp32",
+    }

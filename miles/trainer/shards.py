@@ -1,0 +1,86 @@
+"""Which part of which Hugging Face tensor each of a rank's parameters holds."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from miles.models import ModelSpec
+from miles.models.families import HEAD
+from miles.models.folder import weight_files
+
+
+@dataclass(frozen=True)
+class Box:
+    """A block of a Hugging Face tensor."""
+
+    offset: tuple[int, ...]
+    shape: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        return tuple(slice(start, start + size) for start, size in zip(self.offset, self.shape, strict=True))
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A box of the tensor `name`, which lies from element `start` of the flattened Megatron parameter."""
+
+    name: str
+    box: Box
+    parameter: str
+    start: int
+    expert: bool
+    is_copy: bool  # Another tensor- or pipeline-parallel rank has the same box, and speaks for it.
+
+    def view(self, parameter: Tensor) -> Tensor:
+        return parameter.detach().view(-1)[self.start : self.start + self.box.size].view(self.box.shape)
+
+    def within(self, flat: Tensor, start: int) -> Iterator[tuple[Box, Tensor]]:
+        """This shard's part of `flat`, which stands for the parameter's elements from `start`.
+
+        That can begin and end in the middle of a row, so it takes up to three boxes.
+        """
+        first, stop = max(start - self.start, 0), min(start + len(flat) - self.start, self.box.size)
+        width = math.prod(self.box.shape[1:])
+        while first < stop:
+            row, column = divmod(first, width)
+            whole_rows = 0 if column else (stop - first) // width
+            shape = (whole_rows, width) if whole_rows else (1, min(width - column, stop - first))
+            offset = tuple(map(sum, zip(self.box.offset, (row, column), strict=False)))
+            box, at = Box(offset, shape[: len(offset)]), self.start + first - start
+            yield box, flat.detach()[at : at + box.size].view(box.shape)
+            first += box.size
+
+
+def rank_shards(model: ModelSpec, layers: range, experts: range, tp: int, tp_rank: int) -> list[Shard]:
+    shards = []
+    filled: Counter[str] = Counter()
+    for weight in model.weights(layers, experts):
+        offset, shape = [0] * len(weight.shape), list(weight.shape)
+        if weight.split is not None:
+            each = -(-shape[weight.split] // tp)  # Only a vocabulary can leave the last rank short.
+            offset[weight.split] = min(each * tp_rank, shape[weight.split])
+            shape[weight.split] = min(each, shape[weight.split] - offset[weight.split])
+        is_copy = (weight.split is None and tp_rank > 0) or (model.tied_embeddings and weight.megatron == HEAD.megatron)
+        box = Box(tuple(offset), tuple(shape))
+        shards.append(Shard(weight.hf, box, weight.megatron, filled[weight.megatron], weight.expert, is_copy))
+        filled[weight.megatron] += box.size
+    return shards
+
+
+def read_weights(model: ModelSpec, shards: list[Shard], parameters: dict[str, torch.nn.Parameter]) -> None:
+    """Fills the parameters from the model's safetensors, which are mapped: only this rank's slices are read."""
+    for path, names in weight_files(model.folder).items():
+        with safe_open(path, framework="pt") as file:
+            for shard in shards:
+                if shard.name in names:
+                    shard.view(parameters[shard.parameter]).copy_(file.get_slice(shard.name)[shard.box.slices])

@@ -1,0 +1,115 @@
+"""Made-up batches, and scripts that drive a trainer rank through them."""
+
+import contextlib
+import dataclasses
+import random
+
+import torch
+
+from miles.config.training import AlgorithmConfig, OptimConfig, TrainerConfig
+from miles.models import read_model_spec
+from miles.sample import Group, Sample, Status
+from miles.trainer import TrainerSpec, prepare_batch
+from miles.trainer.worker import TrainerWorker
+
+# A large epsilon keeps Adam from magnifying the rounding in gradients that are nearly 0.
+OPTIM = {"lr": 1e-3, "eps": 1e-5, "weight_decay": 0.1, "clip_grad": 0.5}
+TEMPERATURE = 0.7
+
+
+def make_spec(folder, *, dtype="float32", temperature=TEMPERATURE, optim=None, algorithm=None, **trainer):
+    return TrainerSpec(
+        model=read_model_spec(folder),
+        dtype=dtype,
+        device="cpu",
+        trainer=TrainerConfig(**{"max_tokens_per_microbatch": 48} | trainer),
+        optim=OptimConfig(**OPTIM | (optim or {})),
+        algorithm=AlgorithmConfig(**algorithm or {}),
+        temperature=temperature,
+        seed=0,
+        total_steps=10,
+        max_new_tokens=32,
+        scratch=folder.parent / "scratch",
+    )
+
+
+def make_sample(prompt, response, reward, index=0, version=0):
+    sample = Sample("", index=index, prompt_ids=list(prompt), reward=reward, status=Status.COMPLETED)
+    sample.append_sampled(response, [-4.0] * len(response), [version] * len(response))
+    return sample
+
+
+def make_groups(version, vocab_size=61):
+    """Uneven groups, with stale and masked tokens, a split trajectory, a failure and a group with no gradient."""
+    rng = random.Random(version)
+
+    def ids(count):
+        return [rng.randrange(vocab_size) for _ in range(count)]
+
+    def group(prompt, lengths):
+        return [make_sample(prompt, ids(n), rng.random(), index, version) for index, n in enumerate(lengths)]
+
+    system = ids(3)
+    first, second, third = (
+        group(system + ids(6), [1, 2, 7, 30, 4]),
+        group(system + ids(2), [5, 9, 3]),
+        group([1], [6, 6]),
+    )
+    first[4].loss_mask = [0] * 4
+    first[3].weight_versions[:10] = [version - 1] * 10
+    first[2].response_ids[:2] = first[1].response_ids
+    first[2].response_ids[-1] = vocab_size - 1
+    second[0].append_context(ids(4))
+    second[0].append_sampled(ids(3), [-4.0] * 3, [version] * 3)
+    second.append(make_sample(ids(7), ids(5), second[1].reward, 1, version))
+    second.append(make_sample(system, ids(2), 1.0, 3, version))
+    second[-1].fail("The grader was down.")
+    flat = group(ids(4), [3, 3])
+    flat[0].reward = flat[1].reward
+    return [Group(number, samples) for number, samples in enumerate([first, second, third, flat, group(ids(2), [4])])]
+
+
+def as_rows(groups):
+    return [dataclasses.asdict(sample) | {"group": group.number} for group in groups for sample in group.samples]
+
+
+@contextlib.contextmanager
+def loaded_worker(spec, rank, world_size, store_file, checkpoint=None, **options):
+    """A worker inside its first bracket."""
+    with contextlib.closing(TrainerWorker(spec, rank, world_size)) as worker:
+        worker.start(store_file)
+        worker.onload()
+        worker.load(checkpoint, **options)
+        yield worker
+
+
+def train(worker, groups, version=0):
+    return worker.train(prepare_batch(groups, worker.spec, worker.world_size, version)[worker.rank])
+
+
+def weights(worker, bucket=1000):
+    shapes = worker.spec.model.tensors()
+    tensors = {
+        name: torch.full(shape, torch.nan, dtype=getattr(torch, worker.spec.dtype)) for name, shape in shapes.items()
+    }
+    for start in range(0, len(shapes), bucket):
+        names = list(shapes)[start : start + bucket]
+        worker.gather(names, [tensors[name] for name in names])
+    return tensors
+
+
+def run_steps(rank, world_size, store_file, spec, steps, resume=None, save=None, export=None):
+    """Trains on `steps`, a map of versions to groups, offloading after each. `save` maps versions to folders."""
+    metrics = []
+    with loaded_worker(spec, rank, world_size, store_file, resume) as worker:
+        for version, groups in steps.items():
+            metrics.append(train(worker, groups, version))
+            if version + 1 in (save or {}):
+                worker.save_model(save[version + 1], background=version % 2 == 0)
+            worker.offload(move=True)
+            worker.onload()
+        worker.finish_save(block=True)
+        if export:
+            worker.export_hf(export)
+        worker.offload_optimizer()
+        return metrics, weights(worker, bucket=3 if world_size == 2 else 1000)

@@ -1,0 +1,71 @@
+"""GRPO in plain transformers and torch, one unshared sequence at a time. It uses nothing from miles."""
+
+import statistics
+from collections import defaultdict
+
+import torch
+from transformers import AutoModelForCausalLM
+
+
+def load_model(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def logprobs(model, prompt_ids, response_ids, temperature=1.0):
+    """Of each response token."""
+    logits = model(torch.tensor([prompt_ids + response_ids]), use_cache=False).logits[0, len(prompt_ids) - 1 : -1]
+    return (logits / temperature).log_softmax(-1).gather(1, torch.tensor(response_ids)[:, None])[:, 0]
+
+
+def replay(
+    model_folder,
+    steps,
+    lr,
+    *,
+    betas=(0.9, 0.999),
+    eps=1e-8,
+    weight_decay=0.0,
+    clip_grad=1.0,
+    temperature=1.0,
+    off_policy_correction=True,
+):
+    """Trains on each step's rows, as in samples/step_N.jsonl, from step 1. Returns the model and the gradient norms."""
+    model = load_model(model_folder)
+    groups = [
+        {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": weight_decay},
+        {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0.0},
+    ]
+    optimizer = torch.optim.AdamW(groups, lr=lr, betas=tuple(betas), eps=eps)
+    norms = []
+    for version, rows in enumerate(steps):
+        for parameter in model.parameters():
+            parameter.grad = torch.zeros_like(parameter)
+        trajectories = _trajectories(rows)
+        for advantage, pieces in trajectories:
+            tokens = sum(sum(piece["loss_mask"]) for piece in pieces)
+            for piece in (piece for piece in pieces if any(piece["loss_mask"])):
+                current = logprobs(model, piece["prompt_ids"], piece["response_ids"], temperature)
+                weights = torch.tensor(piece["loss_mask"], dtype=torch.float32)
+                if off_policy_correction:
+                    ratio = (current.detach() - torch.tensor(piece["logprobs"])).exp().clamp(max=2)
+                    weights *= torch.where(torch.tensor(piece["weight_versions"]) < version, ratio, 1)
+                (-advantage * (weights * current).sum() / tokens / len(trajectories)).backward()
+        norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), clip_grad or float("inf")).item())
+        optimizer.step()
+    return model, norms
+
+
+def _trajectories(rows):
+    """Each trajectory's advantage and rows."""
+    groups = defaultdict(lambda: defaultdict(list))
+    for row in rows:
+        if row["status"] != "failed":
+            groups[row["group"]][row["index"]].append(row)
+    found = []
+    for group in groups.values():
+        rewards = [statistics.mean(piece["reward"] for piece in pieces) for pieces in group.values()]
+        mean, std = statistics.mean(rewards), statistics.stdev(rewards) if len(rewards) > 1 else 0.0
+        found += [
+            ((reward - mean) / (std + 1e-6), pieces) for reward, pieces in zip(rewards, group.values(), strict=True)
+        ]
+    return found
