@@ -1,5 +1,7 @@
 """Options of what the user brings: prompts and a reward."""
 
+import functools
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,3 +46,9 @@ class RewardConfig:
     )
     url: str | None = option(None, "Where the `remote` reward posts each sample.", may_change=True)
     token: str | None = option(None, "A bearer token for `reward.url`.", may_change=True, secret=True)
+
+
+@functools.lru_cache(maxsize=4096)
+def plain_name(name: str) -> str:
+    """Options name fields loosely: this is one spelling for `Final Answer`, `final-answer` and `final_answer`."""
+    return re.sub(r"[\s_-]+", "", name).casefold()

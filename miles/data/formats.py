@@ -11,6 +11,7 @@ from typing import IO, Any
 
 import msgspec
 
+from miles.config.inputs import plain_name
 from miles.data.records import (
     MAX_RECORD_BYTES,
     NOT_UTF8,
@@ -18,7 +19,6 @@ from miles.data.records import (
     TOO_LARGE,
     BadRecord,
     Fields,
-    plain_name,
     quoted,
 )
 
@@ -52,6 +52,10 @@ def _json_problem(error: Exception, text: str) -> BadRecord:
 
 def read_jsonl(path: Path, fields: Fields) -> Records:
     decode = msgspec.json.Decoder().decode
+    with _open_text(path) as file:
+        if file.read(1) == "[":
+            yield from read_json(path, fields)
+            return
     with _open_text(path) as file:
         for number in itertools.count(1):
             line = file.readline(MAX_RECORD_BYTES + 1)
@@ -118,7 +122,9 @@ def read_table(path: Path, fields: Fields) -> Records:
         if problem := _header_problem(header, fields, head[0] + head[above]):
             yield above + 1, problem
             return
-        rows = csv.reader(itertools.chain(head[above + 1 :], lines), delimiter=delimiter, **_DIALECT)
+        # Without `strict`, a stray quote would swallow the rows after it in silence.
+        dialect: dict[str, Any] = {"strict": True, "skipinitialspace": f"{delimiter} " in head[above]}
+        rows = csv.reader(itertools.chain(head[above + 1 :], lines), delimiter=delimiter, **dialect)
         line = above + 2
         try:
             for cells in rows:
@@ -130,17 +136,14 @@ def read_table(path: Path, fields: Fields) -> Records:
             yield line, BadRecord(TOO_LARGE if "limit" in str(error) else f"unbalanced quotes. {advice}")
 
 
-# Without `strict`, a stray quote would swallow the rows after it in silence.
-_DIALECT: dict[str, Any] = {"strict": True, "skipinitialspace": True}
-
-
 def _find_header(head: list[str], fields: Fields, delimiters: str) -> tuple[int, str, list[str]]:
     """The first line and delimiter that show the most of the wanted columns, or failing that the most columns."""
     wanted = {plain_name(name) for name in [*fields.required, fields.label] if name}
     candidates = [
-        (above, delimiter, [cell.strip() for cell in next(csv.reader([line[:_CHUNK]], delimiter=delimiter), [])])
+        (above, delimiter, [cell.strip() for cell in cells])
         for above, line in enumerate(head)
         for delimiter in delimiters
+        for cells in csv.reader([line[:_CHUNK]], delimiter=delimiter, skipinitialspace=True)
     ]
     best = max(candidates, key=lambda found: len(wanted.intersection(map(plain_name, found[2]))))
     if wanted.intersection(map(plain_name, best[2])):
@@ -165,8 +168,11 @@ def _table_record(header: list[str], cells: list[str], delimiter: str) -> dict[s
     if len(cells) != len(header):
         if any(map(str.strip, cells[len(header) :])):
             return BadRecord(
-                f"{len(cells)} cells under a header of {len(header)}. Put quotes around a cell that holds {delimiter!r}."
+                f"{len(cells)} cells under a header of {len(header)}. Put quotes around cells that hold {delimiter!r}."
             )
+        # Some programs leave off empty cells at the end, but a lone cell is more likely a note than a prompt.
+        if len(cells) == 1 and any(header[1:]):
+            return BadRecord(f"1 cell under a header of {len(header)}. Complete the row, or remove it.")
         cells += [""] * (len(header) - len(cells))
     record = dict(zip(header, cells, strict=False))
     record.pop("", None)

@@ -26,9 +26,13 @@ class LengthCheck:
         self._vocab_size = vocab_size
         self._all_ids_valid = len(renderer.tokenizer) <= vocab_size
         self._overheads: dict[Any, int | None] = {}
+        self._room_for_text = 0  # The commonest case, kept at hand: ASCII text with no tools and no reply.
         self._word_tokens = _WordTokens(renderer.tokenizer)
 
     def fits(self, example: Example) -> bool:
+        prompt = example[0]
+        if type(prompt) is str and len(prompt) <= self._room_for_text and prompt.isascii() and not example[3]:
+            return True
         return self._plainly_fits(example) or self._measure(example) <= self._limit
 
     def _measure(self, example: Example) -> int:
@@ -60,6 +64,8 @@ class LengthCheck:
         if overhead is None:
             return False
         room = self._limit - overhead
+        if roles is None and not tools:
+            self._room_for_text = room
         if _most_tokens(text) <= room:
             return True
         # Tokenizers split at spaces first, so the words' tokens add up. A tenth more covers runs of white space.

@@ -119,9 +119,9 @@ class _Scan:
         prompt, label, metadata, _ = example
         if self._check and (problem := self._check(label, metadata)):
             raise BadRecord(problem)
+        row = self.store.append(encoded)
         if self._lengths.fits(example):
-            self.rows.append(len(self.store))
+            self.rows.append(row)
             text = prompt if isinstance(prompt, str) else "\n".join([message["content"] for message in prompt])
             self.fingerprints.append(zlib.crc32(text.encode()))
         self._labelled |= label is not None
-        self.store.append(encoded)

@@ -29,9 +29,11 @@ class Store:
     def __len__(self) -> int:
         return len(self._ends) - 1
 
-    def append(self, encoded: bytes) -> None:
+    def append(self, encoded: bytes) -> int:
+        """Returns the example's row."""
         self._ends.append(self._ends[-1] + self._file.write(encoded))
         self.hash.update(encoded)
+        return len(self._ends) - 2
 
     def __getitem__(self, row: int) -> Example:
         self._file.flush()

@@ -1,13 +1,12 @@
 """Turns one record of a data file into a prompt, a label and metadata."""
 
-import functools
 import json
 import re
 import string
 from collections.abc import Iterable
 from typing import Any
 
-from miles.config.inputs import DataConfig
+from miles.config.inputs import DataConfig, plain_name
 from miles.errors import ConfigError
 from miles.sample import Messages
 
@@ -20,17 +19,14 @@ NOT_UTF8 = "the text is not valid UTF-8. Save the file as UTF-8."
 # Prompt, label, metadata and tools. A plain tuple, because a million are made at start-up.
 Example = tuple[str | Messages, Any, dict[str, Any], list[dict[str, Any]] | None]
 
-_MESSAGES_AS_TEXT = re.compile(r'\s*\[\s*\{\s*"(role|content)"')
+# How a record spells the required fields, and its label, tools and metadata if it has them.
+_Spellings = tuple[list[str], str | None, str | None, str | None]
+
+_NOT_PLAIN_TEXT = re.compile(r'\s*+(?:\Z|\[\s*\{\s*"(?:role|content)")')  # Blank, or messages as JSON.
 
 
 class BadRecord(Exception):
     """What is wrong with one record, and the fix. Whoever catches it knows the file and the line."""
-
-
-@functools.lru_cache(maxsize=4096)
-def plain_name(name: str) -> str:
-    """One spelling for `Final Answer`, `final-answer` and `final_answer`."""
-    return re.sub(r"[\s_-]+", "", name).casefold()
 
 
 def quoted(names: Iterable[Any]) -> str:
@@ -45,7 +41,7 @@ class Fields:
         self._config = config
         self._supervised = supervised
         self._template = None if config.prompt_template is None else _parse_template(config.prompt_template)
-        self._spellings: dict[tuple[str, ...], tuple[str | None, ...]] = {}
+        self._spellings: dict[tuple[str, ...], _Spellings] = {}
         self.required = [name for _, name in self._template if name] if self._template else [config.prompt_key]
         self.label = config.label_key
 
@@ -53,9 +49,10 @@ class Fields:
         """Takes the record apart: what is left of it becomes the metadata."""
         if type(record) is not dict:
             raise BadRecord(f'a record must be an object, such as {{"{self.required[0]}": ...}}, not {record!r:.40}.')
-        label_key, tools_key, metadata_key, *required = self.spellings(tuple(record))
+        names = tuple(record)
+        required, label_key, tools_key, metadata_key = self._spellings.get(names) or self.spellings(names)
         prompt = self._fill(record, required) if self._template else record.pop(required[0])
-        if type(prompt) is not str or not prompt or prompt.isspace() or _MESSAGES_AS_TEXT.match(prompt):
+        if type(prompt) is not str or _NOT_PLAIN_TEXT.match(prompt):
             prompt = _messages(prompt)
         label = record.pop(label_key, None)
         if label == "":  # A table cannot tell an empty cell from a missing one.
@@ -70,26 +67,25 @@ class Fields:
             self._check_reply(prompt, label, record)
         return prompt, label, record, tools
 
-    def spellings(self, names: tuple[str, ...]) -> tuple[str | None, ...]:
-        """How a record with these fields spells the label, the tools, the metadata and each required field."""
-        if known := self._spellings.get(names):
-            return known
-        required = [_find(name, names) for name in self.required]
-        if None in required:
-            fix = "Fix data.prompt_template; write a literal brace twice" if self._template else "Set data.prompt_key"
-            raise BadRecord(f'no "{self.required[required.index(None)]}" field (it has {quoted(names)}). {fix}.')
+    def spellings(self, names: tuple[str, ...]) -> _Spellings:
+        fix = "Fix data.prompt_template; write a literal brace twice" if self._template else "Set data.prompt_key"
+        required = []
+        for wanted in self.required:
+            if (name := _find(wanted, names)) is None:
+                raise BadRecord(f'no "{wanted}" field (it has {quoted(names)}). {fix}.')
+            required.append(name)
         label = _find(self.label, names)
         others = [name for name in names if name != label and name not in required]
-        found = (label, _find(self._config.tools_key, others), _find(self._config.metadata_key, others), *required)
+        found = (required, label, _find(self._config.tools_key, others), _find(self._config.metadata_key, others))
         if len(self._spellings) < 1024:
             self._spellings[names] = found
         return found
 
-    def _fill(self, record: dict[str, Any], names: list[str | None]) -> str:
+    def _fill(self, record: dict[str, Any], names: list[str]) -> str:
         assert self._template
         fields, pieces = iter(names), []
         for literal, name in self._template:
-            value = record[next(fields) or name] if name else ""
+            value = record[next(fields)] if name else ""
             if value is None:
                 raise BadRecord(f'"{name}" is null, and data.prompt_template needs it. Fill it in.')
             pieces += [literal, value if type(value) is str else json.dumps(value, ensure_ascii=False, default=str)]
@@ -106,6 +102,8 @@ class Fields:
 def check_limits(encoded: bytes, example: Example) -> None:
     if len(encoded) > MAX_RECORD_BYTES:
         raise BadRecord(TOO_LARGE)
+    if encoded.count(b"[") + encoded.count(b"{") <= MAX_DEPTH:
+        return
     level = [example[0], example[1], *example[2].values()]
     for _ in range(MAX_DEPTH):
         nested = [value for value in level if type(value) in (dict, list)]
@@ -147,9 +145,7 @@ def _decoded(value: Any) -> Any:
 
 
 def _messages(prompt: Any) -> Messages:
-    if prompt is None or prompt == [] or (isinstance(prompt, str) and not prompt.strip()):
-        raise BadRecord("the prompt is empty. Fill it in, or remove the record.")
-    prompt = _decoded(prompt)
+    prompt = [] if prompt is None or (type(prompt) is str and not prompt.strip()) else _decoded(prompt)
     if type(prompt) is not list:
         raise BadRecord(f"the prompt must be text or a valid list of messages, not {prompt!r:.60}.")
     messages = [_message(message, number) for number, message in enumerate(prompt, 1)]

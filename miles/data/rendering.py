@@ -1,7 +1,7 @@
 """From a prompt to the text and the ids that the model sees."""
 
 import json
-from os.path import commonprefix
+import os
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -97,8 +97,8 @@ class Renderer:
             if not found:
                 raise BadRecord(f"the chat template leaves out message {number + 1}, an assistant turn.")
             opening = self._apply(messages[:number], tools, open_reply=True) if number else before
-            start = len(opening if text.startswith(opening) else commonprefix([text, before]))
-            spans.append((start, len(text) - len(commonprefix([text[start:][::-1], after[::-1]]))))
+            start = len(opening) if text.startswith(opening) else _shared_length(text, before)
+            spans.append((start, len(text) - _shared_length(text[start:][::-1], after[::-1])))
         return spans
 
     def _apply(self, turns: str | Messages, tools: Any, *, open_reply: bool) -> str:
@@ -116,6 +116,10 @@ class Renderer:
 
 def _as_messages(prompt: str | Messages) -> Messages:
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+
+
+def _shared_length(a: str, b: str) -> int:
+    return len(os.path.commonprefix([a, b]))  # noqa: RUF071  These are texts, not paths.
 
 
 def _reply_tokens(text: str, offsets: list[tuple[int, int]], start: int, end: int) -> range:

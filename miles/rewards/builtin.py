@@ -95,7 +95,7 @@ def label_problem(name: str, labels: Any) -> str | None:
     for label in _alternatives(labels):
         if label is None or label != label:
             return f"the {name} reward needs a label."
-        if isinstance(label, dict | list):
+        if type(label) in (dict, list):
             return f"the {name} reward needs text or a number as the label, not {label!r:.60}."
         if name == "last_number" and _number_in_label(_final(label)) is None:
             return f"the last_number reward needs a label such as 1234.5 or 1,234.5, not {_final(label)!r:.60}."

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import urlsplit
 
-from miles.config.inputs import RewardConfig
+from miles.config.inputs import RewardConfig, plain_name
 from miles.errors import Problems
 from miles.rewards.builtin import COMPARISONS, label_problem
 from miles.rewards.pool import WorkerPool
@@ -34,7 +34,8 @@ class Grader:
         if config.group_function:
             with problems.collect():
                 self._group_term = read_group_term(config.group_function)
-        self._terms = [term for terms in [*self._sums.values(), [self._group_term]] for term in terms if term]
+        self._terms = [term for terms in self._sums.values() for term in terms]
+        self._terms += [self._group_term] if self._group_term else []
         self._has_remote = any(term.function == REMOTE for term in self._terms)
         if self._has_remote and not _is_http(config.url):
             problems.add("The remote reward needs reward.url, such as http://localhost:8000/score.")
@@ -89,6 +90,8 @@ class Grader:
         field = self._config.by
         if field is None:
             return self._sums[None]
+        if field not in metadata:
+            field = next((name for name in metadata if plain_name(name) == plain_name(field or "")), field)
         if field not in metadata:
             raise RewardFailure(f'no "{field}" field to choose the reward by. Add it, or change reward.by.')
         if (value := str(metadata[field]).strip()) not in self._sums:

@@ -73,7 +73,7 @@ def _read_term(key: str, entry: Any) -> Term:
     function, weight, name = settings.pop("function", None), settings.pop("weight", 1.0), settings.pop("name", None)
     if settings or not isinstance(function, str):
         raise ConfigError(
-            f"{key}: {entry!r} is not understood. Give a reward's name or {{function: math, weight: 0.5, name: right}}; "
+            f"{key}: {entry!r} is not understood. Give a name or {{function: math, weight: 0.5, name: right}}; "
             "to choose a reward for each row, set reward.by."
         )
     if type(weight) not in (int, float) or not math.isfinite(weight):
