@@ -3,6 +3,37 @@
 The names in `__all__` are the whole Python interface. Every submodule is private.
 """
 
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from miles.errors import ConfigError, Interrupted, MilesError
+from miles.rollout.context import RolloutContext
+from miles.rollout.fully_async import generate_rollout_fully_async
+from miles.rollout.hooks import RolloutHooks
 from miles.sample import Group, Sample, Status
 
-__all__ = ["Group", "Sample", "Status"]
+__all__ = [
+    "ConfigError",
+    "Group",
+    "Interrupted",
+    "MilesError",
+    "RolloutContext",
+    "RolloutHooks",
+    "Sample",
+    "Status",
+    "generate_rollout_fully_async",
+    "train",
+]
+
+
+def train(config: str | os.PathLike[str] | Mapping[str, Any] | None = None, overrides: Sequence[str] = ()) -> Path:
+    """Does what `miles train` does, and returns the run's folder.
+
+    `config` is a packaged recipe's name, a YAML file, or a nested map of keys. Raises ConfigError for bad config or
+    input, and Interrupted when a signal stopped the run.
+    """
+    from miles import api
+
+    return api.train(config, overrides)

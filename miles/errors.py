@@ -47,6 +47,12 @@ class Problems:
     def __init__(self) -> None:
         self._found: list[str] = []
 
+    def __bool__(self) -> bool:
+        return bool(self._found)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._found)
+
     def add(self, *problems: str) -> None:
         self._found += problems
 

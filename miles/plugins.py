@@ -4,6 +4,7 @@ import hashlib
 import importlib
 import importlib.util
 import inspect
+import shutil
 import sys
 import traceback
 from pathlib import Path
@@ -35,6 +36,19 @@ def plugin_digest(key: str, name: str) -> str:
     """A digest of the plug-in's source file, by which a resume notices that it has changed."""
     file = getattr(_import(key, name)[0], "__file__", None)
     return hashlib.sha256(Path(file).read_bytes()).hexdigest() if file else ""
+
+
+def ship_plugin(name: str, folder: Path) -> str:
+    """Copies a file plug-in, with the modules beside it, to a folder that all nodes share. Gives its name there."""
+    where, _, attribute = name.rpartition(":")
+    if not where.endswith(".py"):
+        return name
+    source = Path(where).expanduser().resolve()
+    target = folder / hashlib.sha256(bytes(source.parent)).hexdigest()[:8]
+    target.mkdir(parents=True, exist_ok=True)
+    for module in source.parent.glob("*.py"):
+        shutil.copyfile(module, target / module.name)
+    return f"{target / source.name}:{attribute}"
 
 
 def _import(key: str, name: str) -> tuple[ModuleType, str]:

@@ -38,18 +38,18 @@ def walk(section: Any, prefix: str = "") -> Iterator[tuple[str, dataclasses.Fiel
             yield prefix + field.name, field, value
 
 
-def value_problems(config: Any) -> Iterator[str]:
-    """The options whose values are outside what their declarations allow."""
+def value_problems(config: Any) -> Iterator[tuple[str, str]]:
+    """The keys whose values are outside what their declarations allow, each with its message."""
     for key, field, value in walk(config):
         if value is None:
             continue
         choices = field.metadata["choices"]
         if choices and value not in choices:
-            yield f"{key}={value} is not known. Use one of: {', '.join(choices)}."
+            yield key, f"{key}={value} is not known. Use one of: {', '.join(choices)}."
         for number in value if isinstance(value, list) else [value]:
             if isinstance(number, float) and not math.isfinite(number):
-                yield f"{key}={value} must be a finite number."
+                yield key, f"{key}={value} must be a finite number."
                 continue
             for words, bound in field.metadata["bounds"].items():
                 if not _BOUNDS[words](number, bound):
-                    yield f"{key}={value} must be {words} {bound}."
+                    yield key, f"{key}={value} must be {words} {bound}."

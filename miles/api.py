@@ -1,0 +1,60 @@
+"""The Python entry, and the one place where a recipe, overrides and a run's saved config become a config."""
+
+import asyncio
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from miles.config.load import load_config
+from miles.config.recipe import find_recipe, read_recipe
+from miles.config.schema import Config
+from miles.errors import Problems
+from miles.run.directory import RunDirectory
+from miles.tracking.console import logging_to_terminal
+
+Recipe = str | os.PathLike[str] | Mapping[str, Any] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """A config, the mistakes found in it so far, and a name for its run."""
+
+    config: Config
+    problems: Problems
+    name: str
+
+
+def read_request(recipe: Recipe, overrides: Sequence[str]) -> Request:
+    """With no recipe, a run.dir that holds a run gives its own config as the recipe."""
+    problems = Problems()
+    if isinstance(recipe, Mapping):
+        values: Any = OmegaConf.to_container(recipe) if OmegaConf.is_config(recipe) else recipe
+        return Request(load_config(values, overrides, problems), problems, "run")
+    if recipe is None:
+        folder = load_config({}, overrides, Problems()).run.dir
+        saved = RunDirectory(folder) if folder else None
+        values = read_recipe(saved.config) if saved and saved.exists and saved.config.exists() else {}
+        return Request(load_config(values, overrides, problems), problems, "run")
+    path = find_recipe(os.fspath(recipe))
+    return Request(load_config(read_recipe(path), overrides, problems, path.parent), problems, path.stem)
+
+
+def train(config: Recipe = None, overrides: Sequence[str] = ()) -> Path:
+    with logging_to_terminal():
+        request = read_request(config, overrides)
+        from miles import session
+
+        work = session.train(request.config, request.problems, request.name)
+        try:
+            asyncio.get_running_loop()
+        except RuntimeError:
+            pass
+        else:  # A notebook runs a loop of its own.
+            with ThreadPoolExecutor(1) as thread:
+                return thread.submit(asyncio.run, work).result()
+        return asyncio.run(work)

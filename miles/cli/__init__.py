@@ -1,0 +1,50 @@
+"""The command line. Each command is a module with `add_arguments` and `run`, and imports what is heavy inside `run`."""
+
+import argparse
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+
+from miles.cli import doctor, evaluate, export, plan, train
+from miles.errors import MilesError
+from miles.tracking.console import printable, write
+
+_COMMANDS = {"train": train, "plan": plan, "eval": evaluate, "export": export, "doctor": doctor}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="miles", description="Post-trains language models with reinforcement learning."
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module in _COMMANDS.items():
+        command = commands.add_parser(
+            name, help=module.__doc__, description=module.__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+        )
+        module.add_arguments(command)
+    arguments = parser.parse_args(argv)
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    try:
+        _COMMANDS[arguments.command].run(arguments)
+    except MilesError as error:
+        write(printable("\n".join([str(error), *getattr(error, "__notes__", [])])) + "\n", error=True)
+        return error.exit_status
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except Exception:
+        write(printable(traceback.format_exc()), error=True)
+        return 1
+    finally:
+        _forget_closed_output()
+    return 0
+
+
+def _forget_closed_output() -> None:
+    """Python would fail to flush a closed terminal as it exits, and replace our exit status with its own."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

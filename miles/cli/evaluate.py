@@ -1,0 +1,68 @@
+"""Score a model, a run or a checkpoint on the evaluation sets."""
+
+import argparse
+import asyncio
+import json
+import logging
+import tempfile
+from pathlib import Path
+
+from miles.cli.arguments import add_config_arguments, split_words
+from miles.errors import ConfigError
+from miles.tracking.console import logging_to_terminal, write
+
+log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser, "RECIPE | RUN | CHECKPOINT", "what to score; a recipe scores its model.path")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    with logging_to_terminal():
+        log.info("Checking the config, the model and the data")
+        with tempfile.TemporaryDirectory(prefix=".miles-eval-", dir=".") as scratch:
+            metrics = asyncio.run(_evaluate(*split_words(arguments.words), Path(scratch).absolute()))
+    write(json.dumps(metrics) + "\n")
+
+
+async def _evaluate(source: str | None, overrides: list[str], scratch: Path) -> dict[str, float]:
+    from miles.api import read_request
+    from miles.run.checkpoints import find_checkpoint, read_state
+    from miles.run.directory import RunDirectory, escaped
+    from miles.run.export import export
+    from miles.run.files import new_folder
+    from miles.scoring import score
+    from miles.session import planned
+
+    is_folder = source and Path(source).expanduser().is_dir()
+    request = read_request(None if is_folder else source, overrides)
+    run_folder, version = source if is_folder else request.config.run.dir, 0
+    if run_folder and (Path(run_folder) / "config.json").exists():
+        request = read_request({"model": {"path": run_folder}}, overrides)
+    elif run_folder:
+        checkpoint = find_checkpoint(run_folder, "miles eval")
+        state, run = read_state(checkpoint), RunDirectory(checkpoint.parent.parent)
+        version = state["step"]
+        if is_folder:  # Its layout was for training, perhaps on another machine.
+            values = {
+                name: keys
+                for name, keys in escaped(state["config"]).items()
+                if name not in ("placement", "cluster", "run")
+            }
+            request = read_request(values | {"run": {"seed": state["config"]["run"]["seed"]}}, overrides)
+        request.problems.raise_any()
+        model = run.hf if run.facts.get("hf_step") == version and run.hf.exists() else scratch / "model"
+        if model != run.hf:
+            export(checkpoint, model)
+        request.config.model.path, request.config.model.revision = str(model), None
+    config = request.config
+    if not (config.eval.path or config.eval.holdout):
+        config.eval.path = config.data.path
+        if not config.data.path:
+            raise ConfigError("There is nothing to evaluate on. Set eval.path.")
+        log.warning("eval.path is not set, so this scores the prompts of data.path.")
+    async with planned(config, request.problems, training=False) as plan:
+        folder = new_folder("eval").absolute()
+        log.info("Samples and logs: %s", folder)
+        return await score(plan, version, folder)

@@ -1,0 +1,115 @@
+"""One Ray node that makes no outward request: `python -m miles.cluster.node --help`.
+
+`ray start` and `ray.init` also start an API server, which asks the cloud metadata addresses where it runs and reports
+to Ray's makers even with statistics off, and a client server on a fixed port. This starts neither.
+"""
+
+import argparse
+import os
+import secrets
+import signal
+import socket
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from miles.cluster.guard import Guarded
+from miles.devices.host import describe_host, resolve_device
+
+LOOPBACK = "127.0.0.1"
+ADDRESS_FILE = "address"
+QUIET = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "",
+    # Despite its name it applies on Linux: Ray never looks for a route outward to learn the node's address.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
+    "RAY_enable_worker_prestart": "0",
+    "RAY_memory_monitor_refresh_ms": "0",  # It would kill a worker for what other programs use.
+}
+# Ray reads its token once in a process, so all of a driver's private clusters share one.
+PRIVATE_AUTH = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+_PRIVATE_STORE_BYTES = 2 << 30
+
+
+def start_node(arguments: list[str], output: Any) -> tuple[Guarded, Path]:
+    """The node, and the file in which its cluster's address appears once it is up."""
+    # Not under $TMPDIR, which can be too long for the names of Ray's Unix sockets.
+    scratch = Path(tempfile.mkdtemp(prefix="miles-", dir="/tmp"))
+    # Huge pages spare the workers page faults.
+    env = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", **os.environ, **QUIET}
+    env.pop("RAY_ADDRESS", None)
+    command = [sys.executable, "-P", "-m", "miles.cluster.node", "--guarded", *arguments]
+    return Guarded(command, scratch, env, output), scratch / ADDRESS_FILE
+
+
+def _serve(arguments: argparse.Namespace) -> None:
+    from ray._private.node import Node
+    from ray._private.parameter import RayParams
+
+    class QuietNode(Node):
+        def start_api_server(self, **_: Any) -> None:
+            pass
+
+    scratch, host = Path(tempfile.gettempdir()), describe_host(resolve_device(arguments.device))
+    if arguments.join:
+        _wait_for_head(arguments.join, arguments.timeout_s)
+    settings = RayParams(
+        node_ip_address=arguments.ip,
+        gcs_address=arguments.join,
+        gcs_server_port=None if arguments.join else arguments.port or None,
+        num_cpus=arguments.cpu_devices or host.cores,
+        num_gpus=host.gpus,
+        object_store_memory=max(80 << 20, min(_PRIVATE_STORE_BYTES, host.shared_bytes // 8)),
+        temp_dir=str(scratch),
+        include_dashboard=False,
+        include_log_monitor=False,
+        no_monitor=True,
+        dashboard_agent_listen_port=0,
+    )
+    node = QuietNode(settings, head=not arguments.join, shutdown_at_exit=False, spawn_reaper=False)
+    (scratch / "pending").write_text(node.gcs_address)
+    (scratch / "pending").rename(scratch / ADDRESS_FILE)
+    print(f"This node is up. Train with cluster.address={node.gcs_address}", flush=True)
+    while not (dead := node.dead_processes()):
+        time.sleep(1)
+    sys.exit(f"Ray's {dead[0][0]} has ended.")
+
+
+def _wait_for_head(address: str, timeout_s: float) -> None:
+    """Workers may start before the head."""
+    host, _, port = address.rpartition(":")
+    deadline = time.monotonic() + timeout_s
+    while time.monotonic() < deadline:
+        try:
+            return socket.create_connection((host, int(port)), timeout=5).close()
+        except OSError:
+            time.sleep(0.5)
+    sys.exit(f"No head answered at {address} in {timeout_s:g} s. Check the address, or raise --timeout-s.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="node.sh", description="Runs one node of a cluster, until it is signalled.")
+    parser.add_argument("--ip", required=True, help="this node's address, as the others reach it")
+    parser.add_argument("--port", type=int, default=6379, help="the head's port; 0 picks a free one")
+    parser.add_argument("--join", metavar="HOST:PORT", help="join this head, and do not be one")
+    parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
+    parser.add_argument("--cpu-devices", type=int, help="logical CPU devices; by default, one for each core")
+    parser.add_argument("--timeout-s", type=float, default=300, help="how long to wait for the head")
+    parser.add_argument("--guarded", action="store_true", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.guarded:
+        return _serve(arguments)
+    if not os.environ.get("RAY_AUTH_TOKEN"):
+        parser.error("export the same secret RAY_AUTH_TOKEN on every node and for `miles train`")
+    os.environ["RAY_AUTH_MODE"] = "token"
+    node, _ = start_node(sys.argv[1:], sys.stdout)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: node.process.terminate())
+    sys.exit(node.process.wait())
+
+
+if __name__ == "__main__":
+    main()

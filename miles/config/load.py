@@ -1,0 +1,154 @@
+"""Builds a typed config from a recipe's values and Hydra overrides, and finds all of their mistakes at once."""
+
+import dataclasses
+import difflib
+import glob
+import os
+import re
+import shlex
+import typing
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from miles.config.option import value_problems, walk
+from miles.config.schema import Config
+from miles.errors import Problems
+
+_DEFAULTS = {key: value for key, _, value in walk(Config())}
+_TYPES = {key: field.type for key, field, _ in walk(Config())}
+_SECTIONS = {key.rpartition(".")[0] for key in _TYPES}
+_PATHS = ("model.path", "data.path", "eval.path", "run.fork_from")
+_KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", list: "a list", dict: "a map"}
+
+
+def load_config(
+    values: Mapping[str, Any], overrides: Sequence[str], problems: Problems, recipe_folder: Path | None = None
+) -> Config:
+    """A key with a bad value keeps its default, so that the checks that follow can still run."""
+    tree = OmegaConf.structured(Config)
+    for key, value in _leaves(values):
+        _assign(tree, key, _anchored(key, value, recipe_folder), problems)
+    for key, value in _parse(overrides, problems):
+        _assign(tree, key, _anchored(key, value, None), problems)
+    config = Config()
+    for key in _TYPES:
+        try:
+            value = OmegaConf.select(tree, key, throw_on_missing=True)
+            set_value(config, key, OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value)
+        except OmegaConfBaseException as error:
+            problems.add(f"{key}: {str(error).splitlines()[0]}. Give it a value, or write a literal ${{ as \\${{.")
+    for key, problem in list(value_problems(config)):
+        problems.add(problem)
+        set_value(config, key, _DEFAULTS[key])
+    return config
+
+
+def set_value(config: Config, key: str, value: Any) -> None:
+    *sections, name = key.split(".")
+    section = config
+    for part in sections:
+        section = getattr(section, part)
+    setattr(section, name, value)
+
+
+def saved_values(config: Config) -> dict[str, Any]:
+    """The config as plain data, without its secrets."""
+    values = dataclasses.asdict(config)
+    for key, field, _ in walk(config):
+        if field.metadata["secret"]:
+            section, name = key.split(".")
+            del values[section][name]
+    return values
+
+
+def quoted_override(key: str, text: str) -> str:
+    """An override that a shell and Hydra both pass on unchanged."""
+    if re.fullmatch(r"[\w/.-]+", text, re.ASCII):
+        return f"{key}={text}"
+    return shlex.quote(f"{key}={QuotedString(text, Quote.double).with_quotes()}")
+
+
+def _leaves(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in values.items():
+        key = f"{prefix}{name}"
+        if key in _SECTIONS and (value is None or isinstance(value, Mapping)):
+            yield from _leaves(value or {}, f"{key}.")
+        else:
+            yield key, value
+
+
+def _parse(overrides: Sequence[str], problems: Problems) -> Iterator[tuple[str, Any]]:
+    parser = OverridesParser.create()
+    for text in overrides:
+        try:
+            override = parser.parse_override(text)
+        except HydraException:
+            key, _, value = text.partition("=")
+            # Hydra's grammar has no place for other scripts, or for the symbols of a template or a URL.
+            if value and value[0] not in "[{'\"" and _TYPES.get(key) in (str, str | None, Any):
+                yield key, value
+                continue
+            problems.add(
+                f"Cannot read the override of {key}. Write key=value, and quote text with symbols: {key}=\"'...'\"."
+            )
+            continue
+        key = override.key_or_group
+        if override.is_sweep_override():
+            problems.add(f"{key} has several values. Give one, or write a list in brackets: {key}=[a,b].")
+        else:
+            yield from _leaves({key: _DEFAULTS.get(key) if override.is_delete() else override.value()})
+
+
+def _assign(tree: DictConfig, key: str, value: Any, problems: Problems) -> None:
+    owner = next((known for known in _TYPES if key == known or key.startswith(f"{known}.")), None)
+    if owner is None or (owner != key and _TYPES[owner] not in (Any, dict[str, Any])):
+        problems.add(_unknown(key))
+        return
+    if owner != key and not OmegaConf.is_config(OmegaConf.select(tree, owner, throw_on_resolution_failure=False)):
+        OmegaConf.update(tree, owner, {}, merge=False)
+    if isinstance(value, str) and _TYPES[owner] == list[str]:
+        value = [value]
+    if isinstance(value, float) and value.is_integer() and _TYPES[owner] in (int, int | None):
+        value = int(value)  # 1e3
+    try:
+        OmegaConf.update(tree, key, value, merge=False, force_add=True)
+    except (OmegaConfBaseException, ValueError) as error:
+        kind = _TYPES[owner]
+        names = [_KINDS[k] for k in (typing.get_origin(kind), kind, *typing.get_args(kind)) if k in _KINDS]
+        problems.add(f"{key}={value} must be {names[0]}." if names else f"{key}: {str(error).splitlines()[0]}")
+
+
+def _unknown(key: str) -> str:
+    if key in _SECTIONS:
+        return f"{key} is a section. Set its keys, such as {next(k for k in _TYPES if k.startswith(f'{key}.'))}."
+    same_name = [known for known in _TYPES if known.endswith(f".{key.rpartition('.')[2]}")]
+    close = difflib.get_close_matches(key.lower(), _TYPES, 1, 0.8) or same_name[:3]
+    hint = f"Did you mean {' or '.join(close)}?" if close else "`miles train --help` lists the keys."
+    return f"{key} is not a key. {hint}"
+
+
+def _anchored(key: str, value: Any, recipe_folder: Path | None) -> Any:
+    """Makes file names absolute, so that a run resumes from any folder. A recipe's own folder is tried first."""
+    if isinstance(value, Mapping):
+        return {name: _anchored(key, item, recipe_folder) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_anchored(key, item, recipe_folder) for item in value]
+    if not isinstance(value, str) or not value:
+        return value
+    file, colon, name = value.rpartition(":")
+    if not file.endswith(".py"):
+        if not key.startswith(_PATHS):
+            return value
+        file, colon, name = value, "", ""
+    for folder in filter(None, (recipe_folder, Path.cwd())):
+        path = os.path.abspath(folder / os.path.expanduser(file))
+        if os.path.exists(path) or glob.glob(path):
+            return f"{path}{colon}{name}"
+    return value

@@ -1,0 +1,44 @@
+"""Finds and reads a recipe: a packaged name or a YAML file, which may build on others through Hydra's `defaults`."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra import compose, initialize_config_dir
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from miles.errors import ConfigError
+
+PACKAGED = Path(__file__).with_name("recipes")
+
+
+def find_recipe(name: str) -> Path:
+    for path in (Path(name).expanduser(), PACKAGED / f"{name}.yaml"):
+        if path.is_file():
+            return path.resolve()
+    names = ", ".join(sorted(path.stem for path in PACKAGED.glob("*.yaml")))
+    raise ConfigError(f'There is no recipe "{name}". Give a YAML file, or one of: {names}.')
+
+
+def read_recipe(path: Path) -> dict[str, Any]:
+    """The recipe's values, with interpolations left for later so that they see the overrides."""
+    try:
+        with path.open("rb") as file:
+            recipe = OmegaConf.load(file)
+        if not isinstance(recipe, DictConfig):
+            raise ConfigError(f"{path}: a recipe is a map of sections, such as `model:` and `data:`.")
+        if "defaults" in recipe:
+            recipe = _compose(path)
+    except (yaml.YAMLError, OmegaConfBaseException, HydraException, OSError) as error:
+        raise ConfigError(f"{path} is not a readable recipe: {' '.join(str(error).split())}") from None
+    values: Any = OmegaConf.to_container(recipe)
+    return dict(values)
+
+
+def _compose(path: Path) -> DictConfig:
+    with warnings.catch_warnings(), initialize_config_dir(str(path.parent), version_base=None):
+        warnings.filterwarnings("ignore", ".*_self_")  # Without it, the recipe's own values win, as users expect.
+        return compose(path.name, [f'hydra.searchpath=["file://{PACKAGED}"]'])

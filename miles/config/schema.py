@@ -1,0 +1,172 @@
+"""Every key that a recipe or the command line may set."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from miles.config.inputs import DataConfig, RewardConfig
+from miles.config.option import option
+from miles.config.training import AlgorithmConfig, OptimConfig, TrainerConfig
+
+
+@dataclass
+class RunConfig:
+    dir: str | None = option(
+        None, "The run's folder. An existing one is resumed. By default, `runs/<recipe>-<time>`.", may_change=True
+    )
+    steps: int = option(100, "Steps to train for.", at_least=1, may_change=True)
+    seed: int = option(1234, "Decides the order of the prompts and every sample's seed.", at_least=0, below=2**31)
+    device: str = option(
+        "auto", "`auto` is CUDA where there is a GPU.", choices=["auto", "cpu", "cuda"], may_change=True
+    )
+    fork_from: str | None = option(None, "A checkpoint whose weights a new run starts from.", may_change=True)
+    allow_changes: bool = option(False, "Resume although the config, data or plug-ins differ.", may_change=True)
+    save_samples_every: int = option(1, "Steps between files of samples. 0 saves none.", at_least=0, may_change=True)
+    env: list[str] = option([], "Names of environment variables to pass to the workers on every node.", may_change=True)
+    timeout_s: float = option(3600.0, "Seconds that one call to a worker may take.", above=0, may_change=True)
+    grace_s: float = option(20.0, "After a signal, seconds that generation may go on.", at_least=0, may_change=True)
+    max_restarts: int = option(3, "Restarts of the trainer without a new checkpoint.", at_least=0, may_change=True)
+
+
+@dataclass
+class ModelConfig:
+    path: str | None = option(None, "A Hugging Face model's name, or a folder.")
+    revision: str | None = option(None, "The hub's branch, tag or commit. A run records the commit that it got.")
+    dtype: str | None = option(None, "By default bfloat16 on CUDA, float32 on a CPU.", choices=["float32", "bfloat16"])
+
+
+@dataclass
+class RolloutConfig:
+    prompts_per_step: int = option(8, "Groups in a step's batch.", at_least=1)
+    samples_per_prompt: int = option(8, "Replies in a group.", at_least=1)
+    max_new_tokens: int = option(256, "The most tokens that one call samples.", at_least=1)
+    temperature: float = option(1.0, "Sampling temperature. The trainer scales its logits alike.", at_least=0)
+    top_p: float = option(1.0, "Sample from the likeliest tokens that hold this probability.", above=0, at_most=1)
+    top_k: int = option(-1, "Sample from this many of the likeliest tokens. -1 is all.", at_least=-1)
+    mode: str = option("sync", "`async` generates while the trainer trains.", choices=["sync", "async"])
+    target_lag: int = option(1, "In async mode, batches that generation may run ahead of training.", at_least=0)
+    max_off_policy_steps: int = option(8, "No group staler than this is trained.", at_least=0)
+    over_sampling: int = option(0, "Extra groups to keep in flight, so that a filter has spares.", at_least=0)
+    filter: str | None = option(None, "Drops groups: `varied_rewards`, or a plug-in `(group) -> bool`.")
+    max_dropped_groups: int | None = option(
+        None, "Stop after this many groups in a row are dropped. By default, 16 batches.", at_least=1, may_change=True
+    )
+    generate: str | None = option(None, "A plug-in that plays one episode: `async (sample, context)`.")
+    function: str | None = option(None, "A plug-in that makes a step's batch: `async (context, step, *, hooks)`.")
+    hooks: list[str] = option([], "Plug-ins that subclass `miles.RolloutHooks`.", may_change=True)
+    timeout_s: float = option(
+        3600.0, "Seconds for one episode, not counting while all engines sleep.", above=0, may_change=True
+    )
+
+
+@dataclass
+class EngineConfig:
+    tp: int = option(1, "Devices for each engine.", at_least=1, may_change=True)
+    args: dict[str, Any] = option(
+        {}, "Any SGLang server option, such as `{chunked_prefill_size: 4096}`.", may_change=True
+    )
+    timeout_s: float = option(
+        900.0,
+        "An engine that takes this long to start, or has work and is silent, is replaced.",
+        above=0,
+        may_change=True,
+    )
+    max_restarts: int = option(3, "Restarts of one engine with no reply in between.", at_least=0, may_change=True)
+
+
+@dataclass
+class PlacementConfig:
+    mode: str = option(
+        "colocate", "Which devices the trainer has.", choices=["colocate", "split", "overlap"], may_change=True
+    )
+    trainer_devices: int | None = option(
+        None, "The trainer's devices in the whole cluster.", at_least=1, may_change=True
+    )
+    rollout_devices: int | None = option(
+        None, "The engines' devices in the whole cluster.", at_least=1, may_change=True
+    )
+    offload: str = option(
+        "auto",
+        "Whether each side leaves a shared device for the other. `auto` moves only what does not fit.",
+        choices=["auto", "always", "never"],
+        may_change=True,
+    )
+
+
+@dataclass
+class ClusterConfig:
+    address: str | None = option(
+        None, "The `host:port` of a Ray cluster to join. By default, a private Ray on this machine.", may_change=True
+    )
+    nodes: int = option(1, "Wait until the cluster has this many nodes.", at_least=1, may_change=True)
+    timeout_s: float = option(300.0, "Seconds to wait for Ray, its nodes and their devices.", above=0, may_change=True)
+    backend: str = option(
+        "ray",
+        "`in_process` runs the workers on threads of the driver, for debuggers. It takes one trainer device.",
+        choices=["ray", "in_process"],
+        may_change=True,
+    )
+
+
+@dataclass
+class WeightsConfig:
+    transport: str = option(
+        "auto",
+        "`auto` shares memory on a shared device and broadcasts apart.",
+        choices=["auto", "disk"],
+        may_change=True,
+    )
+    bucket_mib: float = option(256.0, "Weights sent at a time. A larger tensor goes alone.", above=0, may_change=True)
+    verify_every: int = option(
+        20,
+        "Steps between checksums, besides the first sync and a restart. 0 is none, for an engine that quantizes.",
+        at_least=0,
+        may_change=True,
+    )
+
+
+@dataclass
+class CheckpointConfig:
+    every: int | None = option(
+        None,
+        "Steps between checkpoints. By default, every 30 minutes. Also at the last step.",
+        at_least=1,
+        may_change=True,
+    )
+    keep: int = option(2, "Newest checkpoints to keep, besides the best evaluated.", at_least=1, may_change=True)
+    background: bool = option(False, "Write while training goes on, from a copy in host memory.", may_change=True)
+
+
+@dataclass
+class EvalConfig:
+    path: Any = option(
+        None,
+        "A file, or a map of names to files. In place of a file, a map with `path` and sampling keys of its own.",
+        may_change=True,
+    )
+    holdout: float | None = option(None, "Evaluate on this share, or number, of the training prompts.", above=0)
+    every: int = option(20, "Steps between evaluations. Also at step 0 and the last step.", at_least=1, may_change=True)
+    temperature: float = option(0.0, "0 is greedy.", at_least=0, may_change=True)
+    top_p: float = option(1.0, "As `rollout.top_p`.", above=0, at_most=1, may_change=True)
+    top_k: int = option(-1, "As `rollout.top_k`.", at_least=-1, may_change=True)
+    samples_per_prompt: int = option(
+        1, "Replies to each prompt. Above 1, pass@k is reported.", at_least=1, may_change=True
+    )
+    max_new_tokens: int | None = option(None, "By default, `rollout.max_new_tokens`.", at_least=1, may_change=True)
+
+
+@dataclass
+class Config:
+    run: RunConfig = field(default_factory=RunConfig)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    rollout: RolloutConfig = field(default_factory=RolloutConfig)
+    reward: RewardConfig = field(default_factory=RewardConfig)
+    algorithm: AlgorithmConfig = field(default_factory=AlgorithmConfig)
+    optim: OptimConfig = field(default_factory=OptimConfig)
+    trainer: TrainerConfig = field(default_factory=TrainerConfig)
+    engine: EngineConfig = field(default_factory=EngineConfig)
+    placement: PlacementConfig = field(default_factory=PlacementConfig)
+    cluster: ClusterConfig = field(default_factory=ClusterConfig)
+    weights: WeightsConfig = field(default_factory=WeightsConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)

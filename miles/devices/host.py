@@ -1,0 +1,115 @@
+"""What this machine has, found without importing torch."""
+
+import glob
+import os
+import shutil
+import socket
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from miles.errors import ConfigError
+
+_MIB = 1 << 20
+_NO_GPU = "Fix the NVIDIA driver, or set run.device=cpu."
+
+
+@dataclass(frozen=True)
+class Host:
+    """`device_bytes` is the free memory of the fullest GPU, and 0 on a CPU, where devices use `free_bytes`."""
+
+    name: str
+    cores: int
+    free_bytes: int
+    shared_bytes: int
+    gpus: int = 0
+    device_bytes: int = 0
+
+
+def resolve_device(device: str) -> str:
+    """`auto` is CUDA wherever there is a GPU, even a broken one: a silent fall to the CPU would waste hours."""
+    if device != "auto":
+        return device
+    return "cuda" if glob.glob("/dev/nvidia[0-9]*") and os.environ.get("CUDA_VISIBLE_DEVICES") != "" else "cpu"
+
+
+def default_dtype(device: str) -> str:
+    return "bfloat16" if device == "cuda" else "float32"
+
+
+def collective_backend(device: str) -> str:
+    return "nccl" if device == "cuda" else "gloo"
+
+
+def describe_host(device: str) -> Host:
+    free = _free_gpu_bytes(os.environ.get("CUDA_VISIBLE_DEVICES")) if device == "cuda" else []
+    return Host(
+        name=socket.gethostname(),
+        cores=len(os.sched_getaffinity(0)),
+        free_bytes=_free_host_bytes(),
+        shared_bytes=shutil.disk_usage("/dev/shm").free,
+        gpus=len(free),
+        device_bytes=min(free, default=0),
+    )
+
+
+def _free_host_bytes() -> int:
+    free = psutil.virtual_memory().available
+    limit = Path("/sys/fs/cgroup/memory.max")  # A container's limit does not show in /proc/meminfo.
+    if limit.exists() and (text := limit.read_text().strip()).isdigit():
+        stat = dict(line.split() for line in limit.with_name("memory.stat").read_text().splitlines())
+        free = min(free, int(text) - int(stat["anon"]) - int(stat["shmem"]))
+    return free
+
+
+def _free_gpu_bytes(visible: str | None) -> list[int]:
+    query = ["nvidia-smi", "--query-gpu=index,uuid,memory.free", "--format=csv,noheader,nounits"]
+    try:
+        lines = subprocess.run(query, capture_output=True, text=True, check=True, timeout=60).stdout.splitlines()
+        gpus = [(index, uuid, int(free)) for index, uuid, free in (line.split(", ") for line in lines)]
+    except (OSError, ValueError, subprocess.SubprocessError) as error:
+        raise ConfigError(f"run.device=cuda, but nvidia-smi finds no usable GPU ({error}). {_NO_GPU}") from None
+    if visible is not None:
+        names = [name for name in visible.split(",") if name]
+        gpus = [gpu for gpu in gpus if any(name == gpu[0] or gpu[1].startswith(name) for name in names)]
+    if not gpus:
+        raise ConfigError(f"run.device=cuda, but no GPU is visible (CUDA_VISIBLE_DEVICES={visible}). {_NO_GPU}")
+    return [free * _MIB for _, _, free in gpus]
+
+
+def interface_of(address: str) -> str:
+    """The network interface that holds an address. Gloo would otherwise pick one by the host's name."""
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(candidate.address == address for candidate in addresses):
+            return name
+    return "lo"
+
+
+def worker_environment(device: str, gpu_ids: list[str], threads: int) -> dict[str, str]:
+    """Pins a worker process to its GPUs, or sizes its thread pool."""
+    if device == "cpu":
+        return {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads)}
+    return {
+        "CUDA_VISIBLE_DEVICES": ",".join(gpu_ids),
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # The order in which nvidia-smi and Ray count.
+        "OMP_NUM_THREADS": str(threads),
+        # Both ends of a weight broadcast must agree on these, and SGLang 0.5.23 defaults them to 0.
+        "NCCL_CUMEM_ENABLE": "0",
+        "NCCL_NVLS_ENABLE": "0",
+    }
+
+
+def trainer_environment(device: str, gpu_ids: list[str], own: int, threads: int) -> dict[str, str]:
+    """A rank sees all of the trainer's GPUs on its node, which NCCL needs for peer-to-peer copies, and uses one."""
+    pinned = {"MILES_CUDA_DEVICE": str(own), "CUDA_DEVICE_MAX_CONNECTIONS": "1"} if device == "cuda" else {}
+    return worker_environment(device, gpu_ids, threads) | pinned
+
+
+def resident_bytes(device: str, pids: list[int], gpus: str | None) -> int:
+    """Falls by what an engine frees: its processes' own pages, or the free memory of its GPUs, negated."""
+    if device == "cpu":
+        return sum(info.rss - info.shared for info in (psutil.Process(pid).memory_info() for pid in pids))
+    # Not by process: in a container, nvidia-smi reports the host's process ids.
+    return -sum(_free_gpu_bytes(gpus))

@@ -1,0 +1,44 @@
+"""Lets another process map a tensor: through shared memory, or CUDA IPC."""
+
+import base64
+import io
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import torch
+from torch.multiprocessing import reductions
+
+_DEVICE_ARGUMENT = 6  # Of torch's rebuild_cuda_tensor.
+
+
+def shared_buffer(nbytes: int, device: torch.device) -> torch.Tensor:
+    if device.type != "cpu":
+        return torch.empty(nbytes, dtype=torch.uint8, device=device)
+    # The default strategy passes file descriptors, which only a process with our authkey can fetch.
+    torch.multiprocessing.set_sharing_strategy("file_system")
+    # Not share_memory_(), which would copy the uninitialised contents.
+    return torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(nbytes))
+
+
+def release_shared(device: torch.device) -> None:
+    """Frees the device memory of buffers that other processes have mapped and let go."""
+    if device.type == "cuda":
+        torch.cuda.ipc_collect()
+        torch.cuda.empty_cache()
+
+
+class _Pickler(ForkingPickler):
+    def reducer_override(self, value: Any) -> Any:
+        if not (isinstance(value, torch.Tensor) and value.is_cuda):
+            return NotImplemented
+        # The engine numbers its GPUs differently. SGLang 0.5.23 patches torch to take a UUID for the index.
+        rebuild, arguments = reductions.reduce_tensor(value)
+        uuid = str(torch.cuda.get_device_properties(value.device).uuid)
+        return rebuild, (*arguments[:_DEVICE_ARGUMENT], uuid, *arguments[_DEVICE_ARGUMENT + 1 :])
+
+
+def serialize(value: Any) -> str:
+    """Handles to the tensors in `value`, for one reader: each holds a reference that its reader drops."""
+    buffer = io.BytesIO()
+    _Pickler(buffer).dump(value)
+    return base64.b64encode(buffer.getvalue()).decode()

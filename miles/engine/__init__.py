@@ -1,0 +1,1 @@
+"""SGLang servers: how one is launched and called, and the pool in front of them."""

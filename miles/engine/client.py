@@ -1,0 +1,100 @@
+"""The routes of SGLang 0.5.23 that miles uses."""
+
+import json
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import aiohttp
+
+from miles.engine.request import Attempt, RequestRefused
+from miles.engine.worker import Keys
+from miles.errors import MilesError, WorkerUnreachable
+
+_LONGEST_LINE = 64 << 20
+# Generation has no limit of its own: the pool watches for an engine that goes silent.
+_NO_LIMIT = aiohttp.ClientTimeout(total=None)
+
+
+class EngineLost(WorkerUnreachable):
+    """An engine died, or stopped answering."""
+
+
+class EngineClient:
+    def __init__(self, name: str, url: str, keys: Keys, timeout_s: float) -> None:
+        self.url = url
+        self._name, self._keys, self._timeout_s = name, keys, timeout_s
+        # aiohttp ignores proxy variables. It must not reuse connections, which the server closes after 5 idle seconds.
+        connector = aiohttp.TCPConnector(limit=0, force_close=True)
+        self._session = aiohttp.ClientSession(url, connector=connector, read_bufsize=_LONGEST_LINE // 2)
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    async def info(self, route: str = "/model_info") -> dict[str, Any]:
+        """Also the liveness probe. /health generates, so a paused engine would fail it."""
+        return dict(await self._call("GET", route, self._keys.inference, None))
+
+    async def control(self, route: str, **body: Any) -> Any:
+        return await self._call("POST", route, self._keys.admin, body)
+
+    async def prefill(self, prompts: Sequence[Sequence[int]], rids: Sequence[str], urgent: bool) -> None:
+        """Puts prompts in the prefix cache. Equal prompts that arrive together would each be computed in full."""
+        body = {"input_ids": prompts, "rid": rids, "priority": int(urgent), "sampling_params": {"max_new_tokens": 0}}
+        await self._call("POST", "/generate", self._keys.inference, body, timed=False)
+
+    async def stream(
+        self, attempts: Sequence[Attempt], urgent: bool
+    ) -> AsyncGenerator[tuple[Attempt, dict[str, Any]], None]:
+        """As one batch, which reaches the scheduler whole. How requests are batched then does not depend on timing."""
+        headers = _authorized(self._keys.inference)
+        body = generate_body(attempts, urgent)
+        with self._lost_on_failure("/generate"):
+            async with self._session.post("/generate", json=body, headers=headers, timeout=_NO_LIMIT) as response:
+                if not response.ok:
+                    raise RequestRefused(f"{self._name} refused a request: {await response.text()}")
+                async for line in response.content:
+                    if line.startswith(b"data: {"):
+                        chunk = json.loads(line[6:])
+                        if "error" in chunk:
+                            raise RequestRefused(f"{self._name} refused a request: {chunk['error']['message']}")
+                        yield attempts[chunk["index"]], chunk
+
+    async def _call(self, method: str, route: str, key: str, body: Any, timed: bool = True) -> Any:
+        timeout = aiohttp.ClientTimeout(total=self._timeout_s) if timed else _NO_LIMIT
+        with self._lost_on_failure(route):
+            async with self._session.request(
+                method, route, json=body, headers=_authorized(key), timeout=timeout
+            ) as reply:
+                if not reply.ok:
+                    error = RequestRefused if route == "/generate" else MilesError
+                    raise error(f"{self._name} answered {route} with {reply.status}: {await reply.text()}")
+                return await reply.json() if reply.content_type == "application/json" else await reply.text()
+
+    @contextmanager
+    def _lost_on_failure(self, route: str) -> Iterator[None]:
+        if self._session.closed:
+            raise EngineLost(f"{self._name} has been stopped.")
+        try:
+            yield
+        except TimeoutError:
+            raise EngineLost(
+                f"{self._name} did not answer {route} within engine.timeout_s={self._timeout_s:g}."
+            ) from None
+        except aiohttp.ClientError as error:
+            raise EngineLost(f"{self._name} dropped {route} ({type(error).__name__}).") from None
+
+
+def generate_body(attempts: Sequence[Attempt], urgent: bool) -> dict[str, Any]:
+    return {
+        "input_ids": [attempt.request.prompt_ids + attempt.request.ids for attempt in attempts],
+        "sampling_params": [attempt.request.sampling_params() for attempt in attempts],
+        "rid": [attempt.rid for attempt in attempts],
+        "priority": int(urgent),
+        "return_logprob": True,
+        "stream": True,
+    }
+
+
+def _authorized(key: str) -> dict[str, str]:
+    return {"Authorization": f"Bearer {key}"}

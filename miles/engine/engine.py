@@ -1,0 +1,160 @@
+"""One SGLang server, as the driver sees it: its processes, its memory, and the version that it has confirmed."""
+
+import asyncio
+import functools
+import itertools
+import secrets
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from miles.cluster.base import Cluster
+from miles.cluster.handle import WorkerHandle, gather
+from miles.devices.engine_options import cache_tags
+from miles.devices.host import worker_environment
+from miles.engine.client import EngineClient, EngineLost
+from miles.engine.launch import EngineSpec
+from miles.engine.worker import EngineWorker, Keys
+from miles.errors import MilesError, WorkerUnreachable
+
+_POLL_S = 0.1
+_LOG_TAIL = 25
+_MEASURABLE_BYTES = 32 << 20  # Less than this is lost in the allocator's noise.
+
+
+@dataclass(frozen=True)
+class EngineSetup:
+    """What all of a job's engines have in common. The sizes are for a whole engine."""
+
+    spec: EngineSpec
+    logs: Path
+    env: Mapping[str, str]
+    threads: int
+    timeout_s: float
+    weight_bytes: int
+    cache_bytes_per_token: int
+
+
+class Engine:
+    def __init__(self, index: int, setup: EngineSetup, cluster: Cluster) -> None:
+        self.index, self.name, self.setup = index, f"engine-{index}", setup
+        self.devices = cluster.placement.engines[index]
+        self.shared = cluster.placement.is_shared(index)
+        self.log = setup.logs / f"{self.name}.log"
+        self.alive = False
+        self.version: int | None = None
+        self.starts = 0
+        self._cluster = cluster
+        self._workers: list[WorkerHandle[EngineWorker]] = []
+        self._client: EngineClient | None = None
+        self._released: set[str] = set()
+        self._paused = False
+        self._cache_bytes = 0
+
+    @property
+    def client(self) -> EngineClient:
+        if self._client is None:
+            raise EngineLost(f"{self.name} is not running.")
+        return self._client
+
+    async def start(self) -> None:
+        """Returns once the server answers. It has no confirmed version yet."""
+        self.starts += 1
+        self._released, self._paused, self.version = set(), False, None
+        keys = Keys(secrets.token_hex(24), secrets.token_hex(24))
+        self._client = EngineClient(self.name, await self._launch(keys), keys, self.setup.timeout_s)
+        deadline = time.monotonic() + self.setup.timeout_s
+        while not await self._answers():
+            if not await self.is_running():
+                raise EngineLost(f"{self.name} exited as it started. {self.log_tail()}")
+            if time.monotonic() > deadline:
+                raise EngineLost(f"{self.name} did not start within engine.timeout_s. {self.log_tail()}")
+            await asyncio.sleep(_POLL_S)
+        tokens = (await self.client.info("/server_info"))["max_total_num_tokens"]
+        if tokens < self.setup.spec.context:
+            raise MilesError(
+                f"{self.name} has a cache of {tokens} tokens, and one sample may need {self.setup.spec.context}. "
+                "Lower data.max_prompt_tokens or rollout.max_new_tokens, or raise engine.tp."
+            )
+        self._cache_bytes = tokens * self.setup.cache_bytes_per_token
+
+    async def stop(self) -> None:
+        self.alive, self.version = False, None
+        client, self._client = self._client, None
+        if client:
+            await client.close()
+        await gather(worker.kill() for worker in self._workers)
+        self._workers = []
+
+    async def is_running(self) -> bool:
+        try:
+            return all(await gather(worker.call(EngineWorker.is_running) for worker in self._workers))
+        except WorkerUnreachable:
+            return False
+
+    async def pause(self) -> None:
+        if not self._paused:
+            await self.client.control("/pause_generation", mode="retract")
+            self._paused = True
+
+    async def unpause(self) -> None:
+        if self._paused:
+            await self.client.control("/continue_generation", torch_empty_cache=False)
+            self._paused = False
+
+    async def release(self, *, weights: bool) -> None:
+        """Frees the KV cache, and perhaps the weights. SGLang answers 200 even if it frees nothing, so measure."""
+        tags = cache_tags(self.setup.spec.device) + ["weights"] * weights
+        expected = self._cache_bytes + self.setup.weight_bytes * weights
+        before = await self._resident_bytes()
+        self._released |= set(tags)
+        if weights:
+            self.version = None  # They come back as zeros, which SGLang would serve.
+        await self.client.control("/release_memory_occupation", tags=tags)
+        freed = before - await self._resident_bytes()
+        if expected >= _MEASURABLE_BYTES and freed < expected / 2:
+            raise MilesError(
+                f"{self.name} was to release {expected >> 20} MiB, and freed {freed >> 20}. "
+                f"Run `miles doctor`, or use placement.offload=never. Its log: {self.log}"
+            )
+
+    async def resume(self, *, weights_only: bool = False) -> None:
+        if tags := self._released & {"weights"} if weights_only else self._released:
+            await self.client.control("/resume_memory_occupation", tags=sorted(tags))
+            self._released = self._released - tags
+
+    def log_tail(self) -> str:
+        lines = self.log.read_text(errors="replace").splitlines()[-_LOG_TAIL:] if self.log.exists() else []
+        return "\n".join([f"Its log, {self.log}, ends:", *(f"  {line[:300]}" for line in lines)])
+
+    async def _launch(self, keys: Keys) -> str:
+        cluster, setup = self._cluster, self.setup
+        parts = [list(devices) for _, devices in itertools.groupby(self.devices, lambda device: device.node)]
+        for number, part in enumerate(parts):
+            name = f"{self.name}-node-{number}" if number else self.name
+            log = setup.logs / f"{name}.log"
+            env = {**worker_environment(setup.spec.device, list(map(cluster.gpu_id, part)), setup.threads), **setup.env}
+            create = functools.partial(EngineWorker, setup.spec, keys, cluster.address(part[0]), log, env)
+            self._workers.append(cluster.spawn(name, create, part[0], {}, log, setup.timeout_s))
+        await gather(worker.wait_ready() for worker in self._workers)
+        meeting = None
+        if len(parts) > 1:
+            meeting = f"{cluster.address(self.devices[0])}:{await self._workers[0].call(EngineWorker.reserve_port)}"
+        launches = (
+            worker.call(EngineWorker.launch, len(parts), rank, meeting) for rank, worker in enumerate(self._workers)
+        )
+        return (await gather(launches))[0]
+
+    async def _answers(self) -> bool:
+        try:
+            await self.client.info()
+        except EngineLost:
+            return False
+        return True
+
+    async def _resident_bytes(self) -> int:
+        try:
+            return sum(await gather(worker.call(EngineWorker.resident_bytes) for worker in self._workers))
+        except WorkerUnreachable as error:
+            raise EngineLost(str(error)) from None

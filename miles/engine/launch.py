@@ -1,0 +1,112 @@
+"""An engine's command line and environment, as pure functions of its description."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from miles.devices.engine_options import engine_environment, engine_options
+from miles.engine.sglang_hooks import MARKER
+
+SERVER = [sys.executable, "-P", "-m", "miles.engine.server"]
+STREAM_INTERVAL = 16
+
+# Options that the pool, the plan or the weight sync depend on, with the key that sets each where there is one.
+_OURS = {
+    "model_path": "model.path",
+    "model": "model.path",
+    "dtype": "model.dtype",
+    "context_length": "data.max_prompt_tokens",
+    "device": "run.device",
+    "tp_size": "engine.tp",
+    "tensor_parallel_size": "engine.tp",
+    "enable_memory_saver": "placement.offload",
+    "dp_size": "placement.rollout_devices",
+    "data_parallel_size": "placement.rollout_devices",
+} | dict.fromkeys(
+    ["host", "port", "api_key", "admin_api_key", "weight_version", "nnodes", "node_rank", "dist_init_addr", "pp_size"]
+)
+
+
+@dataclass(frozen=True)
+class EngineSpec:
+    """`version` names the weights in `model`. Without one they are not read, because a sync will bring them."""
+
+    model: Path
+    dtype: str
+    device: str
+    tp: int
+    context: int
+    cache_tokens: int
+    max_running: int
+    releases_memory: bool = False
+    version: int | None = None
+    args: dict[str, Any] = field(default_factory=dict)
+
+
+def server_options(spec: EngineSpec) -> dict[str, Any]:
+    options = engine_options(spec.device) | {
+        "model_path": str(spec.model),
+        "dtype": spec.dtype,
+        "tp_size": spec.tp,
+        "context_length": spec.context,
+        "max_total_tokens": spec.cache_tokens,
+        "max_running_requests": spec.max_running,
+        "enable_memory_saver": spec.releases_memory,
+        "load_format": "dummy" if spec.version is None else "safetensors",
+        "weight_version": "unconfirmed" if spec.version is None else spec.version,
+        "incremental_streaming_output": True,
+        "stream_interval": STREAM_INTERVAL,
+        "enable_priority_scheduling": True,
+        "sampling_defaults": "openai",  # Never the model's generation_config.json.
+        "skip_server_warmup": True,  # It would run in the background, and could meet released weights.
+        "log_level_http": "warning",
+    }
+    return options | normalized(spec.args)
+
+
+def server_environment(spec: EngineSpec) -> dict[str, str]:
+    return engine_environment(spec.device, spec.releases_memory) | {
+        MARKER: "1",
+        # SGLang 0.5.23 does not count the length that YaRN adds. The context that it is given is the model's own.
+        "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1",
+        "HF_HUB_OFFLINE": "1",
+        "NO_PROXY": "*",  # The server calls its own routes as it starts.
+        "no_proxy": "*",
+        "PYTHONUNBUFFERED": "1",
+    }
+
+
+def normalized(args: dict[str, Any]) -> dict[str, Any]:
+    return {name.lstrip("-").replace("-", "_"): value for name, value in args.items()}
+
+
+def as_flags(options: dict[str, Any]) -> list[str]:
+    flags = []
+    for name, value in options.items():
+        flag = "--" + name.replace("_", "-")
+        if value is True:
+            flags.append(flag)
+        elif isinstance(value, list):
+            flags += [flag, *map(str, value)]
+        elif value is not False and value is not None:
+            flags.append(f"{flag}={json.dumps(value) if isinstance(value, dict) else value}")
+    return flags
+
+
+def argument_problems(spec: EngineSpec) -> list[str]:
+    """What is wrong with `engine.args`, by SGLang's own parser."""
+    ours = [
+        f"engine.args.{name} is set by miles. " + (f"Use {_OURS[name]}." if _OURS[name] else "Remove it.")
+        for name in normalized(spec.args)
+        if name in _OURS
+    ]
+    if ours or not spec.args:
+        return ours
+    command = [*SERVER, "--check", *as_flags(server_options(spec))]
+    result = subprocess.run(command, env=os.environ | server_environment(spec), capture_output=True, text=True)
+    refusals = [line.partition("error: ")[2] for line in result.stderr.splitlines() if "serve: error: " in line]
+    return [f"engine.args: SGLang says: {refusal}. See its server arguments." for refusal in refusals]

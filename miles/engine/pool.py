@@ -1,0 +1,173 @@
+"""A job's engines: started together, put to sleep for the trainer, and replaced when they die."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from contextlib import asynccontextmanager, suppress
+
+from miles.cluster.handle import gather
+from miles.engine.client import EngineLost
+from miles.engine.engine import Engine
+from miles.engine.lane import Lane
+from miles.engine.router import Router
+from miles.errors import MilesError
+
+log = logging.getLogger(__name__)
+
+_WATCH_S = 1.0
+
+Restore = Callable[[Engine], Awaitable[None]]
+
+
+class EnginePool:
+    """Engines die without notice, so whatever is done to them goes through `each`."""
+
+    def __init__(self, engines: Sequence[Engine], max_restarts: int) -> None:
+        self.engines = list(engines)
+        self.router = Router(engines, lambda lane, error: self.lose(lane.engine, error))
+        self.restarts = 0
+        self.on_preempt: Callable[[int, str], None] = lambda index, url: None
+        self._max_restarts = max_restarts
+        self._lost: dict[Engine, asyncio.Queue[EngineLost]] = {engine: asyncio.Queue() for engine in engines}
+        # Held by whoever is filling an engine's devices: the trainer, or the engine as it restarts.
+        self._devices = {engine: asyncio.Lock() for engine in engines}
+        self._keepers: list[asyncio.Task[None]] = []
+
+    @property
+    def alive(self) -> list[Engine]:
+        return [engine for engine in self.engines if engine.alive]
+
+    async def start(self, restore: Restore) -> None:
+        """`restore` gives an engine the current weights, marks it alive, and opens it unless it is shared."""
+        self._restore = restore
+        await gather(engine.start() for engine in self.engines)
+        await gather(restore(engine) for engine in self.engines)
+        await self.open(self.engines)
+        self._keepers = [asyncio.create_task(self._keep(engine)) for engine in self.engines]
+
+    async def stop(self) -> None:
+        for keeper in self._keepers:
+            keeper.cancel()
+        await asyncio.gather(*self._keepers, return_exceptions=True)
+        for engine in self.engines:
+            engine.alive = False
+        await gather(lane.cancel() for lane in self.router.lanes)
+        await gather(engine.stop() for engine in self.engines)
+
+    async def each(self, engines: Iterable[Engine], work: Callable[[Engine], Awaitable[object]]) -> None:
+        """Does something on those engines that are alive. One that dies meanwhile is replaced, and is no error."""
+
+        async def guarded(engine: Engine) -> None:
+            start = engine.starts
+            try:
+                await work(engine)
+            except EngineLost as error:
+                if engine.starts == start:
+                    self.lose(engine, error)
+
+        await gather(guarded(engine) for engine in engines if engine.alive)
+
+    async def close(self, engines: Sequence[Engine]) -> None:
+        """Closes admission and pauses. Requests keep their tokens, and go on at another engine or later."""
+
+        async def close(engine: Engine) -> None:
+            lane = self.router.lanes[engine.index]
+            self.router.set_open(lane, False)
+            await lane.drain(engine.setup.timeout_s)
+            await engine.pause()
+
+        await self.each(engines, close)
+
+    async def open(self, engines: Sequence[Engine]) -> None:
+        """Opens admission, but only for an engine whose version is confirmed."""
+        ready = [engine for engine in engines if engine.version is not None]
+        await self.each(ready, Engine.unpause)
+        for engine in ready:  # In one turn of the event loop, so that the waiting requests are spread over them all.
+            self.router.set_open(self.router.lanes[engine.index], engine.alive)
+
+    @asynccontextmanager
+    async def asleep(self, *, cache: bool, weights: bool) -> AsyncIterator[None]:
+        """The engines that share the trainer's devices make way. They stay asleep if the body is cancelled."""
+        shared = [engine for engine in self.engines if engine.shared]
+        held = []
+        try:
+            for engine in shared:
+                await self._devices[engine].acquire()
+                held.append(self._devices[engine])
+                if engine.alive:
+                    self.on_preempt(engine.index, engine.client.url)
+            await self.close(shared)
+            if cache:
+                await self.each(shared, lambda engine: engine.release(weights=weights))
+            await gather(engine.stop() for engine in shared if not engine.alive)
+            try:
+                yield
+            except Exception:
+                with suppress(MilesError):  # The first error is the one to report.
+                    await self._wake(shared)
+                raise
+            await self._wake(shared)
+        finally:
+            for lock in held:
+                lock.release()
+
+    async def flush_caches(self) -> None:
+        """Empties the prefix cache of each idle engine."""
+        idle = [lane.engine for lane in self.router.lanes if lane.open and not lane.attempts]
+        await self.each(idle, lambda engine: engine.client.control("/flush_cache?timeout=30"))
+
+    def lose(self, engine: Engine, error: EngineLost) -> None:
+        if engine.alive:
+            engine.alive, engine.version = False, None
+            self.router.set_open(self.router.lanes[engine.index], False)
+            self._lost[engine].put_nowait(error)
+
+    async def _wake(self, engines: Sequence[Engine]) -> None:
+        await self.each(engines, Engine.resume)
+        await self.each([engine for engine in engines if engine.version is None], self._restore)
+        await self.open(engines)
+
+    async def _keep(self, engine: Engine) -> None:
+        lane, failures = self.router.lanes[engine.index], 0
+        try:
+            while True:
+                error: EngineLost | None = await self._watch(lane)
+                failures, lane.has_replied = 0 if lane.has_replied else failures, False
+                while error:
+                    failures += 1
+                    if failures > self._max_restarts:
+                        limit = f"engine.max_restarts={self._max_restarts}"
+                        raise MilesError(f"{error}\nIt has used up {limit}. {engine.log_tail()}")
+                    log.warning("%s Starting it again. Its log: %s", str(error).splitlines()[0], engine.log)
+                    error = await self._replace(lane)
+        except Exception as fatal:
+            self.router.fail(fatal)
+
+    async def _watch(self, lane: Lane) -> EngineLost:
+        """A slow reply is not death: only an exit is, or silence for engine.timeout_s."""
+        engine = lane.engine
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_WATCH_S):
+                    return await self._lost[engine].get()
+            if not await engine.is_running():
+                self.lose(engine, EngineLost(f"{engine.name} has exited."))
+            elif lane.attempts and time.monotonic() - lane.last_heard > engine.setup.timeout_s:
+                self.lose(engine, EngineLost(f"{engine.name} had work and was silent for engine.timeout_s."))
+
+    async def _replace(self, lane: Lane) -> EngineLost | None:
+        engine, began = lane.engine, time.monotonic()
+        await lane.cancel()
+        await engine.stop()
+        async with self._devices[engine]:
+            try:
+                await engine.start()
+                await self._restore(engine)
+            except EngineLost as error:
+                return error
+            if engine.shared:
+                await self.open([engine])
+        self.restarts += 1
+        log.info("%s serves again, %.0f s after it was lost.", engine.name, time.monotonic() - began)
+        return None

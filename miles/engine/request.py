@@ -1,0 +1,117 @@
+"""One request for tokens. It outlives any engine: what has been sampled is kept, and the rest is asked for again."""
+
+import asyncio
+from dataclasses import dataclass, field
+from typing import Any
+
+from miles.errors import MilesError
+
+
+class RequestRefused(MilesError):
+    """An engine would not, or could not, serve one request. Other requests are unaffected."""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_new_tokens: int
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = -1
+    stop_token_ids: tuple[int, ...] = ()
+    stop: tuple[str, ...] = ()
+
+
+@dataclass(eq=False)
+class Route:
+    """Shared by requests that share a prefix, to keep them on the engine that has it cached."""
+
+    engine: int | None = None
+
+
+@dataclass(eq=False)
+class Request:
+    """`ids`, `logprobs` and `versions` grow as tokens arrive, and may start with those of an earlier attempt."""
+
+    prompt_ids: list[int]
+    sampling: Sampling
+    seed: int
+    max_input: int
+    route: Route = field(default_factory=Route)
+    urgent: bool = False
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+    stopped: bool = False
+    engines_lost: int = 0
+    done: asyncio.Future[None] = field(default_factory=asyncio.Future)
+
+    @property
+    def remaining(self) -> int:
+        return self.sampling.max_new_tokens - len(self.ids)
+
+    def is_complete(self) -> bool:
+        """Whether there is nothing left to ask an engine for. An abort hides a stop token sampled in the same step."""
+        self.stopped = self.stopped or (bool(self.ids) and self.ids[-1] in self.sampling.stop_token_ids)
+        return self.stopped or self.remaining <= 0 or len(self.prompt_ids) + len(self.ids) > self.max_input
+
+    def sampling_params(self) -> dict[str, Any]:
+        sampling = self.sampling
+        return {
+            "max_new_tokens": self.remaining,
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            "top_k": sampling.top_k,
+            "stop_token_ids": list(sampling.stop_token_ids) or None,
+            "stop": list(sampling.stop) or None,
+            "sampling_seed": self.seed,
+        }
+
+    def finish(self, error: BaseException | None = None) -> None:
+        if self.done.done():
+            return
+        if error:
+            self.done.set_exception(error)
+        else:
+            self.done.set_result(None)
+
+
+@dataclass(eq=False)
+class Attempt:
+    """A request's stay on one engine. Engines are drained before an update, so a stay has one weight version."""
+
+    request: Request
+    rid: str
+    version: int
+    received: int = 0
+
+    def receive(self, chunk: dict[str, Any]) -> bool:
+        """Takes one streamed piece. Returns whether the stay is over."""
+        request, meta = self.request, chunk["meta_info"]
+        reason = meta["finish_reason"] or {}
+        served = {meta["weight_version"], *(span["version"] for span in meta.get("weight_versions", ()))}
+        if served != {str(self.version)}:
+            raise MilesError(f"An engine confirmed at version {self.version} sampled from {', '.join(sorted(served))}.")
+        ids, entries = chunk["output_ids"], meta.get("output_token_logprobs", [])
+        if self.received + len(ids) == meta["completion_tokens"] and ids == [entry[1] for entry in entries]:
+            self._keep(ids, [entry[0] for entry in entries])
+        elif reason.get("type") != "abort":  # SGLang 0.5.23 repeats the last token of a request aborted in its queue.
+            raise MilesError(f"An engine's tokens and log-probabilities do not line up in request {self.rid}.")
+        if reason.get("status_code") or reason.get("matched") == "NaN happened":
+            request.finish(RequestRefused(f"The engine gave up: {reason.get('message') or reason.get('matched')}"))
+        elif reason.get("type") == "length" and request.remaining:
+            request.finish(
+                RequestRefused("The engine's cache is too small for this reply. Raise engine.args.max_total_tokens.")
+            )
+        elif reason:
+            request.stopped = reason["type"] == "stop"
+            if request.is_complete():
+                request.finish()
+        return bool(reason)
+
+    def _keep(self, ids: list[int], logprobs: list[float]) -> None:
+        request = self.request
+        self.received += len(ids)
+        room = request.remaining
+        request.ids += ids[:room]
+        request.logprobs += logprobs[:room]
+        request.versions += [self.version] * len(ids[:room])

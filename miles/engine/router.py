@@ -1,0 +1,88 @@
+"""Gives requests to engines, and holds them while none is serving."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from miles.engine.client import EngineLost
+from miles.engine.clock import ServingClock
+from miles.engine.engine import Engine
+from miles.engine.lane import Lane
+from miles.engine.request import Request, RequestRefused
+
+_MAX_STREAMS = 512  # Each is a socket. Requests beyond them wait, and then go as one batch.
+_MAX_ENGINES_LOST = 5
+
+
+class Router:
+    def __init__(self, engines: Sequence[Engine], on_lost: Callable[[Lane, EngineLost], None]) -> None:
+        self.lanes = [Lane(engine, self._take_back) for engine in engines]
+        self.clock = ServingClock()
+        self.failure: BaseException | None = None
+        self._on_lost = on_lost
+        self._waiting: dict[Request, None] = {}
+        self._scheduled = False
+
+    async def generate(self, request: Request) -> None:
+        """Returns when the request has all of its tokens. Cancelling it aborts it."""
+        if self.failure:
+            raise self.failure
+        self._waiting[request] = None
+        self._dispatch_soon()
+        try:
+            await request.done
+        except asyncio.CancelledError:
+            self._waiting.pop(request, None)
+            for lane in self.lanes:
+                lane.abort(request)
+            raise
+
+    def set_open(self, lane: Lane, is_open: bool) -> None:
+        lane.open = is_open
+        self.clock.run(any(each.open for each in self.lanes))
+        self._dispatch_soon()
+
+    def fail(self, error: BaseException) -> None:
+        """Ends every request, present and future, with an error that no engine can recover from."""
+        self.failure = self.failure or error
+        for request in [*self._waiting, *(request for lane in self.lanes for request in lane.attempts)]:
+            request.finish(self.failure)
+        self._waiting.clear()
+
+    def _take_back(self, lane: Lane, requests: list[Request], failure: Exception | None) -> None:
+        self._waiting |= dict.fromkeys(requests)
+        if isinstance(failure, EngineLost):
+            self._on_lost(lane, failure)
+            for request in requests:
+                request.engines_lost += 1
+                if request.engines_lost >= _MAX_ENGINES_LOST:
+                    request.finish(RequestRefused(f"{_MAX_ENGINES_LOST} engines died while they served this request."))
+        elif failure:
+            self.fail(failure)
+        self._dispatch_soon()
+
+    def _dispatch_soon(self) -> None:
+        """Requests made in the same turn of the event loop, such as a whole step's, travel together."""
+        if self._waiting and not self._scheduled:
+            self._scheduled = True
+            asyncio.get_running_loop().call_soon(self._dispatch)
+
+    def _dispatch(self) -> None:
+        self._scheduled = False
+        load = {lane: len(lane.attempts) for lane in self.lanes if lane.open}
+        if not load or sum(len(lane.streams) for lane in self.lanes) >= _MAX_STREAMS:
+            return
+        batches: dict[tuple[Lane, bool], list[Request]] = defaultdict(list)
+        for request in sorted(self._waiting, key=lambda request: not request.urgent):
+            if request.is_complete():
+                request.finish()
+            if request.done.done():
+                continue
+            route = request.route
+            if route.engine is None or not self.lanes[route.engine].open:
+                route.engine = min(load, key=load.__getitem__).engine.index
+            load[self.lanes[route.engine]] += 1
+            batches[self.lanes[route.engine], request.urgent].append(request)
+        self._waiting.clear()
+        for (lane, urgent), requests in batches.items():
+            lane.send(requests, urgent)

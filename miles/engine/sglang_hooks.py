@@ -1,0 +1,31 @@
+"""What every engine adds to SGLang, through its plug-in entry point. Inert in servers that miles did not start."""
+
+import gc
+import os
+import tempfile
+from typing import Any
+
+MARKER = "MILES_ENGINE"
+
+
+def register() -> None:
+    if not os.environ.get(MARKER):
+        return
+    from sglang.srt.plugins.hook_registry import HookType, plugin_hook
+
+    from miles.devices.checksum import checksum
+
+    @plugin_hook("sglang.srt.utils.weight_checker._hash_tensor", HookType.REPLACE)
+    def additive_checksum(tensor: Any) -> str:
+        """SGLang's own hash depends on the device and the sharding, so the sender could not compute it."""
+        return f"{checksum(tensor):016x}"
+
+    @plugin_hook("sglang.srt.managers.load_snapshot.shm_path_for", HookType.AFTER)
+    def in_scratch_folder(path: str, *_: Any) -> str:
+        """A killed server would leave this file in /dev/shm."""
+        return os.path.join(tempfile.gettempdir(), os.path.basename(path))
+
+    @plugin_hook("sglang.srt.entrypoints.http_server._freeze_gc_after_server_warmup", HookType.REPLACE)
+    def freeze_gc(*_: Any) -> None:
+        """Without a warm-up, SGLang 0.5.23 calls its own route before it listens, and logs a long traceback."""
+        gc.freeze()

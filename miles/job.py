@@ -1,0 +1,161 @@
+"""Wires a plan's parts into a job, and takes them apart again."""
+
+import logging
+import secrets
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from typing import Any
+
+import psutil
+
+from miles.cluster.base import Cluster
+from miles.cluster.handle import gather
+from miles.data import PromptOrder
+from miles.errors import Interrupted, MilesError
+from miles.rollout.batches import Batch, Rollout
+from miles.rollout.hooks import AllHooks
+from miles.run.bracket import Devices
+from miles.run.checkpoints import TRAINER_FOLDER, Checkpoints, find_checkpoint, read_state
+from miles.run.directory import RunDirectory
+from miles.run.evaluation import Evaluation
+from miles.run.journal import Journal
+from miles.run.plan import Plan
+from miles.run.progress import Progress
+from miles.run.stop import Stop
+from miles.run.workers import make_player, make_pool, spawn_trainer
+from miles.tracking.stopwatch import Stopwatch
+from miles.weights.buckets import plan_buckets
+from miles.weights.publisher import Publisher
+from miles.weights.sender import SendingWorker
+
+log = logging.getLogger(__name__)
+
+
+class Job:
+    """One set of workers, from the newest checkpoint in the run's folder."""
+
+    def __init__(self, plan: Plan, cluster: Cluster, directory: RunDirectory, stop: Stop) -> None:
+        config = plan.config
+        assert plan.prompts.training
+        self.plan, self.directory, self.stop = plan, directory, stop
+        self.journal = Journal(directory.path, config.run.save_samples_every)
+        self.stopwatch = Stopwatch()
+        self.hooks = AllHooks([Progress(config.run.steps), *plan.plugins.hooks])
+        self.pool = make_pool(plan, cluster, directory.logs)
+        self.pool.on_preempt = self.hooks.report_preempt
+        player = make_player(plan, self.pool)
+        order = PromptOrder(plan.prompts.training, config.run.seed, config.data.shuffle)
+        self.rollout = Rollout(
+            config.rollout, config.run.steps, config.reward.max_failure_rate, order, player, plan.plugins, self.hooks
+        )
+        self.evaluation = Evaluation(plan, player, self.pool, self.journal, self.stopwatch)
+        spec, limit = plan.trainer_spec(directory.scratch), int(config.weights.bucket_mib * 2**20)
+        buckets = plan_buckets(plan.model.tensors(), spec.dtype, limit, len(plan.placement.trainer))
+        self.ranks = spawn_trainer(plan, cluster, spec, buckets, directory.logs)
+        self.weights = Publisher(
+            config.weights, plan.model, buckets, plan.placement, self.ranks, self.pool, directory.scratch
+        )
+        self.devices = Devices(
+            spec, plan.memory.offload, self.ranks, self.pool, self.weights, self.journal, self.stopwatch
+        )
+        self.checkpoints = Checkpoints(config, directory, self.devices, self.rollout.dispatcher.state)
+        self.trained = self.checkpoints.last_step
+        self._startup: dict[str, float] = {}
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Starts the workers and serves the starting version. On a signal, saves the last step that was trained."""
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback(self._stop_workers)
+            stack.push_async_callback(self.rollout.dispatcher.close)
+            await self.stop.within_grace(self._start_workers(), at_once=True)
+            await self.stop.within_grace(self._load(), at_once=True)
+            try:
+                yield
+            except Interrupted:
+                await self._save_and_leave()
+                raise
+            except Exception:
+                if not self.ranks.lost:
+                    with suppress(MilesError):  # A failure must not cost a checkpoint that is being written.
+                        await self.checkpoints.finish(block=True)
+                raise
+            await self.checkpoints.finish(block=True)
+
+    @property
+    def steps(self) -> Iterator[int]:
+        self.stopwatch.lap()
+        self._startup = {"time/startup": round(time.time() - psutil.Process().create_time(), 1)}
+        for step in range(self.trained + 1, self.plan.config.run.steps + 1):
+            self.stop.check()
+            yield step
+
+    async def next_batch(self, step: int) -> Batch:
+        with self.stopwatch.phase("rollout"):
+            return await self.stop.within_grace(self.rollout.next_batch(step))
+
+    @contextmanager
+    def step(self, batch: Batch) -> Iterator[None]:
+        """Around a step's bracket: its metrics, and the hooks."""
+        self.journal.begin_step(batch)
+        with self.hooks.training(batch.step, batch.groups, self.journal.record):
+            yield
+            self.trained = batch.step
+            self.journal.record |= self.stopwatch.lap() | self._startup | {"engine/restarts": self.pool.restarts}
+            self._startup = {}
+
+    async def end_step(self, step: int) -> None:
+        try:
+            if self.evaluation.due(step):
+                began = time.perf_counter()
+                await self.stop.within_grace(self.evaluation.run(version=step), at_once=True)
+                self.journal.record["time/eval"] = round(time.perf_counter() - began, 4)
+        finally:
+            self.journal.end_step()
+        await self.checkpoints.finish(block=False)
+
+    async def _start_workers(self) -> None:
+        placement = self.plan.placement
+        log.info(
+            "Starting %s and %s",
+            _count(len(placement.trainer), "trainer rank"),
+            _count(len(placement.engines), "engine"),
+        )
+
+        async def start_trainer() -> None:
+            await self.ranks.gather(handle.wait_ready() for handle in self.ranks.handles)
+            await self.ranks.all(SendingWorker.start, self.directory.scratch / f"store-{secrets.token_hex(4)}")
+
+        await gather([start_trainer(), self.pool.start(self.weights.restore)])
+
+    async def _load(self) -> None:
+        step, run = self.trained, self.plan.config.run
+        checkpoint = find_checkpoint(run.fork_from, "run.fork_from") if run.fork_from and not step else None
+        state: dict[str, Any] = {}
+        if step:
+            checkpoint = self.directory.checkpoint(step)
+            state = read_state(checkpoint)
+            self.rollout.dispatcher.restore(state["rollout"])
+        log.info("Loading %s", checkpoint or self.plan.config.model.path)
+        async with self.devices.training() as trainer:
+            await trainer.load(checkpoint and checkpoint / TRAINER_FOLDER, weights_only=not step)
+            if step == run.steps:
+                await self.checkpoints.export(trainer, step)
+            await trainer.publish(version=step)
+        self.journal.rewind(step, Stopwatch().lap() | state["metrics"] if step else {})
+
+    async def _save_and_leave(self) -> None:
+        await self.rollout.dispatcher.close()
+        await self.pool.stop()
+        if self.trained > self.checkpoints.last_step:
+            async with self.devices.training() as trainer:
+                await self.checkpoints.save(trainer, self.trained)
+        await self.checkpoints.finish(block=True)
+
+    async def _stop_workers(self) -> None:
+        await gather([self.pool.stop(), self.ranks.stop()])
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"

@@ -1,0 +1,132 @@
+"""A run's source of batches: the rollout function, held to the promises whoever wrote it."""
+
+import collections
+import copy
+import logging
+from dataclasses import dataclass, replace
+from typing import Any
+
+from miles.cluster.handle import gather
+from miles.config.schema import RolloutConfig
+from miles.data import PromptOrder
+from miles.errors import MilesError
+from miles.rollout.context import RolloutContext
+from miles.rollout.dispatcher import Dispatcher
+from miles.rollout.episodes import Player, check_sample
+from miles.rollout.hooks import AllHooks
+from miles.rollout.ledger import Outcome
+from miles.rollout.pacing import Pace
+from miles.rollout.plugins import RolloutPlugins
+from miles.rollout.summary import batch_metrics, staleness
+from miles.sample import Group, Sample, Status
+
+log = logging.getLogger(__name__)
+
+_FAILURE_WINDOW = 32
+_DROPPED_BATCHES = 16
+_FLAT_STEPS = (1, 10, 100)  # Steps in a row without a gradient that get a warning.
+
+
+@dataclass(frozen=True)
+class Batch:
+    step: int
+    groups: list[Group]
+    ledger_entries: list[dict[str, Any]]
+    metrics: dict[str, float]
+
+
+def group_of(number: int, prompt: Sample, size: int) -> Group:
+    return Group(number, [replace(copy.deepcopy(prompt), index=index) for index in range(size)])
+
+
+class Rollout:
+    def __init__(
+        self,
+        config: RolloutConfig,
+        total_steps: int,
+        max_failure_rate: float,
+        order: PromptOrder,
+        player: Player,
+        plugins: RolloutPlugins,
+        hooks: AllHooks,
+    ) -> None:
+        self._config, self._player, self._function, self._hooks = config, player, plugins.function, hooks
+        self._max_failure_rate = max_failure_rate
+        size, lag = config.prompts_per_step, config.target_lag if config.mode == "async" else 0
+        self.dispatcher = Dispatcher(
+            Pace(size, total_steps, lag, config.max_off_policy_steps, config.over_sampling),
+            lambda number: group_of(number, order.at(number), config.samples_per_prompt),
+            self._play,
+            plugins.keep,
+            config.max_dropped_groups or _DROPPED_BATCHES * max(size, 4),
+        )
+        self._context = RolloutContext(player, dispatcher=self.dispatcher)
+        self._errors: collections.deque[str | None] = collections.deque(
+            maxlen=max(_FAILURE_WINDOW, size * config.samples_per_prompt)
+        )
+        self._has_warned_of_failure = False
+        self._flat_steps = 0
+
+    async def next_batch(self, step: int) -> Batch:
+        try:
+            groups = await self._function(self._context, step, hooks=self._hooks)
+        finally:
+            self._hooks.end_progress_batch()
+        if self._config.function:
+            await self._check(groups, step)
+        self.dispatcher.commit(step, groups)
+        entries = self.dispatcher.ledger.take_entries()
+        outcomes = collections.Counter(entry["outcome"] for entry in entries)
+        metrics = batch_metrics(groups, step) | {
+            "rollout/failed": sum(entry["failed_samples"] for entry in entries),
+            "rollout/filtered_groups": outcomes[Outcome.FILTERED],
+            "rollout/stale_groups": outcomes[Outcome.STALE],
+        }
+        self._warn_if_flat(groups, metrics)
+        return Batch(step, groups, entries, metrics)
+
+    async def _play(self, group: Group) -> None:
+        await self._player.play(group)
+        self._watch_failures(group)
+
+    async def _check(self, groups: Any, step: int) -> None:
+        if not (isinstance(groups, list) and groups and all(isinstance(group, Group) for group in groups)):
+            raise MilesError(f"rollout.function must return a list of groups (miles.Group), and gave {groups!r:.100}.")
+        for sample in (sample for group in groups for sample in group.samples):
+            check_sample(sample, "rollout.function", self._player.vocab_size)
+        await gather(self._play(group) for group in groups if any(each.reward is None for each in group.usable))
+        if not any(group.usable for group in groups):
+            raise MilesError(f"Every sample of step {step} failed. The first:\n{groups[0].samples[0].error}")
+        if (oldest := max(staleness(group, step) for group in groups)) > self._config.max_off_policy_steps:
+            raise MilesError(
+                f"rollout.function returned a group that is {oldest} steps stale, above rollout.max_off_policy_steps. "
+                "Give it to context.discard, or raise the bound."
+            )
+
+    def _watch_failures(self, group: Group) -> None:
+        self._errors.extend(sample.error or "" if sample.status is Status.FAILED else None for sample in group.samples)
+        if len(group.usable) == len(group.samples):
+            return
+        errors = [error for error in self._errors if error is not None]
+        if len(self._errors) == self._errors.maxlen and len(errors) > self._max_failure_rate * len(self._errors):
+            raise MilesError(
+                f"{len(errors)} of the last {len(self._errors)} samples failed, above reward.max_failure_rate="
+                f"{self._max_failure_rate:g}. The last one:\n{errors[-1]}"
+            )
+        if errors and not self._has_warned_of_failure:
+            self._has_warned_of_failure = True
+            log.warning("A sample failed and is left out. rollout/failed counts these. The cause:\n%s", errors[-1])
+
+    def _warn_if_flat(self, groups: list[Group], metrics: dict[str, float]) -> None:
+        is_flat = self._config.samples_per_prompt > 1 and not metrics["reward/varied_groups"]
+        self._flat_steps = self._flat_steps + 1 if is_flat else 0
+        if self._flat_steps in _FLAT_STEPS:
+            sample = next(sample for group in groups for sample in group.usable)
+            log.warning(
+                "No group's rewards have any variance, so there is nothing to learn from (%d steps in a row). "
+                "For example, the reply %r got %s with the label %r.",
+                self._flat_steps,
+                sample.response[:300],
+                sample.reward,
+                sample.label,
+            )

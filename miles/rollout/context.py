@@ -1,0 +1,64 @@
+"""What a rollout plug-in may use."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from miles.errors import MilesError
+from miles.rollout.ledger import Outcome
+from miles.sample import Group, Sample
+
+if TYPE_CHECKING:  # `import miles` stays quick.
+    from miles.rollout.dispatcher import Dispatcher
+    from miles.rollout.episodes import Episode, Player
+
+
+class RolloutContext:
+    """miles makes these. `rollout.generate` gets one for its episode, and `rollout.function` one for the run."""
+
+    def __init__(
+        self, player: "Player", episode: "Episode | None" = None, dispatcher: "Dispatcher | None" = None
+    ) -> None:
+        self._player, self._episode, self._own_dispatcher = player, episode, dispatcher
+
+    @property
+    def tokenizer(self) -> Any:
+        """The model's `transformers` tokenizer."""
+        return self._player.tokenizer
+
+    @property
+    def evaluation(self) -> bool:
+        """Whether this episode is part of an evaluation."""
+        return self._player.evaluation
+
+    async def generate(self, sample: Sample, *, max_new_tokens: int | None = None, stop: Sequence[str] = ()) -> str:
+        """Samples one turn after the sample's tokens, appends it to the sample, and returns its text.
+
+        The turn ends at the model's end token or a `stop` string, which it keeps. If the budget or the context runs
+        out first, `sample.status` is TRUNCATED. The call waits while the engines sleep.
+        """
+        from miles.rollout.episodes import Episode
+
+        episode = self._episode or Episode((sample.epoch, sample.row, sample.index), calls=len(sample.response_ids))
+        return await self._player.generate(episode, sample, max_new_tokens, [stop] if isinstance(stop, str) else stop)
+
+    @property
+    def prompts_per_step(self) -> int:
+        return self._dispatcher.pace.groups_per_step
+
+    def next_group(self) -> Group:
+        """The next prompt's samples. Checkpoints keep it as unfinished until it is in a batch or discarded."""
+        return self._dispatcher.lend()
+
+    async def run_group(self, group: Group) -> None:
+        """Generates and scores whatever the group's samples still lack."""
+        await self._player.play(group)
+
+    def discard(self, group: Group) -> None:
+        """Enters a group in the ledger as filtered, or as failed if no sample of it is usable."""
+        self._dispatcher.settle(group, Outcome.FILTERED if group.usable else Outcome.FAILED)
+
+    @property
+    def _dispatcher(self) -> "Dispatcher":
+        if self._own_dispatcher is None:
+            raise MilesError("Only rollout.function hands out groups. An episode has just its own sample.")
+        return self._own_dispatcher

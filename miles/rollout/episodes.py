@@ -1,0 +1,150 @@
+"""Plays a group's episodes on the engines, and has them scored."""
+
+import copy
+import hashlib
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from miles.cluster.handle import gather
+from miles.data import Tokenizer
+from miles.engine.request import Request, RequestRefused, Route, Sampling
+from miles.engine.router import Router
+from miles.errors import MilesError
+from miles.rewards import Grader
+from miles.sample import Group, Sample, Status
+
+# SGLang 0.5.23 takes no input within this many tokens of its context, and ends a reply this many short of it.
+INPUT_MARGIN, OUTPUT_MARGIN = 8, 2
+
+
+@dataclass
+class Episode:
+    """What the calls of one episode share."""
+
+    identity: tuple[int, int, int]
+    route: Route = field(default_factory=Route)
+    calls: int = 0
+
+
+@dataclass(frozen=True)
+class Player:
+    """`salt` tells the seeds of training from those of each evaluation set. `plugin` plays an episode if given."""
+
+    router: Router
+    tokenizer: Tokenizer
+    grader: Grader
+    sampling: Sampling
+    salt: str
+    context_length: int
+    vocab_size: int
+    timeout_s: float
+    plugin: Callable[["Player", Episode, Sample], Awaitable[Any]] | None = None
+    evaluation: bool = False
+
+    async def play(self, group: Group) -> None:
+        """Does what the group still lacks, so a group from a checkpoint goes on where it was."""
+        route = Route()
+        await gather(self._finish(group, sample, route) for sample in list(group.samples))
+        group.samples.sort(key=lambda sample: sample.index)
+        await self.grader.score(group.samples)
+
+    async def generate(self, episode: Episode, sample: Sample, max_new_tokens: int | None, stop: Sequence[str]) -> str:
+        """One more turn, after all of the sample's tokens so far. Returns its text."""
+        context = sample.prompt_ids + sample.response_ids
+        if not context or not all(isinstance(i, int) and 0 <= i < self.vocab_size for i in context):  # Kills SGLang.
+            raise ValueError(f"A context must hold at least one token, and only ints from 0 to {self.vocab_size - 1}.")
+        request = self._request(episode, context, max_new_tokens, stop)
+        await self._fetch(request)
+        self._cut_at_stop(request)
+        sample.append_sampled(request.ids, request.logprobs, request.versions)
+        self._conclude(sample, request)
+        return self._text(request.ids)
+
+    async def _finish(self, group: Group, sample: Sample, route: Route) -> None:
+        pieces = [sample]
+        if sample.status is Status.PENDING:
+            episode = Episode((sample.epoch, sample.row, sample.index), route)
+            try:
+                async with self.router.clock.timeout(self.timeout_s) as deadline:
+                    pieces = await (self._with_plugin if self.plugin else self._in_one_turn)(episode, sample)
+            except RequestRefused as error:
+                sample.fail(str(error))
+            except TimeoutError:
+                if not deadline.expired():
+                    raise
+                sample.fail(f"The episode took longer than rollout.timeout_s={self.timeout_s:g}.")
+            group.samples[:] = [piece for each in group.samples for piece in (pieces if each is sample else [each])]
+        if self.grader.per_sample:
+            await self.grader.score(pieces)
+
+    async def _in_one_turn(self, episode: Episode, sample: Sample) -> list[Sample]:
+        request = self._request(episode, sample.prompt_ids, None, ())
+        # Tokens arrive straight in the sample, where a checkpoint finds them.
+        request.ids, request.logprobs, request.versions = sample.response_ids, sample.logprobs, sample.weight_versions
+        try:
+            await self._fetch(request)
+        finally:
+            sample.loss_mask = [1] * len(sample.response_ids)
+        self._conclude(sample, request)
+        return [sample]
+
+    async def _with_plugin(self, episode: Episode, sample: Sample) -> list[Sample]:
+        """On a copy, so that an episode that does not finish starts again from its prompt."""
+        assert self.plugin
+        result = await self.plugin(self, episode, copy.deepcopy(sample))
+        pieces = result if isinstance(result, list) else [result]
+        for piece in pieces or [None]:
+            check_sample(piece, "rollout.generate", self.vocab_size)
+            piece.epoch, piece.row, piece.index = episode.identity
+            if piece.status is Status.PENDING:
+                piece.status = Status.COMPLETED
+        return pieces
+
+    def _request(
+        self, episode: Episode, context: list[int], max_new_tokens: int | None, stop: Sequence[str]
+    ) -> Request:
+        budget = min(self.sampling.max_new_tokens, self.context_length - OUTPUT_MARGIN - len(context))
+        if max_new_tokens is not None:
+            budget = min(budget, max_new_tokens)
+        identity = repr((self.salt, *episode.identity, episode.calls)).encode()
+        episode.calls += 1
+        seed = int.from_bytes(hashlib.blake2b(identity, digest_size=6).digest())
+        sampling = replace(self.sampling, max_new_tokens=max(0, budget), stop=tuple(stop))
+        return Request(
+            context, sampling, seed, self.context_length - INPUT_MARGIN, episode.route, urgent=self.evaluation
+        )
+
+    async def _fetch(self, request: Request) -> None:
+        if not request.is_complete():
+            await self.router.generate(request)
+
+    def _cut_at_stop(self, request: Request) -> None:
+        """An engine misses a stop string that began before the request came to it."""
+
+        def stops(length: int) -> bool:
+            text = self.tokenizer.decode(request.ids[:length])
+            return any(stop in text for stop in request.sampling.stop)
+
+        while request.sampling.stop and request.ids and stops(len(request.ids) - 1):
+            del request.ids[-1], request.logprobs[-1], request.versions[-1]
+            request.stopped = True
+
+    def _conclude(self, sample: Sample, request: Request) -> None:
+        sample.status = Status.COMPLETED if request.stopped else Status.TRUNCATED
+        sample.response = self._text(sample.response_ids)
+
+    def _text(self, ids: list[int]) -> str:
+        ends_in_stop = bool(ids) and ids[-1] in self.sampling.stop_token_ids
+        return str(self.tokenizer.decode(ids[: len(ids) - ends_in_stop], skip_special_tokens=True))
+
+
+def check_sample(sample: Any, key: str, vocab_size: int) -> None:
+    """A plug-in's sample must line up token for token, or the trainer would learn from the wrong ones."""
+    if not isinstance(sample, Sample):
+        raise MilesError(f"{key} must return samples (miles.Sample), and gave {type(sample).__name__}.")
+    lists = {name: len(getattr(sample, name)) for name in ("response_ids", "logprobs", "loss_mask", "weight_versions")}
+    if len(set(lists.values())) > 1:
+        raise MilesError(f"{key} returned a sample with lengths {lists}. Add tokens with sample.append_context.")
+    if not sample.prompt_ids or not all(0 <= i < vocab_size for i in sample.prompt_ids + sample.response_ids):
+        raise MilesError(f"{key} returned a sample with no prompt_ids, or an id outside 0 to {vocab_size - 1}.")

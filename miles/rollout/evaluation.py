@@ -1,0 +1,91 @@
+"""Scores the served weights on named sets of prompts, without touching training's cursor or seeds."""
+
+import re
+import statistics
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from miles.cluster.handle import gather
+from miles.config.load import load_config
+from miles.config.schema import EvalConfig
+from miles.data import PromptSet
+from miles.errors import ConfigError, MilesError, Problems
+from miles.rollout.batches import group_of
+from miles.rollout.episodes import Player
+from miles.rollout.summary import pass_at, reward_parts, trajectory_rewards, truncated_share
+from miles.sample import Group, Status
+
+_OWN_KEYS = ("path", "temperature", "top_p", "top_k", "samples_per_prompt", "max_new_tokens")
+
+
+@dataclass(frozen=True)
+class EvalSet:
+    name: str
+    prompts: PromptSet
+    settings: EvalConfig  # With `max_new_tokens` set.
+
+
+def eval_settings(config: EvalConfig, max_new_tokens: int) -> dict[str, EvalConfig]:
+    """Each named set's path and sampling. A held-out set has no path."""
+    common = replace(config, max_new_tokens=config.max_new_tokens or max_new_tokens)
+    is_map = isinstance(config.path, Mapping) and "path" not in config.path
+    named = config.path if is_map else {"eval": config.path} if config.path else {}
+    sets = {str(name): _own_settings(str(name), entry, common) for name, entry in named.items()}
+    if config.holdout:
+        sets["holdout" if "eval" in sets else "eval"] = replace(common, path=None)
+    return sets
+
+
+def _own_settings(name: str, entry: Any, common: EvalConfig) -> EvalConfig:
+    if not re.fullmatch(r"[\w.-]+", name):
+        raise ConfigError(f'eval.path: "{name}" cannot name a set. Use letters, digits, ".", "-" and "_".')
+    own = entry if isinstance(entry, Mapping) else {"path": entry}
+    if (unknown := sorted(set(own) - set(_OWN_KEYS))) or not own.get("path"):
+        found = f"has {', '.join(unknown)}" if unknown else "has no path"
+        raise ConfigError(f"eval.path.{name} {found}. A set takes: {', '.join(_OWN_KEYS)}.")
+    problems = Problems()
+    typed = load_config({"eval": own}, [], problems).eval
+    try:
+        problems.raise_any()
+    except ConfigError as error:
+        raise ConfigError(*(f"In eval.path.{name}: {problem}" for problem in error.problems)) from None
+    return replace(common, **{key: getattr(typed, key) for key in own})
+
+
+async def evaluate(
+    eval_set: EvalSet, player: Player, version: int, max_failure_rate: float
+) -> tuple[list[Group], dict[str, float]]:
+    settings, prompts = eval_set.settings, eval_set.prompts
+    sampling = replace(
+        player.sampling,
+        max_new_tokens=settings.max_new_tokens or player.sampling.max_new_tokens,
+        temperature=settings.temperature,
+        top_p=settings.top_p,
+        top_k=settings.top_k,
+    )
+    player = replace(player, sampling=sampling, salt=f"{player.salt}/{eval_set.name}", evaluation=True)
+    groups = [group_of(i, prompts.sample(i), settings.samples_per_prompt) for i in range(len(prompts))]
+    await gather(player.play(group) for group in groups)
+    samples = [sample for group in groups for sample in group.samples]
+    if others := {v for sample in samples for v in sample.weight_versions if v >= 0} - {version}:
+        raise MilesError(f"The evaluation of version {version} sampled from versions {sorted(others)}.")
+    failed = [sample for sample in samples if sample.status is Status.FAILED]
+    if len(failed) == len(samples) or len(failed) > max_failure_rate * len(samples):
+        raise MilesError(
+            f'{len(failed)} of {len(samples)} samples of the evaluation set "{eval_set.name}" failed, above '
+            f"reward.max_failure_rate={max_failure_rate:g}. The last one:\n{failed[-1].error}"
+        )
+    figures = _figures(groups, settings.samples_per_prompt) | {"failed": len(failed), "weight_version": version}
+    return groups, {f"eval/{eval_set.name}/{key}": value for key, value in figures.items()}
+
+
+def _figures(groups: list[Group], samples_per_prompt: int) -> dict[str, float]:
+    by_prompt = [trajectory_rewards(group) for group in groups]
+    rewards = [reward for each in by_prompt for reward in each]
+    figures = {"reward": statistics.fmean(rewards), "samples": len(rewards), "truncated": truncated_share(groups)}
+    if samples_per_prompt > 1:
+        for k in sorted({*(2**i for i in range(samples_per_prompt.bit_length())), samples_per_prompt}):
+            if chances := [pass_at(k, each) for each in by_prompt if len(each) >= k]:
+                figures[f"pass@{k}"] = statistics.fmean(chances)
+    return figures | {f"part/{name}": value for name, value in reward_parts(groups).items()}

@@ -1,0 +1,38 @@
+"""When a group may start, and how many finished ones a step may take. Pure functions."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Pace:
+    """`lag` is 0 in sync mode."""
+
+    groups_per_step: int
+    total_steps: int
+    lag: int
+    max_staleness: int
+    over_sampling: int = 0
+
+    def slots(self, served_version: int) -> int:
+        """The bound on trained, queued and in-flight groups. None starts for a step after the last."""
+        if served_version >= self.total_steps:
+            return 0
+        return min(served_version + 1 + self.lag, self.total_steps) * self.groups_per_step + self.over_sampling
+
+    def last_step(self, version: int) -> int:
+        """The last step that may train a group whose oldest token has this version."""
+        return version + self.max_staleness + 1
+
+    def acceptable(self, step: int, finished: Sequence[int], running: Sequence[int]) -> int:
+        """How many finished groups a step may take, given each group's oldest version.
+
+        It keeps places for running groups that later steps would have no room for before they went stale.
+        """
+        size, kept = self.groups_per_step, 0
+        for version in set(running) | set(finished):
+            done = sum(other <= version for other in finished)
+            pending = sum(other <= version for other in running)
+            later_room = max(0, self.last_step(version) - step) * size
+            kept = max(kept, min(size, done + pending - later_room) - done)
+        return min(len(finished), size - kept)

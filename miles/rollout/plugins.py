@@ -1,0 +1,69 @@
+"""The user's rollout code, loaded and checked before any worker starts."""
+
+import inspect
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from miles.config.schema import RolloutConfig
+from miles.errors import ConfigError, Problems
+from miles.plugins import check_signature, load_plugin
+from miles.rollout.context import RolloutContext
+from miles.rollout.episodes import Episode, Player
+from miles.rollout.fully_async import generate_rollout_fully_async
+from miles.rollout.hooks import RolloutHooks, load_hooks
+from miles.sample import Group, Sample
+
+
+def varied_rewards(group: Group) -> bool:
+    """Equal rewards give no gradient."""
+    return len({sample.reward for sample in group.usable}) > 1
+
+
+@dataclass
+class RolloutPlugins:
+    """`names` maps a config key to the plug-in that it names, for those that decide what is learned."""
+
+    function: Callable[..., Awaitable[list[Group]]] = generate_rollout_fully_async
+    episode: Callable[[Player, Episode, Sample], Awaitable[Any]] | None = None
+    keep: Callable[[Group], bool] = lambda group: True
+    hooks: list[RolloutHooks] = field(default_factory=list)
+    names: dict[str, str] = field(default_factory=dict)
+
+
+def load_rollout_plugins(config: RolloutConfig, problems: Problems) -> RolloutPlugins:
+    plugins = RolloutPlugins()
+
+    def load(key: str, name: str, form: str, *args: Any, **kwargs: Any) -> Any:
+        plugin = load_plugin(key, name)
+        check_signature(f"{key}={name}", plugin, form, *args, **kwargs)
+        if _is_async(plugin) != form.startswith("async"):
+            raise ConfigError(f"{key}={name}: declare it as `{form}`.")
+        plugins.names[key] = name
+        return plugin
+
+    with problems.collect():
+        if config.function:
+            form = "async def rollout(context, step, *, hooks)"
+            plugins.function = load("rollout.function", config.function, form, None, 1, hooks=None)
+            if "hooks" not in inspect.signature(plugins.function).parameters:  # **kwargs would swallow them.
+                raise ConfigError(f"rollout.function={config.function} does not take `hooks`. Declare it as `{form}`.")
+    with problems.collect():
+        if config.generate:
+            generate = load("rollout.generate", config.generate, "async def generate(sample, context)", None, None)
+            plugins.episode = lambda player, episode, sample: generate(sample, RolloutContext(player, episode))
+    with problems.collect():
+        if config.filter == "varied_rewards":
+            plugins.keep = varied_rewards
+        elif config.filter and ":" not in config.filter:
+            raise ConfigError(f"rollout.filter={config.filter} is not known. Use varied_rewards, or file.py:name.")
+        elif config.filter:
+            plugins.keep = load("rollout.filter", config.filter, "def keep(group)", None)
+    for name in config.hooks:
+        with problems.collect():
+            plugins.hooks.append(load_hooks(name))
+    return plugins
+
+
+def _is_async(plugin: Any) -> bool:
+    return inspect.iscoroutinefunction(plugin) or inspect.iscoroutinefunction(type(plugin).__call__)

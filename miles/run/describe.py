@@ -1,0 +1,120 @@
+"""A plan in words."""
+
+import shutil
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+
+from miles.errors import ConfigError
+from miles.rollout.batches import group_of
+from miles.run.plan import Plan
+from miles.sample import Status
+from miles.tracking.console import size
+from miles.trainer import checkpoint_bytes
+from miles.trainer.layout import data_parallel_size
+from miles.trainer.spec import DTYPE_BYTES
+from miles.weights.routes import plan_feeds
+
+_SHOWN_CHARACTERS = 2000
+
+
+def describe_plan(plan: Plan) -> str:
+    sections = {
+        "Run": _run,
+        "Devices": _devices,
+        "Memory, estimated": _memory,
+        "Disk, estimated": _disk,
+        "First prompt": _prompt,
+    }
+    return "\n".join(_section(title, list(lines(plan))) for title, lines in sections.items())
+
+
+async def try_reward(plan: Plan) -> str:
+    """Scores the first prompt's label as if it were the reply, and then a reply that should do worse."""
+    assert plan.prompts.training
+    group = group_of(0, plan.prompts.training.sample(0), 2)
+    label = group.samples[0].label
+    for sample, reply in zip(group.samples, ["Yes." if label is None else str(label), "I do not know."], strict=True):
+        ids = plan.tokenizer.encode(reply, add_special_tokens=False)
+        sample.append_sampled(ids, [0.0] * len(ids), [0] * len(ids))
+        sample.response, sample.status = reply, Status.COMPLETED
+    async with plan.grader:
+        await plan.grader.score(group.samples)
+    if not group.usable:
+        raise ConfigError(f"reward.function fails on the first prompt. Fix it:\n{group.samples[0].error}")
+    lines = [f"{s.response[-100:]!r} -> {s.error or s.reward} {s.reward_parts or ''}".rstrip() for s in group.samples]
+    return _section(f"Reward, tried with the label {label!r:.100}", lines)
+
+
+def _section(title: str, lines: list[str]) -> str:
+    return f"{title}\n" + textwrap.indent("\n".join(lines), "  ")
+
+
+def _run(plan: Plan) -> Iterator[str]:
+    config, model, prompts = plan.config, plan.model, plan.prompts
+    assert prompts.training
+    yield f"{config.model.path}: {model.family}, {model.num_parameters / 1e6:,.1f}M parameters, {config.model.dtype}"
+    yield (
+        f"{config.algorithm.name}, {config.rollout.mode}: {config.run.steps} steps of "
+        f"{config.rollout.prompts_per_step} "
+        f"prompts x {config.rollout.samples_per_prompt} samples x up to {config.rollout.max_new_tokens} tokens"
+    )
+    yield f"{len(prompts.training):,} training prompts, and {prompts.training.dropped:,} left out as too long"
+    for each in prompts.evaluation:
+        yield f'{len(each.prompts):,} prompts in the evaluation set "{each.name}"'
+
+
+def _devices(plan: Plan) -> Iterator[str]:
+    config, placement, sizes = plan.config, plan.placement, plan.config.trainer
+    dp = data_parallel_size(sizes, len(placement.trainer))
+    yield (
+        f"{config.placement.mode}: trainer DP {dp} x TP {sizes.tp} x PP {sizes.pp} x CP {sizes.cp}, EP "
+        f"{sizes.ep}; engine TP {config.engine.tp}"
+    )
+    feeds = plan_feeds(placement, config.weights.transport)
+    for device in placement.devices:
+        users = [f"trainer rank {placement.trainer.index(device)}"] if device in placement.trainer else []
+        for index, devices in enumerate(placement.engines):
+            if device in devices:
+                sleeps = "sleeps while training" if placement.is_shared(index) else "stays awake"
+                users.append(f"engine {index} ({sleeps}; weights by {feeds[index].transport})")
+        yield f"{placement.nodes[device.node].address} {config.run.device}:{device.index}  {' + '.join(users)}"
+
+
+def _memory(plan: Plan) -> Iterator[str]:
+    memory, host = plan.memory, plan.placement.nodes[0].host
+    yield (
+        f"each trainer rank: {size(memory.trainer_bytes)}, and {size(memory.activation_bytes)} of activations; "
+        f"micro-batches of {memory.microbatch_tokens:,} tokens"
+    )
+    if plan.placement.engines:
+        yield (
+            f"each engine rank: {size(memory.engine_weight_bytes)}, and "
+            f"{size(memory.cache_tokens * memory.cache_bytes_per_token)} "
+            f"of cache for {memory.cache_tokens:,} tokens; a sample may have {memory.context:,}"
+        )
+    yield f"host: {size(memory.host_bytes)} more on each node"
+    yield f"free: {size(host.free_bytes)} on the host" + (
+        f", {size(host.device_bytes)} on each GPU" if host.gpus else ""
+    )
+    yield f"offloaded at each switch: {memory.offload}"
+
+
+def _disk(plan: Plan) -> Iterator[str]:
+    config, dtype = plan.config, plan.config.model.dtype or ""
+    each, export = checkpoint_bytes(plan.model, dtype), plan.model.num_parameters * DTYPE_BYTES[dtype]
+    most = config.checkpoint.keep + 1 + bool(plan.prompts.evaluation)  # The newest is written before any is removed.
+    folder = Path(config.run.dir or "runs").expanduser().absolute()
+    free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
+    yield (
+        f"{size(each)} for each checkpoint and {size(export)} for hf/: at most "
+        f"{size(most * each + export)}, with {size(free)} free"
+    )
+
+
+def _prompt(plan: Plan) -> Iterator[str]:
+    assert plan.prompts.training
+    text = plan.prompts.training.render(0)
+    half = _SHOWN_CHARACTERS // 2
+    yield (text if len(text) <= _SHOWN_CHARACTERS else f"{text[:half]}\n[...]\n{text[-half:]}").rstrip("\n")
+    yield f"({len(plan.prompts.training.sample(0).prompt_ids):,} tokens)"

@@ -1,0 +1,159 @@
+"""Everything that can be decided or refused before a worker starts."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from miles.cluster.placement import Node, Placement, plan_placement
+from miles.config.checks import common_problems, training_problems
+from miles.config.schema import Config
+from miles.data import Tokenizer, load_tokenizer
+from miles.devices.host import default_dtype
+from miles.engine.launch import EngineSpec, argument_problems
+from miles.errors import Problems
+from miles.models import ModelSpec, fetch_model, read_model_spec
+from miles.rewards import Grader
+from miles.rollout.plugins import RolloutPlugins, load_rollout_plugins
+from miles.run.inputs import Prompts, check_sources, is_at_hand, read_prompts
+from miles.run.memory import MemoryPlan, plan_memory
+from miles.run.versions import version_problems
+from miles.trainer import TrainerMemory, TrainerSpec, estimate_memory, layout_problems
+
+log = logging.getLogger(__name__)
+
+_SMALL_MODEL = 10_000_000  # Below this, threads spend longer waiting for each other than working.
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`config` has its device, dtype and model revision filled in."""
+
+    config: Config
+    model: ModelSpec
+    tokenizer: Tokenizer
+    prompts: Prompts
+    grader: Grader
+    plugins: RolloutPlugins
+    placement: Placement
+    memory: MemoryPlan
+
+    @property
+    def plugin_names(self) -> dict[str, str]:
+        """The plug-ins that decide what is learned, by config key."""
+        return self.grader.plugins | self.plugins.names
+
+    @property
+    def engine_spec(self) -> EngineSpec:
+        return _engine_spec(self.config, self.model, self.memory)
+
+    def trainer_spec(self, scratch: Path) -> TrainerSpec:
+        config = self.config
+        return TrainerSpec(
+            model=self.model,
+            dtype=config.model.dtype or "",
+            device=config.run.device,
+            trainer=replace(config.trainer, max_tokens_per_microbatch=self.memory.microbatch_tokens),
+            optim=config.optim,
+            algorithm=config.algorithm,
+            temperature=config.rollout.temperature,
+            seed=config.run.seed,
+            total_steps=config.run.steps,
+            max_new_tokens=config.rollout.max_new_tokens,
+            scratch=scratch,
+        )
+
+    @property
+    def threads(self) -> int:
+        """For each worker: a node's cores, divided among those that compute at the same time."""
+        placement = self.placement
+        engines = {device for devices in placement.engines for device in devices}
+        together = [placement.devices] if self.config.rollout.mode == "async" else [placement.trainer, engines]
+        shares = [
+            node.host.cores // max(1, sum(device.node == number for device in devices))
+            for number, node in enumerate(placement.nodes)
+            for devices in together
+        ]
+        return 1 if self.model.num_parameters < _SMALL_MODEL else max(1, min(shares))
+
+
+def make_plan(config: Config, nodes: Sequence[Node] | None, problems: Problems, *, training: bool = True) -> Plan:
+    """Raises one ConfigError with `problems` and all that it finds itself. Without `training`, plans only engines."""
+    config.model.dtype = config.model.dtype or default_dtype(config.run.device)
+    problems.add(*common_problems(config), *version_problems(config.cluster.backend == "ray"))
+    problems.add(*training_problems(config) if training else ())
+    grader = placement = model = memory = None
+    with problems.collect():
+        grader = Grader(config.reward)
+    plugins = load_rollout_plugins(config.rollout, problems)
+    check_sources(config, training, problems)
+    with problems.collect():
+        sizes = config.trainer
+        unit = sizes.tp * sizes.pp * math.lcm(sizes.cp, sizes.ep) if training else 0
+        placement = plan_placement(config.placement, config.engine.tp, unit, nodes) if nodes else None
+    if config.model.path and (is_at_hand(config) or not problems):
+        with problems.collect():
+            folder, config.model.revision = fetch_model(config.model.path, config.model.revision)
+            model = read_model_spec(folder)
+    if model and placement:
+        with problems.collect():
+            memory = _fit(config, model, placement)
+            problems.add(*argument_problems(_engine_spec(config, model, memory)))
+    if model:
+        with problems.collect():
+            tokenizer = load_tokenizer(model.folder)
+            context = memory.context if memory else model.context_length
+            prompts = read_prompts(config, model, tokenizer, grader, context, training)
+    problems.raise_any()
+    assert model and grader and placement and memory
+    for key, found in [
+        ("data.path", prompts.training),
+        *((f"eval.path ({s.name})", s.prompts) for s in prompts.evaluation),
+    ]:
+        if found and found.dropped:
+            log.warning(
+                "%s: %d prompts are too long, and are left out. See data.max_prompt_tokens.", key, found.dropped
+            )
+    return Plan(config, model, tokenizer, prompts, grader, plugins, placement, memory)
+
+
+def _fit(config: Config, model: ModelSpec, placement: Placement) -> MemoryPlan:
+    problems, ranks, tp, rollout = Problems(), len(placement.trainer), config.engine.tp, config.rollout
+    sizes = [n for n in range(1, model.num_heads + 1) if _engine_can_split(model, n)]
+    if placement.engines and tp not in sizes:
+        problems.add(f"engine.tp={tp} does not divide the model's heads, MLP or vocabulary. Use one of {sizes}.")
+    if ranks:
+        problems.add(*layout_problems(model, config.trainer, ranks, config.run.device))
+    if ranks > 1 and config.cluster.backend == "in_process":
+        problems.add(f"cluster.backend=in_process runs one trainer rank, not {ranks}. Set placement.trainer_devices=1.")
+    problems.raise_any()
+    trainer = TrainerMemory(0, 0, 0, 0, 0)
+    if ranks:
+        trainer = estimate_memory(
+            model, config.trainer, config.optim, config.algorithm, config.model.dtype or "", ranks
+        )
+    batches = 1 + rollout.target_lag * (rollout.mode == "async")
+    samples = (batches * rollout.prompts_per_step + rollout.over_sampling) * rollout.samples_per_prompt
+    return plan_memory(config, model, placement, trainer, samples)
+
+
+def _engine_can_split(model: ModelSpec, tp: int) -> bool:
+    """SGLang pads the vocabulary to a multiple of 64, and copies KV heads when there are fewer than ranks."""
+    kv_heads_fit = model.num_kv_heads % tp == 0 or tp % model.num_kv_heads == 0
+    sizes = (model.num_heads, model.mlp_size, math.ceil(model.vocab_size / 64) * 64)
+    return kv_heads_fit and not any(each % tp for each in sizes)
+
+
+def _engine_spec(config: Config, model: ModelSpec, memory: MemoryPlan) -> EngineSpec:
+    return EngineSpec(
+        model=model.folder,
+        dtype=config.model.dtype or "",
+        device=config.run.device,
+        tp=config.engine.tp,
+        context=memory.context,
+        cache_tokens=memory.cache_tokens,
+        max_running=memory.max_running,
+        releases_memory=memory.offload.cache,
+        args=config.engine.args,
+    )

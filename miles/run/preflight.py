@@ -1,0 +1,41 @@
+"""Checks the other nodes before any work starts on them."""
+
+import functools
+from pathlib import Path
+
+from miles.cluster.base import Cluster
+from miles.errors import ConfigError, Problems
+from miles.plugins import load_plugin, ship_plugin
+from miles.run.directory import RunDirectory
+from miles.run.plan import Plan
+from miles.run.versions import installed_versions
+from miles.run.workers import passed_variables
+
+
+async def check_nodes(plan: Plan, cluster: Cluster, directory: RunDirectory) -> None:
+    if not plan.config.cluster.address:
+        return
+    folder = directory.scratch / "plugins"
+    plugins = {key: ship_plugin(name, folder) for key, name in plan.plugin_names.items()}
+    (marker := directory.scratch / "shared").touch()
+    inspect = functools.partial(_inspect, installed_versions(), marker, plan.model.folder, plugins)
+    found = await cluster.on_each_node(inspect, passed_variables(plan))
+    if problems := [f"Node {node.host.name} ({node.address}): {each}" for node, own in found.items() for each in own]:
+        raise ConfigError(*problems)
+
+
+def _inspect(versions: dict[str, str], marker: Path, model: Path, plugins: dict[str, str]) -> list[str]:
+    found = [
+        f"{name} is {version}, and the driver's is {versions[name]}. Run scripts/setup.sh there."
+        for name, version in installed_versions().items()
+        if version != versions[name]
+    ]
+    if not (model / "config.json").exists():
+        found.append(f"it cannot read the model in {model}. Put model.path, or HF_HOME, on a shared file system.")
+    if not marker.exists():
+        return [*found, f"it does not share {marker.parent.parent}. Put run.dir on a shared file system."]
+    problems = Problems()
+    for key, name in plugins.items():
+        with problems.collect():
+            load_plugin(key, name)
+    return [*found, *problems]

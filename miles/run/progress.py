@@ -1,0 +1,48 @@
+"""What the terminal shows of each step."""
+
+import collections
+import logging
+import statistics
+from collections.abc import Mapping, Sequence
+
+from miles.rollout.hooks import RolloutHooks
+from miles.sample import Group
+from miles.tracking.console import duration, status
+
+log = logging.getLogger(__name__)
+
+
+class Progress(RolloutHooks):
+    def __init__(self, total_steps: int) -> None:
+        self._total = total_steps
+        self._step = self._completed = self._wanted = 0
+        self._recent: collections.deque[float] = collections.deque(maxlen=10)
+
+    def begin_progress_batch(self, target_weight_version: int, step_target_groups: int, initial_completed: int) -> None:
+        self._step, self._wanted, self._completed = target_weight_version + 1, step_target_groups, initial_completed
+        self._show_groups()
+
+    def bump_completed(self, *, target_weight_version: int) -> None:
+        self._completed += 1
+        self._show_groups()
+
+    def before_training(self, step: int, groups: Sequence[Group]) -> None:
+        status(f"        step {step}/{self._total}  training")
+
+    def after_training(self, step: int, metrics: Mapping[str, float]) -> None:
+        if "time/step" not in metrics:
+            return
+        seconds = metrics["time/step"]
+        self._recent.append(seconds)
+        log.info(
+            "step %s/%d  %s  %.0f tokens/s  %.1f s/step  %s left",
+            f"{step:>{len(str(self._total))}}",
+            self._total,
+            f"reward {metrics['reward/mean']:.3f}" if "reward/mean" in metrics else f"loss {metrics['train/loss']:.4f}",
+            metrics["rollout/response_tokens"] / seconds,
+            seconds,
+            duration(statistics.median(self._recent) * (self._total - step)),
+        )
+
+    def _show_groups(self) -> None:
+        status(f"        step {self._step}/{self._total}  generating, {self._completed} of {self._wanted} groups")

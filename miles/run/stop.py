@@ -1,0 +1,82 @@
+"""Signals. The first asks for a checkpoint and an exit, and a second Ctrl-C for an exit at once."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+import threading
+from collections.abc import Awaitable, Iterator
+from typing import Any, TypeVar
+
+from miles.errors import Interrupted, MilesError
+
+log = logging.getLogger(__name__)
+
+R = TypeVar("R")
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
+
+
+class Stop:
+    def __init__(self, grace_s: float) -> None:
+        self.signal: str | None = None
+        self._grace_s = grace_s
+        self._deadline: float | None = None
+        self._waits: dict[asyncio.Timeout, bool] = {}
+        self._is_forced = False
+
+    def check(self) -> None:
+        if self.signal:
+            raise Interrupted(f"Stopped by {self.signal}.")
+
+    async def within_grace(self, work: Awaitable[R], *, at_once: bool = False) -> R:
+        """Gives up on work that a resume can repeat, once the grace period is over."""
+        deadline = asyncio.get_running_loop().time() if at_once and self.signal else self._deadline
+        try:
+            async with asyncio.timeout_at(deadline) as wait:
+                self._waits[wait] = at_once
+                return await work
+        except TimeoutError:
+            if wait.expired():
+                self.check()
+            raise
+        finally:
+            del self._waits[wait]
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        loop, task = asyncio.get_running_loop(), asyncio.current_task()
+        assert task
+
+        def handle(number: int, _: Any) -> None:
+            loop.call_soon_threadsafe(self._on_signal, signal.Signals(number), task)
+
+        is_main = threading.current_thread() is threading.main_thread()
+        # nohup ignores SIGHUP, and that stays so.
+        numbers = [n for n in _SIGNALS if is_main and (n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN)]
+        before = {number: signal.signal(number, handle) for number in numbers}
+        try:
+            yield
+        except asyncio.CancelledError:
+            if self._is_forced:
+                raise MilesError("Stopped at once by a second Ctrl-C, without a new checkpoint.") from None
+            raise
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    def _on_signal(self, number: signal.Signals, task: asyncio.Task[Any]) -> None:
+        if self.signal:
+            if number == signal.SIGINT and not self._is_forced:
+                self._is_forced = True
+                task.cancel()
+            return
+        now = asyncio.get_running_loop().time()
+        self.signal, self._deadline = number.name, now + self._grace_s
+        log.info(
+            "%s: saving and stopping.%s",
+            number.name,
+            " Press Ctrl-C again to stop at once." * (number == signal.SIGINT),
+        )
+        for wait, at_once in self._waits.items():
+            wait.reschedule(now if at_once else self._deadline)

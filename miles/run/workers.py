@@ -1,0 +1,70 @@
+"""Starts a plan's workers on a cluster."""
+
+import functools
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from miles.cluster.base import Cluster
+from miles.devices.host import trainer_environment
+from miles.engine.engine import Engine, EngineSetup
+from miles.engine.pool import EnginePool
+from miles.engine.request import Sampling
+from miles.rollout.episodes import Player
+from miles.run.plan import Plan
+from miles.trainer import TrainerSpec
+from miles.trainer.group import Ranks
+from miles.weights.buckets import Bucket
+from miles.weights.sender import SendingWorker
+
+
+def passed_variables(plan: Plan) -> dict[str, str]:
+    return {name: os.environ[name] for name in plan.config.run.env}
+
+
+def make_pool(plan: Plan, cluster: Cluster, logs: Path, version: int | None = None) -> EnginePool:
+    """With a `version`, the engines read the model's folder. Without, they wait for a sync."""
+    config, memory = plan.config.engine, plan.memory
+    setup = EngineSetup(
+        spec=replace(plan.engine_spec, version=version),
+        logs=logs,
+        env=passed_variables(plan),
+        threads=plan.threads,
+        timeout_s=config.timeout_s,
+        weight_bytes=memory.engine_weight_bytes * config.tp,
+        cache_bytes_per_token=memory.cache_bytes_per_token * config.tp,
+    )
+    return EnginePool(
+        [Engine(index, setup, cluster) for index in range(len(plan.placement.engines))], config.max_restarts
+    )
+
+
+def make_player(plan: Plan, pool: EnginePool) -> Player:
+    rollout = plan.config.rollout
+    stops = tuple(sorted({*plan.model.eos_token_ids, plan.tokenizer.eos_token_id} - {None}))
+    return Player(
+        router=pool.router,
+        tokenizer=plan.tokenizer,
+        grader=plan.grader,
+        sampling=Sampling(rollout.max_new_tokens, rollout.temperature, rollout.top_p, rollout.top_k, stops),
+        salt=str(plan.config.run.seed),
+        context_length=plan.memory.context,
+        vocab_size=plan.model.vocab_size,
+        timeout_s=rollout.timeout_s,
+        plugin=plan.plugins.episode,
+    )
+
+
+def spawn_trainer(
+    plan: Plan, cluster: Cluster, spec: TrainerSpec, buckets: Sequence[Bucket], logs: Path
+) -> Ranks[SendingWorker]:
+    devices, handles = plan.placement.trainer, []
+    for rank, device in enumerate(devices):
+        neighbours = [each for each in devices if each.node == device.node]
+        gpus = list(map(cluster.gpu_id, neighbours))
+        env = trainer_environment(spec.device, gpus, neighbours.index(device), plan.threads) | passed_variables(plan)
+        create = functools.partial(SendingWorker, spec, rank, len(devices), buckets)
+        name = f"trainer-{rank}"
+        handles.append(cluster.spawn(name, create, device, env, logs / f"{name}.log", plan.config.run.timeout_s))
+    return Ranks(handles)

@@ -1,0 +1,151 @@
+"""A training run from its config to its summary: the checks, the folder, the cluster, and restarts."""
+
+import logging
+import shutil
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+
+from miles import loop
+from miles.cluster.base import Cluster
+from miles.cluster.connect import cluster_nodes, hold_devices
+from miles.config.load import quoted_override
+from miles.config.option import walk
+from miles.config.schema import Config
+from miles.devices.host import resolve_device
+from miles.errors import ConfigError, Interrupted, MilesError, Problems
+from miles.job import Job
+from miles.run.checkpoints import TRAINER_FOLDER, find_checkpoint, read_state
+from miles.run.directory import RunDirectory
+from miles.run.files import new_folder
+from miles.run.inputs import fingerprint
+from miles.run.journal import eval_rewards, read_records
+from miles.run.plan import Plan, make_plan
+from miles.run.preflight import check_nodes
+from miles.run.stop import Stop
+from miles.tracking.console import logging_to_file, size
+from miles.trainer import checkpoint_bytes
+from miles.trainer.group import TrainerLost
+
+log = logging.getLogger(__name__)
+
+
+@asynccontextmanager
+async def planned(config: Config, problems: Problems, *, training: bool = True) -> AsyncIterator[Plan]:
+    """A checked plan. If the config names a cluster, the driver stays joined to it."""
+    config.run.device = resolve_device(config.run.device)
+    directory = RunDirectory(config.run.dir) if config.run.dir and training else None
+    if directory:
+        with problems.collect():
+            directory.check_usable()
+            if directory.config.exists() and (saved := directory.saved_config().model).path == config.model.path:
+                config.model.revision = config.model.revision or saved.revision
+    if problems and config.cluster.address:  # Before waiting for a cluster.
+        problems.raise_any()
+    async with AsyncExitStack() as stack:
+        nodes = None
+        with problems.collect():
+            nodes = await stack.enter_async_context(cluster_nodes(config.cluster, config.run.device))
+        plan = make_plan(config, nodes, problems, training=training)
+        if directory:
+            directory.check_unchanged(config, _digests(plan))
+        if training and config.run.fork_from and not (directory and directory.checkpoint_steps()):
+            _check_fork(plan, config.run.fork_from)
+        yield plan
+
+
+async def train(config: Config, problems: Problems, name: str) -> Path:
+    log.info("Checking the config, the model and the data")
+    async with planned(config, problems) as plan:
+        directory = RunDirectory(config.run.dir or new_folder(name))
+        with directory.owned():
+            if _is_finished(plan, directory):
+                log.info("This run has finished. To train it further, raise run.steps.")
+            else:
+                directory.prepare(config, _digests(plan))
+                with logging_to_file(directory.logs / "driver.log"):
+                    await _run_and_explain(plan, directory)
+            _summarize(directory)
+    return directory.path
+
+
+async def _run_and_explain(plan: Plan, directory: RunDirectory) -> None:
+    config, stop = plan.config, Stop(plan.config.run.grace_s)
+    log.info("Run folder: %s", directory.path)
+    needed = checkpoint_bytes(plan.model, config.model.dtype or "")
+    if (free := shutil.disk_usage(directory.path).free) < needed:
+        log.warning("A checkpoint takes %s, and the run's disk has %s free.", size(needed), size(free))
+    try:
+        with stop.listening():
+            log.info(
+                "Starting Ray" if config.cluster.backend == "ray" and not config.cluster.address else "Taking devices"
+            )
+            async with AsyncExitStack() as stack:
+                await stack.enter_async_context(plan.grader)
+                holding = hold_devices(config.cluster, plan.placement, config.run.device, directory.logs)
+                cluster = await stop.within_grace(stack.enter_async_context(holding), at_once=True)
+                await check_nodes(plan, cluster, directory)
+                await _run_with_restarts(plan, cluster, directory, stop)
+    except Exception as error:
+        log.debug("The run ended early.", exc_info=True)
+        if not isinstance(error, ConfigError):
+            if not isinstance(error, Interrupted):
+                error.add_note(f"Logs: {directory.logs}")
+            error.add_note(f"Resume with: {_resume_command(config, directory)}")
+        raise
+
+
+async def _run_with_restarts(plan: Plan, cluster: Cluster, directory: RunDirectory, stop: Stop) -> None:
+    limit, restarts, reached = plan.config.run.max_restarts, 0, 0
+    while True:
+        try:
+            return await loop.run(Job(plan, cluster, directory, stop))
+        except TrainerLost as error:
+            step = max(directory.checkpoint_steps(), default=0)
+            restarts, reached = 1 if step > reached else restarts + 1, step
+            if restarts > limit:
+                raise MilesError(f"{error}\nThe trainer has used up run.max_restarts={limit}.") from None
+            log.warning("%s\nStarting again from step %d (restart %d of %d).", error, step, restarts, limit)
+
+
+def _digests(plan: Plan) -> dict[str, str]:
+    assert plan.prompts.training
+    return fingerprint(plan.model, plan.prompts.training, plan.plugin_names)
+
+
+def _check_fork(plan: Plan, source: str) -> None:
+    from miles.trainer.export import check_checkpoint
+
+    checkpoint = find_checkpoint(source, "run.fork_from")
+    read_state(checkpoint)
+    check_checkpoint(checkpoint / TRAINER_FOLDER, plan.model)
+    plan.config.run.fork_from = str(checkpoint)
+
+
+def _is_finished(plan: Plan, directory: RunDirectory) -> bool:
+    last, steps = max(directory.checkpoint_steps(), default=0), plan.config.run.steps
+    if last > steps:
+        raise ConfigError(f"run.steps={steps}, but the run is already at step {last}. Raise it, or use run.fork_from.")
+    final = next((record for record in read_records(directory.path / "metrics.jsonl") if record["step"] == steps), None)
+    if final is None or last != steps or directory.facts.get("hf_step") != steps or not directory.hf.exists():
+        return False
+    return all(each.name in eval_rewards(final) for each in plan.prompts.evaluation)
+
+
+def _summarize(directory: RunDirectory) -> None:
+    records = read_records(directory.path / "metrics.jsonl")
+    for name, after in eval_rewards(records[-1]).items():
+        first = next(record for record in records if name in eval_rewards(record))
+        before = eval_rewards(first)[name]
+        samples = read_records(directory.path / "eval" / name / f"step_{records[-1]['step']}.jsonl")
+        is_accuracy = samples and all(sample["reward"] in (0, 1, None) for sample in samples)
+        what, figures = (
+            ("accuracy", f"{before:.0%} -> {after:.0%}") if is_accuracy else ("reward", f"{before:.3f} -> {after:.3f}")
+        )
+        log.info("Held-out %s (%s), step %d to %d: %s", what, name, first["step"], records[-1]["step"], figures)
+    log.info("Model: %s", directory.hf)
+
+
+def _resume_command(config: Config, directory: RunDirectory) -> str:
+    secrets = [f"{key}=..." for key, field, value in walk(config) if field.metadata["secret"] and value]
+    return " ".join(["miles train", quoted_override("run.dir", str(directory.path)), *secrets])

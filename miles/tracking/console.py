@@ -1,0 +1,85 @@
+"""The user's terminal: lines that stay, and one status line that changes. A closed terminal never stops a run."""
+
+import contextlib
+import logging
+import shutil
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+_ERASE = "\r\x1b[K"
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02}:{seconds:02}" if hours else f"{minutes}:{seconds:02}"
+
+
+def size(nbytes: float) -> str:
+    return f"{nbytes / 2**30:.1f} GiB" if nbytes >= 2**30 else f"{nbytes / 2**20:.0f} MiB"
+
+
+def printable(text: str) -> str:
+    """A model's or a file's control characters must not drive the terminal."""
+    return "".join(c if c.isprintable() or c in "\n\t" else c.encode("unicode_escape").decode() for c in text)
+
+
+def write(text: str, *, error: bool = False) -> None:
+    stream = sys.stderr if error else sys.stdout
+    with contextlib.suppress(OSError, ValueError):
+        stream.write(text)
+        stream.flush()
+
+
+def status(text: str) -> None:
+    if sys.stdout.isatty():
+        write(_ERASE + text[: shutil.get_terminal_size().columns - 1])
+
+
+class _Terminal(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self._start = time.monotonic()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        status("")
+        is_warning = record.levelno >= logging.WARNING
+        text = f"{'Warning: ' * is_warning}{printable(record.getMessage())}"
+        write(f"[{duration(time.monotonic() - self._start):>5}] {text}\n", error=is_warning)
+
+
+class _File(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """A full disk is reported by the save that it fails."""
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            super().close()
+
+
+@contextlib.contextmanager
+def _logging_to(handler: logging.Handler) -> Iterator[None]:
+    logger = logging.getLogger("miles")
+    logger.setLevel(logging.DEBUG)
+    logger.propagate = False
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        status("")
+        logger.removeHandler(handler)
+        handler.close()
+
+
+def logging_to_terminal() -> contextlib.AbstractContextManager[None]:
+    handler = _Terminal()
+    handler.setLevel(logging.INFO)
+    return _logging_to(handler)
+
+
+def logging_to_file(path: Path) -> contextlib.AbstractContextManager[None]:
+    handler = _File(path, encoding="utf-8", errors="backslashreplace")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    return _logging_to(handler)

@@ -1,0 +1,41 @@
+"""Splits a model's tensors into bounded buckets, each of which travels as one flat buffer."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+ITEM_BYTES = {"float32": 4, "bfloat16": 2}
+
+
+@dataclass(frozen=True)
+class Bucket:
+    """`owner` is the trainer rank that keeps this bucket in host memory."""
+
+    shapes: dict[str, tuple[int, ...]]
+    dtype: str
+    owner: int
+
+    @property
+    def nbytes(self) -> int:
+        return sum(map(math.prod, self.shapes.values())) * ITEM_BYTES[self.dtype]
+
+    def spans(self) -> Iterator[tuple[str, tuple[int, ...], int, int]]:
+        """Each tensor's name, shape, and first and last-plus-one byte."""
+        end = 0
+        for name, shape in self.shapes.items():
+            start, end = end, end + math.prod(shape) * ITEM_BYTES[self.dtype]
+            yield name, shape, start, end
+
+
+def plan_buckets(tensors: Mapping[str, tuple[int, ...]], dtype: str, limit: int, ranks: int) -> list[Bucket]:
+    """A tensor above the limit gets a bucket of its own."""
+    contents: list[dict[str, tuple[int, ...]]] = []
+    room = 0
+    for name, shape in tensors.items():
+        size = math.prod(shape) * ITEM_BYTES[dtype]
+        if size > room:
+            contents.append({})
+            room = limit
+        contents[-1][name] = shape
+        room -= size
+    return [Bucket(shapes, dtype, index % ranks) for index, shapes in enumerate(contents)]

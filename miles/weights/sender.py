@@ -1,0 +1,91 @@
+"""The trainer's worker, with its half of a weight sync. The driver imports this, so torch is imported late."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from miles.trainer import TrainerSpec
+from miles.trainer.worker import TrainerWorker
+from miles.weights.buckets import Bucket
+
+if TYPE_CHECKING:
+    from miles.weights.broadcast import BroadcastGroup
+    from miles.weights.buffers import Buffers
+
+
+class SendingWorker(TrainerWorker):
+    def __init__(self, spec: TrainerSpec, rank: int, world_size: int, buckets: Sequence[Bucket]) -> None:
+        super().__init__(spec, rank, world_size)
+        self._buckets = buckets
+        self._made: Buffers | None = None
+        self._groups: dict[str, BroadcastGroup] = {}
+
+    @property
+    def _buffers(self) -> "Buffers":
+        if self._made is None:
+            from miles.weights.buffers import Buffers
+
+            self._made = Buffers(self._buckets, self.rank, self.device.torch_device)
+        return self._made
+
+    def stage(self, index: int, sharing: frozenset[int], broadcasting: frozenset[int]) -> str | None:
+        """Gathers a bucket on the ranks that send or keep it. Gives a handle if an engine here is to map it."""
+        self.require_bracket("weight export")
+        buffers, names = self._buffers, list(self._buckets[index].shapes)
+        for group in self._groups.values():
+            group.wait(keep=1)
+        sends = self.rank in sharing | broadcasting
+        flat = buffers.outgoing(index) if sends else buffers.host.get(index)
+        self.gather(names, None if flat is None else list(buffers.tensors(index, flat).values()))
+        if flat is None:
+            return None
+        if index in buffers.host and flat is not buffers.host[index]:
+            buffers.host[index].copy_(flat)
+        if self.rank not in sharing:
+            return None
+        self.device.synchronize()
+        return buffers.handle(index, flat)
+
+    def broadcast(self, index: int, group: str) -> None:
+        self._groups[group].send(self._buffers.outgoing(index))
+
+    def finish_sync(self) -> None:
+        for group in self._groups.values():
+            group.wait()
+        self._buffers.free_device_slots()
+
+    def host_handles(self, index: int, readers: int) -> list[str]:
+        return [self._buffers.handle(index, self._buffers.host[index]) for _ in range(readers)]
+
+    def host_checksums(self) -> dict[str, int]:
+        from miles.devices.checksum import checksum
+
+        buffers = self._buffers
+        parts = (buffers.tensors(index, flat) for index, flat in buffers.host.items())
+        return {name: checksum(tensor) for part in parts for name, tensor in part.items()}
+
+    def write_host_copy(self, folder: Path) -> None:
+        self._buffers.write_host_copy(folder)
+
+    def open_group(self, name: str, host: str, size: int, timeout_s: float) -> int:
+        from miles.weights.broadcast import BroadcastGroup
+
+        self._groups[name] = BroadcastGroup(name, host, size, timeout_s)
+        return self._groups[name].port
+
+    def connect_group(self, name: str) -> str | None:
+        """Gives the cause of a failure as a value: it means that the engine is gone, not the trainer."""
+        try:
+            self._groups[name].connect(self.device.backend)
+        except RuntimeError as error:
+            return str(error)
+        return None
+
+    def close_group(self, name: str) -> None:
+        self._groups.pop(name).close()
+
+    def close(self) -> None:
+        for name in list(self._groups):
+            self.close_group(name)
+        self._made = None
+        super().close()
