@@ -104,7 +104,18 @@ def _torch_view() -> types.ModuleType:
         random=_view(torch.cuda.random, get_rng_state=lambda *_, **__: torch.get_rng_state()),
     )
     factories = {name: _on_cpu(getattr(torch, name)) for name in _FACTORIES}
-    return _view(torch, cuda=cuda, device=_DeviceType("device", (), {}), **factories)
+    distributed = _view(torch.distributed, all_gather=_all_gather)
+    return _view(torch, cuda=cuda, distributed=distributed, device=_DeviceType("device", (), {}), **factories)
+
+
+def _all_gather(outputs: list[torch.Tensor], tensor: torch.Tensor, group: Any = None, **kwargs: Any) -> Any:
+    """Experts under tensor parallelism gather unequal parts, which NCCL takes and gloo does not."""
+    if len({output.shape for output in outputs}) == 1:
+        return torch.distributed.all_gather(outputs, tensor, group, **kwargs)
+    outputs[torch.distributed.get_rank(group)].copy_(tensor)
+    for rank, output in enumerate(outputs):
+        torch.distributed.broadcast(output, group=group, group_src=rank)
+    return None
 
 
 def _maybe_as_numpy(value: Any, as_numpy: bool = False, record_stream: bool = False) -> Any:

@@ -51,8 +51,12 @@ def _memory(storage: torch.UntypedStorage) -> memoryview:
     return memoryview((ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr()))
 
 
+def _bytes(storage: torch.UntypedStorage) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
 class HostStore:
-    """For a GPU. Pinning is slow, so pages are kept. Their size is a power of two, as torch would round it up to one."""
+    """For a GPU. Pinning is slow, so pages are kept. torch rounds their size up to a power of two."""
 
     def __init__(self, pinned: bool, page_bytes: int = 2**27) -> None:
         self._pinned, self._page_bytes = pinned, page_bytes
@@ -70,7 +74,7 @@ class HostStore:
         self._pages.clear()
 
     def _pairs(self, offset: int, storage: torch.UntypedStorage) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        rest = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+        rest = _bytes(storage)
         while len(rest):
             page, start = divmod(offset, self._page_bytes)
             while page >= len(self._pages):
@@ -98,7 +102,7 @@ class Offloader:
         return self._stored - start
 
     def discard(self, tensors: Iterable[torch.Tensor]) -> int:
-        """`restore` gives these their memory back, with undefined contents."""
+        """`restore` gives these their memory back, as zeros."""
         freed = 0
         for storage in _filled(tensors):
             self._away.append((storage, storage.nbytes(), None))
@@ -110,7 +114,9 @@ class Offloader:
         while self._away:
             storage, size, offset = self._away[-1]
             storage.resize_(size)
-            if offset is not None:
+            if offset is None:
+                _bytes(storage).zero_()  # Untouched pages are not resident, and the next offload would seem to fail.
+            else:
                 self._store.read(offset, storage)
             self._away.pop()
         self._stored = 0

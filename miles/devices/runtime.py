@@ -72,6 +72,8 @@ class Cuda(Device):
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
         self.torch_device = torch.device("cuda", int(os.environ.get("MILES_CUDA_DEVICE", "0")))
         torch.cuda.set_device(self.torch_device)
+        # cuDNN builds a plan for every shape that it meets, and hardly two blocks of a trie have the same.
+        torch.backends.cuda.enable_cudnn_sdp(False)
 
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.torch_device)

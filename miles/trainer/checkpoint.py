@@ -47,7 +47,7 @@ class Checkpointer:
         # torch 2.13 clones each view that it saves and keeps the clones. DLPack gives a view a storage of its own.
         tensors = [
             self._sharded(key, name, box, torch.from_dlpack(data.to("cpu", copy=copy)))
-            for key, name, box, data in _optimizer_boxes(network, optimizer, list(_PREFIXES), with_copies=False)
+            for key, name, box, data in _optimizer_boxes(network, optimizer, with_copies=False)
         ]
         random: list[Any] = [None] * dist.get_world_size()
         own = {"torch": torch.get_rng_state(), "megatron": get_cuda_rng_tracker().get_states()}
@@ -72,7 +72,7 @@ class Checkpointer:
 
     def load_training_state(self, folder: Path, network: Network, optimizer: Optimizer) -> dict[str, int]:
         """Returns the counters that were saved with it."""
-        boxes = _optimizer_boxes(network, optimizer, list(_PREFIXES), with_copies=True)
+        boxes = _optimizer_boxes(network, optimizer, with_copies=True)
         state = _load(folder, [self._sharded(*box) for box in boxes])
         optimizer.set_counters(**state["optimizer"])
         # Under another layout or on another kind of device, the generators keep the state that the seed gave them.
@@ -89,16 +89,16 @@ class Checkpointer:
 
 
 def _optimizer_boxes(
-    network: Network, optimizer: Optimizer, fields: list[str], with_copies: bool
+    network: Network, optimizer: Optimizer, with_copies: bool
 ) -> Iterator[tuple[str, str, Box, Tensor]]:
     """Key in the checkpoint, Hugging Face name, box and data, for all that this rank updates."""
     owned = optimizer.owned()
     for shard in network.shards:
         part = owned.get(network.parameters[shard.parameter])
         if part is not None and (with_copies or not shard.is_copy):
-            for field in fields:
+            for field, prefix in _PREFIXES.items():
                 for box, data in shard.within(getattr(part.state, field).view(-1), part.start):
-                    yield _PREFIXES[field] + shard.name, shard.name, box, data
+                    yield prefix + shard.name, shard.name, box, data
 
 
 def _load(folder: Path, tensors: list[dist_checkpointing.ShardedTensor]) -> dict[str, Any]:
@@ -133,7 +133,7 @@ class _ThreadWriter(SaveShardedStrategy):
 
     def _write(self, state: dict[str, Any], folder: str) -> None:
         planner = MCoreSavePlanner(flatten_state_dict=False, can_run_decentralized_global_plan=False)
-        # Without copying ahead, the writer makes no CUDA call.
+        # The tensors are on the host already. Copying ahead would use this thread's default GPU.
         writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
         try:
             dcp.save(state, storage_writer=writer, planner=planner, process_group=self._group)

@@ -72,6 +72,7 @@ def write_folder(model: ModelSpec, dtype: str, folder: Path, fill: Callable[[dic
         tensors = {name: torch.empty(shapes[name], dtype=getattr(torch, dtype)) for name in names}
         fill(tensors)
         save_file(tensors, folder / file, metadata={"format": "pt"})
+        (folder / file).chmod(folder.stat().st_mode & 0o666)  # safetensors 0.8 leaves it readable only by its owner.
         del tensors
     if len(files) > 1:
         weight_map = {name: file for file, names in files.items() for name in names}

@@ -63,7 +63,7 @@ class Optimizer:
         self._megatron.zero_grad()
 
     def step(self) -> float:
-        """Returns the gradient's norm before clipping, which all ranks agree on. If it is not finite, nothing changes."""
+        """Returns the gradient's norm, the same on all ranks. If it is not finite, the update is skipped."""
         self._megatron.prepare_grads()
         norm = float(self._megatron.get_grad_norm())
         if math.isfinite(norm):

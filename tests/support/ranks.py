@@ -3,11 +3,13 @@
 import faulthandler
 import gc
 import multiprocessing
+import os
 import pickle
 import subprocess
 import sys
 import tempfile
 import traceback
+import warnings
 from multiprocessing.connection import wait
 from pathlib import Path
 
@@ -73,11 +75,10 @@ def _run(world_size, function, args):
 
 
 def _serve():
-    import os
-
     os.environ.update(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
+    warnings.simplefilter("ignore")
     from miles.devices.runtime import open_device
 
     open_device("cpu")
@@ -87,6 +88,7 @@ def _serve():
     while sys.stdin.buffer.peek(1):
         pickle.dump(_run(*pickle.load(sys.stdin.buffer)), replies)
         replies.flush()
+    os._exit(0)  # Unloading these libraries is slow and noisy.
 
 
 if __name__ == "__main__":

@@ -1,0 +1,157 @@
+import json
+import pickle
+import subprocess
+import sys
+
+import huggingface_hub
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from miles.errors import ConfigError
+from miles.models import fetch_model, read_model_spec
+from miles.models.families import FAMILIES
+from miles.models.hf_config import parse_config
+from miles.trainer.rope import inverse_frequencies
+from tests.support.models import write_model
+
+
+def parse(family="llama", **config):
+    return parse_config(None, "m", {"model_type": family} | config, {})
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_tensors_are_those_that_transformers_saves(tmp_path, family, tied):
+    spec = read_model_spec(write_model(tmp_path, family, tie_word_embeddings=tied, max_shard_size="100KB"))
+    saved = {name: tensor for path in tmp_path.glob("*.safetensors") for name, tensor in load_file(path).items()}
+    assert spec.tensors() == {name: tuple(tensor.shape) for name, tensor in saved.items()}
+    assert spec.num_parameters == sum(tensor.numel() for tensor in saved.values())
+    assert pickle.loads(pickle.dumps(spec)) == spec
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_defaults_are_those_of_transformers(family):
+    given = {"sliding_window": None} if family == "mistral" else {}
+    full = json.loads(AutoConfig.for_model(family, **given).to_json_string(use_diff=False))
+    assert parse(family, **given) == parse(family, **full)
+    assert set(FAMILIES[family].defaults) - set(full) == {"rope_theta"}
+
+
+@pytest.mark.parametrize(
+    ("scaling", "context_length"),
+    [
+        ({"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}, 32768),
+        ({"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}, 131072),
+        ({"type": "yarn", "factor": 4.0, "beta_fast": 16, "beta_slow": 2, "truncate": False}, 32768),
+        ({"type": "yarn", "factor": 8.0, "mscale": 1.0, "mscale_all_dim": 0.7}, 65536),
+        ({"type": "yarn", "factor": 2.0, "attention_factor": 1.5}, 32768),
+    ],
+)
+def test_rope_scaling_equals_that_of_transformers_in_both_spellings(scaling, context_length):
+    scaling = {"original_max_position_embeddings": 8192} | scaling
+    config = AutoConfig.for_model("qwen3", rope_scaling=dict(scaling), rope_theta=5e5)
+    spec = parse("qwen3", rope_scaling=scaling, rope_theta=5e5)
+    assert spec == parse("qwen3", **config.to_dict())
+    frequencies, attention_factor = ROPE_INIT_FUNCTIONS[spec.rope.rope_type](config)
+    torch.testing.assert_close(inverse_frequencies(spec.rope, spec.head_dim), frequencies, rtol=1e-6, atol=0)
+    assert spec.rope.attention_factor == pytest.approx(attention_factor)
+    assert spec.context_length == context_length
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "cause"),
+    [
+        ("gpt2", {}, "gpt2 is not supported"),
+        ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "not supported"),
+        ("mistral", {}, "sliding window"),
+        ("qwen2", {"use_sliding_window": True}, "sliding window"),
+        ("qwen3_moe", {"use_sliding_window": True}, "sliding window"),
+        ("llama", {"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
+        ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "RoPE type dynamic"),
+        ("llama", {"rope_scaling": {"rope_type": "llama3", "factor": 2.0}}, "without low_freq_factor"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("qwen3", {"attention_bias": True}, "attention_bias"),
+        ("llama", {"mlp_bias": True}, "mlp_bias"),
+        ("llama", {"hidden_act": "gelu"}, "hidden_act=gelu"),
+        ("qwen3_moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
+        ("llama", {"num_attention_heads": 0}, "num_attention_heads"),
+    ],
+)
+def test_what_is_not_implemented_is_refused(family, config, cause):
+    with pytest.raises(ConfigError, match=f"model.path=m: .*{cause}"):
+        parse(family, **config)
+
+
+def test_a_window_that_is_not_in_use_is_accepted():
+    parse("qwen2", sliding_window=4096, use_sliding_window=False)
+    parse("qwen2", use_sliding_window=True, max_window_layers=32)
+    parse("mistral", sliding_window=4096, max_position_embeddings=4096)
+
+
+def test_end_tokens_come_from_both_configs(tmp_path):
+    write_model(tmp_path)
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [7, 2]}')
+    assert read_model_spec(tmp_path).eos_token_ids == (2, 7)
+
+
+def test_weights_that_do_not_match_the_config_are_named(tmp_path):
+    path = write_model(tmp_path) / "model.safetensors"
+    tensors = load_file(path) | {"model.norm.weight": torch.ones(3), "model.extra.bias": torch.ones(3)}
+    del tensors["lm_head.weight"]
+    save_file(tensors, path)
+    with pytest.raises(ConfigError, match=r"(?s)missing.*lm_head.*wrong shape.*model.norm.*unknown.*model.extra"):
+        read_model_spec(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
+def test_a_cut_or_missing_file_is_named(tmp_path, name):
+    path = write_model(tmp_path) / name
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(ConfigError, match=f"cannot read .*{name}"):
+        read_model_spec(tmp_path)
+    path.unlink()
+    with pytest.raises(ConfigError, match=f"has no {name}"):
+        read_model_spec(tmp_path)
+
+
+def test_a_folder_is_used_as_it_is_and_a_wrong_path_is_not_sent_to_the_hub(tmp_path):
+    assert fetch_model(str(tmp_path)) == (tmp_path, None)
+    with pytest.raises(ConfigError, match="Name a folder"):
+        fetch_model(str(tmp_path / "absent"))
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A repository on a stand-in for the hub, and the snapshot that files are copied to."""
+    repository, snapshot = write_model(tmp_path / "repository", max_shard_size="100KB"), tmp_path / "c0ffee"
+    (repository / "consolidated.safetensors").touch()
+    snapshot.mkdir()
+
+    def download(name, revision, allow_patterns):
+        for path in (path for pattern in allow_patterns for path in repository.glob(pattern)):
+            (snapshot / path.name).write_bytes(path.read_bytes())
+        return str(snapshot)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    return repository, snapshot
+
+
+def test_only_the_needed_files_are_downloaded(hub):
+    assert fetch_model("org/model") == (hub[1], "c0ffee")
+    repository, snapshot = ({path.name for path in folder.iterdir()} for folder in hub)
+    assert repository - snapshot == {"consolidated.safetensors"}
+
+
+def test_an_unsupported_model_is_refused_before_its_weights_are_downloaded(hub):
+    (hub[0] / "config.json").write_text('{"model_type": "gemma"}')
+    with pytest.raises(ConfigError, match=r"model\.path=org/model"):
+        fetch_model("org/model")
+    assert not list(hub[1].glob("*.safetensors"))
+
+
+def test_what_the_driver_imports_does_not_import_torch():
+    code = "import sys, miles.models, miles.trainer.worker; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,0 +1,137 @@
+"""Several steps of the trainer, in every family and layout, against plain transformers with AdamW."""
+
+import functools
+
+import pytest
+import torch
+
+from miles.trainer.export import export_checkpoint
+from tests.support.batches import OPTIM, TEMPERATURE, as_rows, make_groups, make_spec, run_steps
+from tests.support.models import write_model
+from tests.support.reference import load_model, replay
+
+STEPS = {version: make_groups(version) for version in range(3)}
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+SHORT = {"rope_theta": 1e4, "original_max_position_embeddings": 64}
+# Neither 2 nor 4 divides the vocabulary, nor 2 the three layers.
+MODELS = {
+    "llama": ("llama", {"tie_word_embeddings": True, "num_hidden_layers": 3, "rope_parameters": LLAMA3 | SHORT}),
+    "mistral": ("mistral", {"head_dim": 8, "num_key_value_heads": 4}),
+    "qwen2": ("qwen2", {"max_shard_size": "100KB"}),
+    "qwen3": ("qwen3", {"rope_parameters": {"rope_type": "yarn", "factor": 8.0} | SHORT}),
+    "qwen3_moe": ("qwen3_moe", {}),
+    "qwen3_moe_raw_scores": ("qwen3_moe", {"norm_topk_prob": False}),
+    "mixtral": ("mixtral", {}),
+}
+HOST = {"optim": {"cpu_offload": True}}
+
+
+@pytest.fixture(scope="module")
+def case(tmp_path_factory):
+    """A model's folder, and the reference's model and gradient norms after STEPS."""
+
+    @functools.cache
+    def build(name):
+        family, settings = MODELS[name]
+        folder = write_model(tmp_path_factory.mktemp(name) / "model", family, vocab_size=61, **settings)
+        return folder, *replay(folder, [as_rows(groups) for groups in STEPS.values()], temperature=TEMPERATURE, **OPTIM)
+
+    return build
+
+
+def assert_same_model(folder, expected):
+    torch.testing.assert_close(load_model(folder).state_dict(), expected.state_dict(), rtol=0, atol=OPTIM["lr"] / 100)
+
+
+def assert_same_weights(a, b):
+    torch.testing.assert_close(a, b, rtol=0, atol=0)
+
+
+def describe(value):
+    return ",".join(f"{k}={v}" for k, v in value.items()) if isinstance(value, dict) else None
+
+
+@pytest.mark.parametrize(
+    ("name", "world_size", "layout"),
+    [
+        *((name, 1, {}) for name in MODELS),
+        ("llama", 1, {"share_prefix": False, "max_tokens_per_microbatch": 1000}),
+        ("llama", 1, {"max_tokens_per_microbatch": 1}),
+        ("llama", 1, {"recompute": True} | HOST),
+        ("llama", 2, {}),
+        ("llama", 2, {"tp": 2}),
+        ("llama", 2, {"pp": 2}),
+        ("llama", 3, {"pp": 3}),
+        ("qwen2", 2, {"tp": 2, "recompute": True}),
+        ("qwen2", 2, {"pp": 2} | HOST),
+        ("qwen3", 2, {"cp": 2}),
+        ("qwen3_moe", 2, {"ep": 2}),
+        ("qwen3_moe", 2, {"tp": 2}),
+        ("mixtral", 2, {"cp": 2, "ep": 2, "recompute": True}),
+        ("mistral", 4, {"tp": 4}),
+        ("llama", 4, {"tp": 2, "pp": 2}),
+        ("qwen3", 4, {"tp": 2, "cp": 2}),
+        ("qwen3_moe", 4, {"pp": 2, "ep": 2}),
+        ("mixtral", 4, {"tp": 2, "ep": 2}),
+        ("qwen3_moe", 4, {"ep": 2} | HOST),
+    ],
+    ids=describe,
+)
+def test_steps_equal_transformers_with_adamw(ranks, case, tmp_path, name, world_size, layout):
+    folder, expected, norms = case(name)
+    results = ranks.run(world_size, run_steps, make_spec(folder, **layout), STEPS, None, None, tmp_path / "hf")
+    metrics, weights = results[0]
+    assert min(norms) > OPTIM["clip_grad"]
+    assert [step["train/grad_norm"] for step in metrics] == pytest.approx(norms, rel=2e-5)
+    assert_same_model(tmp_path / "hf", expected)
+    for _, other in results[1:]:
+        assert_same_weights(other, weights)
+
+
+@pytest.mark.parametrize(
+    ("name", "world_size", "layout"),
+    [
+        ("llama", 1, {}),
+        ("llama", 2, {"dtype": "bfloat16"}),
+        ("llama", 2, {"pp": 2, "dtype": "bfloat16"} | HOST),
+        ("qwen3_moe", 4, {"tp": 2, "ep": 2}),
+    ],
+    ids=describe,
+)
+def test_resume_in_the_same_layout_is_bit_identical(ranks, case, tmp_path, name, world_size, layout):
+    spec = make_spec(case(name)[0], **layout)
+    [(metrics, weights), *_] = ranks.run(world_size, run_steps, spec, STEPS, None, {1: tmp_path})
+    rest = {version: STEPS[version] for version in (1, 2)}
+    [(resumed_metrics, resumed_weights), *_] = ranks.run(world_size, run_steps, spec, rest, tmp_path)
+    assert resumed_metrics == metrics[1:]
+    assert_same_weights(resumed_weights, weights)
+
+
+@pytest.mark.parametrize(
+    ("name", "before", "after"),
+    [
+        ("llama", (2, {"tp": 2}), (4, {"pp": 2})),
+        ("llama", (4, {"pp": 2}), (1, {})),
+        ("qwen2", (3, HOST), (4, {"tp": 2})),
+        ("qwen3_moe", (2, {"ep": 2}), (2, {"tp": 2} | HOST)),
+        ("mixtral", (1, {}), (4, {"ep": 4})),
+    ],
+)
+def test_a_checkpoint_resumes_under_another_layout(ranks, case, tmp_path, name, before, after):
+    folder, expected, _ = case(name)
+    first, last = {version: STEPS[version] for version in (0, 1)}, {2: STEPS[2]}
+    spec = make_spec(folder, **before[1])
+    ranks.run(before[0], run_steps, spec, first, None, {2: tmp_path}, tmp_path / "saved")
+    ranks.run(after[0], run_steps, make_spec(folder, **after[1]), last, tmp_path, None, tmp_path / "resumed")
+    assert_same_model(tmp_path / "resumed", expected)
+
+    export_checkpoint(tmp_path, spec.model, "float32", tmp_path / "exported")
+    assert_same_weights(*(load_model(tmp_path / kind).state_dict() for kind in ("exported", "saved")))
+
+
+@pytest.mark.parametrize("layout", [{}, {"tp": 2} | HOST], ids=describe)
+def test_bfloat16_gradients_follow_float32(ranks, case, layout):
+    folder, _, norms = case("qwen3")
+    [(metrics, weights), _] = ranks.run(2, run_steps, make_spec(folder, dtype="bfloat16", **layout), STEPS)
+    assert [step["train/grad_norm"] for step in metrics] == pytest.approx(norms, rel=0.03)
+    assert {weight.dtype for weight in weights.values()} == {torch.bfloat16}
