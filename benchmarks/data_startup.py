@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import snapshot_download
 
@@ -18,6 +19,7 @@ from miles.config.inputs import DataConfig, RewardConfig
 from miles.data import PromptOrder, load_prompts, load_tokenizer
 from miles.rewards import Grader
 
+FORMATS = ["jsonl", "json", "csv", "parquet", "messages.jsonl", "messages.parquet"]
 SENTENCES = [
     "A baker sells {} loaves every morning and keeps the rest for the afternoon.",
     "Each of the {} children in the class brings two friends to the picnic.",
@@ -26,7 +28,7 @@ SENTENCES = [
 ]
 
 
-def records(rows: int) -> Iterator[dict[str, str]]:
+def records(rows: int) -> Iterator[dict[str, Any]]:
     """Word problems of about GSM8K's length: one to five sentences and a question."""
     rng = random.Random(0)
     for row in range(rows):
@@ -36,6 +38,8 @@ def records(rows: int) -> Iterator[dict[str, str]]:
 
 def write(file: Path, rows: int) -> None:
     stream = records(rows)
+    if "messages" in file.name:
+        stream = (record | {"prompt": [{"role": "user", "content": record["prompt"]}]} for record in stream)
     if file.suffix == ".parquet":
         import pyarrow.parquet
 
@@ -68,7 +72,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
-    parser.add_argument("--formats", nargs="+", default=["jsonl"], choices=["jsonl", "json", "csv", "parquet"])
+    parser.add_argument("--formats", nargs="+", default=["jsonl"], choices=FORMATS)
     parser.add_argument("--max-prompt-tokens", type=int, nargs="+", default=[1024])
     args = parser.parse_args()
     model = Path(args.model)

@@ -1,6 +1,7 @@
 """Readers of the file formats. Each streams records with the line on which they start."""
 
 import csv
+import functools
 import gzip
 import itertools
 import json
@@ -114,7 +115,7 @@ def read_table(path: Path, fields: Fields) -> Records:
     """CSV or TSV. Every cell stays text, so that a label such as 007 or 1.50 is not changed."""
     csv.field_size_limit(MAX_RECORD_BYTES)
     with _open_text(path) as file:
-        lines = iter(lambda: file.readline(MAX_RECORD_BYTES + 1), "")
+        lines = iter(functools.partial(file.readline, MAX_RECORD_BYTES + 1), "")
         head = list(itertools.islice(lines, _HEADER_WITHIN))
         if not any(line.strip() for line in head):
             return
@@ -125,11 +126,13 @@ def read_table(path: Path, fields: Fields) -> Records:
         # Without `strict`, a stray quote would swallow the rows after it in silence.
         dialect: dict[str, Any] = {"strict": True, "skipinitialspace": f"{delimiter} " in head[above]}
         rows = csv.reader(itertools.chain(head[above + 1 :], lines), delimiter=delimiter, **dialect)
-        line = above + 2
+        line, full_width = above + 2, len(header) if all(header) else None
         try:
             for cells in rows:
-                if any(map(str.strip, cells)) and cells != header:
-                    yield line, _table_record(header, cells, delimiter)
+                if len(cells) == full_width and cells[0].strip() and cells != header:
+                    yield line, dict(zip(header, cells))  # noqa: B905
+                elif any(map(str.strip, cells)) and cells != header:
+                    yield line, _uneven_record(header, cells, delimiter)
                 line = above + 2 + rows.line_num
         except csv.Error as error:
             advice = 'Put a cell that holds quotes in quotes, and write each of its own twice: "a ""b"" c".'
@@ -164,7 +167,7 @@ def _header_problem(header: list[str], fields: Fields, text: str) -> BadRecord |
     return None
 
 
-def _table_record(header: list[str], cells: list[str], delimiter: str) -> dict[str, str] | BadRecord:
+def _uneven_record(header: list[str], cells: list[str], delimiter: str) -> dict[str, str] | BadRecord:
     if len(cells) != len(header):
         if any(map(str.strip, cells[len(header) :])):
             return BadRecord(
@@ -191,12 +194,24 @@ def read_parquet(path: Path, fields: Fields) -> Records:
 def read_arrow(batches: Iterator[Any]) -> Records:
     number = 0
     for batch in batches:
-        nested = [field.name for field in batch.schema if field.type.num_fields]
-        for record in batch.to_pylist(maps_as_pydicts="lossy"):
-            for name in nested:
-                record[name] = _without_nulls(record[name])
+        names = batch.schema.names
+        for values in zip(*map(_column_values, batch.columns), strict=True):
             number += 1
-            yield number, record
+            yield number, dict(zip(names, values))  # noqa: B905
+
+
+def _column_values(column: Any) -> list[Any]:
+    # Both the option and the clean-up are slow, so they are used only where they matter.
+    if "map<" in str(column.type):
+        return _without_nulls(column.to_pylist(maps_as_pydicts="lossy"))
+    return _without_nulls(column.to_pylist()) if _holds_nulls(column) else column.to_pylist()
+
+
+def _holds_nulls(array: Any) -> bool:
+    if not array.type.num_fields:
+        return False
+    inner = array.flatten()  # An array of a list's items, or a list of a struct's fields.
+    return any(child.null_count or _holds_nulls(child) for child in (inner if type(inner) is list else [inner]))
 
 
 def _without_nulls(value: Any) -> Any:

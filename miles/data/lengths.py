@@ -49,12 +49,16 @@ class LengthCheck:
 
     def _plainly_fits(self, example: Example) -> bool:
         turns, tools = self._renderer.turns(example), example[3]
+        roles: tuple[str, ...] | None
         if isinstance(turns, str):
             text, roles = turns, None
-        elif all(len(message) == 2 for message in turns):
-            text, roles = " ".join([m["content"] for m in turns]), tuple([m["role"] for m in turns])
         else:
-            return False
+            text, roles = "", ()
+            for message in turns:
+                if len(message) > 2:
+                    return False
+                text += message["content"] + " "
+                roles += (message["role"],)
         shape = (roles, type(example[0]), tools and msgspec.json.encode(tools))
         if shape not in self._overheads:
             if self._all_ids_valid and len(self._overheads) < _MAX_SHAPES:

@@ -22,6 +22,7 @@ Example = tuple[str | Messages, Any, dict[str, Any], list[dict[str, Any]] | None
 # How a record spells the required fields, and its label, tools and metadata if it has them.
 _Spellings = tuple[list[str], str | None, str | None, str | None]
 
+_ALL_BUT_BRACKETS = bytes(byte for byte in range(256) if byte not in b"[{")
 _NOT_PLAIN_TEXT = re.compile(r'\s*+(?:\Z|\[\s*\{\s*"(?:role|content)")')  # Blank, or messages as JSON.
 
 
@@ -102,7 +103,7 @@ class Fields:
 def check_limits(encoded: bytes, example: Example) -> None:
     if len(encoded) > MAX_RECORD_BYTES:
         raise BadRecord(TOO_LARGE)
-    if encoded.count(b"[") + encoded.count(b"{") <= MAX_DEPTH:
+    if len(encoded.translate(None, _ALL_BUT_BRACKETS)) <= MAX_DEPTH:
         return
     level = [example[0], example[1], *example[2].values()]
     for _ in range(MAX_DEPTH):
@@ -145,13 +146,17 @@ def _decoded(value: Any) -> Any:
 
 
 def _messages(prompt: Any) -> Messages:
-    prompt = [] if prompt is None or (type(prompt) is str and not prompt.strip()) else _decoded(prompt)
+    if prompt is None or type(prompt) is str:
+        prompt = _decoded(prompt) if prompt and prompt.strip() else []
     if type(prompt) is not list:
         raise BadRecord(f"the prompt must be text or a valid list of messages, not {prompt!r:.60}.")
-    messages = [_message(message, number) for number, message in enumerate(prompt, 1)]
-    if not any(message["content"].strip() for message in messages):
+    blank = True
+    for index, message in enumerate(prompt):
+        prompt[index] = message = _message(message, index + 1)
+        blank = blank and not message["content"].strip()
+    if blank:
         raise BadRecord("the prompt is empty. Fill it in, or remove the record.")
-    return messages
+    return prompt
 
 
 def _message(message: Any, number: int) -> dict[str, Any]:

@@ -104,4 +104,5 @@ def _read_data_set(key: str, name: str) -> Records:
         data_set = datasets.load_dataset(location, subset or None, split=split or "train")
     except Exception as error:  # The library has no common base for the errors of the hub, the network and parsing.
         raise ConfigError(f"{key}={name} cannot be loaded: {error}\nThe form is hf:NAME[:SUBSET][@SPLIT].") from None
-    return read_arrow(data_set.with_format("arrow").iter(batch_size=1024))
+    tables = data_set.with_format("arrow").iter(batch_size=1024)
+    return read_arrow(batch for table in tables for batch in table.to_batches())

@@ -92,6 +92,8 @@ def grade(name: str, sample: Sample) -> float:
 
 def label_problem(name: str, labels: Any) -> str | None:
     """Why the built-in could not use this label. Cheap enough to ask of every record."""
+    if type(labels) is str and name != "multiple_choice" and (name != "last_number" or labels.isdecimal()):
+        return None
     for label in _alternatives(labels):
         if label is None or label != label:
             return f"the {name} reward needs a label."

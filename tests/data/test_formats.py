@@ -60,10 +60,11 @@ def test_parquet_and_jsonl_twins_give_the_same_samples(load, tmp_path):
     assert contents(load(str(tmp_path / "twin.parquet"))) == contents(load(records=records))
 
 
-def test_parquet_values_that_json_lacks_become_text(load, tmp_path):
-    table = pyarrow.Table.from_pylist([{"prompt": "a", "day": datetime.date(2024, 2, 1)}])
+def test_parquet_dates_and_maps_become_plain_json(load, tmp_path):
+    tags = pyarrow.array([[("a", 1)]], pyarrow.map_(pyarrow.string(), pyarrow.int8()))
+    table = pyarrow.table({"prompt": ["a"], "day": [datetime.date(2024, 2, 1)], "tags": tags})
     pyarrow.parquet.write_table(table, tmp_path / "dates.parquet")
-    assert load(str(tmp_path / "dates.parquet")).sample(0).metadata == {"day": "2024-02-01"}
+    assert load(str(tmp_path / "dates.parquet")).sample(0).metadata == {"day": "2024-02-01", "tags": {"a": 1}}
 
 
 def test_cells_keep_their_spaces_unless_the_header_is_padded_too(load, write):
