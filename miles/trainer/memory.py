@@ -10,6 +10,8 @@ from miles.trainer.spec import DTYPE_BYTES
 
 # The LM head keeps this many logits of a micro-batch for the backward pass, and computes the rest again.
 KEPT_LOGITS = 2**26
+# Freed blocks leave holes between the activations. This is what glibc needs for them.
+_FRAGMENTATION = 1.4
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ def estimate_memory(
         gradients=math.ceil(held * 4),
         optimizer=0 if optim.cpu_offload else state,
         host=state if optim.cpu_offload else 0,
-        activations_per_token=math.ceil(_activations(model, trainer, len(stages[0])) * width),
+        activations_per_token=math.ceil(_activations(model, trainer, len(stages[0])) * width * _FRAGMENTATION),
     )
 
 

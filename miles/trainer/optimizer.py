@@ -74,7 +74,7 @@ class Optimizer:
         return norm
 
     def owned(self) -> dict[torch.nn.Parameter, Owned]:
-        owned = {}
+        owned: dict[torch.nn.Parameter, Owned] = {}
         for part in self._megatron.chained_optimizers:
             if not self._distributed:
                 owned |= {parameter: Owned(0, part.optimizer.state(parameter)) for parameter in part.get_parameters()}
