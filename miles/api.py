@@ -17,6 +17,8 @@ from miles.errors import Problems
 from miles.run.directory import RunDirectory
 from miles.tracking.console import logging_to_terminal
 
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # Before the hub's client is imported, which reads it then.
+
 Recipe = str | os.PathLike[str] | Mapping[str, Any] | None
 
 
@@ -44,8 +46,8 @@ def read_request(recipe: Recipe, overrides: Sequence[str]) -> Request:
     return Request(load_config(read_recipe(path), overrides, problems, path.parent), problems, path.stem)
 
 
-def train(config: Recipe = None, overrides: Sequence[str] = ()) -> Path:
-    with logging_to_terminal():
+def train(config: Recipe = None, overrides: Sequence[str] = (), *, quiet: bool = False) -> Path:
+    with logging_to_terminal(quiet):
         request = read_request(config, overrides)
         from miles import session
 

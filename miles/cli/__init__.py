@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Sequence
 
 from miles.cli import doctor, evaluate, export, plan, train
+from miles.devices.host import collect_garbage_rarely
 from miles.errors import MilesError
 from miles.tracking.console import printable, write
 
@@ -25,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
         module.add_arguments(command)
     arguments = parser.parse_args(argv)
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    collect_garbage_rarely()
     try:
         _COMMANDS[arguments.command].run(arguments)
     except MilesError as error:

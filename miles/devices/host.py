@@ -1,5 +1,6 @@
 """What this machine has, found without importing torch."""
 
+import gc
 import glob
 import os
 import shutil
@@ -77,6 +78,11 @@ def _free_gpu_bytes(visible: str | None) -> list[int]:
     if not gpus:
         raise ConfigError(f"run.device=cuda, but no GPU is visible (CUDA_VISIBLE_DEVICES={visible}). {_NO_GPU}")
     return [free * _MIB for _, _, free in gpus]
+
+
+def collect_garbage_rarely() -> None:
+    """Importing torch makes millions of lasting objects, and Python would spend a third of that time scanning them."""
+    gc.set_threshold(100_000, 50, 100)
 
 
 def interface_of(address: str) -> str:

@@ -13,11 +13,22 @@ from miles.engine.request import Attempt, Request, RequestRefused
 from miles.errors import MilesError
 
 _ABORT_AGAIN_S = 0.25
+_WORTH_A_PASS = 48  # Tokens saved. A forward pass costs about this many, however few it has.
 _numbers = itertools.count()
 
 
 def _new_rid() -> str:
     return f"{next(_numbers):012x}"  # Of one length, because SGLang aborts by prefix.
+
+
+def shared_prefixes(prompts: Sequence[Sequence[int]]) -> list[list[tuple[int, ...]]]:
+    """What to prefill, in rounds, so that a batch computes nothing twice: its system prompt, then its groups'."""
+    counts = collections.Counter(map(tuple, prompts))
+    first, last = min(counts), max(counts)
+    common = next((i for i, (a, b) in enumerate(zip(first, last, strict=False)) if a != b), len(first))
+    repeated = [prompt for prompt, count in counts.items() if count > 1]
+    rounds = [[first[:common]] if common * (len(counts) - 1) >= _WORTH_A_PASS else [], repeated]
+    return [each for each in rounds if each]
 
 
 class Lane:
@@ -84,13 +95,12 @@ class Lane:
         except Exception as error:
             failure = error
         finally:
-            self.streams.discard(asyncio.current_task())  # type: ignore[arg-type]
+            self.streams.discard(asyncio.current_task())
             self._leave([attempt for attempt in attempts if self.attempts.get(attempt.request) is attempt], failure)
 
     async def _prefill_shared_prompts(self, attempts: list[Attempt], urgent: bool) -> None:
-        counts = collections.Counter(tuple(attempt.request.prompt_ids) for attempt in attempts)
-        if shared := [prompt for prompt, count in counts.items() if count > 1]:
-            await self.engine.client.prefill(shared, [_new_rid() for _ in shared], urgent)
+        for prompts in shared_prefixes([attempt.request.prompt_ids for attempt in attempts]):
+            await self.engine.client.prefill(prompts, [_new_rid() for _ in prompts], urgent)
             self.last_heard = time.monotonic()
 
     async def _stream(self, attempts: list[Attempt], urgent: bool) -> None:

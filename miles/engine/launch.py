@@ -61,6 +61,7 @@ def server_options(spec: EngineSpec) -> dict[str, Any]:
         "incremental_streaming_output": True,
         "stream_interval": STREAM_INTERVAL,
         "enable_priority_scheduling": True,
+        "default_priority_value": 0,
         "sampling_defaults": "openai",  # Never the model's generation_config.json.
         "skip_server_warmup": True,  # It would run in the background, and could meet released weights.
         "log_level_http": "warning",

@@ -4,12 +4,18 @@ Its keys come from the environment, because a command line shows in `ps`. `--che
 """
 
 import os
+import pkgutil
 import sys
+
+from miles.devices.host import collect_garbage_rarely
+from miles.models.families import FAMILIES
 
 KEY_VARIABLES = {"--api-key": "MILES_ENGINE_KEY", "--admin-api-key": "MILES_ENGINE_ADMIN_KEY"}
 
 
 def main(argv: list[str]) -> None:
+    collect_garbage_rarely()
+    sys.modules["megatron"] = None  # type: ignore[assignment]  # A debugging aid of SGLang's would import all of it.
     from sglang.srt.plugins import load_plugins
     from sglang.srt.plugins.hook_registry import HookRegistry
 
@@ -26,8 +32,17 @@ def main(argv: list[str]) -> None:
     if argv[0] == "--check":
         prepare_server_args(argv[1:])
         return
+    _skip_other_models()
     keys = [f"{flag}={os.environ.pop(variable)}" for flag, variable in KEY_VARIABLES.items()]
     run_server(prepare_server_args([*argv, *keys]))
+
+
+def _skip_other_models() -> None:
+    """SGLang imports each of its hundreds of model files, unless told not to."""
+    import sglang.srt.models
+
+    others = {module.name for module in pkgutil.iter_modules(sglang.srt.models.__path__)} - FAMILIES.keys()
+    os.environ.setdefault("SGLANG_DISABLED_MODEL_ARCHS", ",".join(sorted(others)))
 
 
 if __name__ == "__main__":

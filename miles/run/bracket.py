@@ -81,9 +81,9 @@ class Devices:
     @asynccontextmanager
     async def training(self) -> AsyncIterator[Trainer]:
         with self.stopwatch.phase("switch"):
-            async with self._pool.asleep(cache=self.offload.cache, weights=self.offload.engine_weights):
-                async with self._onloaded() as trainer:
-                    yield trainer
+            engines_asleep = self._pool.asleep(cache=self.offload.cache, weights=self.offload.engine_weights)
+            async with engines_asleep, self._onloaded() as trainer:
+                yield trainer
 
     @asynccontextmanager
     async def _onloaded(self) -> AsyncIterator[Trainer]:

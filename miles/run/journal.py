@@ -83,7 +83,7 @@ class Journal:
             write_text(self._metrics, json_lines([*read_records(self._metrics)[:-1], record]))
         elif len(record) > 1:
             self._append(self._metrics, [record])
-            self._last_written = record["step"]
+            self._last_written = self.record["step"]
 
     def best_step(self, among: Sequence[int]) -> int | None:
         evaluated = [step for step in among if step in self.evaluations]

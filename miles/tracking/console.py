@@ -73,9 +73,9 @@ def _logging_to(handler: logging.Handler) -> Iterator[None]:
         handler.close()
 
 
-def logging_to_terminal() -> contextlib.AbstractContextManager[None]:
+def logging_to_terminal(quiet: bool = False) -> contextlib.AbstractContextManager[None]:
     handler = _Terminal()
-    handler.setLevel(logging.INFO)
+    handler.setLevel(logging.WARNING if quiet else logging.INFO)
     return _logging_to(handler)
 
 

@@ -62,7 +62,7 @@ class CpuMemorySaver(TorchMemorySaverAdapter):
     def resume(self, tag: str) -> None:
         for storage in self._paused.pop(tag, ()):
             _on_pages(_libc.mprotect, storage, mmap.PROT_READ | mmap.PROT_WRITE)
-            storage.fill_(0)  # Takes the pages now, as a GPU would, and not in the middle of a step.
+            ctypes.memset(storage.data_ptr(), 0, storage.nbytes())  # Takes the pages now, as a GPU would.
 
     def configure_subprocess(self) -> AbstractContextManager[None]:
         return contextlib.nullcontext()

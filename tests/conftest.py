@@ -1,0 +1,28 @@
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def task(tmp_path_factory):
+    """Overrides for a tiny model and a task that it can learn."""
+    from tests.support.tasks import learning_task
+
+    return learning_task(tmp_path_factory.mktemp("task"))
+
+
+@pytest.fixture(scope="session")
+def _shared_stack(tmp_path_factory):
+    from tests.support.stack import running_stack
+
+    with running_stack(tmp_path_factory.mktemp("stack")) as stack:
+        yield stack
+
+
+@pytest.fixture
+def stack(_shared_stack):
+    """A real trainer and a real engine on one device, shared by all tests. Each test leaves them serving."""
+    yield _shared_stack
+    assert _shared_stack.job.pool.router.failure is None

@@ -1,0 +1,241 @@
+"""Episodes, plug-ins and hooks, with the real grader and a scripted engine."""
+
+import asyncio
+import logging
+from contextlib import asynccontextmanager
+from dataclasses import replace
+
+import pytest
+from tokenizers import Tokenizer, decoders, models
+from transformers import PreTrainedTokenizerFast
+
+from miles import RolloutContext, RolloutHooks, Sample, Status
+from miles.config.inputs import RewardConfig
+from miles.config.schema import EvalConfig, RolloutConfig
+from miles.engine.request import Sampling
+from miles.errors import MilesError
+from miles.rewards import Grader
+from miles.rollout.batches import Rollout
+from miles.rollout.episodes import Player
+from miles.rollout.evaluation import EvalSet, eval_settings, evaluate
+from miles.rollout.hooks import AllHooks
+from miles.rollout.plugins import RolloutPlugins, varied_rewards
+from miles.rollout.summary import pass_at
+from tests.support.fake_engine import FakeEngine, fake_pool
+
+A, B, AB, END = 1, 2, 3, 4
+
+
+async def by_index(sample):
+    """Row 1 gives every reply the same score, and row 7 gives none."""
+    return None if sample.row == 7 else float(sample.index == 0 and sample.row != 1)
+
+
+class Prompts:
+    def at(self, number):
+        return Sample("b", row=number, prompt_ids=[B])
+
+    sample = at
+
+    def __len__(self):
+        return 8
+
+
+def letters():
+    backend = Tokenizer(models.BPE({"?": 0, "a": A, "b": B, "ab": AB, "<end>": END}, [("a", "b")]))
+    backend.decoder = decoders.Fuse()
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>")
+
+
+@asynccontextmanager
+async def rollout(generate=None, hooks=(), script=(A, B, END), plugins=None, **settings):
+    config = replace(RolloutConfig(), **{"prompts_per_step": 2, "samples_per_prompt": 4} | settings)
+    plugins = plugins or RolloutPlugins()
+    episode = generate and (lambda player, own, sample: generate(sample, RolloutContext(player, own)))
+    engine = FakeEngine(0)
+    engine.script = dict(enumerate(script, 1))
+    async with fake_pool(engine) as pool, Grader(RewardConfig(function=f"{__file__}:by_index")) as grader:
+        sampling = Sampling(6, stop_token_ids=(END,))
+        player = Player(pool.router, letters(), grader, sampling, "seed", 24, 64, config.timeout_s, episode)
+        source = Rollout(config, 100, 0.5, Prompts(), player, plugins, AllHooks(hooks))
+        source.player, source.engine = player, engine
+        try:
+            yield source
+        finally:
+            await source.dispatcher.close()
+
+
+def first_batch(*args, **kwargs):
+    async def take():
+        async with rollout(*args, **kwargs) as source:
+            return await source.next_batch(1)
+
+    return asyncio.run(take())
+
+
+def test_the_sampled_ids_are_kept_though_their_text_encodes_otherwise():
+    async def two_turns(sample, context):
+        assert context.tokenizer.encode(await context.generate(sample)) == [AB]
+        sample.append_context([AB])
+        await context.generate(sample)
+        return sample
+
+    sample = first_batch(two_turns, script=(A, B, END, 0, B, END)).groups[0].samples[0]
+    assert (sample.response_ids, sample.loss_mask) == ([A, B, END, AB, B, END], [1, 1, 1, 0, 1, 1])
+    assert (sample.response, sample.status, sample.weight_versions) == ("ababb", Status.COMPLETED, [0, 0, 0, -1, 0, 0])
+
+
+def test_a_seed_depends_on_the_row_the_index_and_the_call_alone():
+    async def twice(sample, context):
+        return [
+            await context.generate(
+                piece := replace(sample, response_ids=[], logprobs=[], loss_mask=[], weight_versions=[])
+            )
+            and piece
+            for _ in range(2)
+        ]
+
+    async def seeds(**settings):
+        async with rollout(twice, **settings) as source:
+            batch = await source.next_batch(1)
+        assert [sample.index for sample in batch.groups[0].samples] == [0, 0, 1, 1, 2, 2, 3, 3]
+        assert batch.groups[0].samples[1].reward == 1
+        return {request.seed for request in source.engine.served}
+
+    few, more = asyncio.run(seeds()), asyncio.run(seeds(prompts_per_step=3))
+    assert len(few) == 2 * 4 * 2 and few < more
+
+
+def test_a_stop_string_that_the_engine_missed_ends_the_turn():
+    async def until_ba(sample, context):
+        await context.generate(sample, stop="ba")
+        return sample
+
+    assert first_batch(until_ba, script=(A, B, A, A, END)).groups[0].samples[0].response_ids == [A, B, A]
+
+
+def test_endless_output_ends_at_the_context():
+    async def endless(sample, context):
+        while await context.generate(sample):
+            pass
+        return sample
+
+    sample = first_batch(endless, script=[A] * 30).groups[0].samples[0]
+    assert sample.status is Status.TRUNCATED and 16 <= len(sample.response_ids) <= 21 and sample.reward == 1
+
+
+def test_stuck_episodes_give_their_slots_back_and_are_counted():
+    async def every_fourth_hangs(sample, context):
+        await context.generate(sample)
+        await asyncio.sleep(3600 * (sample.index == 3))
+        return sample
+
+    batch = first_batch(every_fourth_hangs, timeout_s=0.5)
+    assert batch.metrics["rollout/failed"] == 2 and batch.metrics["reward/mean"] == pytest.approx(1 / 6)
+    assert "rollout.timeout_s" in batch.groups[0].samples[3].error and batch.groups[0].samples[3].reward is None
+
+
+def test_a_plugins_own_time_out_is_its_own_error():
+    async def impatient(sample, context):
+        raise TimeoutError("the tool")
+
+    with pytest.raises(TimeoutError, match="the tool"):
+        first_batch(impatient)
+
+
+def test_a_sample_that_does_not_line_up_is_refused():
+    async def careless(sample, context):
+        sample.response_ids += [A]
+        return sample
+
+    with pytest.raises(MilesError, match="append_context"):
+        first_batch(careless)
+
+
+def test_the_filter_refills_the_batch():
+    batch = first_batch(plugins=RolloutPlugins(keep=varied_rewards))
+    assert [group.number for group in batch.groups] == [0, 2] and batch.metrics["rollout/filtered_groups"] == 1
+
+
+def test_no_variance_gets_a_warning_with_a_reply(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("miles"), "propagate", True)
+
+    async def only_row_1(context, step, *, hooks):
+        context.discard(context.next_group())
+        return [context.next_group()]
+
+    batch = first_batch(plugins=RolloutPlugins(only_row_1), function="mine")
+    assert [entry["outcome"] for entry in batch.ledger_entries] == ["filtered", "trained"]
+    assert "No group's rewards have any variance" in caplog.text and "'ab' got 0.0" in caplog.text
+
+
+def test_a_rollout_function_cannot_train_a_group_twice():
+    async def repeats(context, step, *, hooks):
+        return [context.next_group()] * 2
+
+    with pytest.raises(MilesError, match="trained or discarded before"):
+        first_batch(plugins=RolloutPlugins(repeats), function="mine")
+
+
+@pytest.mark.parametrize("error", [KeyError, asyncio.CancelledError])
+def test_a_begin_gets_its_end_even_from_a_function_that_forgets(error):
+    calls = []
+
+    class Hooks(RolloutHooks):
+        def end_progress_batch(self):
+            calls.append("end")
+
+    async def forgets(context, step, *, hooks):
+        hooks.begin_progress_batch(0, 2, 0)
+        raise error
+
+    with pytest.raises(error):
+        first_batch(hooks=[Hooks(), Hooks()], plugins=RolloutPlugins(forgets), function="mine")
+    assert calls == ["end", "end"]
+
+
+def test_a_checkpoint_keeps_sampled_tokens_but_no_half_episode():
+    async def forever(sample, context):
+        await context.generate(sample)
+        await asyncio.sleep(3600)
+
+    async def unfinished(generate):
+        async with rollout(generate, script=[A] * 6, mode="async") as source:
+            source.engine.delay = 0.02
+            source.dispatcher.open_gate(0)
+            while not (source.engine.served and len(source.engine.served[0].ids) >= 2):
+                await asyncio.sleep(0.001)
+            state = source.dispatcher.state()
+        async with rollout(script=[B] * 6, mode="async") as resumed:
+            resumed.dispatcher.restore(state)
+            return (await resumed.next_batch(1)).groups[0].samples[0]
+
+    sample = asyncio.run(unfinished(None))
+    assert sample.response_ids[:2] == [A, A] and sample.response_ids[-1] == B and sample.loss_mask == [1] * 6
+    assert asyncio.run(unfinished(forever)).response_ids == [B] * 6
+
+
+def test_evaluation_reports_pass_at_k_failures_and_its_denominator():
+    async def score():
+        async with rollout() as source:
+            before = source.dispatcher.state()
+            _, metrics = await evaluate(
+                EvalSet("set", Prompts(), EvalConfig(samples_per_prompt=4)), source.player, 0, 0.5
+            )
+            assert source.dispatcher.state() == before
+        return {key.removeprefix("eval/set/"): value for key, value in metrics.items()}
+
+    expected = {"reward": 6 / 28, "pass@1": 6 / 28, "pass@2": 3 / 7, "pass@4": 6 / 7, "samples": 28, "failed": 4}
+    assert asyncio.run(score()) == pytest.approx(expected | {"truncated": 0, "weight_version": 0})
+    assert pass_at(2, [1, 1, 0, 0, 0]) == pytest.approx(0.7)
+
+
+def test_each_evaluation_set_has_its_own_sampling():
+    paths = {"greedy": "a.jsonl", "wide": {"path": "b.jsonl", "temperature": 1, "samples_per_prompt": 8}}
+    sets = eval_settings(EvalConfig(path=paths, holdout=0.1, top_p=0.9), 32)
+    found = {name: (s.path, s.temperature, s.samples_per_prompt, s.top_p, s.max_new_tokens) for name, s in sets.items()}
+    assert found == {
+        "greedy": ("a.jsonl", 0, 1, 0.9, 32),
+        "wide": ("b.jsonl", 1, 8, 0.9, 32),
+        "eval": (None, 0, 1, 0.9, 32),
+    }

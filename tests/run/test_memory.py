@@ -1,0 +1,66 @@
+"""The plan for real models' shapes on GPUs that CI lacks."""
+
+import pytest
+
+from miles.api import read_request
+from miles.cluster.placement import Node, plan_placement
+from miles.devices.host import Host
+from miles.errors import ConfigError
+from miles.models.hf_config import parse_config
+from miles.run.memory import Offload
+from miles.run.plan import _fit
+
+GIB = 1 << 30
+QWEN3 = {"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"], "vocab_size": 151936, "num_key_value_heads": 8}
+QWEN3 |= {
+    "num_hidden_layers": 28,
+    "num_attention_heads": 16,
+    "max_position_embeddings": 40960,
+    "tie_word_embeddings": True,
+}
+SMALL = QWEN3 | {"hidden_size": 1024, "intermediate_size": 3072}  # 0.6B
+MEDIUM = QWEN3 | {"hidden_size": 2048, "intermediate_size": 6144}  # 1.7B
+
+
+def fit(shape, gpu_gib, *overrides, gpus=1, host_gib=128, shared_gib=32):
+    config = read_request(
+        None, ["run.device=cuda", "model.dtype=bfloat16", "rollout.max_new_tokens=1024", *overrides]
+    ).config
+    node = Node("n", "n", Host("box", 16, host_gib * GIB, shared_gib * GIB, gpus, gpu_gib * GIB), gpus)
+    return _fit(
+        config, parse_config(None, "model", shape, {}), plan_placement(config.placement, config.engine.tp, 1, [node])
+    )
+
+
+def test_whatever_fits_stays_resident():
+    assert fit(SMALL, 80).offload == Offload()
+    assert fit(SMALL, 80, "placement.offload=always").offload == Offload(True, True, True)
+    assert fit(MEDIUM, 40).offload.cache
+
+
+def test_nothing_is_offloaded_from_a_device_that_is_not_shared():
+    assert fit(SMALL, 80, "placement.mode=split", "placement.offload=always", gpus=2).offload == Offload()
+
+
+def test_a_24_gb_card_trains_1_7b_only_with_the_optimizer_on_the_host():
+    with pytest.raises(ConfigError, match=r"optim\.cpu_offload=true"):
+        fit(MEDIUM, 22)
+    plan = fit(MEDIUM, 22, "optim.cpu_offload=true")
+    assert plan.trainer_bytes + plan.activation_bytes < 22 * GIB and plan.host_bytes > 19 * GIB
+
+
+def test_the_micro_batch_and_the_cache_follow_the_free_memory():
+    small, large = fit(SMALL, 22), fit(SMALL, 80, "rollout.prompts_per_step=64")
+    assert small.microbatch_tokens < large.microbatch_tokens and small.cache_tokens < large.cache_tokens
+
+
+def test_never_offloading_is_named_as_the_cause():
+    with pytest.raises(ConfigError, match=r"placement\.offload=auto"):
+        fit(MEDIUM, 37, "placement.offload=never")
+
+
+def test_a_small_host_or_shared_memory_is_refused():
+    with pytest.raises(ConfigError, match="host memory"):
+        fit(MEDIUM, 22, "optim.cpu_offload=true", host_gib=16)
+    with pytest.raises(ConfigError, match="--shm-size"):
+        fit(SMALL, 80, shared_gib=1)

@@ -1,0 +1,76 @@
+"""Plug-ins that the tests name in their configs."""
+
+import asyncio
+import json
+import os
+import time
+
+import miles
+
+
+def reward(sample):
+    return sum(token == sample.label for token in sample.response_ids) / 2
+
+
+def varied(sample):
+    """Differs between nearly any two replies, so that every group has a gradient."""
+    return sum((i + 1) * token for i, token in enumerate(sample.response_ids)) % 7 / 7
+
+
+def raises(sample):
+    return 1 / 0
+
+
+async def slow_sometimes(sample):
+    """Rows that are multiples of 5 take longer than several steps."""
+    await asyncio.sleep(1.0 if sample.row % 5 == 0 else 0)
+    return varied(sample)
+
+
+async def two_turns(sample, context):
+    await context.generate(sample)
+    sample.append_context([3, 8 + sample.row % 8])
+    await context.generate(sample)
+    return sample
+
+
+async def no_hooks(context, step):
+    return []
+
+
+async def swallowed_hooks(context, step, **options):
+    return []
+
+
+class Recorder(miles.RolloutHooks):
+    """Appends each call to the file that HOOK_LOG names."""
+
+    def _note(self, *call):
+        with open(os.environ["HOOK_LOG"], "a") as file:
+            print(json.dumps(call), file=file)
+
+    def begin_progress_batch(self, target_weight_version, step_target_groups, initial_completed):
+        self._note("begin", target_weight_version, step_target_groups, initial_completed)
+
+    def bump_completed(self, *, target_weight_version):
+        self._note("bump", target_weight_version)
+
+    def end_progress_batch(self):
+        self._note("end")
+
+    def report_preempt(self, engine_index, worker_url):
+        self._note("preempt", engine_index)
+
+    def before_training(self, step, groups):
+        self._note("before", step, len(groups))
+
+    def after_training(self, step, metrics):
+        self._note("after", step)
+
+
+class Gate(miles.RolloutHooks):
+    """Holds the run after step GATE_STEP until the file GATE_FILE exists, so that a signal lands at a known place."""
+
+    def after_training(self, step, metrics):
+        while str(step) == os.environ.get("GATE_STEP") and not os.path.exists(os.environ["GATE_FILE"]):
+            time.sleep(0.02)
