@@ -82,7 +82,7 @@ class EnginePool:
     async def open(self, engines: Sequence[Engine]) -> None:
         """Opens admission, but only for an engine whose version is confirmed."""
         ready = [engine for engine in engines if engine.version is not None]
-        await self.each(ready, Engine.unpause)
+        await self.each(ready, lambda engine: engine.unpause())
         for engine in ready:  # In one turn of the event loop, so that the waiting requests are spread over them all.
             self.router.set_open(self.router.lanes[engine.index], engine.alive)
 
@@ -124,7 +124,7 @@ class EnginePool:
             self._lost[engine].put_nowait(error)
 
     async def _wake(self, engines: Sequence[Engine]) -> None:
-        await self.each(engines, Engine.resume)
+        await self.each(engines, lambda engine: engine.resume())
         await self.each([engine for engine in engines if engine.version is None], self._restore)
         await self.open(engines)
 

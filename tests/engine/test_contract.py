@@ -8,8 +8,10 @@ import urllib.request
 import psutil
 import pytest
 
+from miles import RolloutContext, Sample
 from miles.cluster.handle import gather
 from miles.engine.request import Attempt, RequestRefused
+from miles.rollout.episodes import INPUT_MARGIN, OUTPUT_MARGIN
 from tests.support.stack import PROMPT, gap
 
 CONTROL_ROUTES = [
@@ -138,12 +140,8 @@ def test_cancelling_aborts_that_request_alone(stack):
 
 
 def test_the_longest_prompt_and_reply_that_we_allow_fit(stack):
-    from miles.rollout.episodes import INPUT_MARGIN, OUTPUT_MARGIN
-
     length = stack.job.plan.memory.context - INPUT_MARGIN
-    request = stack.request(INPUT_MARGIN - OUTPUT_MARGIN, prompt=[9] * length, temperature=0.01)
-    request.max_input = length
-    stack.run(stack.job.pool.router.generate(request))
+    request = stack.run(stack.generate(INPUT_MARGIN - OUTPUT_MARGIN, prompt=[9] * length, temperature=0.01))
     assert len(request.ids) == INPUT_MARGIN - OUTPUT_MARGIN
 
 
@@ -154,8 +152,6 @@ def test_a_reply_beyond_the_context_is_refused_and_the_engine_lives(stack):
 
 
 def test_an_id_outside_the_vocabulary_never_reaches_the_engine(stack):
-    from miles import RolloutContext, Sample
-
     with pytest.raises(ValueError, match="0 to 255"):
         stack.run(RolloutContext(stack.player).generate(Sample("", prompt_ids=[*PROMPT, 256])))
 

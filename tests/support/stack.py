@@ -9,6 +9,7 @@ from miles.api import read_request
 from miles.cluster.connect import hold_devices
 from miles.engine.request import Request, Sampling
 from miles.job import Job
+from miles.rollout.episodes import INPUT_MARGIN
 from miles.run.directory import RunDirectory
 from miles.run.stop import Stop
 from miles.run.workers import make_player
@@ -36,7 +37,7 @@ class Stack:
         return self._runner.run(limited())
 
     def request(self, tokens=8, seed=1, prompt=PROMPT, **sampling):
-        return Request(list(prompt), Sampling(tokens, **sampling), seed, 4000)
+        return Request(list(prompt), Sampling(tokens, **sampling), seed, self.job.plan.memory.context - INPUT_MARGIN)
 
     async def generate(self, *args, **kwargs):
         request = self.request(*args, **kwargs)
