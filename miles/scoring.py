@@ -19,6 +19,7 @@ async def score(plan: Plan, version: int, folder: Path) -> dict[str, float]:
     """The engines read the model from its folder, and serve it as `version`. Logs and samples go to `folder`."""
     config = plan.config
     results: dict[str, float] = {}
+    plan.fetch_weights()
     log.info("Starting the engines")
     async with plan.grader, hold_devices(config.cluster, plan.placement, config.run.device, folder) as cluster:
         pool = make_pool(plan, cluster, folder, version)

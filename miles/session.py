@@ -57,6 +57,7 @@ async def planned(config: Config, problems: Problems, *, training: bool = True) 
 async def train(config: Config, problems: Problems, name: str) -> Path:
     log.info("Checking the config, the model and the data")
     async with planned(config, problems) as plan:
+        plan.fetch_weights()
         directory = RunDirectory(config.run.dir or new_folder(name))
         with directory.owned():
             if _is_finished(plan, directory):

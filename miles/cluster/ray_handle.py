@@ -13,7 +13,7 @@ from ray.exceptions import ActorDiedError, RayError, RayTaskError
 
 from miles.cluster.handle import W, WorkerHandle
 from miles.cluster.in_process import guarded
-from miles.devices.host import collect_garbage_rarely, interface_of
+from miles.devices.host import collect_garbage_rarely, socket_environment
 from miles.errors import MilesError, WorkerError, WorkerUnreachable
 
 _PROBE_S = 1.0
@@ -29,7 +29,7 @@ class _Actor:
         # Here and not in a runtime_env, which Ray puts on a command line and in its logs.
         os.environ.update(env)
         collect_garbage_rarely()
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface_of(ray.util.get_node_ip_address()))
+        os.environ.update(socket_environment(ray.util.get_node_ip_address()))
         with log.open("ab") as file:
             os.dup2(file.fileno(), 1)
             os.dup2(file.fileno(), 2)

@@ -14,7 +14,9 @@ class RunConfig:
         None, "The run's folder. An existing one is resumed. By default, `runs/<recipe>-<time>`.", may_change=True
     )
     steps: int = option(100, "Steps to train for.", at_least=1, may_change=True)
-    seed: int = option(1234, "Decides the order of the prompts and every sample's seed.", at_least=0, below=2**31)
+    seed: int = option(
+        1234, "Decides the order of the prompts and, on a CPU, every sampled token.", at_least=0, below=2**31
+    )
     device: str = option(
         "auto", "`auto` is CUDA where there is a GPU.", choices=["auto", "cpu", "cuda"], may_change=True
     )

@@ -27,6 +27,7 @@ class Host:
     shared_bytes: int
     gpus: int = 0
     device_bytes: int = 0
+    can_build_kernels: bool = True
 
 
 def resolve_device(device: str) -> str:
@@ -53,7 +54,17 @@ def describe_host(device: str) -> Host:
         shared_bytes=shutil.disk_usage("/dev/shm").free,
         gpus=len(free),
         device_bytes=min(free, default=0),
+        can_build_kernels=device == "cpu" or _has_cuda_compiler(),
     )
+
+
+def _has_cuda_compiler() -> bool:
+    """SGLang 0.5.23 compiles some kernels as it starts, and looks for nvcc in these places."""
+    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    nvcc = (
+        shutil.which(f"{home}/bin/nvcc") if home else shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
+    )
+    return bool(nvcc and shutil.which(os.environ.get("CXX", "c++")))
 
 
 def _free_host_bytes() -> int:
@@ -85,12 +96,12 @@ def collect_garbage_rarely() -> None:
     gc.set_threshold(100_000, 50, 100)
 
 
-def interface_of(address: str) -> str:
-    """The network interface that holds an address. Gloo would otherwise pick one by the host's name."""
-    for name, addresses in psutil.net_if_addrs().items():
-        if any(candidate.address == address for candidate in addresses):
-            return name
-    return "lo"
+def socket_environment(address: str) -> dict[str, str]:
+    """Keeps collectives on the interface that holds the node's address, unless the user has chosen one."""
+    interfaces = psutil.net_if_addrs().items()
+    name = next((name for name, own in interfaces if any(each.address == address for each in own)), "lo")
+    defaults = {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": f"={name}"}  # Without "=", NCCL takes a prefix.
+    return {variable: os.environ.get(variable, value) for variable, value in defaults.items()}
 
 
 def worker_environment(device: str, gpu_ids: list[str], threads: int) -> dict[str, str]:

@@ -20,6 +20,12 @@ def shared_buffer(nbytes: int, device: torch.device) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(nbytes))
 
 
+def finish_queued_work() -> None:
+    """Only on the current stream: a broadcast to a dead engine may be stuck on another."""
+    if torch.cuda.is_initialized():
+        torch.cuda.current_stream().synchronize()
+
+
 def release_shared(device: torch.device) -> None:
     """Frees the device memory of buffers that other processes have mapped and let go."""
     if device.type == "cuda":
@@ -39,6 +45,7 @@ class _Pickler(ForkingPickler):
 
 def serialize(value: Any) -> str:
     """Handles to the tensors in `value`, for one reader: each holds a reference that its reader drops."""
+    finish_queued_work()
     buffer = io.BytesIO()
     _Pickler(buffer).dump(value)
     return base64.b64encode(buffer.getvalue()).decode()

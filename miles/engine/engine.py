@@ -20,6 +20,7 @@ from miles.errors import MilesError, WorkerUnreachable
 
 _POLL_S = 0.1
 _LOG_TAIL = 25
+_SLOWER_RANKS_S = 3.0  # Only its first rank answers a release.
 _MEASURABLE_BYTES = 32 << 20  # Less than this is lost in the allocator's noise.
 
 
@@ -112,12 +113,14 @@ class Engine:
         if weights:
             self.version = None  # They come back as zeros, which SGLang would serve.
         await self.client.control("/release_memory_occupation", tags=tags)
-        freed = before - await self._resident_bytes()
-        if expected >= _MEASURABLE_BYTES and freed < expected / 2:
-            raise MilesError(
-                f"{self.name} was to release {expected >> 20} MiB, and freed {freed >> 20}. "
-                f"Run `miles doctor`, or use placement.offload=never. Its log: {self.log}"
-            )
+        deadline = time.monotonic() + _SLOWER_RANKS_S
+        while expected >= _MEASURABLE_BYTES and (freed := before - await self._resident_bytes()) < expected / 2:
+            if time.monotonic() > deadline:
+                raise MilesError(
+                    f"{self.name} was to release {expected >> 20} MiB, and freed {freed >> 20}. "
+                    f"Run `miles doctor`, or use placement.offload=never. Its log: {self.log}"
+                )
+            await asyncio.sleep(_POLL_S)
 
     async def resume(self, *, weights_only: bool = False) -> None:
         if tags := self._released & {"weights"} if weights_only else self._released:

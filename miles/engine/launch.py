@@ -48,12 +48,11 @@ class EngineSpec:
 
 
 def server_options(spec: EngineSpec) -> dict[str, Any]:
-    options = engine_options(spec.device) | {
+    options = engine_options(spec.device, spec.cache_tokens) | {
         "model_path": str(spec.model),
         "dtype": spec.dtype,
         "tp_size": spec.tp,
         "context_length": spec.context,
-        "max_total_tokens": spec.cache_tokens,
         "max_running_requests": spec.max_running,
         "enable_memory_saver": spec.releases_memory,
         "load_format": "dummy" if spec.version is None else "safetensors",

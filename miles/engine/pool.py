@@ -114,8 +114,10 @@ class EnginePool:
 
     async def flush_caches(self) -> None:
         """Empties the prefix cache of each idle engine."""
-        idle = [lane.engine for lane in self.router.lanes if lane.open and not lane.attempts]
-        await self.each(idle, lambda engine: engine.client.control("/flush_cache?timeout=30"))
+        for lane in self.router.lanes:
+            if lane.open and not lane.attempts:
+                with suppress(MilesError):  # It refuses if a request has come meanwhile.
+                    await lane.engine.client.control("/flush_cache?timeout=1")
 
     def lose(self, engine: Engine, error: EngineLost) -> None:
         if engine.alive:

@@ -14,6 +14,7 @@ def register() -> None:
     from sglang.srt.plugins.hook_registry import HookType, plugin_hook
 
     from miles.devices.checksum import checksum
+    from miles.devices.sharing import finish_queued_work
 
     @plugin_hook("sglang.srt.utils.weight_checker._hash_tensor", HookType.REPLACE)
     def additive_checksum(tensor: Any) -> str:
@@ -29,3 +30,10 @@ def register() -> None:
     def freeze_gc(*_: Any) -> None:
         """Without a warm-up, SGLang 0.5.23 calls its own route before it listens, and logs a long traceback."""
         gc.freeze()
+
+    updater = "sglang.srt.model_executor.model_runner_components.weight_updater.WeightUpdater"
+
+    @plugin_hook(f"{updater}._update_weights_from_flattened_bucket", HookType.AFTER)
+    def finish_copying(*_: Any, **__: Any) -> None:
+        """The sender reuses its buffer once the first rank has answered, so every rank must be done with it."""
+        finish_queued_work()

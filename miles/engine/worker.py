@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from miles.cluster.guard import Guarded
-from miles.devices.host import interface_of, resident_bytes
+from miles.devices.host import resident_bytes, socket_environment
 from miles.engine.launch import SERVER, EngineSpec, as_flags, server_environment, server_options
 from miles.engine.server import KEY_VARIABLES
 
@@ -40,10 +40,9 @@ class EngineWorker:
         """Starts the server and returns its URL at once. `first_node` is where the parts of a wide engine meet."""
         scratch, port = Path(tempfile.mkdtemp(prefix="engine-")), self.reserve_port()
         options = server_options(self._spec) | {"host": self._host, "port": port}
-        env = {**os.environ, **self._env, **server_environment(self._spec)}
+        env = {**os.environ, **socket_environment(self._host), **self._env, **server_environment(self._spec)}
         env |= dict(zip(KEY_VARIABLES.values(), (self._keys.inference, self._keys.admin), strict=True))
         env["SGLANG_HOST_IP"] = self._host  # Otherwise it looks for a route to a public address.
-        env.setdefault("GLOO_SOCKET_IFNAME", interface_of(self._host))
         if nodes > 1:
             options |= {"nnodes": nodes, "node_rank": node_rank, "dist_init_addr": first_node}
         else:  # torch's TCP store would listen on every interface.

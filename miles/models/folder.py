@@ -31,21 +31,25 @@ SIDE_FILES = (
 )
 
 
-def fetch_model(name_or_folder: str, revision: str | None = None) -> tuple[Path, str | None]:
-    """The model's local folder, and its commit on the hub if it came from there."""
+def find_model(name_or_folder: str, revision: str | None = None) -> tuple[ModelSpec, str | None]:
+    """The model, and its commit on the hub if it came from there. Downloads only the config and the tokenizer."""
     path = Path(name_or_folder).expanduser()
     if path.is_dir():
-        return path.resolve(), None
+        return read_model_spec(path.resolve()), None
     if path.exists() or name_or_folder.startswith((".", "/", "~")) or name_or_folder.count("/") > 1:
         raise ConfigError(
             f"model.path={name_or_folder} is not a folder. Name a folder with config.json, or a hub model."
         )
-    folder = _download(name_or_folder, revision, [*SIDE_FILES, INDEX])
-    _read_config(folder, name_or_folder)
-    commit = folder.name
-    if missing := [name for name in _weight_names(folder) if not (folder / name).exists()]:
-        _download(name_or_folder, commit, missing)
-    return folder, commit
+    folder = _download(name_or_folder, revision, [*SIDE_FILES, INDEX], quiet=True)
+    return _read_config(folder, name_or_folder), folder.name
+
+
+def fetch_model(name_or_folder: str, revision: str | None = None) -> tuple[Path, str | None]:
+    """The model's local folder with its weights in it, and its commit."""
+    model, commit = find_model(name_or_folder, revision)
+    if commit and (missing := [name for name in _weight_names(model.folder) if not (model.folder / name).exists()]):
+        _download(name_or_folder, commit, missing, quiet=False)
+    return model.folder, commit
 
 
 def read_model_spec(folder: Path) -> ModelSpec:
@@ -113,13 +117,20 @@ def _read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+def _download(name: str, revision: str | None, patterns: list[str], *, quiet: bool) -> Path:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # The hub's client reads it on import.
     import httpx
     from huggingface_hub import snapshot_download
+    from tqdm import tqdm
+
+    class Silent(tqdm):
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"disable": True})
 
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+        return Path(
+            snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=Silent if quiet else None)
+        )
     except (OSError, ValueError, httpx.HTTPError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise ConfigError(

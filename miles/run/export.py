@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from miles.errors import ConfigError
-from miles.models import fetch_model, read_model_spec
+from miles.models import find_model
 from miles.run.checkpoints import TRAINER_FOLDER, read_state
 from miles.run.files import commit_folder, explaining_disk_errors, start_folder
 
@@ -15,8 +15,7 @@ def export(checkpoint: Path, target: Path, dtype: str | None = None, base: str |
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise ConfigError(f"{target} exists and is not an empty folder. Name a new one.")
     saved = read_state(checkpoint)["config"]["model"]
-    folder, _ = fetch_model(base) if base else fetch_model(saved["path"], saved["revision"])
-    model = read_model_spec(folder)
+    model, _ = find_model(base) if base else find_model(saved["path"], saved["revision"])
     with explaining_disk_errors(target):
         export_checkpoint(checkpoint / TRAINER_FOLDER, model, dtype or saved["dtype"], start_folder(target))
     commit_folder(target)

@@ -2,9 +2,6 @@
 
 import hashlib
 from dataclasses import dataclass
-from pathlib import Path
-
-from huggingface_hub import try_to_load_from_cache
 
 from miles.config.schema import Config
 from miles.data import PromptSet, Tokenizer, load_prompts
@@ -21,17 +18,6 @@ from miles.rollout.evaluation import EvalSet, eval_settings
 class Prompts:
     training: PromptSet | None
     evaluation: list[EvalSet]
-
-
-def is_at_hand(config: Config) -> bool:
-    """Whether looking at the model takes no download."""
-    path = config.model.path or ""
-    if Path(path).is_dir() or path.count("/") != 1 or path.startswith((".", "/", "~")):
-        return True
-    try:
-        return bool(try_to_load_from_cache(path, "config.json", revision=config.model.revision))
-    except ValueError:
-        return True
 
 
 def check_sources(config: Config, training: bool, problems: Problems) -> None:

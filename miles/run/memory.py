@@ -1,7 +1,7 @@
 """Sizes the engines' caches and the micro-batch, and decides what must leave a shared device. Pure functions."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from miles.cluster.placement import Placement
@@ -10,7 +10,7 @@ from miles.errors import ConfigError
 from miles.models import ModelSpec
 from miles.rollout.episodes import INPUT_MARGIN
 from miles.tracking.console import size
-from miles.trainer import TrainerMemory
+from miles.trainer import TrainerMemory, checkpoint_bytes
 from miles.trainer.spec import DTYPE_BYTES
 
 _GIB = 1 << 30
@@ -31,7 +31,7 @@ class _Defaults:
 
 _DEFAULTS = {
     "cpu": _Defaults(1024, 8192, 128, 0.7 * _GIB, 1.0 * _GIB),
-    "cuda": _Defaults(16384, 32768, 256, 2.0 * _GIB, 3.0 * _GIB),
+    "cuda": _Defaults(16384, 32768, 256, 2.0 * _GIB, 4.0 * _GIB),
 }
 
 
@@ -80,75 +80,114 @@ class _Space:
     apart: int
 
 
+@dataclass(frozen=True)
+class _Sizes:
+    """Bytes on one device."""
+
+    trainer: TrainerMemory
+    engine_weights: int
+    cache_per_token: int
+    sync_buffers: int
+
+    @property
+    def trainer_state(self) -> int:
+        return self.trainer.parameters + self.trainer.gradients + self.trainer.optimizer
+
+    def phases(self, spaces: Sequence[_Space], offload: Offload, tokens: int) -> Iterator[tuple[float, int]]:
+        """For training, syncing and generating in each space: the bytes left for caches, and how many there are."""
+        for space in spaces:
+            awake, caches = space.apart + space.shared, space.apart + space.shared * (not offload.cache)
+            training = space.ranks * (self.trainer_state + tokens * self.trainer.activations_per_token)
+            training += self.engine_weights * (space.apart + space.shared * (not offload.engine_weights))
+            syncing = self.sync_buffers + (self.trainer.parameters if offload.trainer else self.trainer_state)
+            generating = self.trainer_state * (not offload.trainer)
+            yield space.free - training, caches
+            yield space.free - space.ranks * syncing - awake * self.engine_weights, caches
+            yield space.free - space.ranks * generating - awake * self.engine_weights, awake
+
+
+@dataclass(frozen=True)
+class _Tokens:
+    """The least that a run can do with, and what it would use."""
+
+    context: int
+    least_cache: int
+    wanted_cache: int
+    least_microbatch: int
+    wanted_microbatch: int
+
+
 def plan_memory(
     config: Config, model: ModelSpec, placement: Placement, trainer: TrainerMemory, samples: int
 ) -> MemoryPlan:
     """`samples` is how many may be in flight at once."""
-    device, tp, width = config.run.device, config.engine.tp, DTYPE_BYTES[config.model.dtype or ""]
-    defaults, reply = _DEFAULTS[device], config.rollout.max_new_tokens
-    weights = model.num_parameters * width // tp
-    per_token = 2 * model.num_layers * max(1, model.num_kv_heads // tp) * model.head_dim * width
-    static = trainer.parameters + trainer.gradients + trainer.optimizer
-    prompt = config.data.max_prompt_tokens or defaults.longest_prompt
-    is_open_ended = config.rollout.generate or config.rollout.function or not placement.engines
-    longest_reply = max(reply, config.eval.max_new_tokens or 0)
-    context = (
-        model.context_length if is_open_ended else min(model.context_length, prompt + longest_reply + INPUT_MARGIN)
-    )
-    least_cache = min(context, (config.data.max_prompt_tokens or _TYPICAL_PROMPT) + longest_reply + INPUT_MARGIN)
-    running = min(defaults.max_running, math.ceil(samples / max(1, len(placement.engines))))
-    per_sample = reply + min(prompt, _TYPICAL_PROMPT) // config.rollout.samples_per_prompt
-    wanted_cache = max(context, running * min(context, per_sample))
-    chosen = config.trainer.max_tokens_per_microbatch
-    # A sample longer than a micro-batch runs alone, so there must be room for one.
-    least_tokens = max(chosen or _SMALLEST_MICROBATCH, min(context, min(prompt, _TYPICAL_PROMPT) + reply))
-    wanted_tokens = max(least_tokens, chosen or defaults.microbatch)
+    defaults = _DEFAULTS[config.run.device]
+    sizes, needs = _sizes(config, model, placement, trainer), _tokens(config, model, placement, samples)
     host = _host_bytes(config, model, placement, trainer)
-    spaces = _spaces(placement, device, host)
+    spaces = _spaces(placement, config.run.device, host)
 
-    def room(offload: Offload, tokens: int) -> tuple[float, float]:
-        """The most tokens that each cache can hold, and the most bytes that are lacking with an empty one."""
-        limits = []
-        for space in spaces:
-            awake = space.apart + space.shared
-            caches = space.apart + space.shared * (not offload.cache)
-            training = space.ranks * (static + tokens * trainer.activations_per_token)
-            training += weights * (space.apart + space.shared * (not offload.engine_weights))
-            syncing = space.ranks * (trainer.parameters if offload.trainer else static) + weights * awake
-            generating = space.ranks * static * (not offload.trainer) + weights * awake
-            limits += [
-                (space.free - training, caches),
-                (space.free - syncing, caches),
-                (space.free - generating, awake),
-            ]
-        most = min(left / (count * per_token) if count else math.copysign(math.inf, left) for left, count in limits)
-        return most, max(count * least_cache * per_token - left for left, count in limits)
-
-    options = _CHEAPEST_FIRST[config.placement.offload] if any(s.shared and s.ranks for s in spaces) else [Offload()]
-    offload = next((each for each in options if room(each, wanted_tokens)[0] >= wanted_cache), options[-1])
-    tokens = wanted_tokens
-    while tokens > least_tokens and room(offload, tokens)[0] < min(wanted_cache, 4 * least_cache):
-        tokens = max(least_tokens, tokens // 2)
-    most, lacking = room(offload, tokens)
-    if most < least_cache:
-        raise ConfigError(
-            _does_not_fit(config, model, lacking, static, tokens * trainer.activations_per_token, weights)
+    def cache_room(offload: Offload, tokens: int) -> float:
+        return min(
+            left / (count * sizes.cache_per_token) if count else math.copysign(math.inf, left)
+            for left, count in sizes.phases(spaces, offload, tokens)
         )
-    _check_hosts(
-        config, model, placement, [n + static * offload.trainer * _ranks_on(placement, i) for i, n in enumerate(host)]
-    )
-    cache = int(min(most, wanted_cache))
+
+    options = _CHEAPEST_FIRST[config.placement.offload] if any(space.shared for space in spaces) else [Offload()]
+    tokens = needs.wanted_microbatch
+    offload = next((each for each in options if cache_room(each, tokens) >= needs.wanted_cache), options[-1])
+    fair_cache = min(needs.wanted_cache, 4 * needs.least_cache)
+    while tokens > needs.least_microbatch and cache_room(offload, tokens) < fair_cache:
+        tokens = max(needs.least_microbatch, tokens // 2)
+    if (room := cache_room(offload, tokens)) < needs.least_cache:
+        phases = sizes.phases(spaces, offload, tokens)
+        lacking = max(count * needs.least_cache * sizes.cache_per_token - left for left, count in phases)
+        raise ConfigError(_does_not_fit(config, model, lacking, sizes, tokens * trainer.activations_per_token))
+    # A save copies a rank's weights and moments to the host, and an offload its parameters and optimizer.
+    staged = checkpoint_bytes(model, config.model.dtype or "") // max(1, len(placement.trainer))
+    moved = max(staged, (trainer.parameters + trainer.optimizer) * offload.trainer)
+    _check_hosts(config, model, placement, [kept + moved * _ranks_on(placement, n) for n, kept in enumerate(host)])
+    cache = int(min(room, needs.wanted_cache))
     return MemoryPlan(
         offload=offload,
-        context=min(context, cache),
+        context=min(needs.context, cache),
         cache_tokens=cache,
         max_running=defaults.max_running,
-        microbatch_tokens=chosen or min(tokens, defaults.microbatch),
-        trainer_bytes=static,
+        microbatch_tokens=config.trainer.max_tokens_per_microbatch or min(tokens, defaults.microbatch),
+        trainer_bytes=sizes.trainer_state,
         activation_bytes=tokens * trainer.activations_per_token,
-        engine_weight_bytes=weights,
-        cache_bytes_per_token=per_token,
+        engine_weight_bytes=sizes.engine_weights,
+        cache_bytes_per_token=sizes.cache_per_token,
         host_bytes=max(host),
+    )
+
+
+def _sizes(config: Config, model: ModelSpec, placement: Placement, trainer: TrainerMemory) -> _Sizes:
+    tp, width = config.engine.tp, DTYPE_BYTES[config.model.dtype or ""]
+    whole = model.num_parameters * width
+    bucket = min(whole, max(int(config.weights.bucket_mib * 2**20), model.vocab_size * model.hidden_size * width))
+    per_token = 2 * model.num_layers * max(1, model.num_kv_heads // tp) * model.head_dim * width
+    # Two slots, and the pieces that a bucket is gathered from.
+    return _Sizes(trainer, whole // tp, per_token, 3 * bucket if placement.engines else 0)
+
+
+def _tokens(config: Config, model: ModelSpec, placement: Placement, samples: int) -> _Tokens:
+    defaults, rollout, limit = _DEFAULTS[config.run.device], config.rollout, config.data.max_prompt_tokens
+    longest_prompt = limit or defaults.longest_prompt
+    typical_prompt = min(longest_prompt, _TYPICAL_PROMPT)
+    after_prompt = max(rollout.max_new_tokens, config.eval.max_new_tokens or 0) + INPUT_MARGIN
+    is_open_ended = rollout.generate or rollout.function or not placement.engines
+    context = model.context_length if is_open_ended else min(model.context_length, longest_prompt + after_prompt)
+    running = min(defaults.max_running, math.ceil(samples / max(1, len(placement.engines))))
+    per_sample = min(context, rollout.max_new_tokens + typical_prompt // rollout.samples_per_prompt)
+    chosen = config.trainer.max_tokens_per_microbatch
+    # A sample longer than a micro-batch runs alone, so there must be room for one.
+    least_microbatch = max(chosen or _SMALLEST_MICROBATCH, min(context, typical_prompt + rollout.max_new_tokens))
+    return _Tokens(
+        context=context,
+        least_cache=min(context, (limit or _TYPICAL_PROMPT) + after_prompt),
+        wanted_cache=max(context, running * per_sample),
+        least_microbatch=least_microbatch,
+        wanted_microbatch=max(least_microbatch, chosen or defaults.microbatch),
     )
 
 
@@ -187,6 +226,11 @@ def _spaces(placement: Placement, device: str, host: Sequence[int]) -> list[_Spa
 
 def _check_hosts(config: Config, model: ModelSpec, placement: Placement, needs: Sequence[int]) -> None:
     for number, (node, needed) in enumerate(zip(placement.nodes, needs, strict=True)):
+        if placement.engines and not node.host.can_build_kernels:
+            raise ConfigError(
+                f"{node.host.name} lacks nvcc or a C++ compiler, with which SGLang builds its kernels. "
+                "Install the CUDA 13 toolkit and g++ and set CUDA_HOME, or use run.device=cpu."
+            )
         if config.run.device == "cuda" and needed > node.host.free_bytes:
             raise ConfigError(
                 f"{node.host.name} needs {size(needed)} of host memory for offloaded state and the weights' host copy, "
@@ -201,7 +245,8 @@ def _check_hosts(config: Config, model: ModelSpec, placement: Placement, needs: 
             )
 
 
-def _does_not_fit(config: Config, model: ModelSpec, lacking: float, static: int, activations: int, weights: int) -> str:
+def _does_not_fit(config: Config, model: ModelSpec, lacking: float, sizes: _Sizes, activations: int) -> str:
+    static, weights = sizes.trainer_state, sizes.engine_weights
     on_gpu = config.run.device == "cuda"
     fixes = {
         "placement.offload=auto": config.placement.offload == "never",

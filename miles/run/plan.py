@@ -13,10 +13,10 @@ from miles.data import Tokenizer, load_tokenizer
 from miles.devices.host import default_dtype
 from miles.engine.launch import EngineSpec, argument_problems
 from miles.errors import Problems
-from miles.models import ModelSpec, fetch_model, read_model_spec
+from miles.models import ModelSpec, fetch_model, find_model, read_model_spec
 from miles.rewards import Grader
 from miles.rollout.plugins import RolloutPlugins, load_rollout_plugins
-from miles.run.inputs import Prompts, check_sources, is_at_hand, read_prompts
+from miles.run.inputs import Prompts, check_sources, read_prompts
 from miles.run.memory import MemoryPlan, plan_memory
 from miles.run.versions import version_problems
 from miles.trainer import TrainerMemory, TrainerSpec, estimate_memory, layout_problems
@@ -43,6 +43,10 @@ class Plan:
     def plugin_names(self) -> dict[str, str]:
         """The plug-ins that decide what is learned, by config key."""
         return self.grader.plugins | self.plugins.names
+
+    def fetch_weights(self) -> None:
+        """Apart from planning, so that a mistake costs no download."""
+        read_model_spec(fetch_model(self.config.model.path or "", self.config.model.revision)[0])
 
     @property
     def engine_spec(self) -> EngineSpec:
@@ -92,10 +96,9 @@ def make_plan(config: Config, nodes: Sequence[Node] | None, problems: Problems, 
         sizes = config.trainer
         unit = sizes.tp * sizes.pp * math.lcm(sizes.cp, sizes.ep) if training else 0
         placement = plan_placement(config.placement, config.engine.tp, unit, nodes) if nodes else None
-    if config.model.path and (is_at_hand(config) or not problems):
+    if config.model.path:
         with problems.collect():
-            folder, config.model.revision = fetch_model(config.model.path, config.model.revision)
-            model = read_model_spec(folder)
+            model, config.model.revision = find_model(config.model.path, config.model.revision)
     if model and placement:
         with problems.collect():
             memory = _fit(config, model, placement)
@@ -123,6 +126,8 @@ def _fit(config: Config, model: ModelSpec, placement: Placement) -> MemoryPlan:
     sizes = [n for n in range(1, model.num_heads + 1) if _engine_can_split(model, n)]
     if placement.engines and tp not in sizes:
         problems.add(f"engine.tp={tp} does not divide the model's heads, MLP or vocabulary. Use one of {sizes}.")
+    if placement.engines and model.num_experts and model.tied_embeddings:
+        problems.add("model.path: SGLang 0.5.23 ignores tie_word_embeddings in a model with experts. Untie them first.")
     if ranks:
         problems.add(*layout_problems(model, config.trainer, ranks, config.run.device))
     if ranks > 1 and config.cluster.backend == "in_process":

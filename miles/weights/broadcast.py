@@ -1,8 +1,10 @@
 """The trainer's end of a process group with one engine, outside the trainer's own groups."""
 
 import contextlib
+import os
 import socket
 from datetime import timedelta
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -24,17 +26,20 @@ class BroadcastGroup:
         """As SGLang 0.5.23 does on its side: torch has no public way to make a group with outsiders."""
         store = dist.PrefixStore(self._name, self._store)
         name = distributed_c10d.GroupName(self._name)
-        group, _ = distributed_c10d._new_process_group_helper(
-            self._size, 0, [], dist.Backend(backend), store, group_name=name, timeout=self._timeout
-        )
+        # When an engine dies, NCCL's watchdog is to end this group and not the trainer.
+        with mock.patch.dict(os.environ, TORCH_NCCL_ASYNC_ERROR_HANDLING="2"):
+            group, _ = distributed_c10d._new_process_group_helper(
+                self._size, 0, [], dist.Backend(backend), store, group_name=name, timeout=self._timeout
+            )
         distributed_c10d._world.pg_group_ranks[group] = {rank: rank for rank in range(self._size)}
         self._group = group
 
     def send(self, flat: torch.Tensor) -> None:
-        self._sending.append(dist.broadcast(flat, group_src=0, group=self._group, async_op=True))
+        with contextlib.suppress(RuntimeError):  # The driver learns of a failed send from the engine.
+            self._sending.append(dist.broadcast(flat, group_src=0, group=self._group, async_op=True))
 
     def wait(self, keep: int = 0) -> None:
-        """Waits for all but the last `keep` sends. The driver learns of a failed one from the engine."""
+        """Waits for all but the last `keep` sends."""
         while len(self._sending) > keep:
             with contextlib.suppress(RuntimeError):
                 self._sending.pop(0).wait()

@@ -41,10 +41,7 @@ class SendingWorker(TrainerWorker):
             return None
         if index in buffers.host and flat is not buffers.host[index]:
             buffers.host[index].copy_(flat)
-        if self.rank not in sharing:
-            return None
-        self.device.synchronize()
-        return buffers.handle(index, flat)
+        return buffers.handle(index, flat) if self.rank in sharing else None
 
     def broadcast(self, index: int, group: str) -> None:
         self._groups[group].send(self._buffers.outgoing(index))

@@ -130,7 +130,7 @@ def hub(tmp_path, monkeypatch):
     (repository / "consolidated.safetensors").touch()
     snapshot.mkdir()
 
-    def download(name, revision, allow_patterns):
+    def download(name, revision, allow_patterns, tqdm_class):
         for path in (path for pattern in allow_patterns for path in repository.glob(pattern)):
             (snapshot / path.name).write_bytes(path.read_bytes())
         return str(snapshot)

@@ -1,0 +1,19 @@
+from pathlib import Path
+
+import pytest
+
+from miles.cli import main
+
+EXAMPLES = sorted((Path(__file__).parents[2] / "examples").glob("*/recipe.yaml"))
+
+
+@pytest.mark.parametrize("recipe", ["quickstart", *EXAMPLES], ids=lambda recipe: Path(recipe).parent.name or recipe)
+def test_a_recipe_plans_from_any_folder_and_its_reward_accepts_the_label(recipe, task, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "gsm8k.jsonl").write_text(
+        "".join(f'{{"question": "{i} + 1?", "answer": "#### {i + 1}"}}\n' for i in range(40))
+    )
+    local = ["data.path=gsm8k.jsonl"] * ("gsm8k" in str(recipe))
+    assert main(["plan", str(recipe), f"model.path={task['model.path']}", "run.device=cpu", *local]) == 0
+    *_, right, wrong = capsys.readouterr().out.splitlines()
+    assert right.endswith("-> 1.0") and wrong.endswith("-> 0.0")
