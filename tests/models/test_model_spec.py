@@ -118,7 +118,7 @@ def test_a_cut_or_missing_file_is_named(tmp_path, name):
 
 
 def test_a_folder_is_used_as_it_is_and_a_wrong_path_is_not_sent_to_the_hub(tmp_path):
-    assert fetch_model(str(tmp_path)) == (tmp_path, None)
+    assert fetch_model(str(write_model(tmp_path))) == (tmp_path, None)
     with pytest.raises(ConfigError, match="Name a folder"):
         fetch_model(str(tmp_path / "absent"))
 
