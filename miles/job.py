@@ -11,9 +11,8 @@ import psutil
 
 from miles.cluster.base import Cluster
 from miles.cluster.handle import gather
-from miles.data import PromptOrder
 from miles.errors import Interrupted, MilesError
-from miles.rollout.batches import Batch, Rollout
+from miles.rollout.batches import Batch
 from miles.rollout.hooks import AllHooks
 from miles.run.bracket import Devices
 from miles.run.checkpoints import TRAINER_FOLDER, Checkpoints, find_checkpoint, read_state
@@ -23,7 +22,7 @@ from miles.run.journal import Journal
 from miles.run.plan import Plan
 from miles.run.progress import Progress
 from miles.run.stop import Stop
-from miles.run.workers import make_player, make_pool, spawn_trainer
+from miles.run.workers import make_player, make_pool, make_rollout, spawn_trainer
 from miles.tracking.stopwatch import Stopwatch
 from miles.weights.buckets import plan_buckets
 from miles.weights.publisher import Publisher
@@ -37,7 +36,6 @@ class Job:
 
     def __init__(self, plan: Plan, cluster: Cluster, directory: RunDirectory, stop: Stop) -> None:
         config = plan.config
-        assert plan.prompts.training
         self.plan, self.directory, self.stop = plan, directory, stop
         self.journal = Journal(directory.path, config.run.save_samples_every)
         self.stopwatch = Stopwatch()
@@ -45,10 +43,7 @@ class Job:
         self.pool = make_pool(plan, cluster, directory.logs)
         self.pool.on_preempt = self.hooks.report_preempt
         player = make_player(plan, self.pool)
-        order = PromptOrder(plan.prompts.training, config.run.seed, config.data.shuffle)
-        self.rollout = Rollout(
-            config.rollout, config.run.steps, config.reward.max_failure_rate, order, player, plan.plugins, self.hooks
-        )
+        self.rollout = make_rollout(plan, player, self.hooks)
         self.evaluation = Evaluation(plan, player, self.pool, self.journal, self.stopwatch)
         spec, limit = plan.trainer_spec(directory.scratch), int(config.weights.bucket_mib * 2**20)
         buckets = plan_buckets(plan.model.tensors(), spec.dtype, limit, len(plan.placement.trainer))

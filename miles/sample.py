@@ -15,8 +15,18 @@ class Status(enum.StrEnum):
     FAILED = "failed"  # Has no reward, and is left out of training.
 
 
+class _Routed:
+    """The engine's choice of experts is large. A slot keeps it out of `vars` and `asdict`, and so out of all files."""
+
+    __slots__ = ("routing",)
+    routing: Any
+
+    def __post_init__(self) -> None:
+        self.routing = None
+
+
 @dataclass
-class Sample:
+class Sample(_Routed):
     """One reply to one prompt.
 
     `logprobs`, `loss_mask` and `weight_versions` have one entry for each of `response_ids`.

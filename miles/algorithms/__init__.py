@@ -1,1 +1,1 @@
-"""Advantages and losses, as pure functions. Only the losses import torch."""
+"""Advantages and losses, as pure functions. Only `losses` and `returns` import torch."""

@@ -1,5 +1,6 @@
 """How much better each trajectory did than the others on its prompt."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -13,3 +14,28 @@ def grpo_advantages(rewards: Sequence[float]) -> list[float]:
     mean = math.fsum(rewards) / len(rewards)
     std = math.hypot(*(reward - mean for reward in rewards)) / math.sqrt(len(rewards) - 1)
     return [(reward - mean) / (std + _STD_EPS) for reward in rewards]
+
+
+def centered_advantages(rewards: Sequence[float]) -> list[float]:
+    if len(set(rewards)) < 2:
+        return [0.0] * len(rewards)
+    mean = math.fsum(rewards) / len(rewards)
+    return [reward - mean for reward in rewards]
+
+
+def leave_one_out_advantages(rewards: Sequence[float]) -> list[float]:
+    """Each reward less the mean of the others, which is n / (n - 1) times its distance from the mean of all."""
+    return [each * len(rewards) / max(1, len(rewards) - 1) for each in centered_advantages(rewards)]
+
+
+def plain_rewards(rewards: Sequence[float]) -> list[float]:
+    """For algorithms whose baseline is the whole batch, or a critic."""
+    return list(rewards)
+
+
+def overlong_penalty(loss_masks: Sequence[Sequence[int]], max_new_tokens: int, soft_tokens: int) -> float:
+    """Rises from 0 to 1 over the last `soft_tokens` of the budget. That is for one turn, so the longest one counts."""
+    if not soft_tokens:
+        return 0.0
+    turns = (sum(run) for mask in loss_masks for _, run in itertools.groupby(mask))
+    return min(1.0, max(0.0, 1 - (max_new_tokens - max(turns, default=0)) / soft_tokens))

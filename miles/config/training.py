@@ -4,18 +4,65 @@ from dataclasses import dataclass
 
 from miles.config.option import option
 
+_GROUP_ALGORITHMS = ["grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo"]
+_ALGORITHMS = [*_GROUP_ALGORITHMS, "reinforce_plus_plus", "reinforce_plus_plus_baseline", "ppo", "distill", "sft"]
+
 
 @dataclass
 class AlgorithmConfig:
-    name: str = option("grpo", "The advantage estimator and the loss.", choices=["grpo"])
-    off_policy_correction: bool = option(
-        True, "Weigh tokens that older weights sampled by their importance ratio, truncated at 2."
+    name: str = option("grpo", "The advantage estimator and the loss.", choices=_ALGORITHMS)
+    reduction: str | None = option(
+        None,
+        "What the loss is a mean over. By default `token` in `dapo`, `constant` in `dr_grpo`, and else `trajectory`.",
+        choices=["trajectory", "token", "constant"],
     )
+    minibatches: int = option(1, "Optimizer steps for each batch, each on its own part of it.", at_least=1)
+    clip: float = option(0.2, "The policy's ratio is clipped at 1 less this.", above=0, at_most=1)
+    clip_high: float | None = option(None, "And at 1 plus this. By default `algorithm.clip`; 0.28 in `dapo`.", above=0)
+    dual_clip: float | None = option(None, "The largest ratio that counts where the advantage is negative.", above=1)
+    whiten: bool | None = option(None, "Standardise advantages over the batch's tokens. By default in REINFORCE++.")
+    overlong_share: float | None = option(
+        None,
+        "Over this last share of `rollout.max_new_tokens`, a reply loses up to 1 of reward. By default 0.2 in `dapo`.",
+        at_least=0,
+        at_most=1,
+    )
+    entropy_coef: float = option(0.0, "Weight of the entropy bonus.", at_least=0)
+    kl_loss_coef: float = option(0.0, "Weight, in the loss, of the KL from the run's starting model.", at_least=0)
+    kl_reward_coef: float = option(0.0, "Weight of that KL as a penalty on each token's reward.", at_least=0)
+    kl_estimator: str | None = option(
+        None, "By default `k3` in the loss and `k1` in the reward.", choices=["k1", "k2", "k3", "low_var_kl"]
+    )
+    off_policy_correction: str = option(
+        "truncate",
+        "Weigh tokens by their importance ratio. Outside the bounds, `truncate` clamps it and `mask` makes it 0.",
+        choices=["truncate", "mask", "none"],
+    )
+    importance_bounds: list[float] = option([0.0, 2.0], "The lowest and the highest importance ratio.", at_least=0)
+    importance_tokens: str = option(
+        "stale",
+        "`stale` corrects tokens that older weights sampled. `all` also corrects the gap between engine and trainer.",
+        choices=["stale", "all"],
+    )
+    gamma: float = option(1.0, "Discount for each token, in `ppo` and `reinforce_plus_plus`.", at_least=0, at_most=1)
+    gae_lambda: float = option(1.0, "GAE's lambda, in `ppo`.", at_least=0, at_most=1)
+    value_clip: float = option(0.2, "How far the critic gains by moving a value within one batch.", above=0)
+    teacher: str | None = option(None, "A model to distil from: a Hugging Face name, or a folder.")
+    teacher_revision: str | None = option(None, "As `model.revision`.")
+    teacher_coef: float = option(1.0, "Weight of the KL from the teacher in each token's advantage.", above=0)
+    replay_routing: bool = option(False, "In an MoE model, train with the experts that the engine chose.")
+    advantage: str | None = option(None, "A plug-in that gives a group's advantages: `(samples) -> list`.")
+    loss: str | None = option(None, "A plug-in that gives each token's loss: `(tokens) -> Tensor`.")
 
 
 @dataclass
 class OptimConfig:
     lr: float = option(1e-6, "AdamW's learning rate.", at_least=0)
+    critic_lr: float | None = option(None, "The critic's, in `ppo`. By default `optim.lr`.", at_least=0)
+    warmup_steps: int = option(0, "Steps over which the rate rises in a line.", at_least=0)
+    schedule: str = option(
+        "constant", "After the warm-up. A decay reaches 0 after `run.steps`.", choices=["constant", "linear", "cosine"]
+    )
     betas: list[float] = option([0.9, 0.999], "AdamW's two decay rates.", at_least=0, below=1)
     eps: float = option(1e-8, "AdamW's epsilon.", above=0)
     weight_decay: float = option(0.0, "Decoupled weight decay. Norms and biases are spared.", at_least=0)

@@ -92,6 +92,7 @@ def generate_body(attempts: Sequence[Attempt], urgent: bool) -> dict[str, Any]:
         "rid": [attempt.rid for attempt in attempts],
         "priority": int(urgent),
         "return_logprob": True,
+        "return_routed_experts": any(attempt.request.wants_routing for attempt in attempts),
         "stream": True,
     }
 

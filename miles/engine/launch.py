@@ -24,6 +24,7 @@ _OURS = {
     "tp_size": "engine.tp",
     "tensor_parallel_size": "engine.tp",
     "enable_memory_saver": "placement.offload",
+    "enable_return_routed_experts": "algorithm.replay_routing",
     "dp_size": "placement.rollout_devices",
     "data_parallel_size": "placement.rollout_devices",
 } | dict.fromkeys(
@@ -43,6 +44,7 @@ class EngineSpec:
     cache_tokens: int
     max_running: int
     releases_memory: bool = False
+    returns_routing: bool = False
     version: int | None = None
     args: dict[str, Any] = field(default_factory=dict)
 
@@ -55,6 +57,7 @@ def server_options(spec: EngineSpec) -> dict[str, Any]:
         "context_length": spec.context,
         "max_running_requests": spec.max_running,
         "enable_memory_saver": spec.releases_memory,
+        "enable_return_routed_experts": spec.returns_routing,
         "load_format": "dummy" if spec.version is None else "safetensors",
         "weight_version": "unconfirmed" if spec.version is None else spec.version,
         "incremental_streaming_output": True,

@@ -1,9 +1,13 @@
 """One request for tokens. It outlives any engine: what has been sampled is kept, and the rest is asked for again."""
 
 import asyncio
+import base64
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
+from miles.algorithms.routing import Routing
 from miles.errors import MilesError
 
 
@@ -41,6 +45,8 @@ class Request:
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
+    wants_routing: bool = False
+    routing: Routing | None = None
     stopped: bool = False
     engines_lost: int = 0
     done: asyncio.Future[None] = field(default_factory=asyncio.Future)
@@ -94,6 +100,8 @@ class Attempt:
         ids, entries = chunk["output_ids"], meta.get("output_token_logprobs", [])
         if self.received + len(ids) == meta["completion_tokens"] and ids == [entry[1] for entry in entries]:
             self._keep(ids, [entry[0] for entry in entries])
+            if request.wants_routing and meta.get("routed_experts"):
+                self._keep_routing(meta["routed_experts"], meta["prompt_tokens"] + meta["completion_tokens"] - 1)
         elif reason.get("type") != "abort":  # SGLang 0.5.23 repeats the last token of a request aborted in its queue.
             raise MilesError(f"An engine's tokens and log-probabilities do not line up in request {self.rid}.")
         if reason.get("status_code") or reason.get("matched") == "NaN happened":
@@ -107,6 +115,13 @@ class Attempt:
             if request.is_complete():
                 request.finish()
         return bool(reason)
+
+    def _keep_routing(self, encoded: str, rows: int) -> None:
+        """It comes with a stay's last piece, aborted or not, and covers the input too. The last token has no row."""
+        request = self.request
+        tokens = np.array(request.prompt_ids + request.ids, np.int32)[:rows]
+        experts = np.frombuffer(base64.b64decode(encoded), np.int32).reshape(rows, -1)[: len(tokens)]
+        request.routing = Routing(tokens, experts.astype(np.int16)).after(request.routing)
 
     def _keep(self, ids: list[int], logprobs: list[float]) -> None:
         request = self.request

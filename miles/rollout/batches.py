@@ -49,9 +49,10 @@ class Rollout:
         player: Player,
         plugins: RolloutPlugins,
         hooks: AllHooks,
+        needs_variance: bool = True,
     ) -> None:
         self._config, self._player, self._function, self._hooks = config, player, plugins.function, hooks
-        self._max_failure_rate = max_failure_rate
+        self._max_failure_rate, self._needs_variance = max_failure_rate, needs_variance
         size, lag = config.prompts_per_step, config.target_lag if config.mode == "async" else 0
         self.dispatcher = Dispatcher(
             Pace(size, total_steps, lag, config.max_off_policy_steps, config.over_sampling),
@@ -118,7 +119,7 @@ class Rollout:
             log.warning("A sample failed and is left out. rollout/failed counts these. The cause:\n%s", errors[-1])
 
     def _warn_if_flat(self, groups: list[Group], metrics: dict[str, float]) -> None:
-        is_flat = self._config.samples_per_prompt > 1 and not metrics["reward/varied_groups"]
+        is_flat = self._needs_variance and self._config.samples_per_prompt > 1 and not metrics["reward/varied_groups"]
         self._flat_steps = self._flat_steps + 1 if is_flat else 0
         if self._flat_steps in _FLAT_STEPS:
             sample = next(sample for group in groups for sample in group.usable)

@@ -41,6 +41,7 @@ class Player:
     timeout_s: float
     plugin: Callable[["Player", Episode, Sample], Awaitable[Any]] | None = None
     evaluation: bool = False
+    keeps_routing: bool = False
 
     async def play(self, group: Group) -> None:
         """Does what the group still lacks, so a group from a checkpoint goes on where it was."""
@@ -55,7 +56,7 @@ class Player:
         if not context or not all(isinstance(i, int) and 0 <= i < self.vocab_size for i in context):  # Kills SGLang.
             raise ValueError(f"A context must hold at least one token, and only ints from 0 to {self.vocab_size - 1}.")
         request = self._request(episode, context, max_new_tokens, stop)
-        await self._fetch(request)
+        await self._fetch(request, sample)
         self._cut_at_stop(request)
         sample.append_sampled(request.ids, request.logprobs, request.versions)
         self._conclude(sample, request)
@@ -83,7 +84,7 @@ class Player:
         # Tokens arrive straight in the sample, where a checkpoint finds them.
         request.ids, request.logprobs, request.versions = sample.response_ids, sample.logprobs, sample.weight_versions
         try:
-            await self._fetch(request)
+            await self._fetch(request, sample)
         finally:
             sample.loss_mask = [1] * len(sample.response_ids)
         self._conclude(sample, request)
@@ -115,9 +116,12 @@ class Player:
             context, sampling, seed, self.context_length - INPUT_MARGIN, episode.route, urgent=self.evaluation
         )
 
-    async def _fetch(self, request: Request) -> None:
+    async def _fetch(self, request: Request, sample: Sample) -> None:
         if not request.is_complete():
+            request.wants_routing = self.keeps_routing and not self.evaluation
             await self.router.generate(request)
+            if request.routing:
+                sample.routing = request.routing.after(sample.routing)
 
     def _cut_at_stop(self, request: Request) -> None:
         """An engine misses a stop string that began before the request came to it."""

@@ -32,15 +32,22 @@ def staleness(group: Group, step: int) -> int:
     return 0 if group.oldest_version is None else step - 1 - group.oldest_version
 
 
-def batch_metrics(groups: Sequence[Group], step: int) -> dict[str, float]:
+def reward_metrics(groups: Sequence[Group]) -> dict[str, float]:
+    if all(sample.reward is None for group in groups for sample in group.usable):
+        return {}
     by_group = [trajectory_rewards(group) for group in groups]
     rewards = [reward for each in by_group for reward in each]
-    tokens = sum(sum(sample.loss_mask) for group in groups for sample in group.samples)
-    stalenesses = [staleness(group, step) for group in groups]
     return {f"reward/part/{name}": value for name, value in reward_parts(groups).items()} | {
         "reward/mean": statistics.fmean(rewards),
         "reward/std": statistics.pstdev(rewards),
         "reward/varied_groups": statistics.fmean(len(set(each)) > 1 for each in by_group),
+    }
+
+
+def batch_metrics(groups: Sequence[Group], step: int) -> dict[str, float]:
+    tokens = sum(sum(sample.loss_mask) for group in groups for sample in group.samples)
+    stalenesses = [staleness(group, step) for group in groups]
+    return reward_metrics(groups) | {
         "rollout/response_tokens": tokens,
         "rollout/response_length": tokens / sum(len({sample.index for sample in group.samples}) for group in groups),
         "rollout/truncated": truncated_share(groups),

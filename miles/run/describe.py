@@ -5,8 +5,10 @@ import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 
+from miles.algorithms.catalog import has_reference
 from miles.errors import ConfigError
 from miles.rollout.batches import group_of
+from miles.run.inputs import NoReward
 from miles.run.plan import Plan
 from miles.sample import Status
 from miles.tracking.console import size
@@ -31,8 +33,11 @@ def describe_plan(plan: Plan) -> str:
 
 async def try_reward(plan: Plan) -> str:
     """Scores the first prompt's label as if it were the reply, and then a reply that should do worse."""
-    assert plan.prompts.training
-    group = group_of(0, plan.prompts.training.sample(0), 2)
+    if isinstance(plan.grader, NoReward):
+        return _section("Reward", ["none is needed"])
+    prompts = plan.prompts.evaluation[0].prompts if plan.algorithm.supervised else plan.prompts.training
+    assert prompts
+    group = group_of(0, prompts.sample(0), 2)
     label = group.samples[0].label
     for sample, reply in zip(group.samples, ["Yes." if label is None else str(label), "I do not know."], strict=True):
         ids = plan.tokenizer.encode(reply, add_special_tokens=False)
@@ -54,11 +59,20 @@ def _run(plan: Plan) -> Iterator[str]:
     config, model, prompts = plan.config, plan.model, plan.prompts
     assert prompts.training
     yield f"{config.model.path}: {model.family}, {model.num_parameters / 1e6:,.1f}M parameters, {config.model.dtype}"
-    yield (
-        f"{config.algorithm.name}, {config.rollout.mode}: {config.run.steps} steps of "
-        f"{config.rollout.prompts_per_step} "
-        f"prompts x {config.rollout.samples_per_prompt} samples x up to {config.rollout.max_new_tokens} tokens"
-    )
+    rollout = config.rollout
+    steps = f"{config.run.steps} steps of {rollout.prompts_per_step}"
+    if plan.algorithm.supervised:
+        yield f"{config.algorithm.name}: {steps} conversations"
+    else:
+        yield (
+            f"{config.algorithm.name}, {rollout.mode}: {steps} "
+            f"prompts x {rollout.samples_per_prompt} samples x up to {rollout.max_new_tokens} tokens"
+        )
+    others = ["a critic"] * plan.algorithm.critic + ["a reference model"] * has_reference(config.algorithm)
+    if plan.teacher:
+        others.append(f"the teacher {config.algorithm.teacher} ({plan.teacher.num_parameters / 1e6:,.1f}M parameters)")
+    if others:
+        yield f"the trainer also holds {' and '.join(others)}"
     yield f"{len(prompts.training):,} training prompts, and {prompts.training.dropped:,} left out as too long"
     for each in prompts.evaluation:
         yield f'{len(each.prompts):,} prompts in the evaluation set "{each.name}"'
@@ -69,7 +83,7 @@ def _devices(plan: Plan) -> Iterator[str]:
     dp = data_parallel_size(sizes, len(placement.trainer))
     yield (
         f"{config.placement.mode}: trainer DP {dp} x TP {sizes.tp} x PP {sizes.pp} x CP {sizes.cp}, EP "
-        f"{sizes.ep}; engine TP {config.engine.tp}"
+        f"{sizes.ep}; {f'engine TP {config.engine.tp}' if placement.engines else 'no engine'}"
     )
     feeds = plan_feeds(placement, config.weights.transport)
     for device in placement.devices:
@@ -102,7 +116,8 @@ def _memory(plan: Plan) -> Iterator[str]:
 
 def _disk(plan: Plan) -> Iterator[str]:
     config, dtype = plan.config, plan.config.model.dtype or ""
-    each, export = checkpoint_bytes(plan.model, dtype), plan.model.num_parameters * DTYPE_BYTES[dtype]
+    each = checkpoint_bytes(plan.model, dtype, config.algorithm, bool(config.run.fork_from))
+    export = plan.model.num_parameters * DTYPE_BYTES[dtype]
     most = config.checkpoint.keep + 1 + bool(plan.prompts.evaluation)  # The newest is written before any is removed.
     folder = Path(config.run.dir or "runs").expanduser().absolute()
     free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
@@ -117,4 +132,6 @@ def _prompt(plan: Plan) -> Iterator[str]:
     text = plan.prompts.training.render(0)
     half = _SHOWN_CHARACTERS // 2
     yield (text if len(text) <= _SHOWN_CHARACTERS else f"{text[:half]}\n[...]\n{text[-half:]}").rstrip("\n")
-    yield f"({len(plan.prompts.training.sample(0).prompt_ids):,} tokens)"
+    sample = plan.prompts.training.sample(0)
+    scored = f", of which {sum(sample.loss_mask):,} are learned" if plan.algorithm.supervised else ""
+    yield f"({len(sample.prompt_ids) + len(sample.response_ids):,} tokens{scored})"

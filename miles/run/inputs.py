@@ -2,7 +2,9 @@
 
 import hashlib
 from dataclasses import dataclass
+from typing import Any
 
+from miles.algorithms.catalog import algorithm_of
 from miles.config.schema import Config
 from miles.data import PromptSet, Tokenizer, load_prompts
 from miles.data.sources import resolve_sources
@@ -12,12 +14,43 @@ from miles.plugins import plugin_digest
 from miles.rewards import Grader
 from miles.rollout.episodes import INPUT_MARGIN, OUTPUT_MARGIN
 from miles.rollout.evaluation import EvalSet, eval_settings
+from miles.sample import Sample
 
 
 @dataclass(frozen=True)
 class Prompts:
     training: PromptSet | None
     evaluation: list[EvalSet]
+
+
+class NoReward(Grader):
+    """Takes every record, and leaves every sample's reward as it is."""
+
+    def __init__(self) -> None:
+        self.per_sample, self.plugins = False, {}
+
+    def check_record(self, label: Any, metadata: dict[str, Any]) -> None:
+        pass
+
+    async def __aenter__(self) -> Grader:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        pass
+
+    async def score(self, samples: list[Sample]) -> None:
+        pass
+
+
+def make_grader(config: Config, training: bool) -> Grader:
+    """An algorithm that learns from no reward needs one only to evaluate."""
+    algorithm, reward = algorithm_of(config.algorithm), config.reward
+    is_set, evaluates = reward.function or reward.group_function, config.eval.path or config.eval.holdout
+    if training and not algorithm.advantages and not evaluates and (algorithm.supervised or not is_set):
+        return NoReward()
+    if training and config.algorithm.teacher and not is_set and not evaluates:
+        raise ConfigError("reward.function is not set. To learn from the teacher alone, set algorithm.name=distill.")
+    return Grader(reward)
 
 
 def check_sources(config: Config, training: bool, problems: Problems) -> None:
@@ -35,19 +68,21 @@ def check_sources(config: Config, training: bool, problems: Problems) -> None:
 def read_prompts(
     config: Config, model: ModelSpec, tokenizer: Tokenizer, grader: Grader | None, context: int, training: bool
 ) -> Prompts:
+    supervised, limit = training and algorithm_of(config.algorithm).supervised, config.data.max_prompt_tokens
+
     def read(key: str, path: object, budget_key: str, budget: int) -> PromptSet:
         room = context - max(budget + OUTPUT_MARGIN, INPUT_MARGIN)
         if room < 1:
             raise ConfigError(f"{budget_key}={budget} leaves no room for a prompt in a context of {context}. Lower it.")
-        if (config.data.max_prompt_tokens or 0) > room:
+        if (limit or 0) > room and not supervised:
             raise ConfigError(
-                f"data.max_prompt_tokens={config.data.max_prompt_tokens} and {budget_key}={budget} do not fit a "
+                f"data.max_prompt_tokens={limit} and {budget_key}={budget} do not fit a "
                 f"context of {context} tokens. Lower one, such as the first to {room}."
             )
         return load_prompts(
             config.data,
             tokenizer,
-            max_prompt_tokens=config.data.max_prompt_tokens or room,
+            max_prompt_tokens=min(limit or room, room),
             vocab_size=model.vocab_size,
             key=key,
             path=path,
@@ -55,7 +90,13 @@ def read_prompts(
         )
 
     problems, prompts, held_out, sets = Problems(), None, None, []
-    if training or config.eval.holdout:
+    if supervised:
+        with problems.collect():
+            longest = min(limit or model.context_length, model.context_length)
+            prompts = load_prompts(
+                config.data, tokenizer, max_prompt_tokens=longest, vocab_size=model.vocab_size, supervised=True
+            )
+    elif training or config.eval.holdout:
         with problems.collect():
             prompts = read("data.path", config.data.path, "rollout.max_new_tokens", config.rollout.max_new_tokens)
             if config.eval.holdout:

@@ -6,6 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from miles.algorithms.catalog import Algorithm, algorithm_of
+from miles.algorithms.checks import algorithm_problems
+from miles.algorithms.plugins import check_plugins, plugin_names
 from miles.cluster.placement import Node, Placement, plan_placement
 from miles.config.checks import common_problems, training_problems
 from miles.config.schema import Config
@@ -14,12 +17,15 @@ from miles.devices.host import default_dtype
 from miles.engine.launch import EngineSpec, argument_problems
 from miles.errors import Problems
 from miles.models import ModelSpec, fetch_model, find_model, read_model_spec
+from miles.plugins import ship_plugin
 from miles.rewards import Grader
 from miles.rollout.plugins import RolloutPlugins, load_rollout_plugins
-from miles.run.inputs import Prompts, check_sources, read_prompts
+from miles.run.inputs import Prompts, check_sources, make_grader, read_prompts
 from miles.run.memory import MemoryPlan, plan_memory
+from miles.run.teacher import fetch_teacher, find_teacher
 from miles.run.versions import version_problems
 from miles.trainer import TrainerMemory, TrainerSpec, estimate_memory, layout_problems
+from miles.trainer.layout import layout_for
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +34,7 @@ _SMALL_MODEL = 10_000_000  # Below this, threads spend longer waiting for each o
 
 @dataclass(frozen=True)
 class Plan:
-    """`config` has its device, dtype and model revision filled in."""
+    """`config` has its device, dtype and revisions filled in, and what its algorithm implies."""
 
     config: Config
     model: ModelSpec
@@ -38,34 +44,44 @@ class Plan:
     plugins: RolloutPlugins
     placement: Placement
     memory: MemoryPlan
+    teacher: ModelSpec | None = None
+
+    @property
+    def algorithm(self) -> Algorithm:
+        return algorithm_of(self.config.algorithm)
 
     @property
     def plugin_names(self) -> dict[str, str]:
         """The plug-ins that decide what is learned, by config key."""
-        return self.grader.plugins | self.plugins.names
+        return self.grader.plugins | self.plugins.names | plugin_names(self.config.algorithm)
 
     def fetch_weights(self) -> None:
         """Apart from planning, so that a mistake costs no download."""
         read_model_spec(fetch_model(self.config.model.path or "", self.config.model.revision)[0])
+        if self.teacher:
+            fetch_teacher(self.config.algorithm)
 
     @property
     def engine_spec(self) -> EngineSpec:
         return _engine_spec(self.config, self.model, self.memory)
 
     def trainer_spec(self, scratch: Path) -> TrainerSpec:
-        config = self.config
+        config, algorithm = self.config, self.config.algorithm
+        if algorithm.loss and config.cluster.address:
+            algorithm = replace(algorithm, loss=ship_plugin(algorithm.loss, scratch / "plugins"))
         return TrainerSpec(
             model=self.model,
             dtype=config.model.dtype or "",
             device=config.run.device,
             trainer=replace(config.trainer, max_tokens_per_microbatch=self.memory.microbatch_tokens),
             optim=config.optim,
-            algorithm=config.algorithm,
-            temperature=config.rollout.temperature,
+            algorithm=algorithm,
+            temperature=1.0 if self.algorithm.supervised else config.rollout.temperature,
             seed=config.run.seed,
             total_steps=config.run.steps,
             max_new_tokens=config.rollout.max_new_tokens,
             scratch=scratch,
+            teacher=self.teacher,
         )
 
     @property
@@ -86,26 +102,28 @@ def make_plan(config: Config, nodes: Sequence[Node] | None, problems: Problems, 
     """Raises one ConfigError with `problems` and all that it finds itself. Without `training`, plans only engines."""
     config.model.dtype = config.model.dtype or default_dtype(config.run.device)
     problems.add(*common_problems(config), *version_problems(config.cluster.backend == "ray"))
-    problems.add(*training_problems(config) if training else ())
-    grader = placement = model = memory = None
+    if training:
+        _settle_algorithm(config, problems)
+    grader = placement = model = memory = tokenizer = teacher = None
     with problems.collect():
-        grader = Grader(config.reward)
+        grader = make_grader(config, training)
     plugins = load_rollout_plugins(config.rollout, problems)
     check_sources(config, training, problems)
     with problems.collect():
-        sizes = config.trainer
-        unit = sizes.tp * sizes.pp * math.lcm(sizes.cp, sizes.ep) if training else 0
-        placement = plan_placement(config.placement, config.engine.tp, unit, nodes) if nodes else None
+        placement = _place(config, nodes, training) if nodes else None
     if config.model.path:
         with problems.collect():
             model, config.model.revision = find_model(config.model.path, config.model.revision)
+            tokenizer = load_tokenizer(model.folder)
+            teacher = (
+                find_teacher(config.algorithm, model, tokenizer) if training and config.algorithm.teacher else None
+            )
     if model and placement:
         with problems.collect():
-            memory = _fit(config, model, placement)
+            memory = _fit(config, model, teacher, placement)
             problems.add(*argument_problems(_engine_spec(config, model, memory)))
-    if model:
+    if model and tokenizer is not None:
         with problems.collect():
-            tokenizer = load_tokenizer(model.folder)
             context = memory.context if memory else model.context_length
             prompts = read_prompts(config, model, tokenizer, grader, context, training)
     problems.raise_any()
@@ -118,10 +136,26 @@ def make_plan(config: Config, nodes: Sequence[Node] | None, problems: Problems, 
             log.warning(
                 "%s: %d prompts are too long, and are left out. See data.max_prompt_tokens.", key, found.dropped
             )
-    return Plan(config, model, tokenizer, prompts, grader, plugins, placement, memory)
+    return Plan(config, model, tokenizer, prompts, grader, plugins, placement, memory, teacher)
 
 
-def _fit(config: Config, model: ModelSpec, placement: Placement) -> MemoryPlan:
+def _settle_algorithm(config: Config, problems: Problems) -> None:
+    problems.add(*training_problems(config), *algorithm_problems(config))
+    check_plugins(config.algorithm, problems)
+    algorithm = algorithm_of(config.algorithm)
+    config.rollout.filter = config.rollout.filter or algorithm.filter
+    if algorithm.supervised:
+        config.rollout.samples_per_prompt = 1
+
+
+def _place(config: Config, nodes: Sequence[Node], training: bool) -> Placement:
+    sizes = config.trainer
+    unit = sizes.tp * sizes.pp * math.lcm(sizes.cp, sizes.ep) if training else 0
+    generates = not (training and algorithm_of(config.algorithm).supervised) or bool(config.eval.path)
+    return plan_placement(config.placement, config.engine.tp, unit, nodes, has_engines=generates)
+
+
+def _fit(config: Config, model: ModelSpec, teacher: ModelSpec | None, placement: Placement) -> MemoryPlan:
     problems, ranks, tp, rollout = Problems(), len(placement.trainer), config.engine.tp, config.rollout
     sizes = [n for n in range(1, model.num_heads + 1) if _engine_can_split(model, n)]
     if placement.engines and tp not in sizes:
@@ -130,13 +164,18 @@ def _fit(config: Config, model: ModelSpec, placement: Placement) -> MemoryPlan:
         problems.add("model.path: SGLang 0.5.23 ignores tie_word_embeddings in a model with experts. Untie them first.")
     if ranks:
         problems.add(*layout_problems(model, config.trainer, ranks, config.run.device))
+    if ranks and teacher and not problems:
+        found = layout_problems(teacher, layout_for(teacher, config.trainer), ranks)
+        problems.add(*(f"For algorithm.teacher, which has the same layout: {problem}" for problem in found))
+    if ranks and config.algorithm.replay_routing and not model.num_experts:
+        problems.add("algorithm.replay_routing=true needs a model with experts. Remove it.")
     if ranks > 1 and config.cluster.backend == "in_process":
         problems.add(f"cluster.backend=in_process runs one trainer rank, not {ranks}. Set placement.trainer_devices=1.")
     problems.raise_any()
     trainer = TrainerMemory(0, 0, 0, 0, 0)
     if ranks:
         trainer = estimate_memory(
-            model, config.trainer, config.optim, config.algorithm, config.model.dtype or "", ranks
+            model, config.trainer, config.optim, config.algorithm, config.model.dtype or "", ranks, teacher
         )
     batches = 1 + rollout.target_lag * (rollout.mode == "async")
     samples = (batches * rollout.prompts_per_step + rollout.over_sampling) * rollout.samples_per_prompt
@@ -161,4 +200,5 @@ def _engine_spec(config: Config, model: ModelSpec, memory: MemoryPlan) -> Engine
         max_running=memory.max_running,
         releases_memory=memory.offload.cache,
         args=config.engine.args,
+        returns_routing=config.algorithm.replay_routing,
     )

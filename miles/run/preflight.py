@@ -18,20 +18,22 @@ async def check_nodes(plan: Plan, cluster: Cluster, directory: RunDirectory) -> 
     folder = directory.scratch / "plugins"
     plugins = {key: ship_plugin(name, folder) for key, name in plan.plugin_names.items()}
     (marker := directory.scratch / "shared").touch()
-    inspect = functools.partial(_inspect, installed_versions(), marker, plan.model.folder, plugins)
+    models = {"model.path": plan.model.folder} | ({"algorithm.teacher": plan.teacher.folder} if plan.teacher else {})
+    inspect = functools.partial(_inspect, installed_versions(), marker, models, plugins)
     found = await cluster.on_each_node(inspect, passed_variables(plan))
     if problems := [f"Node {node.host.name} ({node.address}): {each}" for node, own in found.items() for each in own]:
         raise ConfigError(*problems)
 
 
-def _inspect(versions: dict[str, str], marker: Path, model: Path, plugins: dict[str, str]) -> list[str]:
+def _inspect(versions: dict[str, str], marker: Path, models: dict[str, Path], plugins: dict[str, str]) -> list[str]:
     found = [
         f"{name} is {version}, and the driver's is {versions[name]}. Run scripts/setup.sh there."
         for name, version in installed_versions().items()
         if version != versions[name]
     ]
-    if not (model / "config.json").exists():
-        found.append(f"it cannot read the model in {model}. Put model.path, or HF_HOME, on a shared file system.")
+    for key, model in models.items():
+        if not (model / "config.json").exists():
+            found.append(f"it cannot read the model in {model}. Put {key}, or HF_HOME, on a shared file system.")
     if not marker.exists():
         return [*found, f"it does not share {marker.parent.parent}. Put run.dir on a shared file system."]
     problems = Problems()

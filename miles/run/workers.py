@@ -7,11 +7,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from miles.cluster.base import Cluster
+from miles.data import PromptOrder
 from miles.devices.host import trainer_environment
 from miles.engine.engine import Engine, EngineSetup
 from miles.engine.pool import EnginePool
 from miles.engine.request import Sampling
+from miles.rollout.batches import Rollout
 from miles.rollout.episodes import Player
+from miles.rollout.hooks import AllHooks
+from miles.run.inputs import NoReward
 from miles.run.plan import Plan
 from miles.trainer import TrainerSpec
 from miles.trainer.group import Ranks
@@ -53,6 +57,23 @@ def make_player(plan: Plan, pool: EnginePool) -> Player:
         vocab_size=plan.model.vocab_size,
         timeout_s=rollout.timeout_s,
         plugin=plan.plugins.episode,
+        keeps_routing=plan.config.algorithm.replay_routing,
+    )
+
+
+def make_rollout(plan: Plan, player: Player, hooks: AllHooks) -> Rollout:
+    """Supervised samples come complete, so that playing them asks nothing of an engine."""
+    config = plan.config
+    assert plan.prompts.training
+    return Rollout(
+        config.rollout,
+        config.run.steps,
+        config.reward.max_failure_rate,
+        PromptOrder(plan.prompts.training, config.run.seed, config.data.shuffle),
+        replace(player, grader=NoReward()) if plan.algorithm.supervised else player,
+        plan.plugins,
+        hooks,
+        needs_variance=plan.algorithm.compares_within_groups and not (plan.teacher or config.algorithm.advantage),
     )
 
 

@@ -5,7 +5,7 @@ rank writes and reads only its own boxes of them. Megatron's reshardable format 
 gather the whole state on every data-parallel rank.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from megatron.core import dist_checkpointing
+from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.strategies.base import SaveShardedStrategy
 from megatron.core.dist_checkpointing.strategies.torch import (
@@ -24,38 +24,39 @@ from megatron.core.dist_checkpointing.strategies.torch import (
 from megatron.core.tensor_parallel import get_cuda_rng_tracker
 from torch import Tensor
 
-from miles.models import ModelSpec
-from miles.trainer.export import check_checkpoint
 from miles.trainer.network import Network
 from miles.trainer.optimizer import Optimizer
-from miles.trainer.shards import Box
+from miles.trainer.shards import Box, Shard
 
 _PREFIXES = {"weight": "", "exp_avg": "exp_avg.", "exp_avg_sq": "exp_avg_sq."}
+_Part = tuple[str, str, Box, Tensor]  # Key in the checkpoint, Hugging Face name, box and data.
 
 
 class Checkpointer:
-    """Every method is collective, except `finish`."""
+    """Writes one model. Every method is collective, except `finish`, and so is loading."""
 
-    def __init__(self, model: ModelSpec) -> None:
-        self._model, self._shapes = model, model.tensors()
+    def __init__(self) -> None:
         self._group = dist.new_group(backend="gloo")  # The writer's own: training goes on beside it.
         self._pending: Future[None] | None = None
 
     def save(self, folder: Path, network: Network, optimizer: Optimizer, counters: dict[str, int], copy: bool) -> None:
         """Starts writing. Unless `copy`, the state must stay as it is until `finish` has returned True."""
         self.finish(block=True)
-        # torch 2.13 clones each view that it saves and keeps the clones. DLPack gives a view a storage of its own.
-        tensors = [
-            self._sharded(key, name, box, torch.from_dlpack(data.to("cpu", copy=copy)))
-            for key, name, box, data in _optimizer_boxes(network, optimizer, with_copies=False)
-        ]
         random: list[Any] = [None] * dist.get_world_size()
         own = {"torch": torch.get_rng_state(), "megatron": get_cuda_rng_tracker().get_states()}
         dist.all_gather_object(random, own | {"backend": str(dist.get_backend())}, group=self._group)
-        state = {"tensors": tensors, "optimizer": optimizer.counters(), "counters": counters, "random": random}
-        writer = _ThreadWriter(self._group)
-        dist_checkpointing.save(state, str(folder), writer, validate_access_integrity=False)
-        self._pending = writer.written
+        state = {"optimizer": optimizer.counters(), "counters": counters, "random": random}
+        self._write(folder, network, _optimizer_boxes(network, optimizer, with_copies=False), state, copy)
+
+    def save_weights(self, folder: Path, network: Network, copy: bool) -> None:
+        """For a model with no optimizer. The first replica writes them, in the model's type."""
+        self.finish(block=True)
+        replica = {
+            False: parallel_state.get_data_parallel_rank(with_context_parallel=True),
+            True: parallel_state.get_expert_data_parallel_rank(),
+        }
+        own = [shard for shard in network.shards if not shard.is_copy and replica[shard.expert] == 0]
+        self._write(folder, network, _weight_boxes(network, own), {}, copy)
 
     def finish(self, block: bool) -> bool:
         if self._pending is not None:
@@ -65,33 +66,45 @@ class Checkpointer:
             pending.result()
         return True
 
-    def load_weights(self, folder: Path, network: Network) -> None:
-        check_checkpoint(folder, self._model)
-        views = ((shard, shard.view(network.parameters[shard.parameter])) for shard in network.shards)
-        _load(folder, [self._sharded(shard.name, shard.name, shard.box, view) for shard, view in views])
-
-    def load_training_state(self, folder: Path, network: Network, optimizer: Optimizer) -> dict[str, int]:
-        """Returns the counters that were saved with it."""
-        boxes = _optimizer_boxes(network, optimizer, with_copies=True)
-        state = _load(folder, [self._sharded(*box) for box in boxes])
-        optimizer.set_counters(**state["optimizer"])
-        # Under another layout or on another kind of device, the generators keep the state that the seed gave them.
-        if len(state["random"]) == dist.get_world_size() and state["random"][0]["backend"] == dist.get_backend():
-            random = state["random"][dist.get_rank()]
-            torch.set_rng_state(random["torch"])
-            get_cuda_rng_tracker().set_states(random["megatron"])
-        return state["counters"]
-
-    def _sharded(self, key: str, name: str, box: Box, data: Tensor) -> dist_checkpointing.ShardedTensor:
-        return dist_checkpointing.ShardedTensor(
-            key, data, data.dtype, box.shape, self._shapes[name], box.offset, axis_fragmentations=None
-        )
+    def _write(self, folder: Path, network: Network, boxes: Iterable[_Part], state: dict[str, Any], copy: bool) -> None:
+        # torch 2.13 clones each view that it saves and keeps the clones. DLPack gives a view a storage of its own.
+        tensors = [
+            _sharded(network, key, name, box, torch.from_dlpack(data.to("cpu", copy=copy)))
+            for key, name, box, data in boxes
+        ]
+        writer = _ThreadWriter(self._group)
+        dist_checkpointing.save({"tensors": tensors} | state, str(folder), writer, validate_access_integrity=False)
+        self._pending = writer.written
 
 
-def _optimizer_boxes(
-    network: Network, optimizer: Optimizer, with_copies: bool
-) -> Iterator[tuple[str, str, Box, Tensor]]:
-    """Key in the checkpoint, Hugging Face name, box and data, for all that this rank updates."""
+def load_weights(folder: Path, network: Network, shards: Iterable[Shard]) -> None:
+    _load(folder, [_sharded(network, *box) for box in _weight_boxes(network, shards)])
+
+
+def load_training_state(folder: Path, network: Network, optimizer: Optimizer) -> dict[str, int]:
+    """Returns the counters that were saved with it."""
+    state = _load(folder, [_sharded(network, *box) for box in _optimizer_boxes(network, optimizer, with_copies=True)])
+    optimizer.set_counters(**state["optimizer"])
+    # Under another layout or on another kind of device, the generators keep the state that the seed gave them.
+    if len(state["random"]) == dist.get_world_size() and state["random"][0]["backend"] == dist.get_backend():
+        random = state["random"][dist.get_rank()]
+        torch.set_rng_state(random["torch"])
+        get_cuda_rng_tracker().set_states(random["megatron"])
+    return state["counters"]
+
+
+def _sharded(network: Network, key: str, name: str, box: Box, data: Tensor) -> dist_checkpointing.ShardedTensor:
+    return dist_checkpointing.ShardedTensor(
+        key, data, data.dtype, box.shape, network.shapes[name], box.offset, axis_fragmentations=None
+    )
+
+
+def _weight_boxes(network: Network, shards: Iterable[Shard]) -> Iterator[_Part]:
+    return ((shard.name, shard.name, shard.box, shard.view(network.parameters[shard.parameter])) for shard in shards)
+
+
+def _optimizer_boxes(network: Network, optimizer: Optimizer, with_copies: bool) -> Iterator[_Part]:
+    """All that this rank updates."""
     owned = optimizer.owned()
     for shard in network.shards:
         part = owned.get(network.parameters[shard.parameter])

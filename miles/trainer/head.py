@@ -21,10 +21,15 @@ class Head:
     group: dist.ProcessGroup | None = None  # The ranks that share the vocabulary, if there are several.
     kept: int = KEPT_LOGITS
 
-    def logprobs(self, weight: Tensor, hidden: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
-        """Of `targets[i]` after `hidden[rows[i]]`. The gradient of `hidden` covers this rank's vocabulary only."""
+    def score(
+        self, weight: Tensor, hidden: Tensor, rows: Tensor, targets: Tensor, with_entropy: bool = False
+    ) -> tuple[Tensor, Tensor | None]:
+        """The log-probability of `targets[i]` after `hidden[rows[i]]`, and the entropy of all that could follow it.
+
+        The gradient of `hidden` covers this rank's vocabulary only.
+        """
         kept = self.kept if torch.is_grad_enabled() else 0
-        return _Logprobs.apply(self, kept, weight, hidden, rows, targets - self.vocabulary.start)
+        return _Logprobs.apply(self, kept, with_entropy, weight, hidden, rows, targets - self.vocabulary.start)
 
     def tiles(self, rows: int) -> list[slice]:
         size, width = len(self.vocabulary), max(1, self.tile // max(1, rows) // _TILE_STEP) * _TILE_STEP
@@ -44,10 +49,18 @@ def _locate(tile: slice, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]
 class _Logprobs(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, head: Head, room: int, weight: Tensor, hidden: Tensor, rows: Tensor, targets: Tensor
-    ) -> Tensor:
+        ctx: Any,
+        head: Head,
+        room: int,
+        with_entropy: bool,
+        weight: Tensor,
+        hidden: Tensor,
+        rows: Tensor,
+        targets: Tensor,
+    ) -> tuple[Tensor, Tensor | None]:
         chosen = hidden.new_zeros(len(targets), dtype=torch.float32)
         normalizer = hidden.new_full((len(hidden),), -torch.inf, dtype=torch.float32)
+        mean_logit = torch.zeros_like(normalizer)  # Under the softmax of the tiles so far.
         ctx.kept = {}
         for tile in head.tiles(len(hidden)):
             logits = head.logits(weight[tile], hidden)
@@ -55,7 +68,11 @@ class _Logprobs(torch.autograd.Function):
             chosen = torch.where(inside, logits.view(-1)[places], chosen)
             largest = logits.amax(1)
             exponentials = logits.sub_(largest[:, None]).exp_()
-            normalizer = torch.logaddexp(normalizer, exponentials.sum(1).log_().add_(largest))
+            total, before = exponentials.sum(1), normalizer
+            normalizer = torch.logaddexp(normalizer, total.log().add_(largest))
+            if with_entropy:
+                weighted = torch.xlogy(exponentials, exponentials).sum(1) + total * largest
+                mean_logit = mean_logit * (before - normalizer).exp() + weighted * (largest - normalizer).exp()
             room -= exponentials.numel()
             if room >= 0:
                 ctx.kept[tile.start] = exponentials, largest
@@ -63,25 +80,37 @@ class _Logprobs(torch.autograd.Function):
             normalizers = normalizer.new_empty(head.group.size(), len(hidden))
             dist.all_gather(list(normalizers), normalizer, group=head.group)
             dist.all_reduce(chosen, group=head.group)
-            normalizer = normalizers.logsumexp(0)
+            before, normalizer = normalizer, normalizers.logsumexp(0)
+            if with_entropy:
+                dist.all_reduce(mean_logit.mul_((before - normalizer).exp()), group=head.group)
+        entropy = normalizer - mean_logit if with_entropy else None
         ctx.head, ctx.weight = head, weight
-        ctx.save_for_backward(hidden, rows, targets, normalizer)
-        return chosen - normalizer[rows]
+        ctx.save_for_backward(hidden, rows, targets, normalizer, entropy)
+        return chosen - normalizer[rows], None if entropy is None else entropy[rows]
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        head, weight, (hidden, rows, targets, normalizer) = ctx.head, ctx.weight, ctx.saved_tensors
+    def backward(ctx: Any, grad: Tensor, entropy_grad: Tensor) -> tuple[Tensor | None, ...]:
+        head, weight, (hidden, rows, targets, normalizer, entropy) = ctx.head, ctx.weight, ctx.saved_tensors
         grad = grad / head.temperature
         row_grad = torch.zeros_like(normalizer).index_add_(0, rows, grad)
+        if entropy is not None:  # Its derivative by a logit is -p * (log p + entropy).
+            entropy_grad = torch.zeros_like(normalizer).index_add_(0, rows, entropy_grad / head.temperature)
+            row_grad += entropy_grad * entropy
         hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
         for tile in head.tiles(len(hidden)):
             exponentials, shift = ctx.kept.pop(tile.start, (None, normalizer))
             if exponentials is None:
                 exponentials = head.logits(weight[tile], hidden).sub_(shift[:, None]).exp_()
-            logits_grad = exponentials.mul_((-row_grad * (shift - normalizer).exp())[:, None])
+            scale = (shift - normalizer).exp()
+            if entropy is None:
+                logits_grad = exponentials.mul_((-row_grad * scale)[:, None])
+            else:
+                chances = exponentials.mul_(scale[:, None])
+                logits_grad = torch.xlogy(chances, chances).mul_(-entropy_grad[:, None])
+                logits_grad.addcmul_(chances, -row_grad[:, None])
             places, inside = _locate(tile, rows, targets)
             logits_grad.view(-1).index_add_(0, places, grad * inside)
             logits_grad = logits_grad.to(hidden.dtype)
             hidden_grad += logits_grad @ weight[tile]
             add_weight_gradient(hidden, logits_grad, weight.main_grad[tile])
-        return None, None, None, hidden_grad.to(hidden.dtype), None, None
+        return None, None, None, None, hidden_grad.to(hidden.dtype), None, None

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from miles.devices.runtime import Device
 from miles.trainer.attention import Attend, BlockedAttention, FlexAttention
-from miles.trainer.batch import MicroBatch
+from miles.trainer.batch import UNROUTED, MicroBatch
 from miles.trainer.rope import rotation
 from miles.trainer.spec import TrainerSpec
 from miles.trainer.trie import Array
@@ -21,11 +21,13 @@ class Inputs:
     cos: Tensor
     sin: Tensor
     attend: Attend
+    experts: Tensor | None
     trie_order: Tensor  # Where each node of the trie is once the context-parallel ranks' nodes are concatenated.
     head_rows: Tensor  # The nodes that predict a scored token.
     # For each of this rank's scored tokens.
     rows: Tensor  # An index into `head_rows`.
     targets: Tensor
+    places: Tensor
     advantages: Tensor
     weights: Tensor
     engine_logprobs: Tensor
@@ -58,15 +60,21 @@ def rank_inputs(batch: MicroBatch, spec: TrainerSpec, device: Device, cp_rank: i
         attend = FlexAttention(trie.ends, spans[cp_rank], device.torch_device)
     else:
         attend = BlockedAttention(trie.ends, spans[cp_rank], device.attention_block, device.torch_device)
+    experts = None
+    if spec.algorithm.replay_routing and batch.experts is not None:
+        padded = np.pad(batch.experts, [(0, len(trie) - len(batch.trie)), (0, 0), (0, 0)], constant_values=UNROUTED)
+        experts = torch.tensor(padded[nodes[cp_rank]], device=device.torch_device)
     return Inputs(
         tokens=tensor(trie.tokens[nodes[cp_rank]]),
         cos=cos,
         sin=sin,
         attend=attend,
+        experts=experts,
         trie_order=tensor(trie_order),
         head_rows=tensor(head_rows),
         rows=tensor(rows),
         targets=tensor(scored.targets),
+        places=tensor(scored.places),
         advantages=tensor(scored.advantages),
         weights=tensor(scored.weights),
         engine_logprobs=tensor(scored.engine_logprobs),

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable
+from dataclasses import replace
 
 from miles.config.training import TrainerConfig
 from miles.models import ModelSpec
@@ -21,6 +22,11 @@ def stage_layers(num_layers: int, pp: int) -> list[range]:
     each, spare = divmod(num_layers, pp)
     starts = [stage * each + min(stage, spare) for stage in range(pp + 1)]
     return [range(start, stop) for start, stop in itertools.pairwise(starts)]
+
+
+def layout_for(model: ModelSpec, trainer: TrainerConfig) -> TrainerConfig:
+    """The policy's layout for another model, which may have no experts to divide."""
+    return trainer if model.num_experts else replace(trainer, ep=1)
 
 
 def layout_problems(model: ModelSpec, trainer: TrainerConfig, world_size: int, device: str | None = None) -> list[str]:

@@ -22,6 +22,7 @@ from miles.trainer.head import Head
 from miles.trainer.inputs import Inputs
 from miles.trainer.layers import RMSNorm, SwiGLU, add_weight_gradient, embed
 from miles.trainer.layout import stage_layers
+from miles.trainer.replay import replay_routing
 from miles.trainer.rope import rotate
 from miles.trainer.spec import TrainerSpec
 
@@ -72,9 +73,14 @@ class _SelfAttention(SelfAttention):
 
 class TrieModel(GPTModel):
     head: Head
+    has_entropy_bonus = False
+    is_critic = False
 
-    def forward(self, inputs: Inputs) -> Tensor:
-        """The scored tokens' log-probabilities on the last pipeline stage, and hidden states on the others."""
+    def forward(self, inputs: Inputs) -> Tensor | tuple[Tensor, Tensor | None]:
+        """On the last pipeline stage, each scored token's log-probability or value, and the entropy if it is trained.
+
+        The other stages give hidden states.
+        """
         group, hidden = self.pg_collection.tp, None
         if self.pre_process:
             hidden = embed(self.embedding.word_embeddings.weight, inputs.tokens - self.head.vocabulary.start)
@@ -82,14 +88,19 @@ class TrieModel(GPTModel):
         hidden = self.decoder(hidden, attention_mask=None, packed_seq_params=_Packed(inputs))
         if not self.post_process:
             return hidden
+        if self.is_critic:
+            values = F.linear(hidden.float(), self.value_head.float())
+            values = tensor_parallel.gather_from_sequence_parallel_region(values, False, group=group)
+            return values.flatten()[inputs.head_rows[inputs.rows]], None
         hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, group=group).squeeze(1)
         tied = self.share_embeddings_and_output_weights
         weight = self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
-        return self.head.logprobs(weight, hidden.index_select(0, inputs.head_rows), inputs.rows, inputs.targets)
+        hidden, with_entropy = hidden.index_select(0, inputs.head_rows), self.has_entropy_bonus and hidden.requires_grad
+        return self.head.score(weight, hidden, inputs.rows, inputs.targets, with_entropy)
 
 
-def build_model(spec: TrainerSpec, device: Device) -> TrieModel:
-    """Its weights are zeros."""
+def build_model(spec: TrainerSpec, device: Device, critic: bool = False) -> TrieModel:
+    """Its weights are zeros. A critic has a value head in place of the LM head."""
     model, tp = spec.model, spec.trainer.tp
     config = _transformer_config(spec)
     rows = -(-model.vocab_size // tp)
@@ -106,6 +117,13 @@ def build_model(spec: TrainerSpec, device: Device) -> TrieModel:
     )
     group = parallel_state.get_tensor_model_parallel_group() if tp > 1 else None
     module.head = Head(range(first, min(first + rows, model.vocab_size)), spec.temperature, device.head_tile, group)
+    module.has_entropy_bonus, module.is_critic = bool(spec.algorithm.entropy_coef), critic
+    if critic and module.post_process:
+        del module.output_layer
+        module.value_head = torch.nn.Parameter(torch.zeros(1, model.hidden_size, dtype=config.params_dtype))
+        module.value_head.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+    if spec.algorithm.replay_routing:
+        replay_routing(module.decoder.layers)
     return module.to(device.torch_device)
 
 

@@ -9,21 +9,30 @@ from megatron.core import parallel_state
 from torch import Tensor
 
 from miles.devices.runtime import Device
+from miles.models.families import HEAD
 from miles.trainer.layout import stage_layers
 from miles.trainer.model import build_model
-from miles.trainer.shards import Box, rank_shards
+from miles.trainer.shards import Box, Shard, rank_shards
 from miles.trainer.spec import TrainerSpec
+
+VALUE_HEAD = "value_head"
 
 
 class Network:
-    def __init__(self, spec: TrainerSpec, device: Device) -> None:
+    def __init__(self, spec: TrainerSpec, device: Device, critic: bool = False) -> None:
         model, trainer = spec.model, spec.trainer
-        self.module = build_model(spec, device)
+        self.spec, self.device, self.shapes = spec, device, model.tensors()
+        self.module = build_model(spec, device, critic)
         self.parameters: dict[str, torch.nn.Parameter] = dict(self.module.named_parameters())
         layers = stage_layers(model.num_layers, trainer.pp)[parallel_state.get_pipeline_model_parallel_rank()]
         count, ep_rank = model.num_experts // trainer.ep, parallel_state.get_expert_model_parallel_rank()
         experts = range(count * ep_rank, count * (ep_rank + 1))
-        self.shards = rank_shards(model, layers, experts, trainer.tp, parallel_state.get_tensor_model_parallel_rank())
+        tp_rank = parallel_state.get_tensor_model_parallel_rank()
+        self.shards = rank_shards(model, layers, experts, trainer.tp, tp_rank)
+        if critic:
+            self.shapes[VALUE_HEAD] = (1, model.hidden_size)
+            head = Shard(VALUE_HEAD, Box((0, 0), (1, model.hidden_size)), VALUE_HEAD, 0, False, is_copy=tp_rank > 0)
+            self.shards = [head if shard.name == HEAD.hf else shard for shard in self.shards]
         if unmatched := set(self.parameters) ^ {shard.parameter for shard in self.shards}:
             raise RuntimeError(f"The {model.family} table and Megatron's model differ in {sorted(unmatched)}.")
         self._own = {shard.name: shard for shard in self.shards if not shard.is_copy}

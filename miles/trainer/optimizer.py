@@ -52,7 +52,7 @@ class Optimizer:
         self._megatron = get_megatron_optimizer(config, [self.ddp], use_gloo_process_groups=False)
         for part in self._megatron.chained_optimizers:
             part.optimizer = Adam(part.optimizer.param_groups, optim)
-        self._schedule = _constant_schedule(self._megatron, spec)
+        self._schedule = _schedule(self._megatron, spec)
 
     @property
     def lr(self) -> float:
@@ -70,8 +70,14 @@ class Optimizer:
             if 0 < self._clip < norm + 1e-6:
                 self.ddp.scale_gradients(self._clip / (norm + 1e-6))
             self._megatron.step_with_ready_grads()
-        self._schedule.step(1)
         return norm
+
+    def advance_schedule(self) -> None:
+        """Once for each batch, however many updates it made."""
+        self._schedule.step(1)
+
+    def follow_schedule(self, other: "Optimizer") -> None:
+        self._schedule.step(other._schedule.num_steps - self._schedule.num_steps)
 
     def owned(self) -> dict[torch.nn.Parameter, Owned]:
         owned: dict[torch.nn.Parameter, Owned] = {}
@@ -112,17 +118,18 @@ def _parameter_groups(part: Any) -> Iterator[tuple[list[torch.nn.Parameter], lis
         yield singles + halves, group["params"]
 
 
-def _constant_schedule(optimizer: Any, spec: TrainerSpec) -> OptimizerParamScheduler:
+def _schedule(optimizer: Any, spec: TrainerSpec) -> OptimizerParamScheduler:
     """It also sets each group's weight decay, which is how norms and biases are spared."""
-    lr, decay, steps = spec.optim.lr, spec.optim.weight_decay, max(1, spec.total_steps)
+    lr, decay, warmup = spec.optim.lr, spec.optim.weight_decay, spec.optim.warmup_steps
+    steps = max(warmup + 1, spec.total_steps)
     return OptimizerParamScheduler(
         optimizer,
-        init_lr=lr,
+        init_lr=lr / (warmup + 1),  # A rate of 0 would waste the first batch.
         max_lr=lr,
         min_lr=0.0,
-        lr_warmup_steps=0,
+        lr_warmup_steps=warmup,
         lr_decay_steps=steps,
-        lr_decay_style="constant",
+        lr_decay_style=spec.optim.schedule,
         start_wd=decay,
         end_wd=decay,
         wd_incr_steps=steps,

@@ -22,3 +22,4 @@ class TrainerSpec:
     total_steps: int
     max_new_tokens: int
     scratch: Path  # A folder on disk, where a CPU rank offloads to.
+    teacher: ModelSpec | None = None

@@ -1,42 +1,72 @@
-"""One batch's forward and backward passes, through Megatron's schedules."""
+"""One step: the forward passes that the algorithm needs first, and then its updates."""
 
-import functools
-from collections.abc import Callable, Iterator
-from typing import Any
+import collections
+import itertools
+import statistics
+from collections.abc import Callable
 
 import torch
-import torch.distributed as dist
-from megatron.core import parallel_state
-from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
-from miles.devices.runtime import Device
+from miles.algorithms.catalog import algorithm_of
+from miles.algorithms.returns import token_advantages, trajectory_means
 from miles.trainer.batch import RankBatch
-from miles.trainer.inputs import Inputs, rank_inputs
-from miles.trainer.loss import SUMS, micro_batch_loss, step_metrics
-from miles.trainer.spec import TrainerSpec
+from miles.trainer.loss import CriticLoss, Known, PolicyLoss
+from miles.trainer.models import Learner, Models
+from miles.trainer.passes import forward_backward, predict
 
 
-def forward_backward(model: Any, batch: RankBatch, spec: TrainerSpec, device: Device) -> dict[str, float]:
-    """Leaves the gradient, summed over all ranks, in the model's buffers. Every rank gets the metrics."""
-    cp_rank = parallel_state.get_context_parallel_rank()
+def train_step(models: Models, loss: PolicyLoss, batch: RankBatch) -> dict[str, float]:
+    policy, critic = models.policy, models.critic
+    config, known = policy.network.spec.algorithm, _before_updates(models, batch)
 
-    def forward(batches: Iterator[Inputs], model: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
-        inputs = next(batches)
-        return model(inputs), functools.partial(micro_batch_loss, inputs, spec.algorithm)
+    def for_policy(number: int) -> Known:
+        if number == 0:  # The weights are still the old ones.
+            return {name: column for name, column in known.items() if name != "old"}
+        if not algorithm_of(config).sequence_ratio:
+            return known
+        # A pass of its own, because a trajectory's tokens may be in several micro-batches and on several ranks.
+        log_ratios = predict(policy.network, batch.updates[number], len(known["old"])) - known["old"]
+        lengths = torch.tensor(batch.lengths, device=log_ratios.device)
+        return known | {"trajectory_log_ratio": trajectory_means(log_ratios, lengths)}
 
-    with torch.set_grad_enabled(batch.has_gradient):
-        sums = get_forward_backward_func()(
-            forward_step_func=forward,
-            data_iterator=(rank_inputs(micro_batch, spec, device, cp_rank) for micro_batch in batch.micro_batches),
-            model=[model],
-            num_microbatches=len(batch.micro_batches),
-            seq_length=1,  # Not used with `variable_seq_lengths`.
-            micro_batch_size=1,
-            forward_only=not batch.has_gradient,
-        )
-    totals = torch.zeros(len(SUMS), dtype=torch.float64, device=device.torch_device)
-    if sums and parallel_state.get_tensor_model_parallel_rank() == 0:
-        totals += torch.stack(sums).sum(0)
-    dist.all_reduce(totals)
-    return step_metrics(totals.tolist())
+    metrics = _update(policy, "train", loss, batch, for_policy)
+    if critic:
+        metrics |= _update(critic, "critic", CriticLoss(config), batch, lambda _: known)
+    return metrics
+
+
+def _before_updates(models: Models, batch: RankBatch) -> dict[str, Tensor]:
+    """Plain GRPO needs nothing."""
+    policy, tokens = models.policy.network, int(batch.lengths.sum())
+    config, device = policy.spec.algorithm, policy.device.torch_device
+    everything = list(itertools.chain(*batch.updates))
+    others = {
+        "reference": models.reference,
+        "teacher": models.teacher,
+        "values": models.critic and models.critic.network,
+    }
+    known = {name: predict(network, everything, tokens) for name, network in others.items() if network}
+    if config.kl_reward_coef or len(batch.updates) > 1:
+        later = list(itertools.chain(*batch.updates[1:]))
+        known["old"] = predict(policy, everything if config.kl_reward_coef else later, tokens)
+    if batch.scores is not None:
+        scores, lengths = torch.tensor(batch.scores, device=device), torch.tensor(batch.lengths, device=device)
+        known["advantages"], known["returns"] = token_advantages(config, scores, lengths, known)
+    return known
+
+
+def _update(
+    learner: Learner, prefix: str, loss: PolicyLoss | CriticLoss, batch: RankBatch, known_at: Callable[[int], Known]
+) -> dict[str, float]:
+    network, optimizer, norms = learner.network, learner.optimizer, []
+    totals: dict[str, float] = collections.defaultdict(float)
+    for number, micro_batches in enumerate(batch.updates):
+        optimizer.zero_grad()
+        sums = forward_backward(network, optimizer.ddp, micro_batches, loss, known_at(number), batch.has_gradient)
+        for name, value in sums.items():
+            totals[name] += value
+        norms.append(optimizer.step())
+    metrics = {f"{prefix}/grad_norm": statistics.fmean(norms), f"{prefix}/lr": optimizer.lr}
+    optimizer.advance_schedule()
+    return loss.metrics(totals, len(norms)) | metrics

@@ -35,7 +35,7 @@ class Trie:
 
 
 def build_trie(sequences: Sequence[Array], share: bool) -> tuple[Trie, list[Array]]:
-    """The trie, and the nodes along each sequence."""
+    """The trie, and the nodes along each sequence. Bits above a token's first 32 only keep it from being shared."""
     order, shared = _sort(sequences, share)
     size = sum(map(len, sequences)) - sum(shared)
     tokens, positions, ends = np.empty(size, np.int32), np.empty(size, np.int32), np.full(size, size, np.int32)

@@ -82,7 +82,7 @@ class TrainerWorker:
 
     def finish_save(self, block: bool) -> bool:
         """Whether this rank has no save under way. Raises if one has failed. It needs no bracket."""
-        return self._state is None or self._state.checkpoints.finish(block)
+        return self._state is None or self._state.models.finish_save(block)
 
     def gather(self, names: Sequence[str], outs: Sequence[Tensor] | None) -> None:
         """Writes whole Hugging Face tensors into `outs`, on the ranks that give them."""
@@ -94,15 +94,15 @@ class TrainerWorker:
     def offload_optimizer(self) -> None:
         """Frees the gradients and moves the optimizer's state. The weights can still be gathered."""
         self._has_optimizer = False
-        if self._state is not None:
-            self._residency.release(self._state.optimizer.device_state(), discard=self._state.optimizer.gradients())
+        for optimizer in self._state.models.optimizers if self._state else ():
+            self._residency.release(optimizer.device_state(), discard=optimizer.gradients())
 
     def offload(self, move: bool) -> int:
         """Closes the bracket, and with `move` empties the device. Returns the bytes moved in this bracket."""
         self._in_bracket = False
         if move:
             self.offload_optimizer()
-            self._residency.release(self._state.network.parameters.values() if self._state else (), discard=())
+            self._residency.release(self._state.models.parameters() if self._state else (), discard=())
         return self._residency.confirm()
 
     def close(self) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import random
+from pathlib import Path
 
 import torch
 
@@ -30,6 +31,7 @@ def make_spec(folder, *, dtype="float32", temperature=TEMPERATURE, optim=None, a
         total_steps=10,
         max_new_tokens=32,
         scratch=folder.parent / "scratch",
+        teacher=read_model_spec(Path(algorithm["teacher"])) if "teacher" in (algorithm or {}) else None,
     )
 
 
@@ -69,6 +71,31 @@ def make_groups(version, vocab_size=61):
     return [Group(number, samples) for number, samples in enumerate([first, second, third, flat, group(ids(2), [4])])]
 
 
+def make_hard_groups(version, split=False, vocab_size=61):
+    """Groups of 4, 3 and 1. Replies of 1, 2, 7 and 30 tokens, a fully masked one, a failure, and an episode of five
+    turns, which with `split` comes as five samples."""
+    rng = random.Random(version)
+
+    def ids(count):
+        return [rng.randrange(vocab_size) for _ in range(count)]
+
+    def group(lengths):
+        prompt = ids(5)
+        return [make_sample(prompt, ids(n), rng.random(), index, version) for index, n in enumerate(lengths)]
+
+    first, second, lone = group([1, 2, 7, 30]), group([4, 3, 2, 0]), group([6])
+    first[3].weight_versions[:20] = [version - 1] * 20
+    second[0].loss_mask = [0] * 4
+    second[2].fail("The grader was down.")
+    episode, pieces = second.pop(), []
+    for length in (2, 1, 3, 1, 4):
+        turn = ids(length)
+        pieces.append(make_sample(episode.prompt_ids + episode.response_ids, turn, episode.reward, 3, version))
+        episode.append_sampled(turn, [-4.0] * length, [version] * length)
+        episode.append_context(ids(2))
+    return [Group(0, first), Group(1, second + (pieces if split else [episode])), Group(2, lone)]
+
+
 def as_rows(groups):
     return [dataclasses.asdict(sample) | {"group": group.number} for group in groups for sample in group.samples]
 
@@ -98,15 +125,15 @@ def weights(worker, bucket=1000):
     return tensors
 
 
-def run_steps(rank, world_size, store_file, spec, steps, resume=None, save=None, export=None):
+def run_steps(rank, world_size, store_file, spec, steps, resume=None, save=None, export=None, fork=False):
     """Trains on `steps`, a map of versions to groups, offloading after each. `save` maps versions to folders."""
     metrics = []
-    with loaded_worker(spec, rank, world_size, store_file, resume) as worker:
+    with loaded_worker(spec, rank, world_size, store_file, resume, weights_only=fork) as worker:
         for version, groups in steps.items():
             metrics.append(train(worker, groups, version))
             if version + 1 in (save or {}):
                 worker.save_model(save[version + 1], background=version % 2 == 0)
-            worker.offload(move=True)
+            metrics[-1]["moved"] = worker.offload(move=True)
             worker.onload()
         worker.finish_save(block=True)
         if export:

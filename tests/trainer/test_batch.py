@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -6,9 +8,11 @@ from miles.sample import Group
 from miles.trainer import prepare_batch
 from tests.support.batches import make_groups, make_sample, make_spec
 
+PLUGINS = Path(__file__).parents[1] / "algorithms" / "plugins.py"
+
 
 def column(batch, name):
-    return np.concatenate([getattr(micro_batch.scored, name) for micro_batch in batch.micro_batches])
+    return np.concatenate([getattr(micro_batch.scored, name) for micro_batch in batch.updates[0]])
 
 
 def test_groups_are_normalised_apart_and_failures_are_left_out(tiny_model):
@@ -22,7 +26,7 @@ def test_groups_are_normalised_apart_and_failures_are_left_out(tiny_model):
     assert advantages == pytest.approx([1.5, -0.5, -0.5, -0.5, -1, 0, 1, None, 0], abs=1e-5)
     # Six trajectories have a gradient, and eight are in the denominator.
     assert column(batch, "weights").tolist() == [1 / 8] * 6
-    assert batch.computed_tokens == 2
+    assert batch.metrics["train/computed_tokens"] == 2
 
 
 def test_an_episode_counts_the_same_as_one_sample_and_as_five(tiny_model):
@@ -61,3 +65,32 @@ def test_a_malformed_sample_is_named(tiny_model, change, cause):
     vars(samples[1]).update(change)
     with pytest.raises(MilesError, match=f"Sample 1 of row 0 .*{cause}"):
         prepare_batch([Group(0, samples)], make_spec(tiny_model), 1, 0)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "computed"),
+    [
+        ({}, 0),
+        ({"name": "dapo", "minibatches": 2}, 0),
+        *(({key: 0.1}, 2) for key in ("kl_loss_coef", "kl_reward_coef", "entropy_coef")),
+        *(({"name": name}, 2) for name in ("ppo", "reinforce_plus_plus_baseline", "sft")),
+    ],
+)
+def test_equal_rewards_are_computed_only_if_another_term_needs_them(tiny_model, algorithm, computed):
+    samples = [make_sample([1], [4 + index], 1.0, index) for index in range(2)]
+    [batch] = prepare_batch([Group(0, samples)], make_spec(tiny_model, algorithm=algorithm), 1, 0)
+    assert (len(batch.lengths), batch.has_gradient) == (computed, computed > 0)
+
+
+def test_an_advantage_plug_in_may_give_one_for_each_token(tiny_model):
+    sample = make_sample([1], [10, 20, 50], 1.0)
+    sample.loss_mask[1] = 0
+    spec = make_spec(tiny_model, algorithm={"advantage": f"{PLUGINS}:by_token"})
+    [batch] = prepare_batch([Group(0, [sample])], spec, 1, 0)
+    assert (column(batch, "advantages").tolist(), sample.advantage) == ([1, 5], 3)
+
+
+@pytest.mark.parametrize("name", ["too_few", "not_finite"])
+def test_a_malformed_advantage_is_named(tiny_model, name):
+    with pytest.raises(MilesError, match=f"{name} gave .* For each sample, return a finite number"):
+        prepare_batch(make_groups(0), make_spec(tiny_model, algorithm={"advantage": f"{PLUGINS}:{name}"}), 1, 0)

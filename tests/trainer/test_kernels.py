@@ -16,7 +16,7 @@ from miles.trainer.attention import BlockedAttention, FlexAttention, check_flex_
 from miles.trainer.head import Head
 from miles.trainer.inputs import context_spans, rank_inputs
 from miles.trainer.layers import SwiGLU, embed
-from miles.trainer.loss import micro_batch_loss
+from miles.trainer.loss import PolicyLoss
 from miles.trainer.rope import rotate
 from miles.trainer.trie import build_trie
 from tests.support.batches import make_groups, make_spec
@@ -76,10 +76,24 @@ def test_the_tiled_head_equals_a_softmax_over_the_unpadded_vocabulary(kept, temp
     weight.main_grad = torch.zeros(640, 8)
     rows, targets, grad = torch.tensor([0, 0, 0, 1, 2, 4]), torch.tensor([3, 3, 599, 255, 256, 0]), torch.randn(6)
     plain = (hidden @ weight[:600].T / temperature).log_softmax(-1)[rows, targets]
-    tiled = Head(range(600), temperature, tile=1, kept=kept).logprobs(weight, hidden, rows, targets)
+    tiled, _ = Head(range(600), temperature, tile=1, kept=kept).score(weight, hidden, rows, targets)
     tiled.backward(grad)
     expected = [plain, *torch.autograd.grad(plain, [hidden, weight], grad)]
     torch.testing.assert_close([tiled, hidden.grad, weight.main_grad], expected, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("kept", [0, 1500, 10**6])
+def test_the_tiled_entropy_equals_that_of_a_softmax(kept):
+    torch.manual_seed(0)
+    weight, hidden = torch.randn(640, 8, requires_grad=True), torch.randn(5, 8, requires_grad=True)
+    weight.main_grad = torch.zeros(640, 8)
+    rows, targets, grads = torch.tensor([0, 0, 1, 4]), torch.tensor([3, 599, 256, 0]), list(torch.randn(2, 4))
+    everything = (hidden @ weight[:600].T / 0.5).log_softmax(-1)[rows]
+    plain = [everything[range(4), targets], -(everything.exp() * everything).sum(1)]
+    tiled = Head(range(600), 0.5, tile=1, kept=kept).score(weight, hidden, rows, targets, with_entropy=True)
+    torch.autograd.backward(tiled, grads)
+    expected = [*plain, *torch.autograd.grad(plain, [hidden, weight], grads)]
+    torch.testing.assert_close([*tiled, hidden.grad, weight.main_grad], expected, rtol=1e-5, atol=1e-5)
 
 
 class Watch(TorchDispatchMode):
@@ -106,17 +120,22 @@ def test_no_tensor_has_the_square_of_the_length_or_length_times_vocabulary():
     weight.main_grad, rows, saved = torch.zeros(vocabulary, 8), torch.arange(length), []
     with Watch() as watch, torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.nbytes) or t, lambda t: t):
         hidden = BlockedAttention(trie.ends, [range(length)], 128, CPU)(x, x, x)[:, 0]
-        logprobs = Head(range(vocabulary), 1.0, tile=2**16, kept=0).logprobs(weight, hidden, rows, rows)
+        logprobs, _ = Head(range(vocabulary), 1.0, tile=2**16, kept=0).score(weight, hidden, rows, rows)
         kept = sum(saved)
         logprobs.sum().backward()
     assert watch.largest <= 4 * 256 * length
     assert kept < 8 * x.nbytes
 
 
-@pytest.mark.parametrize("cp", [1, 2])
-def test_a_micro_batch_makes_no_tensor_on_another_device(tiny_model, cp):
-    spec, meta = make_spec(tiny_model, dtype="bfloat16", cp=cp), torch.device("meta")
-    batch = prepare_batch(make_groups(0), spec, cp, 0)[0].micro_batches[0]
+EVERY_TERM = {"entropy_coef": 0.1, "kl_loss_coef": 0.1, "minibatches": 2, "dual_clip": 3.0, "replay_routing": True}
+
+
+@pytest.mark.parametrize(("cp", "algorithm"), [(1, {}), (2, {}), (2, EVERY_TERM)])
+def test_a_micro_batch_makes_no_tensor_on_another_device(tiny_model, cp, algorithm):
+    spec, meta = make_spec(tiny_model, dtype="bfloat16", cp=cp, algorithm=algorithm), torch.device("meta")
+    spec = dataclasses.replace(spec, model=dataclasses.replace(spec.model, experts_per_token=2))
+    batch = prepare_batch(make_groups(0), spec, cp, 0)[0].updates[0][0]
+    known = dict.fromkeys(["old", "reference"] if algorithm else [], torch.empty(100, device=meta))
     weight = torch.empty(64, 64, dtype=torch.bfloat16, device=meta, requires_grad=True)
     weight.main_grad = torch.empty(64, 64, device=meta)
     with Watch() as watch:
@@ -124,10 +143,11 @@ def test_a_micro_batch_makes_no_tensor_on_another_device(tiny_model, cp):
         x = rotate(embed(weight, inputs.tokens).unflatten(1, (4, 16)), inputs.cos, inputs.sin)
         keys = x[:, :2].repeat(cp, 1, 1).index_select(0, inputs.trie_order)
         hidden = SwiGLU(None)(inputs.attend(x, keys, keys).flatten(1).repeat(1, 2)).index_select(0, inputs.head_rows)
-        logprobs = Head(range(64), 0.7, tile=1, kept=0).logprobs(weight, hidden, inputs.rows, inputs.targets)
-        loss, _, sums = micro_batch_loss(inputs, spec.algorithm, logprobs)
+        head = Head(range(64), 0.7, tile=1, kept=0)
+        logprobs, entropy = head.score(weight, hidden, inputs.rows, inputs.targets, bool(algorithm))
+        loss, sums = PolicyLoss(spec.algorithm)(known, inputs, logprobs, entropy)
         loss.backward()
     assert watch.mixed == []
     tensors = [getattr(inputs, field.name) for field in dataclasses.fields(inputs) if field.name != "attend"]
-    assert {tensor.device for tensor in [*tensors, sums]} == {meta}
+    assert {tensor.device for tensor in [*tensors, *sums.values()] if tensor is not None} == {meta}
     assert (hidden.dtype, logprobs.dtype) == (torch.bfloat16, torch.float32)

@@ -95,7 +95,7 @@ def test_the_on_policy_gap_covers_only_tokens_of_the_present_version(start, tiny
 def test_without_the_correction_the_engines_logprobs_are_not_used(start, tiny_model):
     options = {"off_policy_correction": False}
     expected, _ = replay(tiny_model, [as_rows(poisoned(0))], temperature=TEMPERATURE, **OPTIM, **options)
-    with start(algorithm=options) as worker:
+    with start(algorithm={"off_policy_correction": "none"}) as worker:
         train(worker, poisoned(0))
         assert_matches(weights(worker), expected)
 
@@ -124,6 +124,29 @@ def test_three_skipped_updates_in_a_row_stop_the_job_across_a_resume(start, tmp_
         worker.save_model(new_folder(tmp_path / "saved"))
     with start(checkpoint=tmp_path / "saved") as worker, pytest.raises(MilesError, match="not finite in 3 steps"):
         train(worker, poisoned(0))
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "without_gradient"),
+    [({}, 0), ({"name": "gspo"}, 0), ({"kl_loss_coef": 1}, 0), ({"minibatches": 2}, 1), ({"kl_reward_coef": 1}, 1)],
+)
+def test_the_policy_makes_a_pass_for_old_logprobs_only_if_it_must(start, algorithm, without_gradient):
+    passes = []
+    with start(algorithm=algorithm, max_tokens_per_microbatch=1000) as worker:
+        worker._state.network.module.register_forward_hook(lambda *_: passes.append(torch.is_grad_enabled()))
+        train(worker, make_groups(0))
+    assert passes == [False] * without_gradient + [True] * algorithm.get("minibatches", 1)
+
+
+@pytest.mark.parametrize("algorithm", [{"name": "ppo", "kl_reward_coef": 1}, {"name": "gspo", "minibatches": 2}])
+def test_a_step_with_no_scored_token_changes_no_weight(start, algorithm):
+    groups = make_groups(0)
+    for sample in (sample for group in groups for sample in group.samples):
+        sample.loss_mask = [0] * len(sample.loss_mask)
+    with start(algorithm=algorithm, optim={"weight_decay": 0}) as worker:
+        before = weights(worker)
+        assert train(worker, groups)["train/grad_norm"] == 0
+        torch.testing.assert_close(weights(worker), before, rtol=0, atol=0)
 
 
 def test_out_of_memory_names_the_key_and_the_bracket_still_closes(start):

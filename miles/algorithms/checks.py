@@ -1,0 +1,56 @@
+"""Keys that do not go with the algorithm."""
+
+from collections.abc import Iterator
+
+from miles.algorithms.catalog import algorithm_of, has_reference
+from miles.config.option import walk
+from miles.config.schema import Config
+
+
+def algorithm_problems(config: Config) -> Iterator[str]:
+    keys, rollout, algorithm = config.algorithm, config.rollout, algorithm_of(config.algorithm)
+    values, defaults = ({key: value for key, _, value in walk(each)} for each in (config, Config()))
+    for key, reason in _idle_keys(config).items():
+        if values[key] != defaults[key]:
+            yield f"{key}={values[key]} {reason}. Remove it."
+    if keys.name == "distill" and not keys.teacher:
+        yield "algorithm.name=distill needs algorithm.teacher. Give a Hugging Face name or a folder."
+    if len(keys.importance_bounds) != 2 or not keys.importance_bounds[0] <= 1 <= keys.importance_bounds[1]:
+        yield f"algorithm.importance_bounds={keys.importance_bounds} must be two numbers around 1, such as [0.5,2]."
+    if algorithm.supervised or rollout.function:
+        return
+    if keys.minibatches > (samples := rollout.prompts_per_step * rollout.samples_per_prompt):
+        yield f"algorithm.minibatches={keys.minibatches} is more than a step's {samples} samples. Lower it."
+    has_other_signal = keys.advantage or keys.loss or keys.teacher
+    if rollout.samples_per_prompt == 1 and algorithm.compares_within_groups and not has_other_signal:
+        yield (
+            f"algorithm.name={keys.name} compares the replies to a prompt, and rollout.samples_per_prompt=1 gives it "
+            "nothing to compare. Raise it, or use reinforce_plus_plus or ppo."
+        )
+
+
+def _idle_keys(config: Config) -> dict[str, str]:
+    """The keys that would be ignored, each with the reason."""
+    keys, algorithm = config.algorithm, algorithm_of(config.algorithm)
+    unused = f"is not used by algorithm.name={keys.name}"
+    importance = ["algorithm.importance_bounds", "algorithm.importance_tokens"]
+    sampling = [
+        *(f"algorithm.{key}" for key in ("clip", "clip_high", "dual_clip", "minibatches", "whiten", "kl_reward_coef")),
+        *(f"algorithm.{key}" for key in ("off_policy_correction", "teacher", "advantage", "replay_routing")),
+        *(f"rollout.{key}" for key in ("mode", "over_sampling", "filter", "generate", "function")),
+        *importance,
+    ]
+    rules = [
+        (not algorithm.critic, ["algorithm.gae_lambda", "algorithm.value_clip", "optim.critic_lr"], unused),
+        (not algorithm.discounted, ["algorithm.gamma"], unused),
+        (algorithm.discounted, ["algorithm.advantage"], unused),
+        (algorithm.advantages is None, ["algorithm.overlong_share"], unused),
+        (algorithm.loss == "cispo", ["algorithm.dual_clip"], unused),
+        (keys.loss, ["algorithm.clip", "algorithm.clip_high", "algorithm.dual_clip"], "is replaced by algorithm.loss"),
+        (not keys.teacher, ["algorithm.teacher_coef", "algorithm.teacher_revision"], "needs algorithm.teacher"),
+        (not has_reference(keys), ["algorithm.kl_estimator"], "needs algorithm.kl_loss_coef or kl_reward_coef"),
+        (keys.off_policy_correction == "none", importance, "is not used with algorithm.off_policy_correction=none"),
+        (algorithm.supervised, sampling, unused),
+        (algorithm.supervised, ["eval.holdout"], "would hold out prompts with their replies: sft takes eval.path"),
+    ]
+    return {key: reason for applies, names, reason in rules if applies for key in names}

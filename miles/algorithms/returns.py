@@ -1,0 +1,67 @@
+"""Advantages that differ from token to token.
+
+A tensor holds all of a step's scored tokens, one trajectory after another. `lengths` has an entry for each
+trajectory, and none is 0.
+"""
+
+import torch
+from torch import Tensor
+
+from miles.algorithms.catalog import algorithm_of
+from miles.algorithms.losses import kl_estimate
+from miles.config.training import AlgorithmConfig
+
+_VARIANCE_EPS = 1e-8
+
+
+def token_advantages(
+    config: AlgorithmConfig, scores: Tensor, lengths: Tensor, known: dict[str, Tensor]
+) -> tuple[Tensor, Tensor]:
+    """The advantages, and what a critic should have predicted. `scores` is what the rewards alone gave each token.
+
+    `known` has the log-probabilities `old` and `reference` if there is a KL reward, and `values` if there is a critic.
+    """
+    algorithm, advantages = algorithm_of(config), scores.double()
+    values = known["values"].double() if algorithm.critic else torch.zeros_like(advantages)
+    following = tokens_after(lengths, len(scores))
+    if algorithm.discounted:
+        advantages = advantages * (following == 0)
+    if config.kl_reward_coef:
+        kl = kl_estimate(known["old"], known["reference"], config.kl_estimator or "k1")
+        advantages = advantages - config.kl_reward_coef * kl
+    if algorithm.discounted:
+        advantages = generalized_advantages(advantages, values, following, config.gamma, config.gae_lambda)
+    return (whitened(advantages) if algorithm.whiten else advantages).float(), (advantages + values).float()
+
+
+def tokens_after(lengths: Tensor, total: int) -> Tensor:
+    """How many tokens of its trajectory follow each one."""
+    ends = lengths.cumsum(0).repeat_interleave(lengths, output_size=total)
+    return ends - 1 - torch.arange(total, device=lengths.device)
+
+
+def generalized_advantages(rewards: Tensor, values: Tensor, following: Tensor, gamma: float, lam: float) -> Tensor:
+    """GAE. With values of 0 and `lam` of 1, it is the discounted return."""
+    errors = rewards + gamma * values.roll(-1) * (following > 0) - values
+    return discounted_sums(errors, following, gamma * lam)
+
+
+def discounted_sums(terms: Tensor, following: Tensor, discount: float) -> Tensor:
+    """From each token to its trajectory's end. Each round doubles the span that is summed, so there are few."""
+    span = 1
+    while (reaches := following >= span).any():
+        terms = terms + torch.where(reaches, discount**span * terms.roll(-span), 0.0)
+        span *= 2
+    return terms
+
+
+def whitened(advantages: Tensor) -> Tensor:
+    centered = advantages - advantages.mean()
+    return centered * (centered.square().sum() / max(1, len(centered) - 1) + _VARIANCE_EPS).rsqrt()
+
+
+def trajectory_means(terms: Tensor, lengths: Tensor) -> Tensor:
+    """For each token, the mean over its trajectory."""
+    sums = terms.double().cumsum(0)[lengths.cumsum(0) - 1]
+    means = sums.diff(prepend=sums.new_zeros(1)) / lengths
+    return means.float().repeat_interleave(lengths, output_size=len(terms))

@@ -1,0 +1,42 @@
+"""Finds and checks the model that a run distils from."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from miles.config.training import AlgorithmConfig
+from miles.data import Tokenizer, load_tokenizer
+from miles.errors import ConfigError
+from miles.models import ModelSpec, fetch_model, find_model, read_model_spec
+
+
+def find_teacher(config: AlgorithmConfig, student: ModelSpec, tokenizer: Tokenizer) -> ModelSpec:
+    """Fills in `teacher_revision`. The teacher scores the student's ids, so each must mean the same to it."""
+    with _about_the_teacher():
+        teacher, config.teacher_revision = find_model(config.teacher or "", config.teacher_revision)
+        ids = load_tokenizer(teacher.folder).get_vocab()
+    fix = "Use a teacher with the same vocabulary as model.path."
+    if differing := sorted((i, token) for token, i in tokenizer.get_vocab().items() if ids.get(token) != i):
+        number, token = differing[0]
+        raise ConfigError(
+            f"algorithm.teacher={config.teacher} has other ids for {len(differing)} of the model's tokens, such as "
+            f"{token!r} ({ids.get(token, 'none')} instead of {number}). {fix}"
+        )
+    if teacher.vocab_size < student.vocab_size:
+        raise ConfigError(
+            f"algorithm.teacher={config.teacher} scores {teacher.vocab_size} ids, and the model can sample "
+            f"{student.vocab_size}. {fix}"
+        )
+    return teacher
+
+
+def fetch_teacher(config: AlgorithmConfig) -> None:
+    with _about_the_teacher():
+        read_model_spec(fetch_model(config.teacher or "", config.teacher_revision)[0])
+
+
+@contextmanager
+def _about_the_teacher() -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        raise ConfigError(*(each.replace("model.path", "algorithm.teacher") for each in error.problems)) from None

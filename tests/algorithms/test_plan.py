@@ -1,0 +1,79 @@
+"""What is settled or refused about the algorithm before any worker starts."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from miles.cli import main
+from tests.support.models import write_model
+from tests.support.runs import words
+
+PLUGINS = Path(__file__).with_name("plugins.py")
+
+
+@pytest.fixture
+def plan(task, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def plan(overrides, status):
+        assert main(["plan", *words(task), *overrides.split()]) == status
+        output = capsys.readouterr()
+        return output.err if status else output.out
+
+    return plan
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("algorithm.gamma=0.9", "algorithm.gamma=0.9 is not used by algorithm.name=grpo"),
+        ("algorithm.name=reinforce_plus_plus optim.critic_lr=1", "optim.critic_lr=1.0 is not used"),
+        ("algorithm.name=cispo algorithm.dual_clip=3", "is not used by algorithm.name=cispo"),
+        ("algorithm.kl_estimator=k2", "needs algorithm.kl_loss_coef"),
+        ("algorithm.importance_bounds=[2,3]", "two numbers around 1"),
+        ("algorithm.minibatches=129", "more than a step's 128 samples"),
+        ("rollout.samples_per_prompt=1", "nothing to compare"),
+        ("algorithm.replay_routing=true", "needs a model with experts"),
+        ("algorithm.name=distill", "needs algorithm.teacher"),
+        ("algorithm.teacher=./nowhere", "algorithm.teacher=./nowhere is not a folder"),
+        ("algorithm.teacher=./nowhere ~reward.function", "set algorithm.name=distill"),
+        ("algorithm.name=sft rollout.mode=async", "rollout.mode=async is not used by algorithm.name=sft"),
+        ("algorithm.name=sft eval.holdout=2", "sft takes eval.path"),
+        ("algorithm.name=sft eval.path=${data.path} ~reward.function", "reward.function is not set"),
+        (f"algorithm.name=ppo algorithm.advantage={PLUGINS}:by_token", "is not used by algorithm.name=ppo"),
+        (f"algorithm.advantage={PLUGINS}:waits", "is never awaited"),
+        (f"algorithm.loss={PLUGINS}:two_arguments", "def loss(tokens)"),
+        (f"algorithm.loss={PLUGINS}:already_reduced", "a loss for each token"),
+        (f"algorithm.loss={PLUGINS}:no_gradient", "computed from tokens.logprobs"),
+        (f"algorithm.loss={PLUGINS}:needs_a_reference", "tokens.logprobs - tokens.reference_logprobs"),
+    ],
+)
+def test_a_bad_combination_is_refused(plan, overrides, message):
+    assert message in plan(overrides, 2)
+
+
+@pytest.mark.parametrize(
+    ("shape", "overrides", "message"),
+    [
+        ({"vocab_size": 16, "tokenizer_size": 15}, "", "'t15' (none instead of 15)"),
+        ({"vocab_size": 12, "tokenizer_size": 16}, "", "scores 12 ids, and the model can sample 16"),
+        ({"vocab_size": 16, "num_hidden_layers": 1}, "trainer.pp=2", "For algorithm.teacher"),
+    ],
+)
+def test_a_teacher_must_share_the_vocabulary_and_the_layout(plan, tmp_path, shape, overrides, message):
+    assert message in plan(f"algorithm.teacher={write_model(tmp_path / 'teacher', **shape)} {overrides}", 2)
+
+
+def test_distillation_is_planned_without_a_reward(plan, tmp_path):
+    teacher = write_model(tmp_path / "teacher", "qwen2", vocab_size=32, hidden_size=32)
+    shown = plan(f"algorithm.name=distill algorithm.teacher={teacher} algorithm.kl_loss_coef=1 ~reward.function", 0)
+    assert f"also holds a reference model and the teacher {teacher}" in shown and "none is needed" in shown
+
+
+def test_sft_has_an_engine_only_to_evaluate(plan, task, tmp_path):
+    turns = zip(["user", "assistant"] * 2, ["t4 t5", "t6", "t7", "t8 t9"], strict=True)
+    (tmp_path / "chats.jsonl").write_text(json.dumps({"prompt": [{"role": r, "content": c} for r, c in turns]}))
+    shown = plan("algorithm.name=sft data.path=chats.jsonl ~reward.function", 0)
+    assert "no engine" in shown and "(11 tokens, of which 5 are learned)" in shown
+    assert "engine 0" in plan(f"algorithm.name=sft data.path=chats.jsonl eval.path={task['data.path']}", 0)
