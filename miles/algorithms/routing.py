@@ -23,10 +23,3 @@ class Routing:
         length = min(len(tokens), len(self.tokens))
         differs = self.tokens[:length] != np.asarray(tokens[:length])
         return self.experts[: int(differs.argmax()) if differs.any() else length]
-
-    def after(self, earlier: "Routing | None") -> "Routing":
-        """A continued request is routed again from its start. The choices that tokens were sampled with are kept."""
-        if earlier is None:
-            return self
-        kept = earlier.along(self.tokens)
-        return Routing(self.tokens, np.concatenate([kept, self.experts[len(kept) :]]))

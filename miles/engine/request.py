@@ -117,11 +117,14 @@ class Attempt:
         return bool(reason)
 
     def _keep_routing(self, encoded: str, rows: int) -> None:
-        """It comes with a stay's last piece, aborted or not, and covers the input too. The last token has no row."""
+        """It comes with a stay's last piece, aborted or not, and has a row for every token but the last.
+
+        It replaces an earlier stay's, because the newest tokens were sampled after the input was routed again.
+        """
         request = self.request
         tokens = np.array(request.prompt_ids + request.ids, np.int32)[:rows]
         experts = np.frombuffer(base64.b64decode(encoded), np.int32).reshape(rows, -1)[: len(tokens)]
-        request.routing = Routing(tokens, experts.astype(np.int16)).after(request.routing)
+        request.routing = Routing(tokens, experts.astype(np.int16))
 
     def _keep(self, ids: list[int], logprobs: list[float]) -> None:
         request = self.request

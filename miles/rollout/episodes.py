@@ -120,8 +120,7 @@ class Player:
         if not request.is_complete():
             request.wants_routing = self.keeps_routing and not self.evaluation
             await self.router.generate(request)
-            if request.routing:
-                sample.routing = request.routing.after(sample.routing)
+            sample.routing = request.routing or sample.routing
 
     def _cut_at_stop(self, request: Request) -> None:
         """An engine misses a stop string that began before the request came to it."""

@@ -38,7 +38,7 @@ def forward_backward(
     known: Known,
     backward: bool,
 ) -> dict[str, float]:
-    """Leaves the gradient, summed over all ranks, in the buffers of `model`, which wraps the network. Gives the sums."""
+    """Gives the sums. Leaves the gradient, summed over all ranks, in the buffers of `model`: the network's wrapper."""
 
     def finish(inputs: Inputs, outputs: Tensor, entropy: Any) -> tuple[Tensor, Any]:
         value, sums = loss(known, inputs, outputs, entropy)

@@ -15,11 +15,6 @@ def test_rows_end_where_the_tokens_were_cut_or_rewritten():
     assert [len(FIRST.along(tokens)) for tokens in ([5, 6, 7, 8], [5, 6], [5, 9, 7], [])] == [3, 2, 1, 0]
 
 
-def test_a_continuation_keeps_the_choices_that_tokens_were_sampled_with():
-    later = Routing(np.array([5, 6, 8, 9]), np.zeros((4, 1), int))
-    assert later.after(FIRST).experts.tolist() == [[1], [2], [0], [0]]
-
-
 def test_routing_goes_with_a_sample_but_into_no_file():
     sample = Sample("")
     sample.routing = FIRST

@@ -152,7 +152,8 @@ def test_steps_equal_the_formula_however_the_batch_is_cut(
     own = spec(case, max_tokens_per_microbatch=tokens)
     [(metrics, _), *_] = ranks.run(world_size, run_steps, own, steps(split=split), None, None, tmp_path / "hf")
     assert_agrees(metrics, tmp_path / "hf", *expected(case))
-    assert all(0 < step.get("train/clip_fraction", 0.5) < 1 for step in metrics)
+    if "clip" in CASES[case][0] or case == "dapo":
+        assert all(0 < step["train/clip_fraction"] < 1 for step in metrics)
 
 
 @pytest.mark.parametrize(
