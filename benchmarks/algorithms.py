@@ -11,7 +11,7 @@ import statistics
 import tempfile
 from pathlib import Path
 
-import miles
+from miles.api import train
 from tests.support.models import write_model
 from tests.support.runs import read_lines, words
 from tests.support.tasks import learning_task
@@ -58,7 +58,7 @@ def variants(folder):
 
 def prepare(folder):
     task = learning_task(folder)
-    write_model(folder / "wide", "qwen2", vocab_size=16, noise=0, hidden_size=96)
+    write_model(folder / "wide", vocab_size=16, noise=0, hidden_size=96, num_attention_heads=6)
     write_model(folder / "moe", "qwen3_moe", vocab_size=16, noise=0)
     chats = [
         [{"role": "user", "content": row["prompt"]}, {"role": "assistant", "content": "t{0} t{0}".format(row["label"])}]
@@ -78,7 +78,7 @@ def main():
         task, rows = prepare(folder), variants(folder)
         print("| Run | Steps | Greedy reward before | After | Sampled, last 5 steps |\n|---|--:|--:|--:|--:|")
         for name in arguments.names or rows:
-            run = miles.train(None, words(task | rows[name] | {"run.dir": folder / name}))
+            run = train(None, words(task | rows[name] | {"run.dir": folder / name}), quiet=True)
             first, *steps = read_lines(run / "metrics.jsonl")
             sampled = [step["reward/mean"] for step in steps[-5:] if "reward/mean" in step]
             figures = [first["eval/eval/reward"], steps[-1]["eval/eval/reward"], sampled and statistics.fmean(sampled)]

@@ -121,7 +121,7 @@ def build_model(spec: TrainerSpec, device: Device, critic: bool = False) -> Trie
     if critic and module.post_process:
         del module.output_layer
         module.value_head = torch.nn.Parameter(torch.zeros(1, model.hidden_size, dtype=config.params_dtype))
-        module.value_head.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+        module.value_head.sequence_parallel = config.sequence_parallel
     if spec.algorithm.replay_routing:
         replay_routing(module.decoder.layers)
     return module.to(device.torch_device)

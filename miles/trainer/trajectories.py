@@ -76,7 +76,7 @@ def _by_plugin(name: str, episodes: list[list[Sample]], penalties: list[float]) 
     trajectories = [Trajectory(samples, [next(results) for _ in samples]) for samples in episodes]
     for trajectory in trajectories:
         for sample, advantages in zip(trajectory.samples, trajectory.advantages, strict=True):
-            scored = np.compress(sample.loss_mask, advantages)
+            scored = np.asarray(advantages)[np.flatnonzero(sample.loss_mask)]
             sample.advantage = float(scored.mean()) if len(scored) else 0.0
     return trajectories
 

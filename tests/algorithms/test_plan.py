@@ -1,11 +1,14 @@
 """What is settled or refused about the algorithm before any worker starts."""
 
+import asyncio
 import json
 from pathlib import Path
 
 import pytest
 
+from miles.api import read_request
 from miles.cli import main
+from miles.session import planned
 from tests.support.models import write_model
 from tests.support.runs import words
 
@@ -69,6 +72,31 @@ def test_distillation_is_planned_without_a_reward(plan, tmp_path):
     teacher = write_model(tmp_path / "teacher", "qwen2", vocab_size=32, hidden_size=32)
     shown = plan(f"algorithm.name=distill algorithm.teacher={teacher} algorithm.kl_loss_coef=1 ~reward.function", 0)
     assert f"also holds a reference model and the teacher {teacher}" in shown and "none is needed" in shown
+
+
+def planned_with(task, *overrides):
+    async def make():
+        request = read_request(None, [*words(task), *overrides])
+        async with planned(request.config, request.problems) as plan:
+            return plan
+
+    return asyncio.run(make())
+
+
+def test_dapo_filters_unless_another_filter_is_named(task):
+    assert planned_with(task, "algorithm.name=dapo").plugins.keep.__name__ == "varied_rewards"
+    assert (
+        planned_with(task, "algorithm.name=dapo", f"rollout.filter={PLUGINS}:too_few").plugins.keep.__name__
+        == "too_few"
+    )
+
+
+def test_plug_ins_are_digested_and_on_a_cluster_the_ranks_get_a_shared_copy_of_the_loss(task, tmp_path):
+    plan = planned_with(task, f"algorithm.advantage={PLUGINS}:by_token", f"algorithm.loss={PLUGINS}:squared")
+    assert {"algorithm.advantage", "algorithm.loss"} < set(plan.plugin_names)
+    plan.config.cluster.address = "head:6379"
+    copy = Path(plan.trainer_spec(tmp_path).algorithm.loss.removesuffix(":squared"))
+    assert copy.is_relative_to(tmp_path) and copy.read_bytes() == PLUGINS.read_bytes()
 
 
 def test_sft_has_an_engine_only_to_evaluate(plan, task, tmp_path):
