@@ -72,7 +72,7 @@ def _run(plan: Plan) -> Iterator[str]:
     if plan.teacher:
         others.append(f"the teacher {config.algorithm.teacher} ({plan.teacher.num_parameters / 1e6:,.1f}M parameters)")
     if others:
-        yield f"the trainer also holds {' and '.join(others)}"
+        yield f"the trainer also holds {', '.join(others)}"
     yield f"{len(prompts.training):,} training prompts, and {prompts.training.dropped:,} left out as too long"
     for each in prompts.evaluation:
         yield f'{len(each.prompts):,} prompts in the evaluation set "{each.name}"'

@@ -71,7 +71,7 @@ def test_a_teacher_must_share_the_vocabulary_and_the_layout(plan, tmp_path, shap
 def test_distillation_is_planned_without_a_reward(plan, tmp_path):
     teacher = write_model(tmp_path / "teacher", "qwen2", vocab_size=32, hidden_size=32)
     shown = plan(f"algorithm.name=distill algorithm.teacher={teacher} algorithm.kl_loss_coef=1 ~reward.function", 0)
-    assert f"also holds a reference model and the teacher {teacher}" in shown and "none is needed" in shown
+    assert f"also holds a reference model, the teacher {teacher}" in shown and "none is needed" in shown
 
 
 def planned_with(task, *overrides):
