@@ -1,5 +1,3 @@
-import sys
+from miles.cli import run
 
-from miles.cli import main
-
-sys.exit(main())
+run()

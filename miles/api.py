@@ -1,10 +1,8 @@
 """The Python entry, and the one place where a recipe, overrides and a run's saved config become a config."""
 
-import asyncio
 import dataclasses
 import os
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +13,7 @@ from miles.config.recipe import find_recipe, read_recipe
 from miles.config.schema import Config
 from miles.errors import Problems
 from miles.run.directory import RunDirectory
+from miles.run.stop import run_to_end
 from miles.tracking.console import logging_to_terminal
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # Before the hub's client is imported, which reads it then.
@@ -37,6 +36,8 @@ def read_request(recipe: Recipe, overrides: Sequence[str]) -> Request:
     if isinstance(recipe, Mapping):
         values: Any = OmegaConf.to_container(recipe) if OmegaConf.is_config(recipe) else recipe
         return Request(load_config(values, overrides, problems), problems, "run")
+    if recipe is not None and RunDirectory(os.fspath(recipe)).exists:
+        recipe, overrides = None, [f"run.dir={os.fspath(recipe)}", *overrides]
     if recipe is None:
         folder = load_config({}, overrides, Problems()).run.dir
         saved = RunDirectory(folder) if folder else None
@@ -52,11 +53,4 @@ def train(config: Recipe = None, overrides: Sequence[str] = (), *, quiet: bool =
         from miles import session
 
         work = session.train(request.config, request.problems, request.name)
-        try:
-            asyncio.get_running_loop()
-        except RuntimeError:
-            pass
-        else:  # A notebook runs a loop of its own.
-            with ThreadPoolExecutor(1) as thread:
-                return thread.submit(asyncio.run, work).result()
-        return asyncio.run(work)
+        return run_to_end(work)

@@ -11,7 +11,7 @@ from miles.api import read_request, train
 from miles.cluster.connect import cluster_nodes
 from miles.config.schema import Config
 from miles.devices.host import resolve_device
-from miles.errors import MilesError
+from miles.errors import Interrupted, MilesError
 from miles.run.files import new_folder
 from miles.run.journal import read_records
 from miles.run.versions import installed_versions, version_problems
@@ -65,10 +65,12 @@ async def _count_devices(config: Config) -> int:
 def _try_run(mode: str, overrides: Sequence[str], recipe: dict[str, object], folder: Path) -> Iterator[str]:
     """Yields what is wrong. A run checks its own offloads and checksums, and stops if one is off."""
     write(f"        training 2 steps with placement.mode={mode}\n")
-    own = {"placement.mode": mode, "run.dir": str(folder / mode)}
+    own = [f"placement.mode={mode}", f"run.dir={folder / mode}"]
     kept = [each for each in overrides if mode == "colocate" or not each.startswith("placement.")]
     try:
-        records = read_records(train(recipe | own, kept, quiet=True) / "metrics.jsonl")
+        records = read_records(train(recipe, [*kept, *own], quiet=True) / "metrics.jsonl")
+    except Interrupted:
+        raise
     except MilesError as error:
         advice = next((text for sign, text in _ADVICE.items() if sign in str(error)), "See the logs.")
         yield f"FAILED  {mode}: {error}\n        {advice}"

@@ -72,9 +72,8 @@ class Job:
                 await self._save_and_leave()
                 raise
             except Exception:
-                if not self.ranks.lost:
-                    with suppress(MilesError):  # A failure must not cost a checkpoint that is being written.
-                        await self.checkpoints.finish(block=True)
+                with suppress(MilesError):  # A failure must not cost a checkpoint that is being written.
+                    await self.checkpoints.finish(block=True)
                 raise
             await self.checkpoints.finish(block=True)
 

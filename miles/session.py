@@ -15,6 +15,7 @@ from miles.config.schema import Config
 from miles.devices.host import resolve_device
 from miles.errors import ConfigError, Interrupted, MilesError, Problems
 from miles.job import Job
+from miles.rollout.evaluation import eval_settings
 from miles.run.checkpoints import TRAINER_FOLDER, find_checkpoint, read_state
 from miles.run.directory import RunDirectory
 from miles.run.files import new_folder
@@ -47,27 +48,49 @@ async def planned(config: Config, problems: Problems, *, training: bool = True) 
         with problems.collect():
             nodes = await stack.enter_async_context(cluster_nodes(config.cluster, config.run.device))
         plan = make_plan(config, nodes, problems, training=training)
+        if training and config.run.fork_from:
+            _check_fork(plan, config.run.fork_from, directory)
         if directory:
             directory.check_unchanged(config, _digests(plan))
-        if training and config.run.fork_from and not (directory and directory.checkpoint_steps()):
-            _check_fork(plan, config.run.fork_from)
         yield plan
 
 
 async def train(config: Config, problems: Problems, name: str) -> Path:
     log.info("Checking the config, the model and the data")
+    if config.run.dir and (directory := RunDirectory(config.run.dir)).exists:
+        with directory.owned():  # First, or a plan would blame the memory that a live owner takes.
+            # Its cluster may be gone. On one machine, the plan is made anyway, to compare the inputs with the run's.
+            if config.cluster.address and not problems and _has_finished(config, directory):
+                return directory.path
     async with planned(config, problems) as plan:
+        if config.run.dir and _has_finished(config, directory := RunDirectory(config.run.dir)):
+            return directory.path
         plan.fetch_weights()
         directory = RunDirectory(config.run.dir or new_folder(name))
         with directory.owned():
-            if _is_finished(plan, directory):
-                log.info("This run has finished. To train it further, raise run.steps.")
-            else:
-                directory.prepare(config, _digests(plan))
-                with logging_to_file(directory.logs / "driver.log"):
-                    await _run_and_explain(plan, directory)
+            directory.check_can_go_on(config.run.steps)
+            directory.prepare(config, _digests(plan))
+            with logging_to_file(directory.logs / "driver.log"):
+                await _run_and_explain(plan, directory)
             _summarize(directory)
     return directory.path
+
+
+def _has_finished(config: Config, directory: RunDirectory) -> bool:
+    """Whether the last step is exported, recorded and evaluated. If so, tells the user."""
+    steps, records = config.run.steps, read_records(directory.path / "metrics.jsonl")
+    if (
+        directory.facts.get("hf_step") != steps
+        or not directory.hf.exists()
+        or not records
+        or records[-1]["step"] != steps
+    ):
+        return False
+    unevaluated = eval_settings(config.eval, config.rollout.max_new_tokens).keys() - eval_rewards(records[-1]).keys()
+    if not unevaluated:
+        log.info("This run has finished. To train it further, raise run.steps.")
+        _summarize(directory)
+    return not unevaluated
 
 
 async def _run_and_explain(plan: Plan, directory: RunDirectory) -> None:
@@ -102,6 +125,8 @@ async def _run_with_restarts(plan: Plan, cluster: Cluster, directory: RunDirecto
         try:
             return await loop.run(Job(plan, cluster, directory, stop))
         except TrainerLost as error:
+            if stop.signal:
+                raise MilesError(f"{error}\nThe run was stopping on {stop.signal}, and could not save.") from None
             step = max(directory.checkpoint_steps(), default=0)
             restarts, reached = 1 if step > reached else restarts + 1, step
             if restarts > limit:
@@ -114,23 +139,19 @@ def _digests(plan: Plan) -> dict[str, str]:
     return fingerprint(plan.model, plan.prompts.training, plan.plugin_names)
 
 
-def _check_fork(plan: Plan, source: str) -> None:
+def _check_fork(plan: Plan, source: str, directory: RunDirectory | None) -> None:
+    """A fork that has a checkpoint of its own no longer needs its source."""
+    if directory and directory.checkpoint_steps():
+        if not Path(directory.saved_config().run.fork_from or "").is_relative_to(source):
+            raise ConfigError(f"run.fork_from starts a new run, and {directory.path} holds one. Name a new run.dir.")
+        plan.config.run.fork_from = directory.saved_config().run.fork_from
+        return
     from miles.trainer.export import check_checkpoint
 
     checkpoint = find_checkpoint(source, "run.fork_from")
     read_state(checkpoint)
     check_checkpoint(checkpoint / TRAINER_FOLDER, plan.model)
     plan.config.run.fork_from = str(checkpoint)
-
-
-def _is_finished(plan: Plan, directory: RunDirectory) -> bool:
-    last, steps = max(directory.checkpoint_steps(), default=0), plan.config.run.steps
-    if last > steps:
-        raise ConfigError(f"run.steps={steps}, but the run is already at step {last}. Raise it, or use run.fork_from.")
-    final = next((record for record in read_records(directory.path / "metrics.jsonl") if record["step"] == steps), None)
-    if final is None or last != steps or directory.facts.get("hf_step") != steps or not directory.hf.exists():
-        return False
-    return all(each.name in eval_rewards(final) for each in plan.prompts.evaluation)
 
 
 def _summarize(directory: RunDirectory) -> None:

@@ -2,16 +2,18 @@
 
 import argparse
 import os
-import signal
 import sys
+import threading
 import traceback
 from collections.abc import Sequence
+from typing import NoReturn
 
 from miles.cli import doctor, evaluate, export, plan, train
 from miles.devices.host import collect_garbage_rarely
 from miles.errors import MilesError
 from miles.tracking.console import printable, write
 
+_EXIT_S = 10.0
 _COMMANDS = {"train": train, "plan": plan, "eval": evaluate, "export": export, "doctor": doctor}
 
 
@@ -33,13 +35,22 @@ def main(argv: Sequence[str] | None = None) -> int:
         write(printable("\n".join([str(error), *getattr(error, "__notes__", [])])) + "\n", error=True)
         return error.exit_status
     except KeyboardInterrupt:
-        return 128 + signal.SIGINT
+        return 1
     except Exception:
         write(printable(traceback.format_exc()), error=True)
         return 1
     finally:
         _forget_closed_output()
     return 0
+
+
+def run() -> NoReturn:
+    """The program. Python would wait for ever for a thread that a plug-in has left stuck."""
+    status = main()
+    watchdog = threading.Timer(_EXIT_S, os._exit, [status])
+    watchdog.daemon = True
+    watchdog.start()
+    sys.exit(status)
 
 
 def _forget_closed_output() -> None:

@@ -1,7 +1,7 @@
 """What the commands that take a config have in common."""
 
 import argparse
-from pathlib import Path
+import os
 
 from miles.config.reference import help_text
 
@@ -14,6 +14,6 @@ def add_config_arguments(parser: argparse.ArgumentParser, first: str, meaning: s
 
 def split_words(words: list[str]) -> tuple[str | None, list[str]]:
     """The recipe, if the first word is one, and the overrides."""
-    if words and (Path(words[0]).expanduser().exists() or not ("=" in words[0] or words[0].startswith("~"))):
+    if words and (os.path.exists(os.path.expanduser(words[0])) or not ("=" in words[0] or words[0].startswith("~"))):
         return words[0], words[1:]
     return None, words

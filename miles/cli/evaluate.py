@@ -1,7 +1,6 @@
 """Score a model, a run or a checkpoint on the evaluation sets."""
 
 import argparse
-import asyncio
 import json
 import logging
 import tempfile
@@ -19,10 +18,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from miles.run.stop import run_to_end
+
     with logging_to_terminal():
         log.info("Checking the config, the model and the data")
         with tempfile.TemporaryDirectory(prefix=".miles-eval-", dir=".") as scratch:
-            metrics = asyncio.run(_evaluate(*split_words(arguments.words), Path(scratch).absolute()))
+            metrics = run_to_end(_evaluate(*split_words(arguments.words), Path(scratch).absolute()))
     write(json.dumps(metrics) + "\n")
 
 
@@ -37,7 +38,10 @@ async def _evaluate(source: str | None, overrides: list[str], scratch: Path) -> 
 
     is_folder = source and Path(source).expanduser().is_dir()
     request = read_request(None if is_folder else source, overrides)
-    run_folder, version = source if is_folder else request.config.run.dir, 0
+    named = {override.partition("=")[0] for override in overrides}
+    run_folder, version = source if is_folder else request.config.run.dir if "run.dir" in named else None, 0
+    if run_folder and "model.path" in named:
+        raise ConfigError(f"model.path and {run_folder} each name a model to score. Give one of them.")
     if run_folder and (Path(run_folder) / "config.json").exists():
         request = read_request({"model": {"path": run_folder}}, overrides)
     elif run_folder:

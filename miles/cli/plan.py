@@ -1,7 +1,6 @@
 """Check a config, and show its devices, memory, first prompt and reward. Starts no worker."""
 
 import argparse
-import asyncio
 
 from miles.cli.arguments import add_config_arguments, split_words
 from miles.tracking.console import logging_to_terminal, printable, write
@@ -14,6 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from miles.api import read_request
     from miles.run.describe import describe_plan, try_reward
+    from miles.run.stop import run_to_end
     from miles.session import planned
 
     async def show() -> None:
@@ -23,4 +23,4 @@ def run(arguments: argparse.Namespace) -> None:
             write(printable(await try_reward(plan)) + "\n")
 
     with logging_to_terminal():
-        asyncio.run(show())
+        run_to_end(show())

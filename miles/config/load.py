@@ -87,12 +87,16 @@ def _leaves(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 def _parse(overrides: Sequence[str], problems: Problems) -> Iterator[tuple[str, Any]]:
     parser = OverridesParser.create()
     for text in overrides:
+        key, _, value = text.partition("=")
+        # Hydra would split such text at a comma, or read 007 as a number.
+        if _TYPES.get(key) in (str, str | None) and value and value[0] not in "'\"" and value != "null":
+            yield key, value
+            continue
         try:
             override = parser.parse_override(text)
         except HydraException:
-            key, _, value = text.partition("=")
-            # Hydra's grammar has no place for other scripts, or for the symbols of a template or a URL.
-            if value and value[0] not in "[{'\"" and _TYPES.get(key) in (str, str | None, Any):
+            # Hydra's grammar has no place for a file name in another script.
+            if value and value[0] not in "[{'\"" and _TYPES.get(key) is Any:
                 yield key, value
                 continue
             problems.add(
@@ -118,7 +122,8 @@ def _assign(tree: DictConfig, key: str, value: Any, problems: Problems) -> None:
     if isinstance(value, float) and value.is_integer() and _TYPES[owner] in (int, int | None):
         value = int(value)  # 1e3
     try:
-        OmegaConf.update(tree, key, value, merge=False, force_add=True)
+        merges = isinstance(value, Mapping) and bool(value) and _TYPES[owner] == dict[str, Any]
+        OmegaConf.update(tree, key, value, merge=merges, force_add=True)
     except (OmegaConfBaseException, ValueError) as error:
         kind = _TYPES[owner]
         names = [_KINDS[k] for k in (typing.get_origin(kind), kind, *typing.get_args(kind)) if k in _KINDS]

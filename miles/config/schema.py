@@ -58,6 +58,9 @@ class RolloutConfig:
     timeout_s: float = option(
         3600.0, "Seconds for one episode, not counting while all engines sleep.", above=0, may_change=True
     )
+    batch_timeout_s: float = option(
+        86400.0, "Seconds for a step's whole batch, counted alike.", above=0, may_change=True
+    )
 
 
 @dataclass

@@ -52,7 +52,8 @@ class EngineClient:
         with self._lost_on_failure("/generate"):
             async with self._session.post("/generate", json=body, headers=headers, timeout=_NO_LIMIT) as response:
                 if not response.ok:
-                    raise RequestRefused(f"{self._name} refused a request: {await response.text()}")
+                    error = EngineLost if response.status >= 500 else RequestRefused
+                    raise error(f"{self._name} refused a request: {await response.text()}")
                 async for line in response.content:
                     if line.startswith(b"data: {"):
                         chunk = json.loads(line[6:])

@@ -64,7 +64,10 @@ class Engine:
         self.starts += 1
         self._released, self._paused, self.version = set(), False, None
         keys = Keys(secrets.token_hex(24), secrets.token_hex(24))
-        self._client = EngineClient(self.name, await self._launch(keys), keys, self.setup.timeout_s)
+        try:
+            self._client = EngineClient(self.name, await self._launch(keys), keys, self.setup.timeout_s)
+        except WorkerUnreachable as error:
+            raise EngineLost(str(error)) from None
         deadline = time.monotonic() + self.setup.timeout_s
         while not await self._answers():
             if not await self.is_running():

@@ -90,8 +90,11 @@ class Lane:
             if self.open and (wanted := [attempt for attempt in attempts if not attempt.request.done.done()]):
                 await self._stream(wanted, urgent)
         except RequestRefused as error:
-            for attempt in attempts:
-                attempt.request.finish(error)
+            held = [attempt.request for attempt in attempts if self.attempts.get(attempt.request) is attempt]
+            for request in held:  # SGLang refuses a batch for one of its requests, so each tries again alone.
+                request.alone = True
+            if len(attempts) == 1 and held:
+                held[0].finish(error)
         except Exception as error:
             failure = error
         finally:

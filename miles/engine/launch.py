@@ -13,6 +13,7 @@ from miles.engine.sglang_hooks import MARKER
 
 SERVER = [sys.executable, "-P", "-m", "miles.engine.server"]
 STREAM_INTERVAL = 16
+_CHECK_S = 600
 
 # Options that the pool, the plan or the weight sync depend on, with the key that sets each where there is one.
 _OURS = {
@@ -21,7 +22,9 @@ _OURS = {
     "dtype": "model.dtype",
     "context_length": "data.max_prompt_tokens",
     "device": "run.device",
+    "tp": "engine.tp",
     "tp_size": "engine.tp",
+    "dp": "placement.rollout_devices",
     "tensor_parallel_size": "engine.tp",
     "enable_memory_saver": "placement.offload",
     "enable_return_routed_experts": "algorithm.replay_routing",
@@ -110,6 +113,10 @@ def argument_problems(spec: EngineSpec) -> list[str]:
     if ours or not spec.args:
         return ours
     command = [*SERVER, "--check", *as_flags(server_options(spec))]
-    result = subprocess.run(command, env=os.environ | server_environment(spec), capture_output=True, text=True)
+    result = subprocess.run(
+        command, env=os.environ | server_environment(spec), capture_output=True, text=True, timeout=_CHECK_S
+    )
     refusals = [line.partition("error: ")[2] for line in result.stderr.splitlines() if "serve: error: " in line]
+    if result.returncode and not refusals:
+        refusals = result.stderr.strip().splitlines()[-1:]
     return [f"engine.args: SGLang says: {refusal}. See its server arguments." for refusal in refusals]

@@ -49,6 +49,7 @@ class Request:
     routing: Routing | None = None
     stopped: bool = False
     engines_lost: int = 0
+    alone: bool = False
     done: asyncio.Future[None] = field(default_factory=asyncio.Future)
 
     @property
@@ -129,7 +130,7 @@ class Attempt:
     def _keep(self, ids: list[int], logprobs: list[float]) -> None:
         request = self.request
         self.received += len(ids)
-        room = request.remaining
+        room = 0 if request.done.done() else request.remaining  # Whoever gave up on it has moved on.
         request.ids += ids[:room]
         request.logprobs += logprobs[:room]
         request.versions += [self.version] * len(ids[:room])

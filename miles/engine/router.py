@@ -72,7 +72,7 @@ class Router:
         load = {lane: len(lane.attempts) for lane in self.lanes if lane.open}
         if not load or sum(len(lane.streams) for lane in self.lanes) >= _MAX_STREAMS:
             return
-        batches: dict[tuple[Lane, bool], list[Request]] = defaultdict(list)
+        batches: dict[tuple[Lane, bool, Request | None], list[Request]] = defaultdict(list)
         for request in sorted(self._waiting, key=lambda request: not request.urgent):
             if request.is_complete():
                 request.finish()
@@ -82,7 +82,7 @@ class Router:
             if route.engine is None or not self.lanes[route.engine].open:
                 route.engine = min(load, key=load.__getitem__).engine.index
             load[self.lanes[route.engine]] += 1
-            batches[self.lanes[route.engine], request.urgent].append(request)
+            batches[self.lanes[route.engine], request.urgent, request if request.alone else None].append(request)
         self._waiting.clear()
-        for (lane, urgent), requests in batches.items():
+        for (lane, urgent, _), requests in batches.items():
             lane.send(requests, urgent)

@@ -69,8 +69,14 @@ class Rollout:
         self._flat_steps = 0
 
     async def next_batch(self, step: int) -> Batch:
+        limit = self._config.batch_timeout_s
         try:
-            groups = await self._function(self._context, step, hooks=self._hooks)
+            async with self._player.router.clock.timeout(limit) as deadline:
+                groups = await self._function(self._context, step, hooks=self._hooks)
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            raise MilesError(f"Step {step} had no batch after rollout.batch_timeout_s={limit:g}.") from None
         finally:
             self._hooks.end_progress_batch()
         if self._config.function:

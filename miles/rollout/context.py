@@ -51,7 +51,7 @@ class RolloutContext:
 
     async def run_group(self, group: Group) -> None:
         """Generates and scores whatever the group's samples still lack."""
-        await self._player.play(group)
+        await self._dispatcher.play(group)
 
     def discard(self, group: Group) -> None:
         """Enters a group in the ledger as filtered, or as failed if no sample of it is usable."""

@@ -1,6 +1,7 @@
 """Keeps groups in flight across steps, and accounts for each of them. Sync mode is the same, with a lag of 0."""
 
 import asyncio
+import copy
 import functools
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
@@ -9,7 +10,9 @@ from typing import Any
 from miles.errors import MilesError
 from miles.rollout.ledger import Ledger, Outcome
 from miles.rollout.pacing import Pace
-from miles.sample import Group
+from miles.sample import Group, Status
+
+_CLEAN_UP_S = 30.0
 
 
 class Dispatcher:
@@ -27,7 +30,7 @@ class Dispatcher:
         max_dropped: int,
     ) -> None:
         self.pace, self.ledger = pace, Ledger()
-        self._make_group, self._play, self._keep, self._max_dropped = make_group, play, keep, max_dropped
+        self._make_group, self.play, self._keep, self._max_dropped = make_group, play, keep, max_dropped
         self._cursor = 0
         self._step = 1  # The one whose batch is taken next.
         self._served = -1  # The version that the gate was last opened for.
@@ -62,7 +65,7 @@ class Dispatcher:
     def commit(self, step: int, groups: Sequence[Group]) -> None:
         """Until this, a batch's groups count as unfinished work, and a checkpoint would keep them."""
         for group in groups:
-            self.settle(group, Outcome.TRAINED)
+            self.settle(group, Outcome.TRAINED if group.usable else Outcome.FAILED)
         self._step = step + 1
 
     def open_gate(self, served_version: int) -> None:
@@ -90,7 +93,8 @@ class Dispatcher:
         self._served, tasks = -1, list(self._running)
         for task in tasks:
             task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        if tasks:  # A plug-in that swallows its cancellation must not hold up the checkpoint.
+            await asyncio.wait(tasks, timeout=_CLEAN_UP_S)
 
     def state(self) -> dict[str, Any]:
         unfinished = sorted([*self._waiting, *self._lent.values()], key=lambda group: group.number)
@@ -111,6 +115,11 @@ class Dispatcher:
             # A sync step is generated again whole: in other batches, the engine's sums would round differently.
             numbers = sorted([*(group.number for group in self._waiting), *self._finished])
             self._waiting, self._finished = [self._make_group(number) for number in numbers], {}
+        for group in self._waiting:  # JSON does not keep every type that a reward may read.
+            fresh = self._make_group(group.number).samples[0]
+            for sample in group.samples:
+                if sample.status is Status.PENDING and sample.prompt_ids == fresh.prompt_ids:
+                    sample.label, sample.metadata = copy.deepcopy((fresh.label, fresh.metadata))
         self.ledger = Ledger(Counter(state["totals"]), list(state["unwritten"]))
 
     def _oldest(self, group: Group) -> int:
@@ -123,7 +132,7 @@ class Dispatcher:
             if trained + len(self._finished) + len(self._running) >= self.pace.slots(self._served):
                 return
             group = self.lend()
-            task = asyncio.ensure_future(self._play(group))
+            task = asyncio.ensure_future(self.play(group))
             self._running[task] = group, self._oldest(group)
             task.add_done_callback(functools.partial(self._on_done, group))
 

@@ -86,7 +86,7 @@ class Player:
         try:
             await self._fetch(request, sample)
         finally:
-            sample.loss_mask = [1] * len(sample.response_ids)
+            sample.loss_mask = [int(version >= 0) for version in sample.weight_versions]
         self._conclude(sample, request)
         return [sample]
 

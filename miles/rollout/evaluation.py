@@ -1,5 +1,6 @@
 """Scores the served weights on named sets of prompts, without touching training's cursor or seeds."""
 
+import asyncio
 import re
 import statistics
 from collections.abc import Mapping
@@ -16,6 +17,7 @@ from miles.rollout.episodes import Player
 from miles.rollout.summary import pass_at, reward_parts, trajectory_rewards, truncated_share
 from miles.sample import Group, Status
 
+_SAMPLES_PER_ENGINE = 512
 _OWN_KEYS = ("path", "temperature", "top_p", "top_k", "samples_per_prompt", "max_new_tokens")
 
 
@@ -66,7 +68,13 @@ async def evaluate(
     )
     player = replace(player, sampling=sampling, salt=f"{player.salt}/{eval_set.name}", evaluation=True)
     groups = [group_of(i, prompts.sample(i), settings.samples_per_prompt) for i in range(len(prompts))]
-    await gather(player.play(group) for group in groups)
+    turns = asyncio.Semaphore(max(1, _SAMPLES_PER_ENGINE * len(player.router.lanes) // settings.samples_per_prompt))
+
+    async def play(group: Group) -> None:
+        async with turns:  # So that an episode's deadline does not run while thousands are ahead of it.
+            await player.play(group)
+
+    await gather(map(play, groups))
     samples = [sample for group in groups for sample in group.samples]
     if others := {v for sample in samples for v in sample.weight_versions if v >= 0} - {version}:
         raise MilesError(f"The evaluation of version {version} sampled from versions {sorted(others)}.")

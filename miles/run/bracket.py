@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 from miles.engine.pool import EnginePool
@@ -13,7 +13,7 @@ from miles.run.journal import Journal
 from miles.run.memory import Offload
 from miles.tracking.stopwatch import Stopwatch
 from miles.trainer import TrainerSpec, prepare_batch
-from miles.trainer.group import Ranks
+from miles.trainer.group import Ranks, TrainerLost
 from miles.weights.publisher import Publisher
 from miles.weights.sender import SendingWorker
 
@@ -91,15 +91,26 @@ class Devices:
         try:
             await self.ranks.all(SendingWorker.onload)
             yield trainer
-        except Exception:
-            if not self.ranks.lost:
-                with suppress(MilesError, TimeoutError):  # The first error is the one to report.
-                    await asyncio.wait_for(self.ranks.all(SendingWorker.offload, self.offload.trainer), _UNWIND_S)
+        except Exception as error:
+            await self._unwind(error)
             raise
         finally:
             trainer.is_held = False
         moved = await self.ranks.all(SendingWorker.offload, self.offload.trainer)
         self.journal.record["train/offloaded_bytes"] = sum(moved)
+
+    async def _unwind(self, error: Exception) -> None:
+        """The first error is the one to report, unless it turns out to come from a rank's death."""
+        try:
+            await asyncio.wait_for(self.ranks.all(SendingWorker.offload, self.offload.trainer), _UNWIND_S)
+        except TrainerLost as lost:
+            if not isinstance(error, TrainerLost):
+                raise lost from error
+        except (MilesError, TimeoutError):
+            self.ranks.stuck = True
+        finally:
+            if self.ranks.lost or self.ranks.stuck:  # It may still fill the devices, so no engine is to wake.
+                await self._pool.stop()
 
 
 def _raises_alarm(metrics: dict[str, float], spec: TrainerSpec) -> bool:

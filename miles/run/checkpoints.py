@@ -6,6 +6,7 @@ import logging
 import shutil
 import time
 from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,12 @@ def find_checkpoint(path: str | Path, key: str) -> Path:
 def read_state(checkpoint: Path) -> dict[str, Any]:
     """Its `step`, the run's `config`, the `rollout`'s state and the step's `metrics`."""
     return read_versioned(checkpoint / CHECKPOINT_STATE)
+
+
+async def _off_the_loop(work: Callable[..., None], *args: Any) -> None:
+    """Not on the loop's own threads, which plug-ins may have filled."""
+    with ThreadPoolExecutor(1) as thread:
+        await asyncio.wrap_future(thread.submit(work, *args))
 
 
 class Checkpoints:
@@ -81,10 +88,10 @@ class Checkpoints:
                 if background and not all(await self._devices.ranks.all(SendingWorker.finish_save, block)):
                     return
                 self._devices.journal.sync()
-                await asyncio.to_thread(commit_folder, path)
+                await _off_the_loop(commit_folder, path)
             self._unfinished = None
             log.info("Saved %s", path)
-            await asyncio.to_thread(self._prune)
+            await _off_the_loop(self._prune)
 
     async def export(self, trainer: Trainer, step: int) -> None:
         path = self._directory.hf
@@ -92,7 +99,7 @@ class Checkpoints:
             async with self._writing(path):
                 await trainer.export_hf(start_folder(path))
                 self._directory.note(hf_step=None)
-                await asyncio.to_thread(commit_folder, path)
+                await _off_the_loop(commit_folder, path)
             self._directory.note(hf_step=step)
 
     def _prune(self) -> None:
@@ -107,6 +114,7 @@ class Checkpoints:
         try:
             yield
         except MilesError as error:
+            self._unfinished = None
             free = shutil.disk_usage(self._directory.path).free
             shutil.rmtree(partial_name(path), ignore_errors=True)
             if isinstance(error, WorkerError) and (free < 1 << 20 or "No space left" in str(error)):

@@ -98,6 +98,18 @@ class RunDirectory:
                 "\n".join([f"run.dir={self.path} was started with other settings:", *changes.values(), fix])
             )
 
+    def check_can_go_on(self, steps: int) -> None:
+        last, exported = max(self.checkpoint_steps(), default=0), self.facts.get("hf_step") or 0
+        if last > steps:
+            raise ConfigError(
+                f"run.steps={steps}, but the run is already at step {last}. Raise it, or use run.fork_from."
+            )
+        if exported > last:
+            raise ConfigError(
+                f"run.dir={self.path} reached step {exported}, but that checkpoint is gone, and going on would replace "
+                f"its results. Start a new run.dir with model.path={self.hf}."
+            )
+
     @contextmanager
     def owned(self) -> Iterator[None]:
         self.check_usable()
@@ -118,7 +130,7 @@ class RunDirectory:
         remove_partials(self.path)
         self.note(digests=digests)
         values = saved_values(config)
-        values["run"] |= {"dir": str(self.path), "allow_changes": False}
+        values["run"] |= {"dir": None, "allow_changes": False}  # Used as a recipe, the file starts a new run.
         write_text(self.config, OmegaConf.to_yaml(escaped(values)))
         self.logs.mkdir(exist_ok=True)
         self.scratch.mkdir()

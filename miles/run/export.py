@@ -16,6 +16,12 @@ def export(checkpoint: Path, target: Path, dtype: str | None = None, base: str |
         raise ConfigError(f"{target} exists and is not an empty folder. Name a new one.")
     saved = read_state(checkpoint)["config"]["model"]
     model, _ = find_model(base) if base else find_model(saved["path"], saved["revision"])
+    # An existing folder may be a mount point or the shell's own, so it is filled and not replaced.
+    staged = target / "export" if target.exists() else target
     with explaining_disk_errors(target):
-        export_checkpoint(checkpoint / TRAINER_FOLDER, model, dtype or saved["dtype"], start_folder(target))
-    commit_folder(target)
+        export_checkpoint(checkpoint / TRAINER_FOLDER, model, dtype or saved["dtype"], start_folder(staged))
+        commit_folder(staged)
+        if staged != target:
+            for file in list(staged.iterdir()):
+                file.rename(target / file.name)
+            staged.rmdir()

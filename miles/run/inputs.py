@@ -14,6 +14,7 @@ from miles.plugins import plugin_digest
 from miles.rewards import Grader
 from miles.rollout.episodes import INPUT_MARGIN, OUTPUT_MARGIN
 from miles.rollout.evaluation import EvalSet, eval_settings
+from miles.run.memory import default_longest_prompt
 from miles.sample import Sample
 
 
@@ -82,7 +83,7 @@ def read_prompts(
         return load_prompts(
             config.data,
             tokenizer,
-            max_prompt_tokens=min(limit or room, room),
+            max_prompt_tokens=min(limit or default_longest_prompt(config) or room, room),
             vocab_size=model.vocab_size,
             key=key,
             path=path,

@@ -52,7 +52,7 @@ class Journal:
             if path.exists():
                 write_text(path, json_lines(kept[path]))
         for path in [*self._folder.glob("samples/step_*.jsonl"), *self._folder.glob("eval/*/step_*.jsonl")]:
-            if int(path.stem.removeprefix("step_")) > step:
+            if (number := path.stem.removeprefix("step_")).isdecimal() and int(number) > step:
                 path.unlink()
         records = {record["step"]: record for record in kept[self._metrics]}
         self.evaluations = {number: rewards for number, record in records.items() if (rewards := eval_rewards(record))}

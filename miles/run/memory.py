@@ -9,6 +9,7 @@ from miles.config.schema import Config
 from miles.errors import ConfigError
 from miles.models import ModelSpec
 from miles.rollout.episodes import INPUT_MARGIN
+from miles.rollout.evaluation import eval_settings
 from miles.tracking.console import size
 from miles.trainer import TrainerMemory, checkpoint_bytes
 from miles.trainer.spec import DTYPE_BYTES
@@ -161,6 +162,11 @@ def plan_memory(
     )
 
 
+def default_longest_prompt(config: Config) -> int | None:
+    """Fixed, so that the same prompts are kept when a resume changes the layout or the evaluation."""
+    return None if config.rollout.generate or config.rollout.function else _DEFAULTS[config.run.device].longest_prompt
+
+
 def _sizes(config: Config, model: ModelSpec, placement: Placement, trainer: TrainerMemory) -> _Sizes:
     tp, width = config.engine.tp, DTYPE_BYTES[config.model.dtype or ""]
     whole = model.num_parameters * width
@@ -174,7 +180,8 @@ def _tokens(config: Config, model: ModelSpec, placement: Placement, samples: int
     defaults, rollout, limit = _DEFAULTS[config.run.device], config.rollout, config.data.max_prompt_tokens
     longest_prompt = limit or defaults.longest_prompt
     typical_prompt = min(longest_prompt, _TYPICAL_PROMPT)
-    after_prompt = max(rollout.max_new_tokens, config.eval.max_new_tokens or 0) + INPUT_MARGIN
+    budgets = [each.max_new_tokens or 0 for each in eval_settings(config.eval, rollout.max_new_tokens).values()]
+    after_prompt = max([rollout.max_new_tokens, *budgets]) + INPUT_MARGIN
     is_open_ended = rollout.generate or rollout.function or not placement.engines
     context = model.context_length if is_open_ended else min(model.context_length, longest_prompt + after_prompt)
     running = min(defaults.max_running, math.ceil(samples / max(1, len(placement.engines))))

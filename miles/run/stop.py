@@ -5,7 +5,8 @@ import contextlib
 import logging
 import signal
 import threading
-from collections.abc import Awaitable, Iterator
+from collections.abc import Awaitable, Coroutine, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from miles.errors import Interrupted, MilesError
@@ -17,6 +18,28 @@ R = TypeVar("R")
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 
 
+def run_to_end(work: Coroutine[Any, Any, R]) -> R:
+    """`asyncio.run`, but Ctrl-C also ends code that does not await, and a plug-in's stuck thread is not waited for."""
+    loop = asyncio.new_event_loop()
+    task = loop.create_task(work)
+    try:
+        if asyncio._get_running_loop() is None:
+            return loop.run_until_complete(task)
+        with ThreadPoolExecutor(1) as thread:  # A notebook runs a loop of its own.
+            try:
+                return thread.submit(loop.run_until_complete, task).result()
+            except KeyboardInterrupt:
+                loop.call_soon_threadsafe(task.cancel)
+                raise
+    except KeyboardInterrupt:
+        if not task.done():
+            task.cancel()
+            loop.run_until_complete(asyncio.wait([task]))
+        raise
+    finally:
+        loop.close()
+
+
 class Stop:
     def __init__(self, grace_s: float) -> None:
         self.signal: str | None = None
@@ -24,6 +47,7 @@ class Stop:
         self._deadline: float | None = None
         self._waits: dict[asyncio.Timeout, bool] = {}
         self._is_forced = False
+        self._interrupts = 0
 
     def check(self) -> None:
         if self.signal:
@@ -49,6 +73,9 @@ class Stop:
         assert task
 
         def handle(number: int, _: Any) -> None:
+            self._interrupts += number == signal.SIGINT
+            if self._interrupts > 1 and self.signal is None:
+                raise KeyboardInterrupt  # The first has not been seen to, so a plug-in blocks the loop.
             loop.call_soon_threadsafe(self._on_signal, signal.Signals(number), task)
 
         is_main = threading.current_thread() is threading.main_thread()

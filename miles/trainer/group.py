@@ -18,14 +18,17 @@ class Ranks(Generic[W]):
     def __init__(self, handles: Sequence[WorkerHandle[W]]) -> None:
         self.handles = list(handles)
         self.lost = False
+        self.stuck = False  # After an error on one rank, the others may never leave a collective.
 
     def __len__(self) -> int:
         return len(self.handles)
 
     async def all(self, method: Callable[Concatenate[W, P], R], /, *args: P.args, **kwargs: P.kwargs) -> list[R]:
+        self._check_usable()
         return await self.gather(handle.call(method, *args, **kwargs) for handle in self.handles)
 
     async def one(self, rank: int, method: Callable[Concatenate[W, P], R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+        self._check_usable()
         return (await self.gather([self.handles[rank].call(method, *args, **kwargs)]))[0]
 
     async def gather(self, calls: Iterable[Awaitable[R]]) -> list[R]:
@@ -43,6 +46,10 @@ class Ranks(Generic[W]):
 
     async def stop(self) -> None:
         await gather(handle.kill() for handle in self.handles)
+
+    def _check_usable(self) -> None:
+        if self.lost or self.stuck:
+            raise (TrainerLost if self.lost else WorkerUnreachable)("The trainer no longer answers.")
 
     async def _dead(self) -> list[str]:
         await asyncio.sleep(_NOTICE_DEATH_S)

@@ -99,8 +99,9 @@ def test_a_printed_override_reads_back_as_it_was(text):
 
 
 def test_text_that_hydra_cannot_parse_needs_no_second_quotes():
-    config = read("data.prompt_template=Solve: {question}", "data.system_prompt=Réponds (vite)")
-    assert (config.data.prompt_template, config.data.system_prompt) == ("Solve: {question}", "Réponds (vite)")
+    config = read("data.prompt_template=Solve: {question}", "data.system_prompt=Réponds, (vite)", "run.dir=007")
+    assert config.run.dir == "007"
+    assert (config.data.prompt_template, config.data.system_prompt) == ("Solve: {question}", "Réponds, (vite)")
 
 
 def test_a_saved_config_reads_back_without_its_secrets(tmp_path):

@@ -130,3 +130,17 @@ def test_a_fork_starts_a_new_run_from_a_checkpoints_weights(runs, settings, tmp_
     )
     assert fork.metrics[0]["eval/eval/reward"] == whole.metrics[-1]["eval/eval/reward"]
     fork.assert_equals_plain_training(whole.folder / "hf", LR, **PLAIN)
+
+
+def test_a_run_whose_checkpoints_were_deleted_is_not_trained_over(runs, tmp_path, capsys):
+    copy = shutil.copytree(runs[0].folder, tmp_path / "run", ignore=shutil.ignore_patterns("checkpoints"))
+    assert main(["train", str(copy)]) == 0
+    assert main(["train", str(copy), "run.steps=9"]) == 2
+    assert "that checkpoint is gone" in capsys.readouterr().err
+    assert Run.of(copy).metrics == runs[0].metrics
+
+
+def test_a_fork_into_an_existing_run_is_refused(runs, capsys):
+    folder = runs[0].folder
+    assert main(["train", f"run.dir={folder}", f"run.fork_from={folder}/checkpoints/step_{STEPS}", "run.steps=9"]) == 2
+    assert "Name a new run.dir" in capsys.readouterr().err

@@ -151,6 +151,14 @@ def test_a_reply_beyond_the_context_is_refused_and_the_engine_lives(stack):
     assert stack.run(stack.generate(2)).ids
 
 
+def test_a_refused_request_does_not_take_its_batch_with_it(stack):
+    async def together():
+        return await asyncio.gather(stack.generate(10_000), stack.generate(2), return_exceptions=True)
+
+    refused, served = stack.run(together())
+    assert isinstance(refused, RequestRefused) and served.ids
+
+
 def test_an_id_outside_the_vocabulary_never_reaches_the_engine(stack):
     with pytest.raises(ValueError, match="0 to 255"):
         stack.run(RolloutContext(stack.player).generate(Sample("", prompt_ids=[*PROMPT, 256])))

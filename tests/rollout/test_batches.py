@@ -239,3 +239,21 @@ def test_each_evaluation_set_has_its_own_sampling():
         "wide": ("b.jsonl", 1, 8, 0.9, 32),
         "eval": (None, 0, 1, 0.9, 32),
     }
+
+
+def test_a_rollout_functions_own_context_tokens_are_not_trained():
+    async def prefixed(context, step, *, hooks):
+        group = context.next_group()
+        group.samples[0].append_context([AB])
+        await context.run_group(group)
+        return [group]
+
+    assert first_batch(plugins=RolloutPlugins(prefixed), function="mine").groups[0].samples[0].loss_mask == [0, 1, 1]
+
+
+def test_a_rollout_function_that_hangs_meets_a_deadline():
+    async def hangs(context, step, *, hooks):
+        await asyncio.sleep(3600)
+
+    with pytest.raises(MilesError, match=r"rollout\.batch_timeout_s"):
+        first_batch(plugins=RolloutPlugins(hangs), function="mine", batch_timeout_s=0.1)

@@ -28,7 +28,10 @@ def fit(shape, gpu_gib, *overrides, gpus=1, host_gib=128, shared_gib=32):
     ).config
     node = Node("n", "n", Host("box", 16, host_gib * GIB, shared_gib * GIB, gpus, gpu_gib * GIB), gpus)
     return _fit(
-        config, parse_config(None, "model", shape, {}), plan_placement(config.placement, config.engine.tp, 1, [node])
+        config,
+        parse_config(None, "model", shape, {}),
+        None,
+        plan_placement(config.placement, config.engine.tp, 1, [node]),
     )
 
 
