@@ -37,7 +37,7 @@ def read_request(recipe: Recipe, overrides: Sequence[str]) -> Request:
         values: Any = OmegaConf.to_container(recipe) if OmegaConf.is_config(recipe) else recipe
         return Request(load_config(values, overrides, problems), problems, "run")
     if recipe is not None and RunDirectory(os.fspath(recipe)).exists:
-        recipe, overrides = None, [f"run.dir={os.fspath(recipe)}", *overrides]
+        return read_request(None, [f"run.dir={recipe}", *overrides])
     if recipe is None:
         folder = load_config({}, overrides, Problems()).run.dir
         saved = RunDirectory(folder) if folder else None
