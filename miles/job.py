@@ -39,7 +39,7 @@ class Job:
         self.plan, self.directory, self.stop = plan, directory, stop
         self.journal = Journal(directory.path, config.run.save_samples_every)
         self.stopwatch = Stopwatch()
-        self.hooks = AllHooks([Progress(config.run.steps), *plan.plugins.hooks])
+        self.hooks = AllHooks([*plan.plugins.hooks, Progress(config.run.steps)])  # Last, so that it ends first.
         self.pool = make_pool(plan, cluster, directory.logs)
         self.pool.on_preempt = self.hooks.report_preempt
         player = make_player(plan, self.pool)
