@@ -46,6 +46,11 @@ def _locate(tile: slice, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]
     return rows * (tile.stop - tile.start) + columns - tile.start, columns == targets
 
 
+def _entropy_part(entropy: Tensor, share: Tensor) -> Tensor:
+    """What a set of tokens adds to the entropy, given its share of the probability and the entropy within it."""
+    return share * entropy - torch.xlogy(share, share)
+
+
 class _Logprobs(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -60,7 +65,7 @@ class _Logprobs(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor | None]:
         chosen = hidden.new_zeros(len(targets), dtype=torch.float32)
         normalizer = hidden.new_full((len(hidden),), -torch.inf, dtype=torch.float32)
-        mean_logit = torch.zeros_like(normalizer)  # Under the softmax of the tiles so far.
+        entropy = torch.zeros_like(normalizer) if with_entropy else None  # Of the tiles so far.
         ctx.kept = {}
         for tile in head.tiles(len(hidden)):
             logits = head.logits(weight[tile], hidden)
@@ -70,9 +75,10 @@ class _Logprobs(torch.autograd.Function):
             exponentials = logits.sub_(largest[:, None]).exp_()
             total, before = exponentials.sum(1), normalizer
             normalizer = torch.logaddexp(normalizer, total.log().add_(largest))
-            if with_entropy:
-                weighted = torch.xlogy(exponentials, exponentials).sum(1) + total * largest
-                mean_logit = mean_logit * (before - normalizer).exp() + weighted * (largest - normalizer).exp()
+            if entropy is not None:
+                own = total.log() - torch.xlogy(exponentials, exponentials).sum(1) / total
+                earlier = _entropy_part(entropy, (before - normalizer).exp())
+                entropy = earlier + _entropy_part(own, total * (largest - normalizer).exp())
             room -= exponentials.numel()
             if room >= 0:
                 ctx.kept[tile.start] = exponentials, largest
@@ -81,9 +87,9 @@ class _Logprobs(torch.autograd.Function):
             dist.all_gather(list(normalizers), normalizer, group=head.group)
             dist.all_reduce(chosen, group=head.group)
             before, normalizer = normalizer, normalizers.logsumexp(0)
-            if with_entropy:
-                dist.all_reduce(mean_logit.mul_((before - normalizer).exp()), group=head.group)
-        entropy = normalizer - mean_logit if with_entropy else None
+            if entropy is not None:
+                entropy = _entropy_part(entropy, (before - normalizer).exp())
+                dist.all_reduce(entropy, group=head.group)
         ctx.head, ctx.weight = head, weight
         ctx.save_for_backward(hidden, rows, targets, normalizer, entropy)
         return chosen - normalizer[rows], None if entropy is None else entropy[rows]
