@@ -96,7 +96,7 @@ def _has_finished(config: Config, directory: RunDirectory) -> bool:
 async def _run_and_explain(plan: Plan, directory: RunDirectory) -> None:
     config, stop = plan.config, Stop(plan.config.run.grace_s)
     log.info("Run folder: %s", directory.path)
-    needed = checkpoint_bytes(plan.model, config.model.dtype or "")
+    needed = checkpoint_bytes(plan.model, config.model.dtype or "", config.algorithm, bool(config.run.fork_from))
     if (free := shutil.disk_usage(directory.path).free) < needed:
         log.warning("A checkpoint takes %s, and the run's disk has %s free.", size(needed), size(free))
     try:

@@ -21,7 +21,7 @@ import psutil
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _POLL_S = 0.25
 # These remove shared-memory files once their clients are dead, and then exit, so they get a moment to do that.
-_JANITORS = ("torch_shm_manager", "multiprocessing.resource_tracker", "miles.cluster.guard")
+_JANITORS = ("rm -f --", "multiprocessing.resource_tracker", "miles.cluster.guard")
 _JANITOR_S = 6.0
 _STOP_S = 30.0
 

@@ -24,7 +24,7 @@ from miles.errors import Problems
 _DEFAULTS = {key: value for key, _, value in walk(Config())}
 _TYPES = {key: field.type for key, field, _ in walk(Config())}
 _SECTIONS = {key.rpartition(".")[0] for key in _TYPES}
-_PATHS = ("model.path", "data.path", "eval.path", "run.fork_from")
+_PATHS = ("model.path", "data.path", "eval.path", "run.fork_from", "algorithm.teacher")
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", list: "a list", dict: "a map"}
 
 
@@ -149,7 +149,7 @@ def _anchored(key: str, value: Any, recipe_folder: Path | None) -> Any:
         return value
     file, colon, name = value.rpartition(":")
     if not file.endswith(".py"):
-        if not key.startswith(_PATHS):
+        if not any(key == each or key.startswith(f"{each}.") for each in _PATHS):
             return value
         file, colon, name = value, "", ""
     for folder in filter(None, (recipe_folder, Path.cwd())):

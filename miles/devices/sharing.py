@@ -1,9 +1,11 @@
 """Lets another process map a tensor: through shared memory, or CUDA IPC."""
 
 import base64
+import functools
 import io
+import subprocess
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from typing import IO, Any
 
 import torch
 from torch.multiprocessing import reductions
@@ -16,8 +18,26 @@ def shared_buffer(nbytes: int, device: torch.device) -> torch.Tensor:
         return torch.empty(nbytes, dtype=torch.uint8, device=device)
     # The default strategy passes file descriptors, which only a process with our authkey can fetch.
     torch.multiprocessing.set_sharing_strategy("file_system")
+    sweeper = _sweeper()
     # Not share_memory_(), which would copy the uninitialised contents.
-    return torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(nbytes))
+    storage = torch.UntypedStorage._new_shared(nbytes)
+    sweeper.write(b"/dev/shm" + storage._share_filename_cpu_()[1] + b"\0")
+    return torch.empty(0, dtype=torch.uint8).set_(storage)
+
+
+@functools.cache
+def _sweeper() -> IO[bytes]:
+    """Removes the files whose names are written to it, once this process has ended and so closed the pipe.
+
+    torch has a process for that, but Ray kills a dead worker's children and its process group. This one is in neither.
+    """
+    command = ["setsid", "--fork", "xargs", "-0", "rm", "-f", "--"]
+    process = subprocess.Popen(
+        command, bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    )
+    process.wait()
+    assert process.stdin
+    return process.stdin
 
 
 def finish_queued_work() -> None:

@@ -118,7 +118,8 @@ class Checkpoints:
             free = shutil.disk_usage(self._directory.path).free
             shutil.rmtree(partial_name(path), ignore_errors=True)
             if isinstance(error, WorkerError) and (free < 1 << 20 or "No space left" in str(error)):
-                needed = checkpoint_bytes(self._devices.spec.model, self._devices.spec.dtype)
+                spec = self._devices.spec
+                needed = checkpoint_bytes(spec.model, spec.dtype, spec.algorithm, bool(self._config.run.fork_from))
                 raise MilesError(
                     f"The disk is full, so {path} was not saved. Earlier checkpoints are whole. "
                     f"A checkpoint takes about {size(needed)}: free that much, then resume."

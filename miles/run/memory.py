@@ -144,7 +144,7 @@ def plan_memory(
         lacking = max(count * needs.least_cache * sizes.cache_per_token - left for left, count in phases)
         raise ConfigError(_does_not_fit(config, model, lacking, sizes, tokens * trainer.activations_per_token))
     # A save copies a rank's weights and moments to the host, and an offload its parameters and optimizer.
-    staged = checkpoint_bytes(model, config.model.dtype or "") // max(1, len(placement.trainer))
+    staged = checkpoint_bytes(model, config.model.dtype or "", config.algorithm) // max(1, len(placement.trainer))
     moved = max(staged, (trainer.parameters + trainer.optimizer) * offload.trainer)
     _check_hosts(config, model, placement, [kept + moved * _ranks_on(placement, n) for n, kept in enumerate(host)])
     cache = int(min(room, needs.wanted_cache))

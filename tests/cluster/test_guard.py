@@ -1,6 +1,7 @@
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -33,3 +34,13 @@ def test_a_dead_owner_leaves_nothing_and_a_bystander_lives(tmp_path, number):
             assert not scratch.exists() and bystander.poll() is None
         finally:
             bystander.kill()
+
+
+def test_shared_weights_go_when_their_process_is_killed_with_its_children():
+    script = "import torch, miles.devices.sharing as s; kept = s.shared_buffer(99, torch.device('cpu')); print(flush=True); input()"
+    with psutil.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as owner:
+        owner.stdout.readline()
+        [file] = Path("/dev/shm").glob(f"torch_{owner.pid}_*")
+        for process in [*owner.children(), owner]:
+            process.kill()
+    wait_until(lambda: not file.exists(), "the file to go", 30)

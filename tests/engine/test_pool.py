@@ -123,7 +123,7 @@ async def test_an_engine_that_cannot_start_again_ends_the_waiting_requests():
 async def test_tokens_from_an_unconfirmed_version_end_the_run():
     async with fake_pool(engine := FakeEngine(0)) as pool:
         _, task = await begun(pool)
-        engine.version = 7
+        engine.weights = 7
         with pytest.raises(MilesError, match="confirmed at version 0 sampled from 7"):
             await task
 

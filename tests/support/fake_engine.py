@@ -18,6 +18,7 @@ class FakeEngine:
         self.setup, self.client = SimpleNamespace(timeout_s=timeout_s), self
         self.alive, self.version, self.starts, self.delay = False, None, 0, delay
         self.running = self.ignores_aborts = self.fails_to_start = False
+        self.weights = 0
         self.served, self.aborted, self.active, self.script = [], set(), set(), {}
 
     async def start(self):
@@ -60,7 +61,7 @@ class FakeEngine:
                 reason = "stop" if token in request.sampling.stop_token_ids else reason
                 if reason:
                     left.remove(attempt)
-                meta = {"finish_reason": reason and {"type": reason}, "weight_version": str(self.version)}
+                meta = {"finish_reason": reason and {"type": reason}, "weight_version": str(self.weights)}
                 meta |= {"completion_tokens": attempt.received + 1, "output_token_logprobs": [[-1.0, token, None]]}
                 yield attempt, {"output_ids": [token], "meta_info": meta}
 
