@@ -37,7 +37,7 @@ def test_a_dead_owner_leaves_nothing_and_a_bystander_lives(tmp_path, number):
 
 
 def test_shared_weights_go_when_their_process_is_killed_with_its_children():
-    script = "import torch, miles.devices.sharing as s; kept = s.shared_buffer(99, torch.device('cpu')); print(flush=True); input()"
+    script = "import torch, miles.devices.sharing as s; kept = s.shared_buffer(99, torch.device('cpu')); input('\\n')"
     with psutil.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as owner:
         owner.stdout.readline()
         [file] = Path("/dev/shm").glob(f"torch_{owner.pid}_*")
