@@ -1,7 +1,9 @@
 """Async runs through the real stack, and what happens when things die."""
 
+import os
 import signal
 import statistics
+import subprocess
 
 import pytest
 
@@ -132,3 +134,31 @@ def test_a_second_ctrl_c_stops_at_once(task, tmp_path):
         run.process.send_signal(signal.SIGINT)
         run.finish(1)
     run.assert_nothing_left(before)
+
+
+@pytest.mark.slow
+def test_a_closed_terminal_a_frozen_engine_and_too_few_prompts_do_not_stop_a_run(task, tmp_path):
+    (data := tmp_path / "three.jsonl").write_text("".join(task["data.path"].read_text().splitlines(True)[:3]))
+    settings = task | ASYNC | {"data.path": data, "engine.timeout_s": 25, "run.steps": 1000}
+    with Run(tmp_path / "run", settings, prefix=["bash", "-c", 'exec "$@" > >(head -n 1) 2>&1', "-"]) as run:
+        run.until(lambda: len(run.steps) >= 2, "step 2")
+        run.scheduler(0).suspend()
+        run.until(lambda: run.steps[-1]["engine/restarts"] == 1, "a new engine")
+        run.process.send_signal(signal.SIGUSR1)
+        run.finish(75)
+    run.assert_each_prompt_once()
+    assert (run.folder / "checkpoints" / f"step_{len(run.steps)}").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(os.geteuid() != 0, reason="mounts a small file system")
+def test_a_disk_that_really_fills_leaves_a_checkpoint_that_loads(task, tmp_path, capsys):
+    (disk := tmp_path / "disk").mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=2500k", "tmpfs", disk], check=True)
+    try:
+        settings = {"checkpoint.every": 1, "run.save_samples_every": 0, "cluster.backend": "in_process"}
+        assert main(["train", *words(task | settings), f"run.dir={disk / 'run'}"]) == 1
+        assert "The disk is full" in capsys.readouterr().err
+        assert main(["export", str(disk / "run"), str(tmp_path / "out")]) == 0
+    finally:
+        subprocess.run(["umount", "--lazy", disk], check=True)
