@@ -113,7 +113,10 @@ def _parse(overrides: Sequence[str], problems: Problems) -> Iterator[tuple[str, 
 def _assign(tree: DictConfig, key: str, value: Any, problems: Problems) -> None:
     owner = next((known for known in _TYPES if key == known or key.startswith(f"{known}.")), None)
     if owner is None or (owner != key and _TYPES[owner] not in (Any, dict[str, Any])):
-        problems.add(_unknown(key))
+        is_pasted = "\N{NO-BREAK SPACE}" in f"{key}{value}"
+        problems.add(
+            f"{key} holds a no-break space, as text from a web page can. Retype it." if is_pasted else _unknown(key)
+        )
         return
     if owner != key and not OmegaConf.is_config(OmegaConf.select(tree, owner, throw_on_resolution_failure=False)):
         OmegaConf.update(tree, owner, {}, merge=False)
