@@ -18,6 +18,8 @@ pytestmark = pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("ip"), rea
 
 HEAD, OTHER = "10.77.0.1", "10.77.0.2"
 JOIN = {"cluster.address": f"{HEAD}:6379", "cluster.nodes": 2}
+# SGLang tells hosts apart by whether they share memory. `ip netns exec` keeps the mount private.
+OWN_SHARED_MEMORY = ["sh", "-c", 'mount -t tmpfs tmpfs /dev/shm && exec "$@"', "-"]
 
 
 def ip(command):
@@ -39,7 +41,8 @@ def cluster(tmp_path_factory):
                 ip(f"-n {name} {command}")
         nodes = {}
         for address, name in names.items():
-            command = ["ip", "netns", "exec", name, sys.executable, "-m", "miles.cluster.node", f"--ip={address}"]
+            command = ["ip", "netns", "exec", name, *OWN_SHARED_MEMORY * (address != HEAD)]
+            command += [sys.executable, "-m", "miles.cluster.node", f"--ip={address}"]
             command += ["--device=cpu", "--cpu-devices=1", *[f"--join={HEAD}:6379"] * (address != HEAD)]
             log = exits.enter_context((logs / address).open("w"))
             nodes[address] = psutil.Popen(command, env=os.environ | env, stdout=log, stderr=log, cwd=logs)
