@@ -4,6 +4,7 @@ import abc
 import ctypes
 import os
 import re
+import sys
 from pathlib import Path
 
 import torch
@@ -12,6 +13,9 @@ from miles.devices import megatron_cpu
 from miles.devices.offload import FileStore, HostStore, Offloader
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
+# SGLang installs these, and megatron-core 0.16.1 imports them if it can. Our layers use none, and without a driver
+# they raise errors that Megatron does not expect.
+_UNUSED_KERNELS = ("deep_ep", "flash_attn", "flash_mla", "flashinfer")
 
 
 class Device(abc.ABC):
@@ -90,6 +94,8 @@ class Cuda(Device):
 
 def open_device(kind: str) -> Device:
     """Prepares this process for "cpu" or "cuda". Call it before Megatron is imported."""
+    for name in _UNUSED_KERNELS:
+        sys.modules.setdefault(name, None)  # type: ignore[arg-type]  # Importing it then raises ImportError.
     return Cuda() if kind == "cuda" else Cpu()
 
 
