@@ -130,7 +130,7 @@ class Rollout:
         if self._flat_steps in _FLAT_STEPS:
             sample = next(sample for group in groups for sample in group.usable)
             log.warning(
-                "No group's rewards have any variance, so there is nothing to learn from (%d steps in a row). "
+                "No group's rewards have any variance, so there is nothing to learn from (steps in a row: %d). "
                 "For example, the reply %r got %s with the label %r.",
                 self._flat_steps,
                 sample.response[:300],
