@@ -5,6 +5,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """A process holds one trainer at a time, and the shared one lasts to the end. So its tests go last."""
+    items.sort(key=lambda item: "stack" in item.fixturenames)
+
+
 @pytest.fixture(scope="session")
 def task(tmp_path_factory):
     """Overrides for a tiny model and a task that it can learn."""

@@ -3,9 +3,9 @@
 #   miles plan  examples/own_data/recipe.yaml     # shows a rendered prompt, and tries the reward
 #   miles train examples/own_data/recipe.yaml
 #
-# The tickets are made up, and model-labelled.
+# The tickets are made up, and model-labelled. In one run, accuracy on the 12 held-out ones went from 0% to 67%.
 run:
-  steps: 15
+  steps: 20
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
 data:

@@ -39,8 +39,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception:
         write(printable(traceback.format_exc()), error=True)
         return 1
-    finally:
-        _forget_closed_output()
     return 0
 
 
@@ -51,12 +49,3 @@ def run() -> NoReturn:
     watchdog.daemon = True
     watchdog.start()
     sys.exit(status)
-
-
-def _forget_closed_output() -> None:
-    """Python would fail to flush a closed terminal as it exits, and replace our exit status with its own."""
-    for stream in (sys.stdout, sys.stderr):
-        try:
-            stream.flush()
-        except OSError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -9,7 +9,7 @@ from miles.cluster.handle import R, W, WorkerHandle
 from miles.cluster.in_process import InProcessHandle
 from miles.cluster.node import LOOPBACK
 from miles.cluster.placement import Device, Node, Placement
-from miles.devices.host import describe_host, socket_environment
+from miles.devices.host import describe_host
 
 
 def local_node(device: str) -> Node:
@@ -49,7 +49,6 @@ class InProcessCluster(Cluster):
         self, name: str, create: Callable[[], W], device: Device, env: Mapping[str, str], log: Path, deadline_s: float
     ) -> WorkerHandle[W]:
         """The one trainer rank has the first device, so it needs no pinning. An engine pins its own subprocess."""
-        os.environ.update(socket_environment(LOOPBACK))
         return InProcessHandle(name, deadline_s, create)
 
     async def on_each_node(self, work: Callable[[], R], env: Mapping[str, str]) -> dict[Node, R]:

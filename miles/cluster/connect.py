@@ -13,6 +13,7 @@ from miles.cluster.base import Cluster, InProcessCluster, local_node
 from miles.cluster.node import LOOPBACK, PRIVATE_AUTH, QUIET, start_node
 from miles.cluster.placement import Node, Placement
 from miles.config.schema import ClusterConfig
+from miles.devices.host import socket_environment
 from miles.errors import ConfigError, MilesError
 
 log = logging.getLogger(__name__)
@@ -37,7 +38,8 @@ async def cluster_nodes(config: ClusterConfig, device: str) -> AsyncIterator[lis
 @asynccontextmanager
 async def hold_devices(config: ClusterConfig, placement: Placement, device: str, logs: Path) -> AsyncIterator[Cluster]:
     if config.backend == "in_process":
-        yield InProcessCluster(placement)
+        with _environment(socket_environment(LOOPBACK)):
+            yield InProcessCluster(placement)
         return
     async with AsyncExitStack() as stack:
         if not config.address:

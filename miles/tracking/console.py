@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import shutil
 import sys
 import time
@@ -28,9 +29,15 @@ def printable(text: str) -> str:
 
 def write(text: str, *, error: bool = False) -> None:
     stream = sys.stderr if error else sys.stdout
-    with contextlib.suppress(OSError, ValueError):
-        stream.write(text)
+    try:
+        stream.write(text.encode(stream.encoding or "utf-8", "backslashreplace").decode(stream.encoding or "utf-8"))
         stream.flush()
+    except OSError:
+        # Libraries flush these streams too, as Python does when it exits, and would meet the same error.
+        closed = [fd for fd in (1, 2) if os.path.sameopenfile(fd, stream.fileno())]
+        with open(os.devnull, "wb") as nowhere:
+            for descriptor in closed:
+                os.dup2(nowhere.fileno(), descriptor)
 
 
 def status(text: str) -> None:

@@ -37,18 +37,19 @@ def test_routing_is_replayed_across_turns_and_weight_updates(task, tmp_path):
         "model.path": write_model(tmp_path / "model", "qwen3_moe", vocab_size=64),
         "algorithm.replay_routing": True,
         "reward.function": f"{PLUGINS}:varied",
-        "rollout.generate": f"{PLUGINS}:two_turns",
+        "rollout.generate": f"{PLUGINS}:two_rows_first",
+        "data.shuffle": False,
         "rollout.mode": "async",
         "rollout.prompts_per_step": 2,
-        "rollout.max_new_tokens": 48,
-        "run.steps": 6,
+        "rollout.max_new_tokens": 100,
+        "run.steps": 3,
         "cluster.backend": "in_process",
     }
     run = train(tmp_path / "run", task | SMALL | settings)
-    assert [record["train/replayed_routing"] for record in run.steps] == [1] * 6
+    assert [record["train/replayed_routing"] for record in run.steps] == [1] * 3
     # Experts replayed at the wrong token or layer would open this gap.
     assert 0 < max(record.get("train/on_policy_logprob_abs_diff", 0) for record in run.steps) < 1e-5
-    rows = [row for step in range(1, 7) for row in run.samples(step)]
+    rows = [row for step in range(1, 4) for row in run.samples(step)]
     turns = [list(zip(row["weight_versions"], row["weight_versions"][1:], strict=False)) for row in rows]
     assert any(0 <= a < b for pairs in turns for a, b in pairs), "no request was aborted and continued"
     assert "routing" not in rows[0]

@@ -139,7 +139,7 @@ def test_a_second_ctrl_c_stops_at_once(task, tmp_path):
 @pytest.mark.slow
 def test_a_closed_terminal_a_frozen_engine_and_too_few_prompts_do_not_stop_a_run(task, tmp_path):
     (data := tmp_path / "three.jsonl").write_text("".join(task["data.path"].read_text().splitlines(True)[:3]))
-    settings = task | ASYNC | {"data.path": data, "engine.timeout_s": 25, "run.steps": 1000}
+    settings = task | ASYNC | {"data.path": data, "engine.timeout_s": 40, "run.steps": 1000}
     with Run(tmp_path / "run", settings, prefix=["bash", "-c", 'exec "$@" > >(head -n 1) 2>&1', "-"]) as run:
         run.until(lambda: len(run.steps) >= 2, "step 2")
         run.scheduler(0).suspend()

@@ -39,13 +39,14 @@ def cluster(tmp_path_factory):
         for address, name in names.items():
             for command in (f"address add {address}/24 dev wire", "link set wire up", "link set lo up"):
                 ip(f"-n {name} {command}")
+        inherited = {name: value for name, value in os.environ.items() if not name.endswith("_SOCKET_IFNAME")}
         nodes = {}
         for address, name in names.items():
             command = ["ip", "netns", "exec", name, *OWN_SHARED_MEMORY * (address != HEAD)]
             command += [sys.executable, "-m", "miles.cluster.node", f"--ip={address}"]
             command += ["--device=cpu", "--cpu-devices=1", *[f"--join={HEAD}:6379"] * (address != HEAD)]
             log = exits.enter_context((logs / address).open("w"))
-            nodes[address] = psutil.Popen(command, env=os.environ | env, stdout=log, stderr=log, cwd=logs)
+            nodes[address] = psutil.Popen(command, env=inherited | env, stdout=log, stderr=log, cwd=logs)
             exits.callback(nodes[address].wait, 60)
             exits.callback(nodes[address].terminate)
 

@@ -19,6 +19,7 @@ def calls(monkeypatch):
 
     def note(call):
         if call not in seen[-1:] and call not in (
+            "/abort_request",  # Only if a finished stream has not closed yet.
             "is_running",
             "resident_bytes",
             "stage",

@@ -34,6 +34,15 @@ async def two_turns(sample, context):
     return sample
 
 
+async def two_rows_first(sample, context):
+    """Rows 0 and 1 fill the first batch after one token, while the other rows' replies have only begun."""
+    if sample.row > 1:
+        return await two_turns(sample, context)
+    await context.generate(sample, max_new_tokens=1)
+    sample.reward = sample.index
+    return sample
+
+
 async def no_hooks(context, step):
     return []
 
