@@ -9,8 +9,9 @@ import pytest
 from tests.support.runs import is_running, wait_until
 
 OWNER = """
-import os, pathlib, sys, time
+import os, pathlib, signal, sys, time
 from miles.cluster.guard import Guarded
+signal.signal(signal.SIGINT, signal.SIG_DFL)  # A background job inherits it as ignored.
 Guarded(["bash", "-c", "(setsid sleep 600 &); sleep 600"], pathlib.Path(sys.argv[1]), os.environ, sys.stdout)
 time.sleep(600)
 """
