@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-ITEM_BYTES = {"float32": 4, "bfloat16": 2}
+from miles.trainer.spec import DTYPE_BYTES
 
 
 @dataclass(frozen=True)
@@ -17,13 +17,13 @@ class Bucket:
 
     @property
     def nbytes(self) -> int:
-        return sum(map(math.prod, self.shapes.values())) * ITEM_BYTES[self.dtype]
+        return sum(map(math.prod, self.shapes.values())) * DTYPE_BYTES[self.dtype]
 
     def spans(self) -> Iterator[tuple[str, tuple[int, ...], int, int]]:
         """Each tensor's name, shape, and first and last-plus-one byte."""
         end = 0
         for name, shape in self.shapes.items():
-            start, end = end, end + math.prod(shape) * ITEM_BYTES[self.dtype]
+            start, end = end, end + math.prod(shape) * DTYPE_BYTES[self.dtype]
             yield name, shape, start, end
 
 
@@ -32,7 +32,7 @@ def plan_buckets(tensors: Mapping[str, tuple[int, ...]], dtype: str, limit: int,
     contents: list[dict[str, tuple[int, ...]]] = []
     room = 0
     for name, shape in tensors.items():
-        size = math.prod(shape) * ITEM_BYTES[dtype]
+        size = math.prod(shape) * DTYPE_BYTES[dtype]
         if size > room:
             contents.append({})
             room = limit
