@@ -22,6 +22,7 @@ from miles.run.journal import Journal
 from miles.run.plan import Plan
 from miles.run.progress import Progress
 from miles.run.stop import Stop
+from miles.run.tracking import tracked
 from miles.run.workers import make_player, make_pool, make_rollout, spawn_trainer
 from miles.tracking.stopwatch import Stopwatch
 from miles.weights.buckets import plan_buckets
@@ -62,6 +63,7 @@ class Job:
     async def running(self) -> AsyncIterator[None]:
         """Starts the workers and serves the starting version. On a signal, saves the last step that was trained."""
         async with AsyncExitStack() as stack:
+            await stack.enter_async_context(tracked(self.plan, self.directory, self.journal, self.stopwatch, self.pool))
             stack.push_async_callback(self._stop_workers)
             stack.push_async_callback(self.rollout.dispatcher.close)
             await self.stop.within_grace(self._start_workers(), at_once=True)

@@ -8,13 +8,23 @@ import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
-from miles.cli import doctor, evaluate, export, plan, train
+from miles.cli import cleanup, doctor, evaluate, export, plan, report, status, submit, train
 from miles.devices.host import collect_garbage_rarely
 from miles.errors import MilesError
 from miles.tracking.console import printable, write
 
 _EXIT_S = 10.0
-_COMMANDS = {"train": train, "plan": plan, "eval": evaluate, "export": export, "doctor": doctor}
+_COMMANDS = {
+    "train": train,
+    "plan": plan,
+    "eval": evaluate,
+    "export": export,
+    "report": report,
+    "doctor": doctor,
+    "submit": submit,
+    "status": status,
+    "cleanup": cleanup,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -3,8 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from miles.config.agent import AgentConfig
 from miles.config.inputs import DataConfig, RewardConfig
 from miles.config.option import option
+from miles.config.pool import PoolConfig
+from miles.config.slurm import SlurmConfig
+from miles.config.tracking import TrackingConfig
 from miles.config.training import AlgorithmConfig, OptimConfig, TrainerConfig
 
 
@@ -165,6 +169,7 @@ class Config:
     model: ModelConfig = field(default_factory=ModelConfig)
     data: DataConfig = field(default_factory=DataConfig)
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
+    agent: AgentConfig = field(default_factory=AgentConfig)
     reward: RewardConfig = field(default_factory=RewardConfig)
     algorithm: AlgorithmConfig = field(default_factory=AlgorithmConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
@@ -172,6 +177,9 @@ class Config:
     engine: EngineConfig = field(default_factory=EngineConfig)
     placement: PlacementConfig = field(default_factory=PlacementConfig)
     cluster: ClusterConfig = field(default_factory=ClusterConfig)
+    pool: PoolConfig = field(default_factory=PoolConfig)
+    slurm: SlurmConfig = field(default_factory=SlurmConfig)
     weights: WeightsConfig = field(default_factory=WeightsConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
+    tracking: TrackingConfig = field(default_factory=TrackingConfig)

@@ -1,0 +1,1 @@
+"""Trains on what an unmodified agent program does."""

@@ -1,0 +1,11 @@
+"""Show the jobs of a pool."""
+
+import argparse
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    pass
+
+
+def run(arguments: argparse.Namespace) -> None:
+    raise NotImplementedError

@@ -1,0 +1,8 @@
+"""Options of an agent program."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class AgentConfig:
+    pass

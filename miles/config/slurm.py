@@ -1,0 +1,8 @@
+"""Options of a Slurm job."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class SlurmConfig:
+    pass

@@ -1,0 +1,1 @@
+"""Several jobs on one pool of devices."""

@@ -1,0 +1,1 @@
+"""Runs launch scripts and plug-ins that were written for slime."""
