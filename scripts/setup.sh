@@ -3,13 +3,14 @@ set -euo pipefail
 
 usage() {
     cat <<'EOF'
-usage: bash scripts/setup.sh [--cpu | --gpu] [--dev]
+usage: bash scripts/setup.sh [--cpu | --gpu] [--dev] [--claude-code]
 
 Installs miles and its locked dependencies in .venv, or in $MILES_VENV. Does nothing if they are up to date.
 
-  --cpu   the slim set (the default without an NVIDIA GPU)
-  --gpu   the full set (the default with one)
-  --dev   the test and lint tools too
+  --cpu          the slim set (the default without an NVIDIA GPU)
+  --gpu          the full set (the default with one)
+  --dev          the test and lint tools too
+  --claude-code  the pinned Claude Code too, with npm
 EOF
 }
 
@@ -164,16 +165,29 @@ print(*tomllib.load(sys.stdin.buffer)["project"]["dependencies"], sep="\n")' <"$
     "$venv/bin/python" -m compileall -q "$root/miles"
 }
 
+install_claude_code() {
+    local version
+    version=$(<"$root/miles/agents/claude-code.version")
+    [[ $(recorded claude-code) != "$version" || ! -x $venv/bin/claude ]] || return 0
+    say "installing Claude Code $version"
+    if ! npm install --global --prefix "$venv" --no-audit --no-fund "@anthropic-ai/claude-code@$version"; then
+        say "npm failed; its reason is above."
+        exit 1
+    fi
+    echo "$version" >"$state/claude-code"
+}
+
 # The checkout's path counts because the install is editable.
 fingerprint() {
     cat - "$root"/requirements/*.{in,lock} "$root/pyproject.toml" <<<"$root" | sha256sum
 }
 
-package_set='' dev=false
+package_set='' dev=false claude_code=false
 for argument in "$@"; do
     case $argument in
         --cpu | --gpu) package_set=${argument#--} ;;
         --dev) dev=true ;;
+        --claude-code) claude_code=true ;;
         -h | --help) usage; exit ;;
         *) usage >&2; refuse "unknown option '$argument'." ;;
     esac
@@ -182,6 +196,7 @@ done
 say "checking $venv"
 check_platform
 check_folder
+! $claude_code || have npm || refuse "--claude-code needs npm. Install Node.js, which brings it."
 
 # An environment keeps its set. The two have different builds of torch, and what one leaves behind breaks the other.
 installed_set=$(recorded set)
@@ -200,6 +215,12 @@ if [[ $(recorded packages) != "$stamp" ]]; then
     check_disk "$package_set"
     [[ -x $venv/bin/pip ]] || create_venv
     mkdir -p "$state"
+    # The nodes of a cluster may share this environment, and start together.
+    exec 9>"$state/lock"
+    flock 9 || say "cannot lock $state, so run only one setup at a time."
+fi
+
+if [[ $(recorded packages) != "$stamp" ]]; then
     rm -f "$state/packages" "$state/dev"
     echo "$package_set" >"$state/set"
     install_packages
@@ -211,5 +232,7 @@ if $dev && [[ $(recorded dev) != "$stamp" ]]; then
     pip_install --no-warn-conflicts --requirement "$root/requirements/dev.in"
     echo "$stamp" >"$state/dev"
 fi
+
+! $claude_code || install_claude_code
 
 say "the $package_set set is ready (${SECONDS} s). To use it: source $venv/bin/activate"

@@ -3,7 +3,9 @@
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 
-bash "$root/scripts/setup.sh" --dev
+options=(--dev)
+! command -v npm >/dev/null || options+=(--claude-code)
+bash "$root/scripts/setup.sh" "${options[@]}"
 # shellcheck source=/dev/null
 source "${MILES_VENV:-$root/.venv}/bin/activate"
 cd "$root"

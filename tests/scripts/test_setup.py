@@ -3,12 +3,14 @@
 import os
 import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parents[2]
-TOOLS = "awk bash cat cp cut dirname du grep ls mkdir rm sed sha256sum sort touch"
+CLAUDE_CODE_PIN = "miles/agents/claude-code.version"
+TOOLS = "awk bash cat cp cut dirname du flock grep ls mkdir rm sed sha256sum sort touch"
 PYTHON = """
 if [[ $1 == -m && $2 == venv ]]; then
     mkdir -p "$3/bin" && touch "$3/pyvenv.cfg" && cp "$0" "$3/bin/python" && cp "$0" "$3/bin/pip"
@@ -31,6 +33,8 @@ class Machine:
         for folder in ("scripts", "requirements"):
             shutil.copytree(ROOT / folder, self.checkout / folder)
         shutil.copy(ROOT / "pyproject.toml", self.checkout)
+        (self.checkout / CLAUDE_CODE_PIN).parent.mkdir(parents=True)
+        shutil.copy(ROOT / CLAUDE_CODE_PIN, self.checkout / CLAUDE_CODE_PIN)
         self.has("uname", "[[ $1 == -s ]] && echo Linux || echo x86_64")
         self.has("getconf", "echo glibc 2.34")
         self.has("df", free_disk(100))
@@ -130,6 +134,29 @@ def test_dev_tools_are_added_once_and_only_on_request(machine):
     assert "dev.in" in calls and "cpu.in" not in calls
     machine.setup("--dev")
     assert not machine.take_pip_calls()
+
+
+def test_claude_code_is_installed_on_request_and_again_when_its_pin_moves(machine):
+    result = machine.setup("--claude-code")
+    assert result.returncode == 2 and "needs npm" in result.stderr and not machine.venv.exists()
+    machine.has("npm", 'echo "npm $*" && cp "$0" "$4/bin/claude"')
+    assert "npm" not in machine.setup().stdout
+    version = (ROOT / CLAUDE_CODE_PIN).read_text().strip()
+    assert f"@anthropic-ai/claude-code@{version}\n" in machine.setup("--claude-code").stdout
+    assert (machine.venv / "bin" / "claude").exists()
+    again = machine.setup("--claude-code")
+    assert again.returncode == 0 and "npm" not in again.stdout
+    (machine.checkout / CLAUDE_CODE_PIN).write_text("9.9.9\n")
+    assert "@9.9.9\n" in machine.setup("--claude-code").stdout
+
+
+def test_nodes_that_start_together_install_once(machine):
+    machine.setup()
+    machine.take_pip_calls()
+    (machine.venv / "miles-setup" / "packages").unlink()
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(lambda _: machine.setup().returncode, range(4))) == [0] * 4
+    assert machine.take_pip_calls().count("--editable") == 1
 
 
 def test_a_failed_install_is_not_taken_for_a_finished_one(machine):
