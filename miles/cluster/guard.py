@@ -6,13 +6,14 @@ ends or it is told to stop, it kills exactly its own descendants and removes the
 
 import contextlib
 import ctypes
+import functools
 import os
 import shutil
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -54,8 +55,8 @@ def _prctl(option: int, value: int) -> None:
     ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
 
 
-def _prepare_child() -> None:
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+def _prepare_child(blocked: Iterable[int]) -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
@@ -82,13 +83,16 @@ def _kill_descendants() -> None:
 
 def _guard(owner: int, scratch: str, command: list[str]) -> int:
     watched = {signal.SIGTERM, signal.SIGCHLD}
-    signal.pthread_sigmask(signal.SIG_BLOCK, watched)
+    # Slurm may signal every process of a job. What its nodes block stays blocked, but for the owner's own request.
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, watched)
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     try:
-        child = subprocess.Popen(command, preexec_fn=_prepare_child, process_group=0)
+        child = subprocess.Popen(command, preexec_fn=functools.partial(_prepare_child, blocked), process_group=0)
         while os.getppid() == owner:
             received = signal.sigtimedwait(watched, _POLL_S)
             if received and received.si_signo == signal.SIGTERM:
+                if received.si_pid != owner and signal.SIGTERM in blocked:
+                    continue
                 break
             if (code := _reap().get(child.pid)) is not None:
                 return code if code >= 0 else 128 - code

@@ -1,3 +1,4 @@
+import os
 import signal
 import subprocess
 import sys
@@ -6,6 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from miles.cluster.guard import Guarded
 from tests.support.runs import is_running, wait_until
 
 OWNER = """
@@ -35,6 +37,18 @@ def test_a_dead_owner_leaves_nothing_and_a_bystander_lives(tmp_path, number):
             assert not scratch.exists() and bystander.poll() is None
         finally:
             bystander.kill()
+
+
+def test_a_blocked_sigterm_stays_blocked_unless_the_owner_sends_it(tmp_path):
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    guarded = Guarded(["sleep", "600"], tmp_path, os.environ, subprocess.DEVNULL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    [sleeper] = wait_until(guarded.pids, "the command", 30)
+    subprocess.run(["bash", "-c", f"kill {guarded.process.pid} {sleeper}"], check=True)
+    with pytest.raises(subprocess.TimeoutExpired):
+        guarded.process.wait(0.5)
+    guarded.stop()
+    assert not psutil.pid_exists(sleeper)
 
 
 def test_shared_weights_go_when_their_process_is_killed_with_its_children():
