@@ -41,6 +41,7 @@ class Lane:
         self.streams: set[asyncio.Task[None]] = set()
         self.last_heard = time.monotonic()
         self.has_replied = False
+        self.on_work: Callable[[bool], None] = lambda is_busy: None
         self._give_back = give_back
         self._aborts: set[asyncio.Task[None]] = set()
 
@@ -48,6 +49,7 @@ class Lane:
         assert self.engine.version is not None, "an engine serves only at a confirmed version"
         if not self.attempts:
             self.last_heard = time.monotonic()
+            self.on_work(True)
         attempts = [Attempt(request, _new_rid(), self.engine.version) for request in requests]
         self.attempts |= {attempt.request: attempt for attempt in attempts}
         self.streams.add(asyncio.create_task(self._serve(attempts, urgent)))
@@ -119,4 +121,6 @@ class Lane:
     def _leave(self, attempts: list[Attempt], failure: Exception | None) -> None:
         for attempt in attempts:
             del self.attempts[attempt.request]
+        if not self.attempts:
+            self.on_work(False)
         self._give_back(self, [attempt.request for attempt in attempts if not attempt.request.done.done()], failure)
