@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from miles.errors import BracketError, MilesError
+from miles.tracking.optional import sinks_hidden
 from miles.trainer.batch import RankBatch
 from miles.trainer.spec import TrainerSpec
 
@@ -38,7 +39,8 @@ class TrainerWorker:
         from miles.devices.runtime import open_device
 
         self.device = open_device(self.spec.device)
-        from miles.trainer import process_groups, rank, residency  # noqa: F401
+        with sinks_hidden():
+            from miles.trainer import process_groups, rank, residency  # noqa: F401
 
         self._cleanup.callback(self.device.empty_cache)
         self._cleanup.callback(gc.collect)  # Megatron's modules and their hooks refer to one another.
