@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 
 from miles.config.schema import Config
+from miles.config.tracking import tracking_problems
 
 
 def common_problems(config: Config) -> Iterator[str]:
@@ -24,6 +25,7 @@ def common_problems(config: Config) -> Iterator[str]:
 
 
 def training_problems(config: Config) -> Iterator[str]:
+    yield from tracking_problems(config.tracking)
     rollout = config.rollout
     if rollout.temperature == 0:
         yield "rollout.temperature=0 gives equal replies and no log-probabilities to train on. Use a value above 0."
