@@ -1,9 +1,11 @@
 """Loads the user's code, named as `package.module:name` or `path/to/file.py:name`."""
 
+import copy
 import hashlib
 import importlib
 import importlib.util
 import inspect
+import json
 import shutil
 import sys
 import traceback
@@ -11,7 +13,27 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from miles.errors import ConfigError
+from miles.errors import ConfigError, MilesError
+
+_config: dict[str, Any] = {}
+
+
+def run_config() -> dict[str, Any]:
+    """The run's config as nested maps, without secrets. A plug-in may call this from the moment it is imported."""
+    if not _config:
+        raise MilesError("miles.run_config() was called outside a run. Call it from a plug-in.")
+    return copy.deepcopy(_config)
+
+
+def shared_config() -> dict[str, Any]:
+    """What to give to `share_config` in another process."""
+    return _config
+
+
+def share_config(values: dict[str, Any]) -> None:
+    """Call it in each process that loads plug-ins, before it does."""
+    global _config
+    _config = values
 
 
 def load_plugin(key: str, name: str) -> Any:
@@ -33,9 +55,14 @@ def check_signature(key: str, plugin: Any, expected: str, *args: Any, **kwargs: 
 
 
 def plugin_digest(key: str, name: str) -> str:
-    """A digest of the plug-in's source file, by which a resume notices that it has changed."""
-    file = getattr(_import(key, name)[0], "__file__", None)
-    return hashlib.sha256(Path(file).read_bytes()).hexdigest() if file else ""
+    """By which a resume notices a change: the plug-in's own `digest`, or one of its file and `run.plugin_args`."""
+    module, attribute = _import(key, name)
+    if isinstance(own := getattr(getattr(module, attribute, None), "digest", None), str):
+        return own
+    file, arguments = getattr(module, "__file__", None), _config.get("run", {}).get("plugin_args")
+    content = Path(file).read_bytes() if file else b""
+    content += json.dumps(arguments, sort_keys=True, default=str).encode() if arguments else b""
+    return hashlib.sha256(content).hexdigest() if content else ""
 
 
 def ship_plugin(name: str, folder: Path) -> str:

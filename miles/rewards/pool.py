@@ -11,6 +11,7 @@ import sys
 from collections.abc import Coroutine, Sequence
 from typing import Any
 
+from miles.plugins import shared_config
 from miles.rewards.scores import RewardFailure, RewardTimeout
 from miles.rewards.worker import HEADER, frame
 
@@ -40,8 +41,7 @@ class _Worker:
     async def exchange(self, request: bytes) -> Any:
         """Sends the request and returns the next message."""
         try:
-            if request:
-                await asyncio.get_running_loop().sock_sendall(self._socket, request)
+            await asyncio.get_running_loop().sock_sendall(self._socket, request)
             return pickle.loads(await self._read(*HEADER.unpack(await self._read(HEADER.size))))
         except (ConnectionError, EOFError):
             raise RewardFailure(f"lost its worker process, which ended with status {await self.kill()}.") from None
@@ -151,7 +151,7 @@ class WorkerPool:
         worker = None
         try:
             self._workers.add(worker := _Worker(self._names))
-            problem = await asyncio.wait_for(worker.exchange(b""), _START_TIMEOUT_S)
+            problem = await asyncio.wait_for(worker.exchange(frame(shared_config())), _START_TIMEOUT_S)
         except (OSError, RewardFailure) as error:  # A time-out is an OSError.
             problem = str(error) or f"loading took over {_START_TIMEOUT_S:g} s."
         if worker and problem is None:

@@ -13,7 +13,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from miles.plugins import load_plugin
+from miles.plugins import load_plugin, share_config
 from miles.rewards import builtin
 from miles.rewards.scores import Score, describe, to_scores
 from miles.sample import Sample
@@ -27,12 +27,13 @@ def frame(message: Any) -> bytes:
 
 
 def main() -> None:
-    """Takes a socket and a lifeline as file descriptors, then the names of the rewards to load."""
+    """Takes a socket and a lifeline as file descriptors, then the rewards' names. The first message is the config."""
     channel, lifeline = int(sys.argv[1]), int(sys.argv[2])
     os.set_inheritable(channel, False)  # A reward's own child would hide this process's death from the driver.
     _die_with_driver(lifeline)
     names, sys.argv[1:] = sys.argv[3:], []
     with socket.socket(fileno=channel) as connection, connection.makefile("rb") as requests:
+        share_config(pickle.loads(requests.read(*HEADER.unpack(requests.read(HEADER.size)))))
         try:
             functions = {name: _load(name) for name in names}
         except Exception as error:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from miles.devices.runtime import Device
 from miles.errors import MilesError
+from miles.plugins import share_config
 from miles.trainer.batch import RankBatch
 from miles.trainer.export import plan_files, write_folder
 from miles.trainer.loss import PolicyLoss
@@ -21,6 +22,7 @@ _MAX_SKIPS = 3
 
 class Rank:
     def __init__(self, spec: TrainerSpec, device: Device, checkpoint: Path | None, weights_only: bool) -> None:
+        share_config(spec.run_config)
         self._spec, self._loss = spec, PolicyLoss(spec.algorithm)
         self.models = Models(spec, device, checkpoint, weights_only)
         self.network = self.models.policy.network

@@ -1,10 +1,12 @@
 """All that a trainer rank needs to know."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from miles.config.training import AlgorithmConfig, OptimConfig, TrainerConfig
 from miles.models import ModelSpec
+from miles.plugins import shared_config
 
 DTYPE_BYTES = {"float32": 4, "bfloat16": 2}
 
@@ -23,3 +25,4 @@ class TrainerSpec:
     max_new_tokens: int
     scratch: Path  # A folder on disk, where a CPU rank offloads to.
     teacher: ModelSpec | None = None
+    run_config: dict[str, Any] = field(default_factory=shared_config)  # For plug-ins that run on a rank.
