@@ -69,5 +69,5 @@ def reshapes_advantages(config: AlgorithmConfig) -> bool:
 
 def needs_every_trajectory(config: AlgorithmConfig) -> bool:
     """Whether a trajectory with no advantage can still have a gradient."""
-    terms = config.kl_loss_coef or config.entropy_coef or config.teacher or config.loss
+    terms = config.kl_loss_coef or config.entropy_coef or config.teacher or config.loss or config.importance
     return bool(terms) or reshapes_advantages(config) or algorithm_of(config).supervised

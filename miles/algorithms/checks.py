@@ -17,6 +17,8 @@ def algorithm_problems(config: Config) -> Iterator[str]:
         yield "algorithm.name=distill needs algorithm.teacher. Give a Hugging Face name or a folder."
     if len(keys.importance_bounds) != 2 or not keys.importance_bounds[0] <= 1 <= keys.importance_bounds[1]:
         yield f"algorithm.importance_bounds={keys.importance_bounds} must be two numbers around 1, such as [0.5,2]."
+    if config.optim.min_lr > config.optim.lr:
+        yield f"optim.min_lr={config.optim.min_lr} is above optim.lr={config.optim.lr}. Lower it."
     if algorithm.supervised or rollout.function:
         return
     if keys.minibatches > (samples := rollout.prompts_per_step * rollout.samples_per_prompt):
@@ -32,10 +34,10 @@ def algorithm_problems(config: Config) -> Iterator[str]:
 def _idle_keys(config: Config) -> dict[str, str]:
     """The keys that would be ignored, each with the reason."""
     keys, algorithm = config.algorithm, algorithm_of(config.algorithm)
-    unused = f"is not used by algorithm.name={keys.name}"
+    unused, correction = f"is not used by algorithm.name={keys.name}", keys.off_policy_correction
     importance = ["algorithm.importance_bounds", "algorithm.importance_tokens"]
     sampling = [
-        *(f"algorithm.{key}" for key in ("clip", "clip_high", "dual_clip", "minibatches", "whiten", "kl_reward_coef")),
+        *(f"algorithm.{key}" for key in ("clip", "clip_high", "dual_clip", "importance", "whiten", "kl_reward_coef")),
         *(f"algorithm.{key}" for key in ("off_policy_correction", "teacher", "advantage", "replay_routing")),
         *(f"rollout.{key}" for key in ("mode", "over_sampling", "filter", "generate", "function")),
         *importance,
@@ -49,7 +51,9 @@ def _idle_keys(config: Config) -> dict[str, str]:
         (keys.loss, ["algorithm.clip", "algorithm.clip_high", "algorithm.dual_clip"], "is replaced by algorithm.loss"),
         (not keys.teacher, ["algorithm.teacher_coef", "algorithm.teacher_revision"], "needs algorithm.teacher"),
         (not has_reference(keys), ["algorithm.kl_estimator"], "needs algorithm.kl_loss_coef or kl_reward_coef"),
-        (keys.off_policy_correction == "none", importance, "is not used with algorithm.off_policy_correction=none"),
+        (correction in ("none", "clip"), importance, f"is not used with algorithm.off_policy_correction={correction}"),
+        (keys.importance, [*importance, "algorithm.off_policy_correction"], "is replaced by algorithm.importance"),
+        (config.optim.schedule == "constant", ["optim.min_lr"], "needs an optim.schedule that decays"),
         (algorithm.supervised, sampling, unused),
         (algorithm.supervised, ["eval.holdout"], "would hold out prompts with their replies: sft takes eval.path"),
     ]

@@ -35,8 +35,9 @@ class AlgorithmConfig:
     )
     off_policy_correction: str = option(
         "truncate",
-        "Weigh tokens by their importance ratio. Outside the bounds, `truncate` clamps it and `mask` makes it 0.",
-        choices=["truncate", "mask", "none"],
+        "Weigh tokens by their importance ratio. Outside the bounds, `truncate` clamps it and `mask` makes it 0. "
+        "`clip` has no weight, and takes the policy's ratio against the engine.",
+        choices=["truncate", "mask", "clip", "none"],
     )
     importance_bounds: list[float] = option([0.0, 2.0], "The lowest and the highest importance ratio.", at_least=0)
     importance_tokens: str = option(
@@ -53,6 +54,7 @@ class AlgorithmConfig:
     replay_routing: bool = option(False, "In an MoE model, train with the experts that the engine chose.")
     advantage: str | None = option(None, "A plug-in that gives a group's advantages: `(samples) -> list`.")
     loss: str | None = option(None, "A plug-in that gives each token's loss: `(tokens) -> Tensor`.")
+    importance: str | None = option(None, "A plug-in that gives the importance weights: `(old, engine) -> list`.")
 
 
 @dataclass
@@ -60,9 +62,11 @@ class OptimConfig:
     lr: float = option(1e-6, "AdamW's learning rate.", at_least=0)
     critic_lr: float | None = option(None, "The critic's, in `ppo`. By default `optim.lr`.", at_least=0)
     warmup_steps: int = option(0, "Steps over which the rate rises in a line.", at_least=0)
+    warmup_share: float = option(0.0, "The warm-up as a share of `run.steps`, if that is longer.", at_least=0, below=1)
     schedule: str = option(
-        "constant", "After the warm-up. A decay reaches 0 after `run.steps`.", choices=["constant", "linear", "cosine"]
+        "constant", "After the warm-up. A decay ends after `run.steps`.", choices=["constant", "linear", "cosine"]
     )
+    min_lr: float = option(0.0, "The rate at which a decay ends.", at_least=0)
     betas: list[float] = option([0.9, 0.999], "AdamW's two decay rates.", at_least=0, below=1)
     eps: float = option(1e-8, "AdamW's epsilon.", above=0)
     weight_decay: float = option(0.0, "Decoupled weight decay. Norms and biases are spared.", at_least=0)

@@ -56,6 +56,7 @@ class RankBatch:
     # Over all ranks.
     lengths: Array  # The scored tokens of each trajectory that is computed.
     scores: Array | None  # Every token's entry in `Scored.advantages`, if the ranks are to reshape them.
+    engine_logprobs: Array  # Every token's, for what looks at whole trajectories.
     metrics: dict[str, float]
 
 
@@ -86,6 +87,7 @@ def prepare_batch(groups: list[Group], spec: TrainerSpec, world_size: int, versi
     scores = None
     if reshapes_advantages(spec.algorithm):
         scores = np.concatenate([_NOTHING.advantages, *(sequence.scored.advantages for sequence in sequences)])
+    engine = np.concatenate([_NOTHING.engine_logprobs, *(sequence.scored.engine_logprobs for sequence in sequences)])
     if not has_gradient:
         sequences = updates[0] = _probe(groups, version, spec)
 
@@ -95,10 +97,8 @@ def prepare_batch(groups: list[Group], spec: TrainerSpec, world_size: int, versi
     metrics: dict[str, float] = {"train/computed_tokens": computed}
     if routed := [each.experts[:, 0, 0] != UNROUTED for each in sequences if each.experts is not None]:
         metrics["train/replayed_routing"] = float(np.concatenate(routed).mean())
-    batches = [
-        RankBatch([update[rank] for update in shares], has_gradient, np.array(lengths, np.int64), scores, metrics)
-        for rank in range(ranks)
-    ]
+    common = has_gradient, np.array(lengths, np.int64), scores, engine, metrics
+    batches = [RankBatch([update[rank] for update in shares], *common) for rank in range(ranks)]
     return [batches[data_parallel_rank(spec.trainer, world_size, rank)] for rank in range(world_size)]
 
 

@@ -7,13 +7,13 @@ from torch import Tensor
 
 from miles.algorithms import losses
 from miles.algorithms.catalog import algorithm_of, has_reference
-from miles.algorithms.plugins import LOSS, plugin_losses
+from miles.algorithms.plugins import IMPORTANCE, LOSS, plugin_losses
 from miles.config.training import AlgorithmConfig
 from miles.plugins import load_plugin
 from miles.trainer.inputs import Inputs
 
 # What earlier passes found for all of the step's tokens, by `Inputs.places`. Each is there only if it is needed:
-# `old`, `reference`, `teacher`, `values`, `advantages`, `returns` and `trajectory_log_ratio`.
+# `old`, `reference`, `teacher`, `values`, `advantages`, `returns`, `importance` and `trajectory_log_ratio`.
 Known = Mapping[str, Tensor]
 Sums = dict[str, Tensor]  # Each is added up over its tokens, and then over micro-batches and ranks.
 
@@ -22,16 +22,19 @@ class PolicyLoss:
     def __init__(self, config: AlgorithmConfig) -> None:
         self._config, self._algorithm = config, algorithm_of(config)
         self._plugin = load_plugin(LOSS, config.loss) if config.loss else None
+        self.importance = load_plugin(IMPORTANCE, config.importance) if config.importance else None
         sampled = not self._algorithm.supervised
+        self._has_ratio = sampled and (config.minibatches > 1 or config.off_policy_correction == "clip")
         means = {
             "logprob_abs_diff": sampled,
             "entropy": sampled or config.entropy_coef,
             "kl": has_reference(config),
             "teacher_kl": config.teacher,
-            "clip_fraction": config.minibatches > 1,
+            "clip_fraction": self._has_ratio,
+            "update_kl": self._has_ratio,
         }
         self._means = [name for name, applies in means.items() if applies]
-        self.sums = ["loss", "tokens", "on_policy_gap", "on_policy_tokens", *self._means]
+        self.sums = ["loss", "objective", "tokens", "on_policy_gap", "on_policy_tokens", *self._means]
 
     def __call__(self, known: Known, inputs: Inputs, logprobs: Tensor, entropy: Tensor | None) -> tuple[Tensor, Sums]:
         config, own = self._config, {name: column[inputs.places] for name, column in known.items()}
@@ -51,8 +54,11 @@ class PolicyLoss:
             logprobs, old, inputs.engine_logprobs, advantages, own.get("reference"), own.get("teacher")
         )
         terms = self._objective(tokens, own, sums)
-        if config.off_policy_correction != "none" and not self._algorithm.supervised:
+        if "importance" in own:
+            terms = terms * own["importance"]
+        elif config.off_policy_correction in ("truncate", "mask") and not self._algorithm.supervised:
             terms = terms * self._importance(old, inputs)
+        sums["objective"] = terms * inputs.weights
         if entropy is not None:
             terms = terms - config.entropy_coef * entropy
         if has_reference(config):
@@ -65,6 +71,8 @@ class PolicyLoss:
     def metrics(self, totals: Mapping[str, float], updates: int) -> dict[str, float]:
         """From the sums over a whole step. A mean over no tokens is left out."""
         metrics = {"train/loss": totals["loss"] / updates}
+        if self._config.entropy_coef or self._config.kl_loss_coef:
+            metrics["train/objective"] = totals["objective"] / updates
         if totals["tokens"]:
             metrics |= {f"train/{name}": totals[name] / totals["tokens"] for name in self._means}
         if totals["on_policy_tokens"] and not self._algorithm.supervised:
@@ -75,8 +83,10 @@ class PolicyLoss:
         config, kind, logprobs = self._config, self._algorithm.loss, tokens.logprobs
         clips = config.clip, self._algorithm.clip_high or config.clip
         ratio = None
-        if config.minibatches > 1 or kind == "cispo":
-            ratio = losses.policy_ratio(logprobs, own.get("trajectory_log_ratio", logprobs - tokens.old_logprobs))
+        if self._has_ratio or kind == "cispo":
+            base = tokens.engine_logprobs if config.off_policy_correction == "clip" else tokens.old_logprobs
+            sums["update_kl"] = base - logprobs
+            ratio = losses.policy_ratio(logprobs, own.get("trajectory_log_ratio", logprobs - base))
             sums["clip_fraction"] = (ratio < 1 - clips[0]) | (ratio > 1 + clips[1])
         if self._plugin:
             return plugin_losses(self._plugin, tokens)

@@ -41,7 +41,7 @@ class Optimizer:
         module.config.finalize_model_grads_func = lambda model, _, **kwargs: finalize_model_grads(model, **kwargs)
         config = OptimizerConfig(
             lr=optim.lr,
-            min_lr=0.0,
+            min_lr=min(optim.lr, optim.min_lr),
             bf16=module.config.bf16,
             params_dtype=module.config.params_dtype,
             use_distributed_optimizer=self._distributed,
@@ -120,13 +120,14 @@ def _parameter_groups(part: Any) -> Iterator[tuple[list[torch.nn.Parameter], lis
 
 def _schedule(optimizer: Any, spec: TrainerSpec) -> OptimizerParamScheduler:
     """It also sets each group's weight decay, which is how norms and biases are spared."""
-    lr, decay, warmup = spec.optim.lr, spec.optim.weight_decay, spec.optim.warmup_steps
+    lr, decay = spec.optim.lr, spec.optim.weight_decay
+    warmup = max(spec.optim.warmup_steps, round(spec.optim.warmup_share * spec.total_steps))
     steps = max(warmup + 1, spec.total_steps)
     return OptimizerParamScheduler(
         optimizer,
         init_lr=lr / (warmup + 1),  # A rate of 0 would waste the first batch.
         max_lr=lr,
-        min_lr=0.0,
+        min_lr=min(lr, spec.optim.min_lr),  # A critic's rate may be below it.
         lr_warmup_steps=warmup,
         lr_decay_steps=steps,
         lr_decay_style=spec.optim.schedule,

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from miles.algorithms.catalog import algorithm_of
+from miles.algorithms.plugins import plugin_importance
 from miles.algorithms.returns import token_advantages, trajectory_means
 from miles.trainer.batch import RankBatch
 from miles.trainer.loss import CriticLoss, Known, PolicyLoss
@@ -19,18 +20,25 @@ from miles.trainer.passes import forward_backward, predict
 def train_step(models: Models, loss: PolicyLoss, batch: RankBatch) -> dict[str, float]:
     policy, critic = models.policy, models.critic
     config, known = policy.network.spec.algorithm, _before_updates(models, batch)
+    device, from_engine = policy.network.device.torch_device, config.off_policy_correction == "clip"
+    metrics: dict[str, float] = {}
+    if loss.importance and batch.has_gradient:
+        columns = known["old"], torch.tensor(batch.engine_logprobs, device=device)
+        old, engine = (list(column.split(batch.lengths.tolist())) for column in columns)
+        known["importance"], metrics = plugin_importance(loss.importance, old, engine)
 
     def for_policy(number: int) -> Known:
-        if number == 0:  # The weights are still the old ones.
-            return {name: column for name, column in known.items() if name != "old"}
-        if not algorithm_of(config).sequence_ratio:
-            return known
+        # In the first update the weights are still the old ones.
+        own = {name: column for name, column in known.items() if number or name != "old"}
+        if not (algorithm_of(config).sequence_ratio and batch.has_gradient and (number or from_engine)):
+            return own
         # A pass of its own, because a trajectory's tokens may be in several micro-batches and on several ranks.
-        log_ratios = predict(policy.network, batch.updates[number], len(known["old"])) - known["old"]
-        lengths = torch.tensor(batch.lengths, device=log_ratios.device)
-        return known | {"trajectory_log_ratio": trajectory_means(log_ratios, lengths)}
+        base = torch.tensor(batch.engine_logprobs, device=device) if from_engine else known["old"]
+        log_ratios = predict(policy.network, batch.updates[number], len(base)) - base
+        lengths = torch.tensor(batch.lengths, device=device)
+        return own | {"trajectory_log_ratio": trajectory_means(log_ratios, lengths)}
 
-    metrics = _update(policy, "train", loss, batch, for_policy)
+    metrics |= _update(policy, "train", loss, batch, for_policy)
     if critic:
         metrics |= _update(critic, "critic", CriticLoss(config), batch, lambda _: known)
     return metrics
@@ -47,9 +55,10 @@ def _before_updates(models: Models, batch: RankBatch) -> dict[str, Tensor]:
         "values": models.critic and models.critic.network,
     }
     known = {name: predict(network, everything, tokens) for name, network in others.items() if network}
-    if config.kl_reward_coef or len(batch.updates) > 1:
+    needs_all = config.kl_reward_coef or (config.importance and batch.has_gradient)
+    if needs_all or (len(batch.updates) > 1 and not algorithm_of(config).supervised):
         later = list(itertools.chain(*batch.updates[1:]))
-        known["old"] = predict(policy, everything if config.kl_reward_coef else later, tokens)
+        known["old"] = predict(policy, everything if needs_all else later, tokens)
     if batch.scores is not None:
         scores, lengths = torch.tensor(batch.scores, device=device), torch.tensor(batch.lengths, device=device)
         known["advantages"], known["returns"] = token_advantages(config, scores, lengths, known)
