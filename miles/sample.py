@@ -50,6 +50,7 @@ class Sample(_Routed):
     reward_parts: dict[str, float] = field(default_factory=dict)
     advantage: float | None = None
     error: str | None = None
+    group: int = 0  # Its group's `number`.
 
     def append_sampled(self, ids: Sequence[int], logprobs: Sequence[float], versions: Sequence[int]) -> None:
         """Adds tokens that the policy sampled. They are trained on."""
@@ -77,6 +78,13 @@ class Group:
 
     number: int
     samples: list[Sample]
+
+    def __post_init__(self) -> None:
+        self.claim_samples()
+
+    def claim_samples(self) -> None:
+        for sample in self.samples:
+            sample.group = self.number
 
     @property
     def usable(self) -> list[Sample]:

@@ -19,6 +19,9 @@ class DataConfig:
     metadata_key: str | None = option("metadata", "A field whose entries join the other fields in `sample.metadata`.")
     prompt_template: str | None = option(None, "Builds the prompt from fields, as in `Solve: {question}`.")
     system_prompt: str | None = option(None, "A system message for the prompts that have none.")
+    epochs: int | None = option(
+        None, "Sets `run.steps` to this many times the whole batches in the data.", at_least=1, may_change=True
+    )
     shuffle: bool = option(True, "Shuffle the prompts anew for each epoch.")
     apply_chat_template: bool = option(True, "Render prompts with the model's chat template.")
     chat_template_args: dict[str, Any] = option({}, "Variables for the chat template, such as `enable_thinking`.")

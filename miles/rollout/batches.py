@@ -12,7 +12,7 @@ from miles.data import PromptOrder
 from miles.errors import MilesError
 from miles.rollout.context import RolloutContext
 from miles.rollout.dispatcher import Dispatcher
-from miles.rollout.episodes import Player, check_sample
+from miles.rollout.episodes import Player, check_groups
 from miles.rollout.hooks import AllHooks
 from miles.rollout.ledger import Outcome
 from miles.rollout.pacing import Pace
@@ -97,10 +97,7 @@ class Rollout:
         self._watch_failures(group)
 
     async def _check(self, groups: Any, step: int) -> None:
-        if not (isinstance(groups, list) and groups and all(isinstance(group, Group) for group in groups)):
-            raise MilesError(f"rollout.function must return a list of groups (miles.Group), and gave {groups!r:.100}.")
-        for sample in (sample for group in groups for sample in group.samples):
-            check_sample(sample, "rollout.function", self._player.vocab_size)
+        check_groups(groups, "rollout.function", self._player.vocab_size)
         await gather(self._play(group) for group in groups if any(each.reward is None for each in group.usable))
         if not any(group.usable for group in groups):
             raise MilesError(f"Every sample of step {step} failed. The first:\n{groups[0].samples[0].error}")

@@ -30,16 +30,35 @@ class RolloutContext:
         """Whether this episode is part of an evaluation."""
         return self._player.evaluation
 
-    async def generate(self, sample: Sample, *, max_new_tokens: int | None = None, stop: Sequence[str] = ()) -> str:
+    async def generate(
+        self,
+        sample: Sample,
+        *,
+        max_new_tokens: int | None = None,
+        stop: Sequence[str] = (),
+        stop_token_ids: Sequence[int] = (),
+        temperature: float | None = None,
+        top_p: float | None = None,
+        top_k: int | None = None,
+        seed: int | None = None,
+    ) -> str:
         """Samples one turn after the sample's tokens, appends it to the sample, and returns its text.
 
         The turn ends at the model's end token or a `stop` string, which it keeps. If the budget or the context runs
         out first, `sample.status` is TRUNCATED. The call waits while the engines sleep.
+
+        The trainer scores tokens at `rollout.temperature`, so give another only for tokens that are not trained on.
+        With a `seed`, the call is no turn of this episode: its tokens depend on that and the run's seed alone.
         """
         from miles.rollout.episodes import Episode
 
         episode = self._episode or Episode((sample.epoch, sample.row, sample.index), calls=len(sample.response_ids))
-        return await self._player.generate(episode, sample, max_new_tokens, [stop] if isinstance(stop, str) else stop)
+        episode = episode if seed is None else Episode((seed,))
+        ends = (*self._player.sampling.stop_token_ids, *stop_token_ids)
+        given = {"temperature": temperature, "top_p": top_p, "top_k": top_k, "stop_token_ids": ends}
+        sampling = {name: value for name, value in given.items() if value is not None}
+        stop = [stop] if isinstance(stop, str) else stop
+        return await self._player.generate(episode, sample, max_new_tokens, stop, **sampling)
 
     @property
     def prompts_per_step(self) -> int:

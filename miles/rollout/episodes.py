@@ -22,7 +22,7 @@ INPUT_MARGIN, OUTPUT_MARGIN = 8, 2
 class Episode:
     """What the calls of one episode share."""
 
-    identity: tuple[int, int, int]
+    identity: tuple[int, ...]
     route: Route = field(default_factory=Route)
     calls: int = 0
 
@@ -50,12 +50,15 @@ class Player:
         group.samples.sort(key=lambda sample: sample.index)
         await self.grader.score(group.samples)
 
-    async def generate(self, episode: Episode, sample: Sample, max_new_tokens: int | None, stop: Sequence[str]) -> str:
-        """One more turn, after all of the sample's tokens so far. Returns its text."""
+    async def generate(
+        self, episode: Episode, sample: Sample, max_new_tokens: int | None, stop: Sequence[str], **sampling: Any
+    ) -> str:
+        """One more turn, after all of the sample's tokens so far. Returns its text. `sampling` replaces the run's."""
         context = sample.prompt_ids + sample.response_ids
         if not context or not all(isinstance(i, int) and 0 <= i < self.vocab_size for i in context):  # Kills SGLang.
             raise ValueError(f"A context must hold at least one token, and only ints from 0 to {self.vocab_size - 1}.")
         request = self._request(episode, context, max_new_tokens, stop)
+        request.sampling = replace(request.sampling, **sampling)
         await self._fetch(request, sample)
         self._cut_at_stop(request)
         sample.append_sampled(request.ids, request.logprobs, request.versions)
@@ -76,6 +79,7 @@ class Player:
                     raise
                 sample.fail(f"The episode took longer than rollout.timeout_s={self.timeout_s:g}.")
             group.samples[:] = [piece for each in group.samples for piece in (pieces if each is sample else [each])]
+            group.claim_samples()
         if self.grader.per_sample:
             await self.grader.score(pieces)
 
@@ -140,6 +144,15 @@ class Player:
     def _text(self, ids: list[int]) -> str:
         ends_in_stop = bool(ids) and ids[-1] in self.sampling.stop_token_ids
         return str(self.tokenizer.decode(ids[: len(ids) - ends_in_stop], skip_special_tokens=True))
+
+
+def check_groups(groups: Any, key: str, vocab_size: int) -> None:
+    if not (isinstance(groups, list) and groups and all(isinstance(group, Group) for group in groups)):
+        raise MilesError(f"{key} must return a list of groups (miles.Group), and gave {groups!r:.100}.")
+    for group in groups:
+        for sample in group.samples:
+            check_sample(sample, key, vocab_size)
+        group.claim_samples()
 
 
 def check_sample(sample: Any, key: str, vocab_size: int) -> None:

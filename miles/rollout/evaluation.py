@@ -1,9 +1,10 @@
 """Scores the served weights on named sets of prompts, without touching training's cursor or seeds."""
 
 import asyncio
+import inspect
 import re
 import statistics
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,11 +13,15 @@ from miles.config.load import load_config
 from miles.config.schema import EvalConfig
 from miles.data import PromptSet
 from miles.errors import ConfigError, MilesError, Problems
+from miles.plugins import check_signature, load_plugin
 from miles.rollout.batches import group_of
-from miles.rollout.episodes import Player
+from miles.rollout.context import RolloutContext
+from miles.rollout.episodes import Player, check_groups
 from miles.rollout.summary import pass_at, reward_parts, trajectory_rewards, truncated_share
 from miles.sample import Group, Status
 
+_FUNCTION = "eval.function"
+_FUNCTION_EPISODES = 24  # Its deadline, in those of an episode: by default a day, as for a step's batch.
 _SAMPLES_PER_ENGINE = 512
 _OWN_KEYS = ("path", "temperature", "top_p", "top_k", "samples_per_prompt", "max_new_tokens")
 
@@ -55,6 +60,14 @@ def _own_settings(name: str, entry: Any, common: EvalConfig) -> EvalConfig:
     return replace(common, **{key: getattr(typed, key) for key in own})
 
 
+def load_eval_function(name: str) -> Callable[..., Awaitable[Any]]:
+    function, form = load_plugin(_FUNCTION, name), "async def evaluate(context, name, version, groups)"
+    check_signature(f"{_FUNCTION}={name}", function, form, *[None] * 4)
+    if not inspect.iscoroutinefunction(function):
+        raise ConfigError(f"{_FUNCTION}={name}: declare it as `{form}`.")
+    return function
+
+
 async def evaluate(
     eval_set: EvalSet, player: Player, version: int, max_failure_rate: float
 ) -> tuple[list[Group], dict[str, float]]:
@@ -86,6 +99,18 @@ async def evaluate(
         )
     figures = _figures(groups, settings.samples_per_prompt) | {"failed": len(failed), "weight_version": version}
     return groups, {f"eval/{eval_set.name}/{key}": value for key, value in figures.items()}
+
+
+async def _call_function(name: str, player: Player, *arguments: Any) -> list[Group]:
+    try:
+        async with player.router.clock.timeout(player.timeout_s * _FUNCTION_EPISODES) as deadline:
+            groups = await load_eval_function(name)(RolloutContext(player), *arguments)
+    except TimeoutError:
+        if not deadline.expired():
+            raise
+        raise MilesError(f"{_FUNCTION} took over {_FUNCTION_EPISODES} times rollout.timeout_s. Raise that.") from None
+    check_groups(groups, _FUNCTION, player.vocab_size)
+    return groups
 
 
 def _figures(groups: list[Group], samples_per_prompt: int) -> dict[str, float]:

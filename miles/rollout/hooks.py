@@ -33,6 +33,10 @@ class RolloutHooks:
     def after_training(self, step: int, metrics: Mapping[str, float]) -> None:
         """After the bracket has closed, on an error too. `metrics` holds what the step has measured so far."""
 
+    def extra_metrics(self, step: int, metrics: Mapping[str, float]) -> Mapping[str, float]:
+        """Numbers to log beside `metrics`, once the step and its evaluation are over. Step 0 has only an evaluation."""
+        return {}
+
 
 class AllHooks(RolloutHooks):
     """Calls several hooks. Each one that saw a begin gets its end, whatever the others or the rollout function do."""
@@ -57,6 +61,11 @@ class AllHooks(RolloutHooks):
     def report_preempt(self, engine_index: int, worker_url: str) -> None:
         for hook in self._hooks:
             hook.report_preempt(engine_index, worker_url)
+
+    def extra_metrics(self, step: int, metrics: Mapping[str, float]) -> Mapping[str, float]:
+        """They never replace what is there, which on a resume includes the ones that were added before."""
+        found = {name: value for hook in self._hooks for name, value in hook.extra_metrics(step, metrics).items()}
+        return {name: float(value) for name, value in found.items() if name not in metrics and value is not None}
 
     @contextmanager
     def training(self, step: int, groups: Sequence[Group], metrics: Mapping[str, float]) -> Iterator[None]:
