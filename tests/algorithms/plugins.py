@@ -41,3 +41,12 @@ def two_arguments(logprobs, advantages):
 
 async def waits(samples):
     return []
+
+
+def by_trajectory(old, engine):
+    weights = [(own - other).mean().exp().expand_as(own) for own, other in zip(old, engine, strict=True)]
+    return weights, {"trajectories": len(old)}
+
+
+def one_weight(old, engine):
+    return old[0]

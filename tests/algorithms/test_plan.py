@@ -46,6 +46,8 @@ def plan(task, capsys, tmp_path, monkeypatch):
         ("algorithm.name=sft eval.path=${data.path} ~reward.function", "reward.function is not set"),
         (f"algorithm.name=ppo algorithm.advantage={PLUGINS}:by_token", "is not used by algorithm.name=ppo"),
         (f"algorithm.advantage={PLUGINS}:waits", "is never awaited"),
+        (f"algorithm.importance={PLUGINS}:one_weight", "with the shapes of `old`"),
+        ("optim.min_lr=1e-4", "needs an optim.schedule that decays"),
         (f"algorithm.loss={PLUGINS}:two_arguments", "def loss(tokens)"),
         (f"algorithm.loss={PLUGINS}:already_reduced", "a loss for each token"),
         (f"algorithm.loss={PLUGINS}:no_gradient", "computed from tokens.logprobs"),

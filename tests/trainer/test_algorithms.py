@@ -34,6 +34,14 @@ def over_26_of_32(rows):
     return 4 / 6 if len(rows[0]["response_ids"]) == 30 else 0.0
 
 
+def against_the_engine(pool):
+    def loss(logprobs, t):
+        ratio = pool(logprobs - t["engine"]).exp()
+        return torch.maximum(-ratio * t["advantages"], -ratio.clamp(0.8, 1.2) * t["advantages"])
+
+    return Formulas(loss=loss, importance=uncorrected, minibatches=2)
+
+
 # The config, and what it should mean. TEACHER stands for the teacher's folder.
 CASES = {
     "grpo": (CLIPPED, Formulas(**CLIPS)),
@@ -71,6 +79,19 @@ CASES = {
     "masked importance": (
         {"off_policy_correction": "mask", "importance_bounds": [0.5, 1.5], "importance_tokens": "all"},
         Formulas(importance=lambda ratio, _: ratio * (ratio >= 0.5) * (ratio <= 1.5)),
+    ),
+    "engine ratio": ({"off_policy_correction": "clip", "minibatches": 2}, against_the_engine(lambda each: each)),
+    "engine ratio in gspo": (
+        {"name": "gspo", "off_policy_correction": "clip", "minibatches": 2},
+        against_the_engine(lambda each: each.sum() / max(1, len(each))),
+    ),
+    "importance plug-in": (
+        {"importance": f"{PLUGINS}:by_trajectory"},
+        Formulas(importance=lambda ratio, _: ratio.log().mean().exp()),
+    ),
+    "sft in parts": (
+        {"name": "sft", "minibatches": 2},
+        Formulas(loss=lambda logprobs, _: -logprobs, importance=uncorrected, minibatches=2),
     ),
     "plug-ins": (
         {"advantage": f"{PLUGINS}:above_the_worst", "loss": f"{PLUGINS}:squared", "minibatches": 2},
@@ -213,18 +234,22 @@ def test_every_model_is_in_the_estimate_and_moves_with_the_offload(ranks, spec):
 
 
 @pytest.mark.parametrize(
-    ("schedule", "rates"),
+    ("optim", "rates"),
     [
-        ("constant", [1 / 3, 2 / 3, 1, 1, 1]),
-        ("linear", [1 / 3, 2 / 3, 1, 7 / 8, 6 / 8]),
-        ("cosine", [1 / 3, 2 / 3, 1, (1 + math.cos(math.pi / 8)) / 2, (1 + math.cos(math.pi / 4)) / 2]),
+        ({}, [1 / 3, 2 / 3, 1, 1, 1]),
+        ({"schedule": "linear"}, [1 / 3, 2 / 3, 1, 7 / 8, 6 / 8]),
+        (
+            {"schedule": "linear", "warmup_steps": 0, "warmup_share": 0.2, "min_lr": 2e-4, "critic_lr": 1e-3},
+            [1 / 3, 2 / 3, 1, 0.9, 0.8],
+        ),
+        ({"schedule": "cosine"}, [1 / 3, 2 / 3, 1, (1 + math.cos(math.pi / 8)) / 2, (1 + math.cos(math.pi / 4)) / 2]),
     ],
 )
-def test_the_rate_warms_up_and_decays_by_steps_across_a_resume(ranks, folder, tmp_path, schedule, rates):
-    optim = {"schedule": schedule, "warmup_steps": 2, "critic_lr": 3e-4}
+def test_the_rate_warms_up_and_decays_by_steps_across_a_resume(ranks, folder, tmp_path, optim, rates):
+    optim = {"warmup_steps": 2, "critic_lr": 3e-4} | optim
     own = make_spec(folder("llama"), optim=optim, algorithm={"name": "ppo", "minibatches": 2})
     [(before, _)] = ranks.run(1, run_steps, own, steps([0]), None, {1: tmp_path})
     [(after, _)] = ranks.run(1, run_steps, own, steps(range(1, 5)), tmp_path, None, tmp_path / "hf")
-    formulas = Formulas(unchanged, gamma=1.0, minibatches=2, critic_lr=3e-4, rates=rates)
+    formulas = Formulas(unchanged, gamma=1.0, minibatches=2, critic_lr=optim["critic_lr"], rates=rates)
     rows = [as_rows(groups) for groups in steps(range(5)).values()]
     assert_agrees(before + after, tmp_path / "hf", *train(folder("llama"), rows, formulas, TEMPERATURE, **OPTIM))
