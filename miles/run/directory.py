@@ -41,6 +41,7 @@ class RunDirectory:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser().absolute()
         self.config, self.logs, self.hf = self.path / "config.yaml", self.path / "logs", self.path / "hf"
+        self.timeline, self.report = self.path / "timeline.json", self.path / "report.html"
         self.scratch = self.path / f"{PARTIAL}scratch"
 
     @property
@@ -49,7 +50,7 @@ class RunDirectory:
 
     @property
     def facts(self) -> dict[str, Any]:
-        """`digests` of the inputs, and `hf_step`: the step whose model is in hf/."""
+        """`digests` of the inputs, `hf_step`: the step whose model is in hf/, and `wandb_id`."""
         return read_versioned(self.path / _MARKER) if self.exists else {"format": FORMAT}
 
     def note(self, **facts: Any) -> None:

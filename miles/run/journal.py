@@ -34,6 +34,19 @@ def sample_lines(groups: Sequence[Group]) -> str:
     return json_lines(rows())
 
 
+class JournalListener:
+    """Each method gets the record of the step in progress."""
+
+    def rewound(self, record: Record) -> None:
+        """After the files have gone back to a checkpoint, or to nothing."""
+
+    def saving(self, record: Record) -> None:
+        """Before a checkpoint appears."""
+
+    def ended(self, record: Record) -> None:
+        """After the record is written."""
+
+
 class Journal:
     """`record` is the step in progress. Everything that measures something adds to it."""
 
@@ -42,6 +55,7 @@ class Journal:
         self._metrics, self._ledger = folder / "metrics.jsonl", folder / "ledger.jsonl"
         self.record: Record = {"step": 0}
         self.evaluations: dict[int, dict[str, float]] = {}
+        self.listener = JournalListener()
         self._last_written = -1
 
     def rewind(self, step: int, in_checkpoint: Record) -> None:
@@ -58,6 +72,7 @@ class Journal:
         self.evaluations = {number: rewards for number, record in records.items() if (rewards := eval_rewards(record))}
         self.record = records.get(step) or in_checkpoint | {"step": step}
         self._last_written = max(records, default=-1)
+        self.listener.rewound(self.record)
 
     def begin_step(self, batch: Batch) -> None:
         self.record = {"step": batch.step} | batch.metrics
@@ -84,12 +99,14 @@ class Journal:
         elif len(record) > 1:
             self._append(self._metrics, [record])
             self._last_written = self.record["step"]
+        self.listener.ended(self.record)
 
     def best_step(self, among: Sequence[int]) -> int | None:
         evaluated = [step for step in among if step in self.evaluations]
         return max(evaluated, key=lambda step: (statistics.fmean(self.evaluations[step].values()), step), default=None)
 
     def sync(self) -> None:
+        self.listener.saving(self.record)
         for path in (self._metrics, self._ledger):
             if path.exists():
                 sync(path)

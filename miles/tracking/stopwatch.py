@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 _ALWAYS = ("rollout", "train", "sync", "switch")
@@ -13,6 +13,7 @@ class Stopwatch:
     """Time in a phase that is inside another counts only for the inner one."""
 
     def __init__(self) -> None:
+        self.on_switch: Callable[[str], None] = lambda phase: None
         self._phase = "other"
         self._since = time.perf_counter()
         self._seconds: dict[str, float] = defaultdict(float)
@@ -36,4 +37,5 @@ class Stopwatch:
         now, before = time.perf_counter(), self._phase
         self._seconds[before] += now - self._since
         self._phase, self._since = name, now
+        self.on_switch(name)
         return before

@@ -1,0 +1,72 @@
+const RUN_COLORS = [
+  "#2f6fed", "#e8710a", "#1a9c5b", "#c2389a", "#7c5cd6", "#0ea5b7", "#b58900", "#d93838", "#64748b", "#8a5a2b",
+];
+
+// Plotly reads a few tags in its labels.
+function plotlyText(text) {
+  return text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+}
+
+function traces(run, curve) {
+  const line = {
+    x: curve.x,
+    y: curve.y,
+    name: plotlyText(run.name),
+    mode: curve.x.length > 40 ? "lines" : "lines+markers",
+    line: { color: run.color, width: 1.8 },
+    marker: { size: 5 },
+    hovertemplate: "%{y:.4~g}",
+  };
+  if (!curve.low) return [line];
+  const edge = { x: curve.x, mode: "lines", line: { width: 0 }, hoverinfo: "skip" };
+  return [{ ...edge, y: curve.low }, { ...edge, y: curve.high, fill: "tonexty", fillcolor: `${run.color}26` }, line];
+}
+
+function plot(target, runs, metric) {
+  const having = runs.filter((run) => run.curves[metric]);
+  const theme = (name) => getComputedStyle(document.body).getPropertyValue(name);
+  const axis = { gridcolor: theme("--line"), zeroline: false, automargin: true };
+  const lastStep = Math.max(1, ...runs.map((run) => run.step));
+  const isZero = having.every(({ curves }) => (curves[metric].high ?? curves[metric].y).every((y) => y === 0));
+  const layout = {
+    margin: { l: 44, r: 8, t: 6, b: 22 },
+    font: { size: 11, color: theme("--faint"), family: getComputedStyle(document.body).fontFamily },
+    paper_bgcolor: theme("--card"),
+    plot_bgcolor: theme("--card"),
+    showlegend: false,
+    hovermode: "x unified",
+    xaxis: { ...axis, range: [-0.03 * lastStep, 1.03 * lastStep], dtick: lastStep < 6 ? 1 : undefined },
+    yaxis: { ...axis, exponentformat: "e", range: isZero ? [-0.1, 1] : undefined },
+  };
+  const data = having.flatMap((run) => traces(run, run.curves[metric]));
+  Plotly.react(target, data, layout, { responsive: true, displayModeBar: false, doubleClick: "reset" });
+}
+
+function showCurves(section, runs) {
+  const metrics = union(runs.map((run) => Object.keys(run.curves))).sort();
+  const sets = metrics.filter((metric) => /^eval\/[^/]+\/reward$/.test(metric));
+  const charts = [
+    ["Reward", "reward/mean"],
+    ...(sets.length ? sets : ["eval/NAME/reward"]).map((metric) => ["Evaluation", metric]),
+    ["Length", "rollout/response_length"],
+    ["Entropy", "train/entropy"],
+    ["Staleness", "rollout/staleness_max"],
+    ["Log-probability gap", "train/logprob_abs_diff"],
+  ].map(([title, metric]) => {
+    const target = metrics.includes(metric) ? el("div.chart") : el("div.empty", "Not measured");
+    return { metric, target, card: el("div.card", el("h3", title, " ", el("small", metric)), target) };
+  });
+  section.append(el("div.grid", charts.map(({ card }) => card)));
+  for (const { metric, target } of charts) {
+    if (metrics.includes(metric)) plot(target, runs, metric);
+  }
+  if (metrics.length) showAnyMetric(section, runs, metrics);
+}
+
+function showAnyMetric(section, runs, metrics) {
+  const select = setOptions(el("select"), metrics, metrics.find((metric) => metric === "time/step"));
+  const target = el("div.chart");
+  const details = el("details.card", el("summary", "Any other metric"), el("p", el("label", "Metric ", select)), target);
+  details.ontoggle = select.onchange = () => details.open && plot(target, runs, select.value);
+  section.append(details);
+}

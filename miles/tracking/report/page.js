@@ -1,0 +1,98 @@
+const COLORS = {
+  rollout: "#2f6fed", generate: "#2f6fed", train: "#1a9c5b", sync: "#c2389a", switch: "#e8710a",
+  eval: "#7c5cd6", save: "#0ea5b7", wait: "#b58900", other: "#8793a6", idle: "#b9c1cd",
+};
+const OUTCOMES = ["trained", "filtered", "stale", "failed"];
+
+function runName(run) {
+  return [dot(run.color), run.name];
+}
+
+function showRuns(section, runs) {
+  const sets = union(runs.map((run) => Object.keys(run.ends).filter((key) => /^eval\/[^/]+\/reward$/.test(key))));
+  const change = (run, metric) => run.ends[metric]?.map(figure).join(" → ") ?? "–";
+  const rows = runs.map((run) => [
+    runName(run),
+    run.config["model.path"].split("/").filter(Boolean).at(-1),
+    ["algorithm.name", "rollout.mode", "placement.mode", "run.device"].map((key) => run.config[key]).join(", "),
+    `${figure(run.step)} of ${figure(Number(run.config["run.steps"]))}`,
+    duration(sum(Object.values(run.seconds)) + run.startup_seconds),
+    ...["reward/mean", ...sets].map((metric) => el("b", change(run, metric))),
+  ]);
+  const titles = ["Run", "Model", "Setup", "Step", "Time", "Reward", ...sets.map((key) => `Evaluation: ${key.split("/")[1]}`)];
+  section.append(el("div.card", table(titles, rows)));
+}
+
+function sharesView(title, amounts, describe) {
+  const total = sum(Object.values(amounts));
+  const parts = Object.keys(COLORS).filter((part) => amounts[part]);
+  const labels = parts.map((part) => `${part} ${percent(amounts[part] / total)}`);
+  const pieces = parts.map((part, place) => {
+    const piece = Object.assign(el("span"), { title: labels[place] });
+    Object.assign(piece.style, { width: `${(100 * amounts[part]) / total}%`, background: COLORS[part] });
+    return piece;
+  });
+  const key = parts.map((part, place) => el("span", dot(COLORS[part]), labels[place], describe?.(amounts[part])));
+  return el("div.shares", el("span", title), el("div.bar", pieces), el("div.key", key));
+}
+
+function timeView(run, isAlone) {
+  const title = !isAlone && el("h3", runName(run));
+  if (!run.bottleneck) return el("div.card", title, el("span.faint", "No step has ended yet."));
+  const { part, cause, key, advice } = run.bottleneck;
+  const share = percent(run.seconds[part] / sum(Object.values(run.seconds)));
+  const devices = Object.entries(run.devices);
+  return el(
+    "div.card",
+    title,
+    el(
+      "div.bottleneck",
+      el("div", el("b", "Likeliest bottleneck. "), `${cause} took ${share} of the time.`),
+      el("div", "Key to change: ", el("code", key), ` (now ${run.config[key] ?? "not set"}). ${advice}`),
+    ),
+    sharesView("The loop", run.seconds, (seconds) => el("span.faint", ` ${duration(seconds)}`)),
+    devices.map(([workers, shares]) => sharesView(`Devices: ${workers.replace("trainer and engine", "shared")}`, shares)),
+    el("p", el("small", `Starting took ${duration(run.startup_seconds)} more. For each device and step, open timeline.json in Perfetto.`)),
+  );
+}
+
+function showLedger(section, runs) {
+  const rows = runs.map((run) => {
+    const { outcomes, failed_samples } = run.ledger;
+    const total = sum(Object.values(outcomes));
+    const count = (number = 0) => [figure(number), number > 0 && el("span.faint", ` ${percent(number / total)}`)];
+    return [runName(run), figure(total), ...OUTCOMES.map((outcome) => count(outcomes[outcome])), figure(failed_samples)];
+  });
+  const dropped = runs.flatMap((run) =>
+    run.ledger.dropped_rows.map(({ row, outcomes }) => [runName(run), row, ...OUTCOMES.slice(1).map((key) => outcomes[key] ?? 0)]),
+  );
+  const worst = [el("summary", "Rows dropped most often"), table(["Run", "Row", "Filtered", "Stale", "Failed"], dropped)];
+  const titles = ["Run", "Prompts", "Trained", "Filtered", "Stale", "Failed", "Failed samples"];
+  section.append(el("div.card", table(titles, rows), dropped.length > 0 && el("details", worst)));
+}
+
+function showConfig(section, runs) {
+  const keys = union(runs.map((run) => Object.keys(run.config)));
+  const differing = keys.filter((key) => new Set(runs.map((run) => run.config[key])).size > 1);
+  const row = (key) => [el("code", key), ...runs.map((run) => run.config[key] ?? "–")];
+  const view = (shown) => table(["Key", ...runs.map(runName)], shown.map(row));
+  const differences = differing.length > 0 && [el("h3", "Where the runs differ"), view(differing)];
+  section.append(el("div.card", differences, el("details", el("summary", "Every key"), view(keys))));
+}
+
+function showPage({ runs, written }) {
+  runs.forEach((run, place) => (run.color = RUN_COLORS[place % RUN_COLORS.length]));
+  const title = runs.length === 1 ? runs[0].name : `${runs.length} runs`;
+  const section = (id) => document.getElementById(id);
+  document.title = `${title} · miles`;
+  document.querySelector("h1").textContent = title;
+  document.querySelector("footer").textContent = `Written by miles on ${new Date(1000 * written).toLocaleString()}.`;
+  showRuns(section("runs"), runs);
+  section("time").append(...runs.map((run) => timeView(run, runs.length === 1)));
+  showLedger(section("ledger"), runs);
+  showSamples(section("samples"), runs);
+  showConfig(section("config"), runs);
+  showCurves(section("curves"), runs);
+}
+
+showPage(JSON.parse(document.getElementById("data").textContent));

@@ -1,0 +1,107 @@
+"""All that the page shows of one run, as plain data."""
+
+import dataclasses
+import json
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from miles.errors import ConfigError
+from miles.tracking.report.bottleneck import PARTS, Evidence, find_bottleneck
+from miles.tracking.report.curves import Series, curve, read_series
+from miles.tracking.report.ledger import summarize_ledger
+from miles.tracking.report.samples import read_groups, sample_files
+from miles.tracking.timeline import START, STOP, read_timeline
+
+
+def summarize(folder: Path, name: str, sample_steps: Sequence[int], sample_bytes: int) -> dict[str, Any]:
+    config, metrics = _read_config(folder / "config.yaml"), read_series(folder / "metrics.jsonl")
+    ledger, devices = summarize_ledger(folder / "ledger.jsonl"), device_use(folder / "timeline.json")
+    step = int(metrics.pop("step").values[-1]) if metrics else 0
+    seconds = _seconds(metrics)
+    bottleneck = find_bottleneck(_evidence(config, metrics, ledger["outcomes"], devices))
+    files, samples = sample_files(folder, sample_steps), []
+    for title, number, path in files:
+        groups, is_whole = read_groups(folder, path, sample_bytes // len(files))
+        file = str(path.relative_to(folder))
+        samples.append({"set": title, "step": number, "file": file, "groups": groups, "is_whole": is_whole})
+    return {
+        "name": name,
+        "step": step,
+        "config": {key: value if isinstance(value, str) else json.dumps(value) for key, value in config.items()},
+        "curves": {key: curve(series) for key, series in metrics.items()},
+        "ends": {key: [each.values[0], each.values[-1]] for key, each in metrics.items()},
+        "seconds": seconds,
+        "startup_seconds": sum(metrics.get("time/startup", Series()).values),
+        "bottleneck": bottleneck and dataclasses.asdict(bottleneck),
+        "devices": devices,
+        "ledger": ledger,
+        "samples": samples,
+    }
+
+
+def device_use(path: Path) -> dict[str, dict[str, float]]:
+    """For each kind of device, the share of each activity during the steps of the last job that made any."""
+    names, stretches = read_timeline(path)
+    while stretches and stretches[-1].name in (START, STOP):
+        stretches.pop()
+    begin = max((place + 1 for place, each in enumerate(stretches) if each.name == START), default=0)
+    micros: dict[str, Counter[str]] = defaultdict(Counter)
+    for stretch in stretches[begin:]:
+        for track in stretch.tracks.keys() & names.keys():
+            workers = " and ".join(worker for worker in ("trainer", "engine") if worker in names[track])
+            for each in stretch.tracks[track]:
+                micros[workers][each.kind] += each.micros
+    return {
+        workers: {kind: value / spent.total() for kind, value in spent.items()}
+        for workers, spent in sorted(micros.items())
+    }
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    """Not through the schema: a report also reads runs whose plug-ins, data or keys are gone."""
+
+    def leaves(values: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+        for name, value in values.items():
+            if isinstance(value, dict) and value:
+                yield from leaves(value, f"{prefix}{name}.")
+            else:
+                yield f"{prefix}{name}", value
+
+    try:
+        return dict(leaves(dict(yaml.safe_load(path.read_bytes())), ""))
+    except (OSError, yaml.YAMLError, TypeError, ValueError) as error:
+        raise ConfigError(f"Cannot read {path} ({error}). Restore it, or leave this run out.") from None
+
+
+def _seconds(metrics: Mapping[str, Series], last_step: int | None = None) -> dict[str, float]:
+    """Step 0's evaluation is part of the start-up. No key spares the run its `last_step`'s saving and evaluation."""
+    seconds = {}
+    for part in PARTS:
+        if series := metrics.get(f"time/{part}"):
+            left_out = (0, last_step) if part in ("save", "eval") else ()
+            pairs = zip(series.steps, series.values, strict=True)
+            seconds[part] = sum(value for step, value in pairs if step not in left_out)
+    return seconds
+
+
+def _evidence(
+    config: Mapping[str, Any],
+    metrics: Mapping[str, Series],
+    outcomes: Counter[str],
+    devices: Mapping[str, Mapping[str, float]],
+) -> Evidence:
+    generating = [shares.get("generate", 0.0) for workers, shares in devices.items() if "engine" in workers]
+    truncated, prompts = metrics.get("rollout/truncated"), outcomes.total() or 1
+    return Evidence(
+        config,
+        _seconds(metrics, config.get("run.steps")),
+        generating=max(generating, default=None),
+        filtered=outcomes["filtered"] / prompts,
+        stale=outcomes["stale"] / prompts,
+        truncated=statistics.fmean(truncated.values) if truncated else 0.0,
+    )
