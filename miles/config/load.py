@@ -150,6 +150,11 @@ def _anchored(key: str, value: Any, recipe_folder: Path | None) -> Any:
         return [_anchored(key, item, recipe_folder) for item in value]
     if not isinstance(value, str) or not value:
         return value
+    if key == "agent.command":
+        return _anchored_command(value, recipe_folder)
+    if key == "agent.mounts":
+        source, colon, rest = value.partition(":")
+        return f"{_anchored('data.path', source, recipe_folder)}{colon}{rest}"
     file, colon, name = value.rpartition(":")
     if not file.endswith(".py"):
         if not any(key == each or key.startswith(f"{each}.") for each in _PATHS):
@@ -160,3 +165,15 @@ def _anchored(key: str, value: Any, recipe_folder: Path | None) -> Any:
         if os.path.exists(path) or glob.glob(path):
             return f"{path}{colon}{name}"
     return value
+
+
+def _anchored_command(command: str, recipe_folder: Path | None) -> str:
+    """Each word that names a file. A program's bare name is for PATH to find."""
+    try:
+        words = shlex.split(command)
+    except ValueError:  # The agent's own check explains it.
+        return command
+    for number, word in enumerate(words):
+        if (number or "/" in word) and os.path.isfile(path := _anchored("data.path", word, recipe_folder)):
+            words[number] = path
+    return shlex.join(words)
