@@ -107,6 +107,7 @@ class Job:
                 began = time.perf_counter()
                 await self.stop.within_grace(self.evaluation.run(version=step), at_once=True)
                 self.journal.record["time/eval"] = round(time.perf_counter() - began, 4)
+            self.journal.record |= self.hooks.extra_metrics(step, self.journal.record)
         finally:
             self.journal.end_step()
         await self.checkpoints.finish(block=False)
