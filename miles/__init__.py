@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from miles.agents.sandbox import Sandbox, SandboxSpec
 from miles.errors import ConfigError, Interrupted, MilesError
 from miles.rollout.context import RolloutContext
 from miles.rollout.fully_async import generate_rollout_fully_async
@@ -22,6 +23,8 @@ __all__ = [
     "RolloutContext",
     "RolloutHooks",
     "Sample",
+    "Sandbox",
+    "SandboxSpec",
     "Status",
     "generate_rollout_fully_async",
     "train",

@@ -10,7 +10,7 @@ from miles.run.evaluation import describe_evaluation
 from miles.run.files import write_text
 from miles.run.journal import sample_lines
 from miles.run.plan import Plan
-from miles.run.workers import make_player, make_pool
+from miles.run.workers import make_player, make_pool, running_agent
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,11 @@ async def score(plan: Plan, version: int, folder: Path) -> dict[str, float]:
     results: dict[str, float] = {}
     plan.fetch_weights()
     log.info("Starting the engines")
-    async with plan.grader, hold_devices(config.cluster, plan.placement, config.run.device, folder) as cluster:
+    async with (
+        plan.grader,
+        hold_devices(config.cluster, plan.placement, config.run.device, folder) as cluster,
+        running_agent(plan, cluster, folder, folder),
+    ):
         pool = make_pool(plan, cluster, folder, version)
 
         async def confirm(engine: Engine) -> None:

@@ -24,6 +24,7 @@ from miles.run.journal import eval_rewards, read_records
 from miles.run.plan import Plan, make_plan
 from miles.run.preflight import check_nodes
 from miles.run.stop import Stop
+from miles.run.workers import running_agent
 from miles.tracking.console import logging_to_file, size
 from miles.trainer import checkpoint_bytes
 from miles.trainer.group import TrainerLost
@@ -109,6 +110,8 @@ async def _run_and_explain(plan: Plan, directory: RunDirectory) -> None:
                 holding = hold_devices(config.cluster, plan.placement, config.run.device, directory.logs)
                 cluster = await stop.within_grace(stack.enter_async_context(holding), at_once=True)
                 await check_nodes(plan, cluster, directory)
+                agent = running_agent(plan, cluster, directory.path, directory.logs)
+                await stop.within_grace(stack.enter_async_context(agent), at_once=True)
                 await _run_with_restarts(plan, cluster, directory, stop)
     except Exception as error:
         log.debug("The run ended early.", exc_info=True)
@@ -136,7 +139,8 @@ async def _run_with_restarts(plan: Plan, cluster: Cluster, directory: RunDirecto
 
 def _digests(plan: Plan) -> dict[str, str]:
     assert plan.prompts.training
-    return fingerprint(plan.model, plan.prompts.training, plan.plugin_names)
+    agent = {"agent.command": plan.agent.program.digest} if plan.agent else {}
+    return fingerprint(plan.model, plan.prompts.training, plan.plugin_names) | agent
 
 
 def _check_fork(plan: Plan, source: str, directory: RunDirectory | None) -> None:

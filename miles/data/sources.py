@@ -12,6 +12,7 @@ from typing import Any
 from miles.data.addition import addition_records
 from miles.data.formats import READERS, Records, format_of, read_arrow
 from miles.data.records import Fields
+from miles.data.tasks import find_tasks, read_tasks
 from miles.errors import ConfigError, Problems
 
 _BUILT_IN = {"builtin:addition/train": "train", "builtin:addition/test": "test"}
@@ -65,6 +66,8 @@ def _streams(key: str, name: str) -> list[Stream]:
         return [Stream(name, "record", lambda _: enumerate(addition_records(_BUILT_IN[name]), 1))]
     if name.startswith("hf:"):
         return [Stream(name, "record", lambda _: _read_data_set(key, name))]
+    if Path(name).expanduser().is_dir() and (tasks := find_tasks(Path(name).expanduser())):
+        return [Stream(name, "task", lambda fields: read_tasks(tasks, fields.required[0]))]
     return [
         Stream(str(file), "record" if format_of(file) == ".parquet" else "line", functools.partial(_read_file, file))
         for file in _files(key, name)
@@ -74,7 +77,9 @@ def _streams(key: str, name: str) -> list[Stream]:
 def _files(key: str, name: str) -> list[Path]:
     path = Path(name).expanduser()
     if path.is_dir():
-        raise ConfigError(f"{key}={name} is a folder. Name a file, or a glob such as {path / '*.jsonl'}.")
+        raise ConfigError(
+            f"{key}={name} is a folder with no Harbor task. Name a file, or a glob such as {path / '*.jsonl'}."
+        )
     files = [path] if path.exists() else [Path(match) for match in sorted(glob.glob(str(path), recursive=True))]
     files = [file for file in files if not file.is_dir()]
     if not files:

@@ -1,10 +1,12 @@
 """A plan in words."""
 
+import shlex
 import shutil
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 
+from miles.agents.attempts import as_input
 from miles.algorithms.catalog import has_reference
 from miles.errors import ConfigError
 from miles.rollout.batches import group_of
@@ -26,7 +28,7 @@ def describe_plan(plan: Plan) -> str:
         "Devices": _devices,
         "Memory, estimated": _memory,
         "Disk, estimated": _disk,
-        "First prompt": _prompt,
+        **({"Agent": _agent} if plan.agent else {"First prompt": _prompt}),
     }
     return "\n".join(_section(title, list(lines(plan))) for title, lines in sections.items())
 
@@ -34,7 +36,7 @@ def describe_plan(plan: Plan) -> str:
 async def try_reward(plan: Plan) -> str:
     """Scores the first prompt's label as if it were the reply, and then a reply that should do worse."""
     if isinstance(plan.grader, NoReward):
-        return _section("Reward", ["none is needed"])
+        return _section("Reward", ["each task's own tests" if plan.agent else "none is needed"])
     prompts = plan.prompts.evaluation[0].prompts if plan.algorithm.supervised else plan.prompts.training
     assert prompts
     group = group_of(0, prompts.sample(0), 2)
@@ -125,6 +127,20 @@ def _disk(plan: Plan) -> Iterator[str]:
         f"{size(each)} for each checkpoint and {size(export)} for hf/: at most "
         f"{size(most * each + export)}, with {size(free)} free"
     )
+
+
+def _agent(plan: Plan) -> Iterator[str]:
+    assert plan.agent and plan.prompts.training
+    config, program, sample = plan.config.agent, plan.agent.program, plan.prompts.training.sample(0)
+    setting = program.setting(sample.metadata)
+    yield shlex.join(setting.command.words)
+    where = " ".join(filter(None, [config.sandbox, setting.image or setting.build]))
+    is_open = config.network or config.sandbox == "none"
+    yield f"sandbox: {where}, with {'the network' if is_open else 'no network but the gateway'}"
+    if config.sandbox != "none":
+        for source, target, is_writable in program.spec(setting, "", "", "").mounts:
+            yield f"{'writes' if is_writable else 'reads'} {source}{f' as {target}' * (target != source)}"
+    yield f"first input: {as_input(sample.prompt)[:_SHOWN_CHARACTERS]!r}"
 
 
 def _prompt(plan: Plan) -> Iterator[str]:

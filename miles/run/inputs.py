@@ -7,6 +7,7 @@ from typing import Any
 from miles.algorithms.catalog import algorithm_of
 from miles.config.schema import Config
 from miles.data import PromptSet, Tokenizer, load_prompts
+from miles.data.loading import RecordCheck
 from miles.data.sources import resolve_sources
 from miles.errors import ConfigError, Problems
 from miles.models import ModelSpec
@@ -47,6 +48,8 @@ def make_grader(config: Config, training: bool) -> Grader:
     """An algorithm that learns from no reward needs one only to evaluate."""
     algorithm, reward = algorithm_of(config.algorithm), config.reward
     is_set, evaluates = reward.function or reward.group_function, config.eval.path or config.eval.holdout
+    if config.agent.is_set and not is_set:  # Each task's tests score it.
+        return NoReward()
     if training and not algorithm.advantages and not evaluates and (algorithm.supervised or not is_set):
         return NoReward()
     if training and config.algorithm.teacher and not is_set and not evaluates:
@@ -67,9 +70,15 @@ def check_sources(config: Config, training: bool, problems: Problems) -> None:
 
 
 def read_prompts(
-    config: Config, model: ModelSpec, tokenizer: Tokenizer, grader: Grader | None, context: int, training: bool
+    config: Config, model: ModelSpec, tokenizer: Tokenizer, checks: list[RecordCheck], context: int, training: bool
 ) -> Prompts:
     supervised, limit = training and algorithm_of(config.algorithm).supervised, config.data.max_prompt_tokens
+
+    def check(label: Any, metadata: dict[str, Any]) -> str | None:
+        for each in checks:
+            if problem := each(label, metadata):
+                return problem
+        return None
 
     def read(key: str, path: object, budget_key: str, budget: int) -> PromptSet:
         room = context - max(budget + OUTPUT_MARGIN, INPUT_MARGIN)
@@ -87,7 +96,7 @@ def read_prompts(
             vocab_size=model.vocab_size,
             key=key,
             path=path,
-            check=grader.check_record if grader else None,
+            check=check,
         )
 
     problems, prompts, held_out, sets = Problems(), None, None, []

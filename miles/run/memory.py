@@ -164,7 +164,11 @@ def plan_memory(
 
 def default_longest_prompt(config: Config) -> int | None:
     """Fixed, so that the same prompts are kept when a resume changes the layout or the evaluation."""
-    return None if config.rollout.generate or config.rollout.function else _DEFAULTS[config.run.device].longest_prompt
+    return None if _is_open_ended(config) else _DEFAULTS[config.run.device].longest_prompt
+
+
+def _is_open_ended(config: Config) -> bool:
+    return bool(config.rollout.generate or config.rollout.function or config.agent.is_set)
 
 
 def _sizes(config: Config, model: ModelSpec, placement: Placement, trainer: TrainerMemory) -> _Sizes:
@@ -182,7 +186,7 @@ def _tokens(config: Config, model: ModelSpec, placement: Placement, samples: int
     typical_prompt = min(longest_prompt, _TYPICAL_PROMPT)
     budgets = [each.max_new_tokens or 0 for each in eval_settings(config.eval, rollout.max_new_tokens).values()]
     after_prompt = max([rollout.max_new_tokens, *budgets]) + INPUT_MARGIN
-    is_open_ended = rollout.generate or rollout.function or not placement.engines
+    is_open_ended = _is_open_ended(config) or not placement.engines
     context = model.context_length if is_open_ended else min(model.context_length, longest_prompt + after_prompt)
     running = min(defaults.max_running, math.ceil(samples / max(1, len(placement.engines))))
     per_sample = min(context, rollout.max_new_tokens + typical_prompt // rollout.samples_per_prompt)

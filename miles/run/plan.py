@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from miles.agents.attempts import Agent
+from miles.agents.program import load_program
 from miles.algorithms.catalog import Algorithm, algorithm_of
 from miles.algorithms.checks import algorithm_problems
 from miles.algorithms.plugins import check_plugins, plugin_names
@@ -45,6 +47,7 @@ class Plan:
     placement: Placement
     memory: MemoryPlan
     teacher: ModelSpec | None = None
+    agent: Agent | None = None
 
     @property
     def algorithm(self) -> Algorithm:
@@ -108,6 +111,7 @@ def make_plan(config: Config, nodes: Sequence[Node] | None, problems: Problems, 
     with problems.collect():
         grader = make_grader(config, training)
     plugins = load_rollout_plugins(config.rollout, problems)
+    program = load_program(config, problems)
     check_sources(config, training, problems)
     with problems.collect():
         placement = _place(config, nodes, training) if nodes else None
@@ -125,7 +129,8 @@ def make_plan(config: Config, nodes: Sequence[Node] | None, problems: Problems, 
     if model and tokenizer is not None:
         with problems.collect():
             context = memory.context if memory else model.context_length
-            prompts = read_prompts(config, model, tokenizer, grader, context, training)
+            checks = [each.check_record for each in (grader, program) if each]
+            prompts = read_prompts(config, model, tokenizer, checks, context, training)
     problems.raise_any()
     assert model and grader and placement and memory
     for key, found in [
@@ -136,7 +141,8 @@ def make_plan(config: Config, nodes: Sequence[Node] | None, problems: Problems, 
             log.warning(
                 "%s: %d prompts are too long, and are left out. See data.max_prompt_tokens.", key, found.dropped
             )
-    return Plan(config, model, tokenizer, prompts, grader, plugins, placement, memory, teacher)
+    agent = program and Agent(program, config, tokenizer)
+    return Plan(config, model, tokenizer, prompts, grader, plugins, placement, memory, teacher, agent)
 
 
 def _settle_algorithm(config: Config, problems: Problems) -> None:

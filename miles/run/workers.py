@@ -3,6 +3,7 @@
 import functools
 import os
 from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -25,6 +26,10 @@ from miles.weights.sender import SendingWorker
 
 def passed_variables(plan: Plan) -> dict[str, str]:
     return {name: os.environ[name] for name in plan.config.run.env}
+
+
+def running_agent(plan: Plan, cluster: Cluster, folder: Path, logs: Path) -> AbstractAsyncContextManager[None]:
+    return plan.agent.running(cluster, folder, logs, passed_variables(plan)) if plan.agent else nullcontext()
 
 
 def make_pool(plan: Plan, cluster: Cluster, logs: Path, version: int | None = None) -> EnginePool:
@@ -55,8 +60,8 @@ def make_player(plan: Plan, pool: EnginePool) -> Player:
         salt=str(plan.config.run.seed),
         context_length=plan.memory.context,
         vocab_size=plan.model.vocab_size,
-        timeout_s=rollout.timeout_s,
-        plugin=plan.plugins.episode,
+        timeout_s=rollout.batch_timeout_s if plan.agent else rollout.timeout_s,  # Attempts queue, and have their own.
+        plugin=plan.agent.play if plan.agent else plan.plugins.episode,
         keeps_routing=plan.config.algorithm.replay_routing,
     )
 

@@ -1,0 +1,175 @@
+"""Plays an episode by running the agent program: each attempt has a sandbox, a key and a trace."""
+
+import asyncio
+import functools
+import json
+import logging
+import math
+import secrets
+import socket
+from collections.abc import AsyncIterator, Awaitable
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from miles.agents.chat import Chat
+from miles.agents.gateway import Gateway, Session
+from miles.agents.host import RunnerHost, allow_all_descriptors
+from miles.agents.markers import Markers
+from miles.agents.node import Node
+from miles.agents.program import Program, Setting
+from miles.agents.runner import Exit, Runner
+from miles.agents.sandbox import SandboxFailure
+from miles.agents.sandboxes import Call, Sandboxes
+from miles.cluster.base import Cluster
+from miles.cluster.handle import gather
+from miles.config.schema import Config
+from miles.data import Tokenizer
+from miles.engine.launch import normalized
+from miles.rollout.episodes import Episode, Player
+from miles.sample import Sample, Status
+
+log = logging.getLogger(__name__)
+
+_SHOWN = 2000
+
+
+class Agent:
+    """`play` works inside `running`."""
+
+    def __init__(self, program: Program, config: Config, tokenizer: Tokenizer) -> None:
+        self.program, self._config, self._tokenizer = program, config, tokenizer
+        self._has_retried = False
+
+    @asynccontextmanager
+    async def running(self, cluster: Cluster, folder: Path, logs: Path, env: dict[str, str]) -> AsyncIterator[None]:
+        """Whoever plays must have cancelled its episodes before this ends. Their clean-up is awaited here."""
+        config, self._folder = self._config, folder
+        log.info("Starting the agent's gateway, and trying its sandbox")
+        allow_all_descriptors()
+        devices = list({device.node: device for device in cluster.placement.devices}.values())
+        self._gateway = Gateway(Chat(self._tokenizer, config.data.chat_template_args, normalized(config.engine.args)))
+        async with AsyncExitStack() as stack:
+            await stack.enter_async_context(self._gateway.serving(_address_towards(cluster.address(devices[-1]))))
+            nodes = []
+            for number, device in enumerate(devices):
+                name = f"runner-{number}"
+                spawn = functools.partial(
+                    cluster.spawn, name, RunnerHost, device, env, logs / f"{name}.log", config.run.timeout_s
+                )
+                nodes.append(Node(spawn, self._gateway.url))
+            self._sandboxes = Sandboxes(self.program, nodes, Markers(folder), self._gateway.url)
+            stack.push_async_callback(self._sandboxes.stop)
+            await self._sandboxes.start()
+            yield
+
+    async def play(self, player: Player, episode: Episode, sample: Sample) -> list[Sample]:
+        setting = self.program.setting(sample.metadata)
+        for retries_left in range(self._config.agent.retries, -1, -1):
+            pieces = await self._attempt(
+                Session(player, episode, self._config.agent.max_turns or math.inf), setting, sample
+            )
+            if pieces[0].status is not Status.FAILED or not retries_left:
+                break
+            log.log(
+                logging.DEBUG if self._has_retried else logging.WARNING,
+                "An attempt failed, and is made again. Later ones are only in logs/driver.log. The cause:\n%s",
+                pieces[0].error,
+            )
+            self._has_retried = True
+        if player.grader.per_sample:  # Once for the attempt, however many samples it has.
+            await player.grader.score([last := pieces[-1]])
+            for piece in pieces:
+                piece.reward, piece.reward_parts = last.reward, last.reward_parts
+                if last.error:
+                    piece.fail(last.error)
+        return pieces
+
+    async def _attempt(self, session: Session, setting: Setting, sample: Sample) -> list[Sample]:
+        attempt, player = secrets.token_hex(8), session.player
+        env = self.program.environment(setting, player.context_length, player.sampling.max_new_tokens)
+        ended, rewards, tests = Exit(-1, "", ""), None, None
+        try:
+            async with self._sandboxes.open(attempt, setting, env) as call:
+                ended = await self._run(call, session, setting, sample)
+                if session.fatal:
+                    raise session.fatal
+                if not session.trace.calls and not session.failure:
+                    session.failure = _why_no_call(session, ended)
+                if setting.task and not session.failure:
+                    limit = setting.task.tests_timeout_s + self._config.agent.sandbox_timeout_s
+                    rewards, tests = await _within(limit, call(Runner.test, setting.task))
+        except SandboxFailure as failure:
+            session.failure = session.failure or str(failure)
+        ending = "failed" if session.failure else ended.cut or session.ending or "finished"
+        facts = {"ending": ending, "exit_status": None if ended.cut or ended.status < 0 else ended.status}
+        trace = Path("traces", attempt[:2], f"{attempt}.json")
+        summary = (
+            facts | {"trace": str(trace), "calls": len(session.trace.calls)} | ({"rewards": rewards} if rewards else {})
+        )
+        pieces = [] if session.failure else session.trace.samples(sample)
+        texts = {"stdout": ended.stdout, "stderr": ended.stderr, "tests": tests, "error": session.failure}
+        about = {"attempt": attempt, "epoch": sample.epoch, "row": sample.row, "index": sample.index}
+        (self._folder / "traces").mkdir(exist_ok=True)
+        await asyncio.to_thread(session.trace.seal, self._folder / trace, self._tokenizer, about | facts | texts)
+        return self._finished(pieces or [replace(sample)], session.failure, ended.stdout, summary)
+
+    async def _run(self, call: Call, session: Session, setting: Setting, sample: Sample) -> Exit:
+        agent = self._config.agent
+        limit = min(agent.timeout_s, (setting.task and setting.task.timeout_s) or math.inf)
+        async with self._gateway.admitting(session) as key:
+            running = call(Runner.run, setting.command.words, as_input(sample.prompt), key)
+            try:
+                async with session.player.router.clock.timeout(limit):
+                    ended: Exit = await asyncio.shield(running)
+            except TimeoutError:
+                ended = (await _within(agent.sandbox_timeout_s, gather([call(Runner.time_out), running])))[1]
+            finally:
+                running.cancel()
+        return ended
+
+    def _finished(
+        self, pieces: list[Sample], failure: str | None, output: str, summary: dict[str, Any]
+    ) -> list[Sample]:
+        for piece in pieces:
+            piece.response, piece.metadata = output.rstrip("\n"), piece.metadata | {"agent": summary}
+            if failure:
+                piece.fail(failure)
+            elif summary["ending"] != "finished":
+                piece.status = Status.TRUNCATED
+            if not (failure or self.program.has_reward):
+                piece.reward_parts = dict(summary["rewards"])
+                piece.reward = piece.reward_parts.pop("reward")
+        return pieces
+
+
+async def _within(seconds: float, work: Awaitable[Any]) -> Any:
+    try:
+        return await asyncio.wait_for(work, seconds)
+    except TimeoutError:
+        raise SandboxFailure(f"The runner did not answer in {seconds:g} s. See agent.sandbox_timeout_s.") from None
+
+
+def as_input(prompt: str | list[dict[str, Any]]) -> str:
+    """One user message is its text. A longer conversation is JSON, which loses nothing."""
+    if isinstance(prompt, str):
+        return prompt
+    return prompt[0]["content"] if [each["role"] for each in prompt] == ["user"] else json.dumps(prompt)
+
+
+def _why_no_call(session: Session, ended: Exit) -> str:
+    """The policy had no part in such an attempt, so it is nothing to score."""
+    how = f"was ended ({ended.cut})" if ended.cut else f"exited with status {ended.status}"
+    cause = (
+        f"The gateway told it: {session.refusal}" if session.refusal else "It sees only its script and agent.mounts."
+    )
+    output = (ended.stderr or ended.stdout)[-_SHOWN:]
+    return f"The agent {how} before it had a reply from the model. {cause}\n{output}".strip()
+
+
+def _address_towards(node: str) -> str:
+    """This machine's address on the way to a node. Connecting a datagram socket sends nothing."""
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        probe.connect((node, 1))
+        return str(probe.getsockname()[0])

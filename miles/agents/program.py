@@ -1,0 +1,153 @@
+"""The user's agent program, checked before any worker starts, and what each row's attempts run."""
+
+import functools
+import hashlib
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from miles.agents import claude_code
+from miles.agents.command import Command, Mount, read_mount, resolve_command, split_command
+from miles.agents.kinds import IN_AN_IMAGE, ON_THE_HOST, sandbox_type
+from miles.agents.sandbox import SandboxSpec
+from miles.agents.task import FOLDERS, Task, read_task
+from miles.config.agent import AgentConfig
+from miles.config.inputs import plain_name
+from miles.config.option import walk
+from miles.config.schema import Config
+from miles.data.tasks import TASK_FIELD
+from miles.errors import ConfigError, Problems
+
+MODEL = "policy"
+_OURS = ("OPENAI_BASE_URL", "OPENAI_API_KEY", "ANTHROPIC_BASE_URL", "ANTHROPIC_API_KEY")
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Where one row's attempts run."""
+
+    command: Command
+    task: Task | None
+    image: str | None
+    build: str | None
+
+
+class Program:
+    def __init__(self, config: Config) -> None:
+        self.config = agent = config.agent
+        self.has_reward = bool(config.reward.function or config.reward.group_function)
+        self.first: Setting | None = None
+        problems = Problems()
+        problems.add(*_conflicts(config))
+        with problems.collect():
+            sandbox_type(agent.sandbox)
+        self._mounts: list[Mount] = []
+        for entry in agent.mounts:
+            with problems.collect():
+                self._mounts.append(read_mount(entry))
+        with problems.collect():
+            self._env = _variables(agent.env)
+        with problems.collect():
+            words = split_command(agent.command or "claude")
+            if agent.harness:
+                words = claude_code.command(words, is_confined=agent.sandbox != "none")
+            self._command = functools.cache(functools.partial(resolve_command, words))
+            self._files = self._command(in_image=agent.sandbox not in ON_THE_HOST).files
+        problems.raise_any()
+
+    @property
+    def digest(self) -> str:
+        """Of the scripts that the command names, by which a resume notices a change."""
+        return hashlib.sha256(b"".join(path.read_bytes() for path in self._files)).hexdigest()
+
+    def check_record(self, label: Any, metadata: dict[str, Any]) -> str | None:
+        try:
+            setting = self.setting(metadata)
+        except ConfigError as error:
+            return str(error)
+        self.first = self.first or setting
+        if not (setting.task or self.has_reward):
+            return "nothing scores this prompt. Set reward.function, or give data.path a folder of Harbor tasks."
+        return None
+
+    def setting(self, metadata: dict[str, Any]) -> Setting:
+        agent, task, image = self.config, None, None
+        if folder := metadata.get(TASK_FIELD):
+            if agent.sandbox == "none":
+                raise ConfigError("a Harbor task needs a sandbox, for its /tests and /logs. Remove agent.sandbox=none.")
+            task = read_task(Path(str(folder)).absolute(), self._env, has_images=agent.sandbox not in ON_THE_HOST)
+        if agent.image_key:
+            fields = {plain_name(name): value for name, value in metadata.items()}
+            image = str(fields.get(plain_name(agent.image_key)) or "").strip()
+        build = task.build if task and not image else None
+        image = None if build else image or (task and task.image) or agent.image
+        if agent.sandbox in IN_AN_IMAGE and not (image or build):
+            fix = f'Fill in "{agent.image_key}", or set' if agent.image_key else "Set agent.image_key or"
+            raise ConfigError(f"agent.sandbox={agent.sandbox} has no image for this prompt. {fix} agent.image.")
+        return Setting(self._command(in_image=bool(image or build)), task, image, build)
+
+    def spec(self, setting: Setting, name: str, temporary: str, gateway: str) -> SandboxSpec:
+        return SandboxSpec(
+            name=name,
+            scratch=f"{temporary}/{name}",
+            gateway=gateway,
+            network=self.config.network,
+            image=setting.image,
+            build=setting.build,
+            workdir=setting.task and setting.task.workdir,
+            mounts=[*setting.command.mounts, *self._mounts],
+            folders=FOLDERS if setting.task else [],
+        )
+
+    def environment(self, setting: Setting, context: int, max_new_tokens: int) -> dict[str, str]:
+        """All that the agent gets, but for the gateway's address and key, and its sandbox's HOME."""
+        env = {"PATH": setting.command.path, "LANG": "C.UTF-8"} if setting.command.path else {}
+        if self.config.harness:
+            env |= claude_code.environment(MODEL, context, max_new_tokens)
+        return env | (setting.task.env if setting.task else {}) | self._env
+
+
+def load_program(config: Config, problems: Problems) -> Program | None:
+    if config.agent.is_set:
+        with problems.collect():
+            return Program(config)
+    elif changed := [
+        key
+        for (key, _, value), (_, _, default) in zip(walk(config.agent), walk(AgentConfig()), strict=True)
+        if value != default
+    ]:
+        problems.add(f"agent.{changed[0]} is set, but there is no agent. Set agent.command or agent.harness.")
+    return None
+
+
+def _conflicts(config: Config) -> list[str]:
+    agent = config.agent
+    checks = {
+        "agent.command and rollout.generate each play the episode. Remove one.": config.rollout.generate,
+        "An agent sends messages, which need the model's chat template. Remove data.apply_chat_template=false.": (
+            not config.data.apply_chat_template
+        ),
+        "An agent writes its own system prompt. Move data.system_prompt into it.": config.data.system_prompt,
+        f"agent.sandbox={agent.sandbox} runs no image. Use agent.sandbox=docker, or remove the image.": (
+            agent.sandbox in ON_THE_HOST and (agent.image or agent.image_key)
+        ),
+    }
+    return [problem for problem, applies in checks.items() if applies]
+
+
+def _variables(entries: list[str]) -> dict[str, str]:
+    problems, variables = Problems(), {}
+    for entry in entries:
+        name, is_given, value = entry.partition("=")
+        if not re.fullmatch(r"[A-Za-z_]\w*", name):
+            problems.add(f"agent.env: {name!r} cannot name a variable. Write NAME or NAME=value.")
+        elif name in _OURS:
+            problems.add(f"agent.env: miles sets {name}, to point the agent at the policy. Remove it.")
+        elif not is_given and name not in os.environ:
+            problems.add(f"agent.env names {name}, which is not set. Export it, or write {name}=value.")
+        else:
+            variables[name] = value if is_given else os.environ[name]
+    problems.raise_any()
+    return variables

@@ -1,0 +1,191 @@
+"""One attempt on its host: makes the sandbox, runs the agent and the task's tests in it, and removes it."""
+
+import contextlib
+import math
+import os
+import selectors
+import subprocess
+import tarfile
+import tempfile
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+from urllib.parse import urlsplit
+
+from miles.agents.kinds import sandbox_type
+from miles.agents.sandbox import SandboxFailure, SandboxSpec
+from miles.agents.task import Task, read_rewards
+
+KEPT_BYTES = 2**20
+MAX_OUTPUT_BYTES = 2**26
+_POLL_S, _TERM_S = 0.05, 5.0
+# The agent could have left a reward or tests of its own.
+_INSTALL_TESTS = (
+    "chmod -R u+rwX /tests /logs; rm -rf /logs/verifier /tests/* /tests/.[!.]* && mkdir /logs/verifier "
+    "&& tar -xmof - -C /tests && chmod +x /tests/test.sh"
+)
+_READ_REWARD = "cat /logs/verifier/reward.json 2>/dev/null || cat /logs/verifier/reward.txt"
+
+
+@dataclass(frozen=True)
+class Exit:
+    """`cut` says why the command was ended, if it did not end by itself. The texts are the streams' last MiB."""
+
+    status: int
+    stdout: str
+    stderr: str
+    cut: str | None = None
+
+
+class Runner:
+    """Its methods run in turn on one thread, which lives as long as the attempt: bubblewrap dies with it."""
+
+    def __init__(self, kind: str, spec: SandboxSpec) -> None:
+        self._spec, self._sandbox = spec, sandbox_type(kind)(spec)
+        self._is_creating = False
+        self._is_cancelled = False
+        self._timed_out = threading.Event()
+
+    def create(self, task: Task | None, env: Mapping[str, str]) -> None:
+        self._env, self._is_creating = dict(env), True
+        try:
+            if self._is_cancelled:
+                raise SandboxFailure("The attempt was cancelled.")
+            os.mkdir(self._spec.scratch, 0o700)
+            self._url = self._sandbox.create()
+        finally:
+            self._is_creating = False
+        self._copies = task.copies if task else []
+
+    def run(self, command: Sequence[str], prompt: str, key: str) -> Exit:
+        gateway = {
+            "OPENAI_BASE_URL": f"{self._url}/v1",
+            "OPENAI_API_KEY": key,
+            "ANTHROPIC_BASE_URL": self._url,
+            "ANTHROPIC_API_KEY": key,
+            "NO_PROXY": urlsplit(self._url).hostname or "",
+        }
+        if self._copies:
+            self._copy_in(self._copies, "tar -xmof - -C /")
+        with tempfile.TemporaryFile() as stdin:
+            stdin.write(prompt.encode(errors="replace"))
+            ended = self._execute(command, gateway, stdin, until=self._timed_out)
+        if ended.status < 0 and not ended.cut:
+            raise SandboxFailure(f"The sandbox was ended from outside, by signal {-ended.status}.")
+        if ended.status:  # Either the agent failed, or its sandbox did.
+            self._must(["sh", "-c", ":"])
+        return ended
+
+    def test(self, task: Task) -> tuple[dict[str, float], str]:
+        """The rewards, and the tests' output. Tests that hang score 0, because the agent's code can hang them."""
+        self._copy_in([(task.folder / "tests", ".")], _INSTALL_TESTS)
+        ended = self._execute(["sh", "-c", "/tests/test.sh 2>&1"], task.tests_env, seconds=task.tests_timeout_s)
+        if ended.cut:
+            return {"reward": 0.0}, f"{ended.stdout}\n[The tests were ended: {ended.cut}]"
+        written = self._execute(["sh", "-c", _READ_REWARD], {}).stdout
+        try:
+            return read_rewards(written), ended.stdout
+        except ValueError as error:
+            found = f"an unusable reward, {written!r:.100} ({error})" if written else "no reward"
+            output = (ended.stdout + ended.stderr)[-2000:]
+            raise SandboxFailure(f"The tests of {task.folder} left {found} in /logs/verifier:\n{output}") from None
+
+    def remove(self) -> None:
+        self._sandbox.remove()
+        scratch = self._spec.scratch
+        if subprocess.run(["rm", "-rf", "--", scratch], stderr=subprocess.DEVNULL).returncode:
+            subprocess.run(["chmod", "-R", "u+rwX", "--", scratch])  # The agent may have locked its own folders.
+            if failure := subprocess.run(["rm", "-rf", "--", scratch], capture_output=True, text=True).stderr:
+                raise SandboxFailure(failure[:500])
+
+    def time_out(self) -> None:
+        """From another thread: ends the agent. Its tests can still run."""
+        self._timed_out.set()
+
+    def cancel(self) -> None:
+        """From another thread: ends whatever is going on, so that `remove` gets its turn."""
+        self._is_cancelled = True
+        if self._is_creating:
+            threading.Thread(target=self._sandbox.halt, daemon=True).start()
+
+    def _copy_in(self, copies: Sequence[tuple[Path, str]], unpack: str) -> None:
+        with tempfile.TemporaryFile() as archive:
+            with tarfile.open(fileobj=archive, mode="w", dereference=False) as tar:
+                for source, target in copies:
+                    for each in sorted(source.iterdir()) if source.is_dir() else [source]:
+                        tar.add(each, target if each == source else f"{target}/{each.name}")
+            self._must(["sh", "-c", unpack], archive)
+
+    def _must(self, command: Sequence[str], stdin: IO[bytes] | None = None) -> None:
+        if (ended := self._execute(command, {}, stdin)).status:
+            raise SandboxFailure(f"The sandbox cannot run `{command[-1][:40]}`: {ended.stderr[-2000:].strip()}")
+
+    def _execute(
+        self,
+        command: Sequence[str],
+        env: Mapping[str, str],
+        stdin: IO[bytes] | None = None,
+        *,
+        seconds: float = math.inf,
+        until: threading.Event | None = None,
+    ) -> Exit:
+        if stdin:
+            stdin.seek(0)
+        streams = {"stdin": stdin or subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        deadline, cut = time.monotonic() + seconds, None
+        with self._sandbox.launch(command, self._env | dict(env), **streams) as process, _Output(process) as output:
+            try:
+                while process.poll() is None and not cut:
+                    output.read(_POLL_S)
+                    if self._is_cancelled:
+                        raise SandboxFailure("The attempt was cancelled.")
+                    is_late = time.monotonic() > deadline or (until and until.is_set())
+                    cut = "timeout" if is_late else "output_limit" if output.total > MAX_OUTPUT_BYTES else None
+            finally:
+                if process.poll() is None:
+                    self._end(process)
+            while not cut and output.total <= MAX_OUTPUT_BYTES and output.read(0):  # Not to their end: a server that
+                pass  # the agent has left running may hold the pipes.
+            return Exit(process.returncode, *output.texts(), cut)
+
+    def _end(self, process: subprocess.Popen[bytes]) -> None:
+        try:
+            self._sandbox.halt()
+        finally:
+            process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(_TERM_S)
+            process.kill()
+            process.wait()
+
+
+class _Output(selectors.DefaultSelector):
+    """The ends of a process's two streams."""
+
+    def __init__(self, process: subprocess.Popen[bytes]) -> None:
+        super().__init__()
+        self.total, self._process, self._kept = 0, process, [bytearray(), bytearray()]
+        for stream, kept in zip((process.stdout, process.stderr), self._kept, strict=True):
+            assert stream
+            self.register(stream, selectors.EVENT_READ, kept)
+
+    def read(self, seconds: float) -> bool:
+        if not self.get_map():
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(seconds)
+            return False
+        ready = self.select(seconds)
+        for key, _ in ready:
+            if data := os.read(key.fd, 2**16):
+                self.total += len(data)
+                key.data.extend(data)
+                del key.data[:-KEPT_BYTES]
+            else:
+                self.unregister(key.fileobj)
+        return bool(ready)
+
+    def texts(self) -> tuple[str, str]:
+        return self._kept[0].decode(errors="replace"), self._kept[1].decode(errors="replace")

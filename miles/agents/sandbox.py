@@ -1,0 +1,48 @@
+"""What a runner needs from a sandbox. `agent.sandbox` may name a subclass."""
+
+import abc
+import subprocess
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+
+class SandboxFailure(Exception):
+    """A sandbox's own trouble, in words that are enough without a traceback."""
+
+
+@dataclass(frozen=True)
+class SandboxSpec:
+    """Plain data, so that another process can remove the sandbox that it describes."""
+
+    name: str  # Unique, and fit to name a container.
+    scratch: str  # An empty folder on the runner's host, deleted after `remove`.
+    gateway: str  # Its URL from the runner's host.
+    network: bool = False
+    image: str | None = None
+    build: str | None = None  # In place of an image, a folder with a Dockerfile.
+    workdir: str | None = None
+    mounts: list[tuple[str, str, bool]] = field(default_factory=list)  # Source, target, and whether it is writable.
+    folders: list[str] = field(default_factory=list)  # To be empty and writable.
+
+
+class Sandbox(abc.ABC):
+    """One attempt's sandbox. Its methods may block: each attempt has a thread."""
+
+    def __init__(self, spec: SandboxSpec) -> None:
+        self.spec = spec
+
+    @abc.abstractmethod
+    def create(self) -> str:
+        """Makes the sandbox, and returns the gateway's URL as it is seen from inside."""
+
+    @abc.abstractmethod
+    def launch(self, command: Sequence[str], env: Mapping[str, str], **streams: Any) -> subprocess.Popen[bytes]:
+        """Starts a command inside. `streams` are Popen's stdin, stdout and stderr. Files last between commands."""
+
+    def halt(self) -> None:  # noqa: B027
+        """Ends what runs inside, and keeps the files. It is called from another thread, during `create` too."""
+
+    @abc.abstractmethod
+    def remove(self) -> None:
+        """Raises unless the sandbox is known to be gone. It may be called again, or without `create`."""

@@ -1,0 +1,148 @@
+"""A tiny model that reads any text, with tools and thinking in its template, and a stand-in that follows a script."""
+
+import asyncio
+import json
+from contextlib import asynccontextmanager
+from dataclasses import replace
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+from miles.agents.attempts import Agent
+from miles.agents.program import Program
+from miles.cluster.base import InProcessCluster, local_node
+from miles.cluster.placement import plan_placement
+from miles.config.load import load_config
+from miles.engine.clock import ServingClock
+from miles.engine.request import Sampling
+from miles.errors import Problems
+from miles.rollout.episodes import Player
+from miles.run.inputs import NoReward
+from miles.sample import Group, Sample
+
+END = 2
+# Like Qwen3's, it drops the thinking of turns before the user's last message.
+TEMPLATE = """
+{%- set ns = namespace(last=0) %}
+{%- for m in messages %}{% if m.role == 'user' %}{% set ns.last = loop.index0 %}{% endif %}{% endfor %}
+{%- if tools %}{{ '<|s|>tools\n' }}{% for t in tools %}{{ t | tojson }}{% endfor %}<|e|>{% endif %}
+{%- for m in messages %}{{ '<|s|>' + m.role + '\n' }}
+{%- if m.reasoning_content and loop.index0 > ns.last %}<think>{{ m.reasoning_content }}</think>{% endif %}
+{{- m.content }}
+{%- for c in m.tool_calls or [] %}
+{{- '<tool_call>\n' + {'name': c.function.name, 'arguments': c.function.arguments} | tojson + '\n</tool_call>' }}
+{%- endfor %}<|e|>{% endfor %}
+{%- if add_generation_prompt %}{{ '<|s|>assistant\n' }}
+{%- if enable_thinking is false %}<think></think>{% endif %}{% endif %}"""
+
+
+def byte_tokenizer():
+    """One token for each byte, and `ab`, which a model can also sample as `a` and `b`."""
+    words = ["<pad>", "<|s|>", "<|e|>", *sorted(pre_tokenizers.ByteLevel.alphabet()), "ab"]
+    backend = Tokenizer(models.BPE({word: i for i, word in enumerate(words)}, [("a", "b")]))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = decoders.ByteLevel()
+    special = {"pad_token": "<pad>", "bos_token": "<|s|>", "eos_token": "<|e|>"}
+    return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=TEMPLATE, **special)
+
+
+def write_chat_model(folder):
+    from tests.support.models import write_model
+
+    write_model(folder, vocab_size=260, max_position_embeddings=8192, noise=0.02)
+    byte_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def tool_call(name, **arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}\n</tool_call>"
+
+
+class Script:
+    """In place of the engines. A reply is text, ids or an error to raise, and the last one repeats."""
+
+    def __init__(self, *replies):
+        self.tokenizer, self.replies, self.requests = byte_tokenizer(), list(replies or ["Hello."]), []
+        self.clock, self.awake, self.aborted = ServingClock(), asyncio.Event(), 0
+        self.clock._running = True
+        self.awake.set()
+
+    def player(self, grader=None, context=20000, max_new_tokens=500):
+        sampling = Sampling(max_new_tokens, 0.7, 0.9, 20, (END,))
+        return Player(self, self.tokenizer, grader or NoReward(), sampling, "salt", context, 260, 1000)
+
+    def context(self, number):
+        return self.tokenizer.decode(self.requests[number].prompt_ids)
+
+    async def generate(self, request):
+        self.requests.append(request)
+        try:
+            await self.awake.wait()
+        except asyncio.CancelledError:
+            self.aborted += 1
+            raise
+        reply = self.replies.pop(0) if len(self.replies) > 1 else self.replies[0]
+        if isinstance(reply, Exception):
+            raise reply
+        ids = [*(self.tokenizer.encode(reply) if isinstance(reply, str) else reply), END][: request.remaining]
+        request.ids += ids
+        request.logprobs += [-i / 1000 for i in ids]
+        request.versions += [len(self.requests)] * len(ids)
+        request.is_complete()
+
+
+def agent_config(settings):
+    problems = Problems()
+    config = load_config({"reward.function": "exact"} | settings, [], problems)
+    problems.raise_any()
+    return config
+
+
+@asynccontextmanager
+async def playing(folder, script, settings, metadata=None, **player_settings):
+    """Gives a function that plays one prompt through the real gateway, runner and sandbox, and returns its samples."""
+    config = agent_config(settings)
+    program = Program(config)
+    assert program.check_record(None, metadata or {}) is None
+    agent = Agent(program, config, script.tokenizer)
+    player = replace(script.player(**player_settings), plugin=agent.play)
+
+    async def play(prompt="Go."):
+        group = Group(0, [Sample(prompt, metadata=dict(metadata or {}), prompt_ids=[1])])
+        await player.play(group)
+        return group.samples
+
+    play.agent = agent
+    cluster = InProcessCluster(plan_placement(config.placement, 1, 1, [local_node("cpu")]))
+    async with agent.running(cluster, folder, folder, {}):
+        yield play
+
+
+def play_once(folder, script, settings, metadata=None, prompt="Go.", **player_settings):
+    async def once():
+        async with playing(folder, script, settings, metadata, **player_settings) as play:
+            return await play(prompt)
+
+    return asyncio.run(once())
+
+
+def trace_of(folder, sample):
+    return json.loads((folder / sample.metadata["agent"]["trace"]).read_text())
+
+
+async def until(condition, seconds=60):
+    async with asyncio.timeout(seconds):
+        while not (found := condition()):
+            await asyncio.sleep(0.01)
+    return found
+
+
+def write_task(
+    folder, test, instruction="Fix it.", settings="", dockerfile="FROM ubuntu:24.04\nWORKDIR /app\n", **files
+):
+    contents = {"task.toml": settings, "instruction.md": instruction, "tests/test.sh": f"#!/bin/bash\n{test}\n"}
+    contents |= {f"environment/{name}": text for name, text in (files | {"Dockerfile": dockerfile}).items()}
+    for name, text in contents.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    return {"harbor_task": str(folder)}
