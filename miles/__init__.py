@@ -10,6 +10,7 @@ from typing import Any
 
 from miles.agents.sandbox import Sandbox, SandboxSpec
 from miles.errors import ConfigError, Interrupted, MilesError
+from miles.plugins import run_config
 from miles.rollout.context import RolloutContext
 from miles.rollout.fully_async import generate_rollout_fully_async
 from miles.rollout.hooks import RolloutHooks
@@ -26,7 +27,9 @@ __all__ = [
     "Sandbox",
     "SandboxSpec",
     "Status",
+    "export",
     "generate_rollout_fully_async",
+    "run_config",
     "train",
 ]
 
@@ -40,3 +43,10 @@ def train(config: str | os.PathLike[str] | Mapping[str, Any] | None = None, over
     from miles import api
 
     return api.train(config, overrides)
+
+
+def export(checkpoint: str | os.PathLike[str], output: str | os.PathLike[str]) -> None:
+    """Does what `miles export` does: writes a checkpoint, or a run's newest, to a new Hugging Face folder."""
+    from miles.run import checkpoints, export
+
+    export.export(checkpoints.find_checkpoint(Path(checkpoint), "miles.export"), Path(output).expanduser().absolute())

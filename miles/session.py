@@ -61,7 +61,7 @@ async def train(config: Config, problems: Problems, name: str) -> Path:
     if config.run.dir and (directory := RunDirectory(config.run.dir)).exists:
         with directory.owned():  # First, or a plan would blame the memory that a live owner takes.
             # Its cluster may be gone. On one machine, the plan is made anyway, to compare the inputs with the run's.
-            if config.cluster.address and not problems and _has_finished(config, directory):
+            if config.cluster.address and not (problems or config.data.epochs) and _has_finished(config, directory):
                 return directory.path
     async with planned(config, problems) as plan:
         if config.run.dir and _has_finished(config, directory := RunDirectory(config.run.dir)):

@@ -28,6 +28,9 @@ class RunConfig:
     allow_changes: bool = option(False, "Resume although the config, data or plug-ins differ.", may_change=True)
     save_samples_every: int = option(1, "Steps between files of samples. 0 saves none.", at_least=0, may_change=True)
     env: list[str] = option([], "Names of environment variables to pass to the workers on every node.", may_change=True)
+    plugin_args: dict[str, Any] = option(  # A resume compares it as part of each plug-in's digest.
+        {}, "Settings of your own, which plug-ins read from `miles.run_config()`.", may_change=True
+    )
     timeout_s: float = option(3600.0, "Seconds that one call to a worker may take.", above=0, may_change=True)
     grace_s: float = option(20.0, "After a signal, seconds that generation may go on.", at_least=0, may_change=True)
     max_restarts: int = option(3, "Restarts of the trainer without a new checkpoint.", at_least=0, may_change=True)
@@ -161,6 +164,9 @@ class EvalConfig:
         1, "Replies to each prompt. Above 1, pass@k is reported.", at_least=1, may_change=True
     )
     max_new_tokens: int | None = option(None, "By default, `rollout.max_new_tokens`.", at_least=1, may_change=True)
+    function: str | None = option(
+        None, "A plug-in that evaluates a set: `async (context, name, version, groups)`.", may_change=True
+    )
 
 
 @dataclass

@@ -2,10 +2,11 @@
 
 import functools
 import glob
+import itertools
 import math
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -43,20 +44,34 @@ def resolve_sources(key: str, path: Any) -> list[Source]:
     problems, sources = Problems(), []
     for entry in entries:
         with problems.collect():
-            name, weight = _name_and_weight(key, entry)
-            sources.append(Source(name, weight, _streams(key, name)))
+            name, weight, rows = _read_entry(key, entry)
+            streams = [
+                replace(s, read=functools.partial(_sliced, s.read, rows)) if rows else s for s in _streams(key, name)
+            ]
+            sources.append(Source(name, weight, streams))
     problems.raise_any()
     return sources
 
 
-def _name_and_weight(key: str, entry: Any) -> tuple[str, float | None]:
+def _read_entry(key: str, entry: Any) -> tuple[str, float | None, slice | None]:
     settings = dict(entry) if isinstance(entry, Mapping) else {"path": entry}
-    name, weight = settings.pop("path", None), settings.pop("weight", None)
+    name, weight, rows = (settings.pop(each, None) for each in ("path", "weight", "rows"))
     if settings or not name or not isinstance(name, str | Path):
         raise ConfigError(f"{key}: {entry!r} is not understood. Give a path, or {{path: a.jsonl, weight: 2}}.")
     if weight is not None and (type(weight) not in (int, float) or not 0 < weight < math.inf):
         raise ConfigError(f"{key}: the weight of {name} is {weight!r}. Give a number above 0.")
-    return str(name), weight
+    is_pair = isinstance(rows, list) and len(rows) == 2 and all(end is None or type(end) is int for end in rows)
+    if rows is not None and not is_pair:
+        raise ConfigError(
+            f"{key}: the rows of {name} are {rows!r}. Give a start and a stop, as in [0, 100] or [-5, null]."
+        )
+    return str(name), weight, slice(*rows) if rows else None
+
+
+def _sliced(read: Callable[[Fields], Records], rows: slice, fields: Fields) -> Records:
+    if min(rows.start or 0, rows.stop or 0) < 0:
+        rows = slice(*rows.indices(sum(1 for _ in read(fields))))
+    return itertools.islice(read(fields), rows.start, rows.stop)
 
 
 def _streams(key: str, name: str) -> list[Stream]:

@@ -14,7 +14,7 @@ from miles.models import ModelSpec
 from miles.plugins import plugin_digest
 from miles.rewards import Grader
 from miles.rollout.episodes import INPUT_MARGIN, OUTPUT_MARGIN
-from miles.rollout.evaluation import EvalSet, eval_settings
+from miles.rollout.evaluation import EvalSet, eval_settings, load_eval_function
 from miles.run.memory import default_longest_prompt
 from miles.sample import Sample
 
@@ -59,6 +59,9 @@ def make_grader(config: Config, training: bool) -> Grader:
 
 def check_sources(config: Config, training: bool, problems: Problems) -> None:
     """What can be said of the prompt files without a tokenizer."""
+    if config.eval.function:
+        with problems.collect():
+            load_eval_function(config.eval.function)
     if training or config.eval.holdout:
         with problems.collect():
             resolve_sources("data.path", config.data.path)

@@ -10,16 +10,17 @@ from miles.agents.attempts import Agent
 from miles.agents.program import load_program
 from miles.algorithms.catalog import Algorithm, algorithm_of
 from miles.algorithms.checks import algorithm_problems
-from miles.algorithms.plugins import check_plugins, plugin_names
+from miles.algorithms.plugins import check_plugins, plugin_names, shipped
 from miles.cluster.placement import Node, Placement, plan_placement
 from miles.config.checks import common_problems, training_problems
+from miles.config.load import saved_values
 from miles.config.schema import Config
 from miles.data import Tokenizer, load_tokenizer
 from miles.devices.host import default_dtype
 from miles.engine.launch import EngineSpec, argument_problems
 from miles.errors import Problems
 from miles.models import ModelSpec, fetch_model, find_model, read_model_spec
-from miles.plugins import ship_plugin
+from miles.plugins import share_config
 from miles.rewards import Grader
 from miles.rollout.plugins import RolloutPlugins, load_rollout_plugins
 from miles.run.inputs import Prompts, check_sources, make_grader, read_prompts
@@ -70,8 +71,8 @@ class Plan:
 
     def trainer_spec(self, scratch: Path) -> TrainerSpec:
         config, algorithm = self.config, self.config.algorithm
-        if algorithm.loss and config.cluster.address:
-            algorithm = replace(algorithm, loss=ship_plugin(algorithm.loss, scratch / "plugins"))
+        if config.cluster.address:
+            algorithm = shipped(algorithm, scratch / "plugins")
         return TrainerSpec(
             model=self.model,
             dtype=config.model.dtype or "",
@@ -104,6 +105,7 @@ class Plan:
 def make_plan(config: Config, nodes: Sequence[Node] | None, problems: Problems, *, training: bool = True) -> Plan:
     """Raises one ConfigError with `problems` and all that it finds itself. Without `training`, plans only engines."""
     config.model.dtype = config.model.dtype or default_dtype(config.run.device)
+    share_config(saved_values(config))
     problems.add(*common_problems(config), *version_problems(config.cluster.backend == "ray"))
     if training:
         _settle_algorithm(config, problems)
@@ -133,6 +135,10 @@ def make_plan(config: Config, nodes: Sequence[Node] | None, problems: Problems, 
             prompts = read_prompts(config, model, tokenizer, checks, context, training)
     problems.raise_any()
     assert model and grader and placement and memory
+    if config.data.epochs and prompts.training:
+        batches = max(1, len(prompts.training) // config.rollout.prompts_per_step)
+        config.run.steps, config.data.epochs = config.data.epochs * batches, None  # A resume may raise run.steps.
+        share_config(saved_values(config))
     for key, found in [
         ("data.path", prompts.training),
         *((f"eval.path ({s.name})", s.prompts) for s in prompts.evaluation),

@@ -2,10 +2,11 @@
 
 import functools
 from pathlib import Path
+from typing import Any
 
 from miles.cluster.base import Cluster
 from miles.errors import ConfigError, Problems
-from miles.plugins import load_plugin, ship_plugin
+from miles.plugins import load_plugin, share_config, shared_config, ship_plugin
 from miles.run.directory import RunDirectory
 from miles.run.plan import Plan
 from miles.run.versions import installed_versions
@@ -19,13 +20,15 @@ async def check_nodes(plan: Plan, cluster: Cluster, directory: RunDirectory) -> 
     plugins = {key: ship_plugin(name, folder) for key, name in plan.plugin_names.items()}
     (marker := directory.scratch / "shared").touch()
     models = {"model.path": plan.model.folder} | ({"algorithm.teacher": plan.teacher.folder} if plan.teacher else {})
-    inspect = functools.partial(_inspect, installed_versions(), marker, models, plugins)
+    inspect = functools.partial(_inspect, installed_versions(), marker, models, plugins, shared_config())
     found = await cluster.on_each_node(inspect, passed_variables(plan))
     if problems := [f"Node {node.host.name} ({node.address}): {each}" for node, own in found.items() for each in own]:
         raise ConfigError(*problems)
 
 
-def _inspect(versions: dict[str, str], marker: Path, models: dict[str, Path], plugins: dict[str, str]) -> list[str]:
+def _inspect(
+    versions: dict[str, str], marker: Path, models: dict[str, Path], plugins: dict[str, str], config: dict[str, Any]
+) -> list[str]:
     found = [
         f"{name} is {version}, and the driver's is {versions[name]}. Run scripts/setup.sh there."
         for name, version in installed_versions().items()
@@ -37,6 +40,7 @@ def _inspect(versions: dict[str, str], marker: Path, models: dict[str, Path], pl
     if not marker.exists():
         return [*found, f"it does not share {marker.parent.parent}. Put run.dir on a shared file system."]
     problems = Problems()
+    share_config(config)
     for key, name in plugins.items():
         with problems.collect():
             load_plugin(key, name)
