@@ -5,5 +5,8 @@
 #   others:  scripts/node.sh --ip 10.0.0.2 --join 10.0.0.1:6379
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+
 bash "$root/scripts/setup.sh"
-exec "${MILES_VENV:-$root/.venv}/bin/python" -P -m miles.cluster.node "$@"
+# shellcheck source=/dev/null
+source "${MILES_VENV:-$root/.venv}/bin/activate"
+exec python -P -m miles.cluster.node "$@"

@@ -6,12 +6,14 @@ to Ray's makers even with statistics off, and a client server on a fixed port. T
 
 import argparse
 import os
+import re
 import secrets
 import signal
 import socket
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -90,6 +92,18 @@ def _wait_for_head(address: str, timeout_s: float) -> None:
     sys.exit(f"No head answered at {address} in {timeout_s:g} s. Check the address, or raise --timeout-s.")
 
 
+def _check(arguments: argparse.Namespace) -> Iterator[str]:
+    """Mistakes that Ray would answer with a long wait or a traceback."""
+    if not os.environ.get("RAY_AUTH_TOKEN"):
+        yield "export the same secret RAY_AUTH_TOKEN on every node and for `miles train`"
+    if arguments.join is not None and not re.fullmatch(r".+:\d{1,5}", arguments.join):
+        yield f"--join {arguments.join} must be HOST:PORT, such as 10.0.0.1:6379"
+    try:
+        socket.create_server((arguments.ip, 0 if arguments.join else arguments.port)).close()
+    except (OSError, OverflowError) as error:
+        yield f"cannot listen there ({error}). Give --ip an address of this machine, and a head a free --port"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="node.sh", description="Runs one node of a cluster, until it is signalled.")
     parser.add_argument("--ip", required=True, help="this node's address, as the others reach it")
@@ -102,8 +116,8 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.guarded:
         return _serve(arguments)
-    if not os.environ.get("RAY_AUTH_TOKEN"):
-        parser.error("export the same secret RAY_AUTH_TOKEN on every node and for `miles train`")
+    if problems := list(_check(arguments)):
+        parser.error("\n".join(problems))
     os.environ["RAY_AUTH_MODE"] = "token"
     node, _ = start_node(sys.argv[1:], sys.stdout)
     for number in (signal.SIGINT, signal.SIGTERM):

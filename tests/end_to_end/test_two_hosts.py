@@ -1,60 +1,46 @@
-"""A cluster of two hosts, made of network namespaces that reach only each other."""
+"""A cluster of two hosts, each started by scripts/node.sh."""
 
 import os
 import secrets
-import shutil
-import subprocess
-import sys
 from contextlib import ExitStack
 
 import psutil
 import pytest
 
+from tests.support.hosts import HEAD, OTHER, host_environment, needs_hosts, two_hosts
 from tests.support.models import write_model
 from tests.support.runs import Run, is_running, shared_files
+from tests.support.scripts import copy_scripts, scaled_down, through
 from tests.support.tasks import PLUGINS
 
-pytestmark = pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("ip"), reason="needs root and iproute2")
+pytestmark = needs_hosts
 
-HEAD, OTHER = "10.77.0.1", "10.77.0.2"
 JOIN = {"cluster.address": f"{HEAD}:6379", "cluster.nodes": 2}
-# SGLang tells hosts apart by whether they share memory. `ip netns exec` keeps the mount private.
-OWN_SHARED_MEMORY = ["sh", "-c", 'mount -t tmpfs tmpfs /dev/shm && exec "$@"', "-"]
-
-
-def ip(command):
-    subprocess.run(["ip", *command.split()], check=True)
 
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    """Runs `miles train` on the head. The other node starts first, and each has one device."""
-    names = {address: f"miles-{os.getpid()}-{address[-1]}" for address in (OTHER, HEAD)}
+    """Runs `miles train`, or a script, on the head. The other node starts first, and each has one device."""
     env, logs = {"RAY_AUTH_TOKEN": secrets.token_hex(16)}, tmp_path_factory.mktemp("nodes")
-    with ExitStack() as exits:
-        for name in names.values():
-            ip(f"netns add {name}")
-            exits.callback(ip, f"netns delete {name}")
-        ip(f"link add wire netns {names[HEAD]} type veth peer name wire netns {names[OTHER]}")
-        for address, name in names.items():
-            for command in (f"address add {address}/24 dev wire", "link set wire up", "link set lo up"):
-                ip(f"-n {name} {command}")
-        inherited = {name: value for name, value in os.environ.items() if not name.endswith("_SOCKET_IFNAME")}
+    scripts = copy_scripts(logs)
+    with two_hosts() as hosts, ExitStack() as exits:
         nodes = {}
-        for address, name in names.items():
-            command = ["ip", "netns", "exec", name, *OWN_SHARED_MEMORY * (address != HEAD)]
-            command += [sys.executable, "-m", "miles.cluster.node", f"--ip={address}"]
+        for address, host in hosts.items():
+            command = [*host, "env", "--unset=MILES_VENV", scripts / "node.sh", f"--ip={address}"]
             command += ["--device=cpu", "--cpu-devices=1", *[f"--join={HEAD}:6379"] * (address != HEAD)]
             log = exits.enter_context((logs / address).open("w"))
-            nodes[address] = psutil.Popen(command, env=inherited | env, stdout=log, stderr=log, cwd=logs)
+            nodes[address] = psutil.Popen(command, env=host_environment() | env, stdout=log, stderr=log, cwd=logs)
             exits.callback(nodes[address].wait, 60)
             exits.callback(nodes[address].terminate)
 
-        def start(folder, settings, **more):
-            return Run(folder, JOIN | settings, env | more, prefix=["ip", "netns", "exec", names[HEAD]])
+        def start(folder, settings, script=None, **more):
+            prefix = hosts[HEAD] + (through(scripts / script) if script else [])
+            return Run(folder, JOIN | settings, env | more, prefix=prefix)
 
         start.nodes = nodes
         yield start
+        started = [child for node in nodes.values() for child in node.children(recursive=True)]
+    assert not any(map(is_running, started))
 
 
 @pytest.fixture
@@ -70,12 +56,13 @@ def settings(task, tmp_path):
     }
 
 
-def test_the_trainer_on_one_host_and_an_engine_on_the_other(cluster, settings, tmp_path):
+def test_the_script_for_several_nodes_trains_on_one_host_and_generates_on_the_other(cluster, settings, tmp_path):
     """The engine is killed once, so the weights cross by broadcast, through the shared folder, and by a new group."""
     more = {"placement.mode": "split", "run.env": "[PASSED_ON]", "rollout.hooks": f"{PLUGINS}:Gate"}
-    with cluster(
-        tmp_path / "run", settings | more, PASSED_ON="yes", GATE_STEP="2", GATE_FILE=str(tmp_path / "go")
-    ) as run:
+    settings |= {"model.path": write_model(tmp_path / "experts", "qwen3_moe")}
+    more = scaled_down(settings) | more | {"run.steps": 4}
+    env = {"PASSED_ON": "yes", "GATE_STEP": "2", "GATE_FILE": str(tmp_path / "go")}
+    with cluster(tmp_path / "run", more, "qwen3-30b-a3b.sh", **env) as run:
         run.until_step(2)
         assert run.worker("trainer-0") in cluster.nodes[HEAD].children(recursive=True)
         assert run.worker("engine-0") in cluster.nodes[OTHER].children(recursive=True)
@@ -84,7 +71,7 @@ def test_the_trainer_on_one_host_and_an_engine_on_the_other(cluster, settings, t
         (tmp_path / "go").touch()
         run.finish()
     run.assert_equals_plain_training(settings["model.path"], 1e-3, eps=1e-6)
-    assert "engine-0 serves again" in run.output
+    assert "engine-0 serves again" in run.output and run.steps[0]["train/replayed_routing"] > 0
     assert all(map(is_running, cluster.nodes.values()))
 
 
