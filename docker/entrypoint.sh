@@ -1,0 +1,11 @@
+#!/usr/bin/env bash
+# Arguments go to `miles train`, unless they start with `miles`, `python` or `bash`.
+set -eu
+
+# For a --user that has no account. Not in the image's ENV, which Pyxis and Apptainer would put before the user's own.
+export HOME=/home/miles USER=${USER:-miles}
+
+case ${1-} in
+    miles | python | bash) exec "$@" ;;
+    *) exec miles train "$@" ;;
+esac
