@@ -1,11 +1,30 @@
-"""Submit a run to Slurm."""
+"""Submit a run to Slurm. It saves before its time limit, and is requeued until it has finished."""
 
 import argparse
 
+from miles.cli.arguments import add_config_arguments, split_words
+from miles.tracking.console import logging_to_terminal, write
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    pass
+    add_config_arguments(parser, "RECIPE", "a packaged recipe, a YAML file, or a run to resume")
+    parser.usage = f"{parser.usage} [--dry-run]"
+    modes = parser.add_mutually_exclusive_group()
+    # It takes the words that follow it, which argparse would refuse once it has seen some.
+    modes.add_argument("--dry-run", nargs="*", metavar="", help="print the batch script, and submit nothing")
+    modes.add_argument("--task", action="store_true", help="be one node's task of a job, as the batch script asks")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    raise NotImplementedError
+    from miles.api import read_request
+    from miles.slurm import submit, task
+
+    words = [*arguments.words, *(arguments.dry_run or [])]
+    with logging_to_terminal():
+        if arguments.task:
+            task.hold_notices()
+            task.run(read_request(*split_words(words)), words)
+        elif arguments.dry_run is None:
+            submit.submit(read_request(*split_words(words)), words)
+        else:
+            write(submit.preview(read_request(*split_words(words)), words))

@@ -1,0 +1,115 @@
+"""Checks a run on the login node, where a mistake costs no wait in the queue, and hands it to sbatch."""
+
+import logging
+import os
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from miles.api import Request
+from miles.cluster.placement import Node
+from miles.config.checks import common_problems, training_problems
+from miles.config.option import walk
+from miles.config.schema import Config
+from miles.devices.host import Host
+from miles.errors import ConfigError
+from miles.run.directory import RunDirectory
+from miles.run.files import new_folder, write_text
+from miles.slurm.folder import open_slurm_folder
+from miles.slurm.script import Launch, batch_script, script_problems
+
+log = logging.getLogger(__name__)
+
+_AMPLE_BYTES = 1 << 50
+
+
+def preview(request: Request, words: Sequence[str]) -> str:
+    """The batch script. Reads nothing but the config, and writes nothing."""
+    launch = _check_config(request, words)
+    request.problems.raise_any()
+    return batch_script(request.config.slurm, launch)
+
+
+def submit(request: Request, words: Sequence[str]) -> None:
+    config, problems = request.config, request.problems
+    launch = _check_config(request, words)
+    if not shutil.which("sbatch"):
+        problems.add("sbatch is not on PATH. Submit from a login node of the cluster, or add --dry-run.")
+        problems.raise_any()
+    if not config.slurm.container:  # A container has packages and files of its own.
+        _check_inputs(request)
+    problems.raise_any()
+    if not config.run.dir:
+        launch = _launch(request, words, new_folder(request.name))
+    directory, script = RunDirectory(launch.run_folder), batch_script(config.slurm, launch)
+    path = open_slurm_folder(directory) / "job.sbatch"
+    write_text(path, script)
+    result = subprocess.run(["sbatch", "--parsable", path], stdout=subprocess.PIPE, text=True)
+    if result.returncode:
+        if not config.run.dir:
+            shutil.rmtree(directory.path)
+        raise ConfigError("sbatch refused the job; its reason is above. Change the `slurm` keys, and see --dry-run.")
+    job = result.stdout.split()[-1].partition(";")[0]
+    log.info("Submitted job %s: %s", job, path)
+    log.info("Run folder: %s", directory.path)
+    log.info("Output: %s", config.slurm.args.get("output") or launch.working_folder / f"slurm-{job}.out")
+
+
+def _check_config(request: Request, words: Sequence[str]) -> Launch:
+    """Also makes the config what it will be in the job, as far as that can be known here."""
+    config, slurm, problems = request.config, request.config.slurm, request.problems
+    if config.run.device == "cpu":
+        slurm.gpus_per_node = 0
+    config.cluster.address, config.cluster.nodes = "head:0", slurm.nodes
+    if slurm.setup or slurm.container:  # Either may set the variables.
+        config.run.env = []
+    launch = _launch(request, words, Path(f"runs/{request.name}-{time.strftime('%Y%m%d-%H%M%S')}"))
+    problems.add(*common_problems(config), *training_problems(config))
+    problems.add(*_override_problems(config, words), *script_problems(slurm, launch))
+    if config.run.dir:
+        with problems.collect():
+            RunDirectory(config.run.dir).check_usable()
+    return launch
+
+
+def _launch(request: Request, words: Sequence[str], default_folder: Path) -> Launch:
+    """The script names the run's folder, so that every start of the job finds the same one."""
+    folder = request.config.run.dir
+    cache = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
+    return Launch(
+        name=request.name,
+        words=words if folder else [*words, f"run.dir={default_folder}"],
+        python=sys.executable,
+        working_folder=Path.cwd(),
+        run_folder=RunDirectory(folder or default_folder).path,
+        model_cache=Path(cache).expanduser().absolute(),
+    )
+
+
+def _override_problems(config: Config, words: Sequence[str]) -> Iterator[str]:
+    secrets = {key for key, field, _ in walk(config) if field.metadata["secret"]}
+    for key, _, value in (word.lstrip("+").partition("=") for word in words):
+        if key in secrets and "${" not in value and value != "null":
+            yield f"{key} would be written in the batch script. Export it, and pass '{key}=${{oc.env:NAME}}'."
+        if key in ("cluster.address", "cluster.nodes"):
+            yield f"{key} is set by the job, which forms a cluster of its own. Remove it, and set slurm.nodes."
+
+
+def _check_inputs(request: Request) -> None:
+    """The model, prompts, plug-ins and layout, as `miles plan` checks them. The nodes' memory is not known yet."""
+    from miles.run.plan import make_plan
+
+    log.info("Checking the config, the model and the data")
+    config, gpus = request.config, request.config.slurm.gpus_per_node
+    host = Host("node", 1, _AMPLE_BYTES, _AMPLE_BYTES, gpus, _AMPLE_BYTES)
+    nodes = [Node(str(n), "", host, gpus or None) for n in range(config.slurm.nodes if gpus else 1)]
+    device = "cuda" if gpus or config.run.device == "cuda" else "cpu"
+    plan = make_plan(replace(config, run=replace(config.run, device=device)), nodes, request.problems)
+    if (used := len(plan.placement.devices)) < (asked := gpus * config.slurm.nodes):
+        log.warning("The job asks for %d GPUs, and its `placement` uses %d.", asked, used)
+    if not gpus:
+        log.info("The job asks for no GPUs. To have some, set slurm.gpus_per_node.")
