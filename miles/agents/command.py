@@ -16,6 +16,7 @@ Mount = tuple[str, str, bool]
 
 _SHELL_WORDS = {"|", "||", "&&", ";", "&", ">", ">>", "<", "2>", "2>&1"}
 _RUNTIMES = re.compile(r"(python|pypy|node|ruby|perl)[\d.]*")
+_SCRIPT = re.compile(r"(?!/usr/).*\.(py|[cm]?js|rb|pl)")
 _PACKAGES = "node_modules"
 
 
@@ -52,6 +53,8 @@ def resolve_command(words: Sequence[str], *, in_image: bool) -> Command:
             files.append(Path(program := os.path.abspath(program)))
         return Command([program, *arguments], files, _read_only(files), None)
     found = _find(program)
+    if _RUNTIMES.fullmatch(Path(program).name) and arguments and _SCRIPT.fullmatch(arguments[0]) and not files:
+        raise ConfigError(f"agent.command: there is no {arguments[0]}. Check the path.")
     command = [found, *arguments]
     if interpreter := _interpreter(found):
         files.append(Path(found))

@@ -29,7 +29,7 @@ class Markers:
         self._marked = {record.attempt: record for record in self.records() if record.cause}
 
     def records(self) -> list[Record]:
-        found = (json.loads(path.read_bytes()) for path in sorted(self._folder.glob("*.json")))
+        found = (json.loads(path.read_bytes()) for path in sorted(self._folder.glob("[!.]*.json")))
         return [Record(**each | {"spec": SandboxSpec(**each["spec"])}) for each in found]
 
     def enter(self, record: Record) -> None:

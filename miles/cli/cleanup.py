@@ -28,8 +28,6 @@ def run(arguments: argparse.Namespace) -> None:
     outcomes = []
     for folder in folders:
         markers, directory = Markers(folder), RunDirectory(folder)
-        if not directory.exists and not (folder / "traces").exists():
-            continue
         with ExitStack() as held:
             try:
                 held.enter_context(directory.owned() if directory.exists else nullcontext())

@@ -52,7 +52,7 @@ async def _evaluate(source: str | None, overrides: list[str], scratch: Path) -> 
             values = {
                 name: keys
                 for name, keys in escaped(state["config"]).items()
-                if name not in ("placement", "cluster", "run")
+                if name not in ("placement", "cluster", "pool", "run")
             }
             request = read_request(values | {"run": {"seed": state["config"]["run"]["seed"]}}, overrides)
         request.problems.raise_any()

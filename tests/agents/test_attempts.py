@@ -178,7 +178,8 @@ def test_attempts_wait_for_room(tmp_path):
 
 @pytest.mark.parametrize("phase", ["create", "agent", "tests", "remove"])
 def test_every_create_has_its_remove_whenever_it_is_cancelled(tmp_path, phase):
-    task = write_task(tmp_path / "task", " ".join(SLEEP) if phase == "tests" else "echo 1 > /logs/verifier/reward.txt")
+    test = " ".join(SLEEP) if phase == "tests" else "echo 1 > /logs/verifier/reward.txt"
+    task = write_task(tmp_path / "task", test, dockerfile=None)
 
     async def cancelled():
         async with playing(tmp_path, Script(), TASK | NOTED, task) as play:

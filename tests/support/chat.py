@@ -2,9 +2,12 @@
 
 import asyncio
 import json
+import sys
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from pathlib import Path
 
+import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
@@ -20,6 +23,9 @@ from miles.rollout.episodes import Player
 from miles.run.inputs import NoReward
 from miles.sample import Group, Sample
 
+needs_claude_code = pytest.mark.skipif(
+    not Path(sys.prefix, "bin/claude").exists(), reason="needs scripts/setup.sh --claude-code"
+)
 END = 2
 # Like Qwen3's, it drops the thinking of turns before the user's last message.
 TEMPLATE = """
@@ -34,6 +40,19 @@ TEMPLATE = """
 {%- endfor %}<|e|>{% endfor %}
 {%- if add_generation_prompt %}{{ '<|s|>assistant\n' }}
 {%- if enable_thinking is false %}<think></think>{% endif %}{% endif %}"""
+
+# A client that starts in a millisecond and needs no program: `ask "$(turn user Hi)"` prints the reply.
+ASK_IN_BASH = r"""
+turn() { printf '{"role": "%s", "content": "%s"}' "$@"; }
+ask() {
+    IFS=/: read -r _ _ _ host port <<<"$ANTHROPIC_BASE_URL"
+    exec 3<>"/dev/tcp/$host/$port"
+    body="{\"messages\": [$1]}"
+    printf '%s\r\n' 'POST /v1/messages HTTP/1.0' "x-api-key: $ANTHROPIC_API_KEY" "content-length: ${#body}" '' >&3
+    printf %s "$body" >&3
+    read -r -d '' reply <&3
+    [[ $reply =~ \"text\":\ \"([^\"]*) ]] && echo "${BASH_REMATCH[1]}"
+}"""
 
 
 def byte_tokenizer():
@@ -141,7 +160,7 @@ def write_task(
     folder, test, instruction="Fix it.", settings="", dockerfile="FROM ubuntu:24.04\nWORKDIR /app\n", **files
 ):
     contents = {"task.toml": settings, "instruction.md": instruction, "tests/test.sh": f"#!/bin/bash\n{test}\n"}
-    contents |= {f"environment/{name}": text for name, text in (files | {"Dockerfile": dockerfile}).items()}
+    contents |= {f"environment/{name}": text for name, text in (files | {"Dockerfile": dockerfile}).items() if text}
     for name, text in contents.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text)
