@@ -8,7 +8,9 @@ from miles.config.option import option
 
 @dataclass
 class SlurmConfig:
-    nodes: int = option(1, "Nodes that `miles submit` asks for.", at_least=1, may_change=True)
+    nodes: int | None = option(
+        None, "Nodes that `miles submit` asks for. By default, `cluster.nodes`.", at_least=1, may_change=True
+    )
     gpus_per_node: int = option(0, "GPUs on each. None are asked for if `run.device=cpu`.", at_least=0, may_change=True)
     cpus_per_node: int | None = option(
         None, "CPUs on each. By default, the job takes whole nodes and all their memory.", at_least=1, may_change=True

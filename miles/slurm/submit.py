@@ -64,7 +64,8 @@ def _check_config(request: Request, words: Sequence[str]) -> Launch:
     config, slurm, problems = request.config, request.config.slurm, request.problems
     if config.run.device == "cpu":
         slurm.gpus_per_node = 0
-    config.cluster.address, config.cluster.nodes = "head:0", slurm.nodes
+    slurm.nodes = config.cluster.nodes = slurm.nodes or config.cluster.nodes
+    config.cluster.address = "head:0"
     if slurm.setup or slurm.container:  # Either may set the variables.
         config.run.env = []
     launch = _launch(request, words, Path(f"runs/{request.name}-{time.strftime('%Y%m%d-%H%M%S')}"))
@@ -95,8 +96,8 @@ def _override_problems(config: Config, words: Sequence[str]) -> Iterator[str]:
     for key, _, value in (word.lstrip("+").partition("=") for word in words):
         if key in secrets and "${" not in value and value != "null":
             yield f"{key} would be written in the batch script. Export it, and pass '{key}=${{oc.env:NAME}}'."
-        if key in ("cluster.address", "cluster.nodes"):
-            yield f"{key} is set by the job, which forms a cluster of its own. Remove it, and set slurm.nodes."
+        if key == "cluster.address":
+            yield "cluster.address is set by the job, which forms a cluster of its own. Remove it."
 
 
 def _check_inputs(request: Request) -> None:
@@ -106,10 +107,10 @@ def _check_inputs(request: Request) -> None:
     log.info("Checking the config, the model and the data")
     config, gpus = request.config, request.config.slurm.gpus_per_node
     host = Host("node", 1, _AMPLE_BYTES, _AMPLE_BYTES, gpus, _AMPLE_BYTES)
-    nodes = [Node(str(n), "", host, gpus or None) for n in range(config.slurm.nodes if gpus else 1)]
+    nodes = [Node(str(n), "", host, gpus or None) for n in range(config.cluster.nodes if gpus else 1)]
     device = "cuda" if gpus or config.run.device == "cuda" else "cpu"
     plan = make_plan(replace(config, run=replace(config.run, device=device)), nodes, request.problems)
-    if (used := len(plan.placement.devices)) < (asked := gpus * config.slurm.nodes):
+    if (used := len(plan.placement.devices)) < (asked := gpus * config.cluster.nodes):
         log.warning("The job asks for %d GPUs, and its `placement` uses %d.", asked, used)
     if not gpus:
         log.info("The job asks for no GPUs. To have some, set slurm.gpus_per_node.")

@@ -120,7 +120,10 @@ class _Task:
                 time.sleep(_POLL_S)
             write_text(self._meeting / _HEAD_FILE, address := address_file.read_text())
             self._mark_arrival()
-            own = [f"cluster.address={address}", f"cluster.nodes={len(allocation.nodes)}"]
+            own = [
+                f"cluster.address={address}",
+                *(f"{key}.nodes={len(allocation.nodes)}" for key in ("cluster", "slurm")),
+            ]
             status = _drive([*words, *own, *[f"run.dir={directory.path}"] * (not self._config.run.dir)])
         forget_cluster(directory, address)
         if status:

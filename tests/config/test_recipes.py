@@ -75,7 +75,7 @@ def test_a_recipe_fits_the_gpus_that_it_asks_for(recipe, hub):
     request = read_request(recipe, ["run.device=cuda", "cluster.address=head:6379"])
     config, gpus = request.config, request.config.slurm.gpus_per_node
     host = Host("box", 8 * gpus, host_gib * GIB, host_gib * GIB // 2, gpus, gpu_gib * GIB)
-    plan = make_plan(config, [Node(f"{n}", f"{n}", host, gpus) for n in range(config.slurm.nodes)], request.problems)
+    plan = make_plan(config, [Node(f"{n}", f"{n}", host, gpus) for n in range(config.cluster.nodes)], request.problems)
     placement, memory, engines = plan.placement, plan.memory, range(len(plan.placement.engines))
 
     assert round(plan.model.num_parameters / 1e9, 1) == MODELS[config.model.path][1]

@@ -93,6 +93,8 @@ def test_a_job_on_two_nodes_saves_on_a_signal_is_requeued_and_completes(slurm, f
     run = assert_resumed_once(job.finish(), folder, settings)
     saved = RunDirectory(run.folder).saved_config()
     assert saved.data.system_prompt == ODD_TEXT and saved.cluster.address is None
+    again = slurm.miles("submit", run.folder, "--dry-run")
+    assert "#SBATCH --nodes=2\n" in again and "run.dir=" not in again
     assert not any(token.encode() in path.read_bytes() for path in folder.rglob("*") if path.is_file())
     wait_until(lambda: set(slurm.job_processes()) == set(slurm.daemons.values()), "its processes to end", 30)
     assert not shared_files() - before

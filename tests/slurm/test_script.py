@@ -48,6 +48,7 @@ def test_a_dry_run_prints_the_script_and_writes_nothing(dry_run, tmp_path, monke
 def test_a_job_takes_only_what_it_asks_for(dry_run):
     asked = directives(dry_run("qwen3-0.6b"))
     assert {"--gres=gpu:1", "--cpus-per-task=8", "--mem=64G"} < set(asked) and "--exclusive" not in asked
+    assert "--nodes=1" in asked and "--nodes=2" in directives(dry_run("qwen3-30b-a3b"))
     assert "gres" not in dry_run("qwen3-0.6b", "run.device=cpu")
 
 
@@ -96,7 +97,7 @@ def test_all_mistakes_are_named_at_once(dry_run):
         "slurm.partition=a\nrm -r b": "slurm.partition must be",
         "slurm.mounts=/data": "need slurm.container",
         "reward.token=hunter2": "reward.token would be written in the batch script",
-        "cluster.nodes=2": "set slurm.nodes",
+        "cluster.address=a:1": "cluster.address is set by the job",
         "rollout.temperature=0": "rollout.temperature=0",
     }
     message = dry_run("quickstart", *mistakes, status=2)

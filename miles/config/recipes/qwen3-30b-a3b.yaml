@@ -14,5 +14,3 @@ engine:
   tp: 4
 cluster:
   nodes: 2
-slurm:
-  nodes: ${cluster.nodes}
