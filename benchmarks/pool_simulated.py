@@ -1,0 +1,238 @@
+"""SIMULATED: what a pool gains at a scale that no test machine has.
+
+    python -m benchmarks.pool_simulated
+
+The planner, its board and the seating are the real ones. Engines, trainers and tools are events on a made-up clock.
+Only the time of a planning cycle is measured.
+"""
+
+import collections
+import heapq
+import itertools
+import random
+import statistics
+import time
+from dataclasses import dataclass, field
+
+from miles.cluster.placement import Device
+from miles.config.pool import PoolConfig
+from miles.scheduler.board import Board
+from miles.scheduler.seating import find_seat
+from miles.scheduler.state import TRAINER, Priority
+
+CASES = [(2, 64), (4, 64), (4, 256), (8, 256), (8, 1024), (16, 1024)]
+STEPS, NODE, GROUPS_PER_ENGINE = 5, 8, 8
+SLOTS = 8  # Groups that an engine serves at full speed. Others queue on it.
+TRAIN_S, SLEEP_S, WAKE_S, PREFILL_S, CYCLE_S = 30.0, 1.0, 3.0, 0.5, 0.5
+MOST_TURNS, TURN_MEDIAN_S, TURN_SIGMA = 8, 4.0, 0.5
+TOOL_MEDIAN_S, TOOL_SIGMA, LONGEST_TOOL_S = 4.0, 1.3, 120.0
+DEFAULTS = PoolConfig()
+
+
+@dataclass(eq=False)
+class Group:
+    turns: list  # Seconds of generation, and then of the tool. The last entry comes first.
+    engine: int | None = None
+    began: float = 0.0
+    ticket: object = None
+
+
+@dataclass(eq=False)
+class Engine:
+    running: dict = field(default_factory=dict)
+    queued: collections.deque = field(default_factory=collections.deque)
+    ready_at: float = 0.0
+
+    def __len__(self):
+        return len(self.running) + len(self.queued)
+
+
+class Job:
+    """Sync and colocated, with one device for each engine. Its episodes depend only on its name."""
+
+    def __init__(self, world, name, size):
+        self.world, self.name, self.size = world, name, size
+        self.engines, self.open, self.waiting = [Engine() for _ in range(size)], {}, []
+        self.step = self.remaining = 0
+
+    def begin_step(self):
+        self.step += 1
+        draw = random.Random(f"{self.name}/{self.step}")
+
+        def turn():
+            tool = min(LONGEST_TOOL_S, TOOL_MEDIAN_S * draw.lognormvariate(0, TOOL_SIGMA))
+            return [TURN_MEDIAN_S * draw.lognormvariate(0, TURN_SIGMA), tool]
+
+        self.remaining = self.size * GROUPS_PER_ENGINE
+        for _ in range(self.remaining):
+            self.route(Group([turn() for _ in range(draw.randint(1, MOST_TURNS))]))
+
+    def route(self, group):
+        if not self.open:
+            return self.waiting.append(group)
+        if group.engine not in self.open:
+            group.engine = min(self.open, key=lambda index: len(self.open[index]))
+        self.open[group.engine].queued.append(group)
+        self.serve(self.open[group.engine])
+
+    def serve(self, engine):
+        while engine.queued and len(engine.running) < SLOTS:
+            group = engine.queued.popleft()
+            self.world.working(+1 if not engine.running else 0)
+            engine.running[group], group.began, group.ticket = None, self.world.now, object()
+            self.world.after(group.turns[-1][0], self.end_turn, group, group.ticket)
+
+    def leave(self, engine, group):
+        group.ticket = None
+        del engine.running[group]
+        self.world.working(-1 if not engine.running else 0)
+
+    def end_turn(self, group, ticket):
+        if ticket is group.ticket:
+            self.leave(engine := self.engines[group.engine], group)
+            self.serve(engine)
+            self.world.after(group.turns.pop()[1], self.end_tool, group)
+
+    def end_tool(self, group):
+        if group.turns:
+            return self.route(group)
+        self.remaining -= 1
+        if not self.remaining:
+            self.world.board.ask(self.name, TRAINER, Priority.TRAIN, self.world.now)
+
+    def abort_one(self, engine):
+        """It keeps what it has sampled, and pays for a prefill."""
+        if engine.queued:
+            return engine.queued.pop()
+        self.leave(engine, group := next(reversed(engine.running)))
+        group.turns[-1][0] += PREFILL_S - (self.world.now - group.began)
+        return group
+
+    def wake(self, indices):
+        for index in indices:
+            self.engines[index].ready_at = self.world.now + WAKE_S
+        self.world.after(WAKE_S, self.woken, indices)
+
+    def woken(self, indices):
+        self.open |= {index: self.engines[index] for index in indices}
+        waiting, self.waiting = self.waiting, []
+        for group in waiting:
+            self.route(group)
+        while True:
+            loads = {index: len(engine) for index, engine in self.open.items()}
+            fullest, emptiest = max(loads, key=loads.get), min(loads, key=loads.get)
+            if loads[fullest] - loads[emptiest] < 2:
+                return
+            group = self.abort_one(self.open[fullest])
+            group.engine = emptiest
+            self.route(group)
+
+    def sleep(self, index):
+        engine = self.open.pop(index)
+        for group in [self.abort_one(engine) for _ in range(len(engine))]:
+            self.route(group)
+        self.world.after(SLEEP_S, lambda: self.world.board.release(self.name, index, True, self.world.now))
+
+    def train(self):
+        self.world.working(self.size)
+        self.world.after(TRAIN_S, self.trained)
+
+    def trained(self):
+        self.world.working(-self.size)
+        self.world.board.release(self.name, TRAINER, False, self.world.now)
+        if self.step < STEPS:
+            self.begin_step()
+        else:
+            self.world.board.remove(self.name)
+
+    def report(self):
+        active = len(self.waiting) + sum(map(len, self.open.values()))
+        idle = {index for index, engine in self.open.items() if not engine}
+        self.world.board.report(self.name, self.remaining, active, idle, SLEEP_S + WAKE_S, self.world.now)
+
+
+class World:
+    """Jobs that have all started their workers, until the last has finished."""
+
+    def __init__(self, names, size, devices):
+        self.board, self.jobs = Board(DEFAULTS.patience_s), {name: Job(self, name, size) for name in names}
+        self.now = self.worked_s = 0.0
+        self.cycles_s, self.wakes = [], 0
+        self._events, self._order, self._working = [], itertools.count(), 0
+        layout, seats = [Device(*divmod(number, NODE)) for number in range(size)], []
+        for name, job in self.jobs.items():
+            seats.append(find_seat([NODE] * (devices // NODE), seats, DEFAULTS.jobs_per_device, layout, layout))
+            own = [device.node * NODE + device.index for device in seats[-1].trainer]
+            self.board.add(name, own, [[device] for device in own])
+            for index in range(size):
+                self.board.release(name, index, True, 0.0)
+            job.begin_step()
+
+    def after(self, seconds, action, *arguments):
+        heapq.heappush(self._events, (self.now + seconds, next(self._order), action, arguments))
+
+    def working(self, change):
+        """Devices that train, or have a request in flight."""
+        self._working += change
+
+    def run(self):
+        self.after(0, self._cycle)
+        while self.board.jobs:
+            at, _, action, arguments = heapq.heappop(self._events)
+            self.worked_s += self._working * (at - self.now)
+            self.now = at
+            action(*arguments)
+        return self
+
+    def _cycle(self):
+        for name in self.board.jobs:
+            self.jobs[name].report()
+        began = time.perf_counter()
+        moves = self.board.cycle(self.now)
+        self.cycles_s.append(time.perf_counter() - began)
+        for unit in moves.revokes:
+            job = self.jobs[unit.job]
+            self.after(max(0.0, job.engines[unit.index].ready_at - self.now) + 1e-6, job.sleep, unit.index)
+        waking = collections.defaultdict(list)
+        for grant in moves.grants:
+            if grant.unit.index == TRAINER:
+                self.jobs[grant.unit.job].train()
+            else:
+                waking[grant.unit.job].append(grant.unit.index)
+                self.wakes += 1
+        for name, indices in waking.items():
+            self.jobs[name].wake(indices)
+        self.after(CYCLE_S, self._cycle)
+
+
+def compare(jobs, devices):
+    """Against the same jobs with devices of their own, as many at a time as fit and with no gap between them."""
+    names, size = [f"job-{n}" for n in range(jobs)], devices * min(jobs, DEFAULTS.jobs_per_device) // jobs
+    pool, alone = World(names, size, devices).run(), [World([name], size, size).run() for name in names]
+    in_turn_s = sum(world.now for world in alone) * size / devices
+    return {
+        "size": size,
+        "gain": in_turn_s / pool.now,
+        "idle_in_turn": 1 - sum(world.worked_s for world in alone) / (devices * in_turn_s),
+        "idle": 1 - pool.worked_s / (devices * pool.now),
+        "wakes": pool.wakes / (jobs * size * STEPS),
+        "mean_ms": 1000 * statistics.fmean(pool.cycles_s),
+        "longest_ms": 1000 * max(pool.cycles_s),
+    }
+
+
+def main():
+    print("Simulated.\n")
+    print(
+        "| Jobs | Devices | For each job | Gain | Idle in turn | Idle in the pool | Wakes of an engine in a step "
+        "| Planning cycle, mean | Longest |\n|--:|--:|--:|--:|--:|--:|--:|--:|--:|"
+    )
+    row = (
+        "{size} | {gain:.2f}x | {idle_in_turn:.0%} | {idle:.0%} | {wakes:.1f} | {mean_ms:.1f} ms | {longest_ms:.1f} ms"
+    )
+    for jobs, devices in CASES:
+        print(f"| {jobs} | {devices} | {row.format(**compare(jobs, devices))} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

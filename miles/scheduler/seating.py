@@ -1,0 +1,51 @@
+"""Where in a pool a job's workers live: a pure function of the job's layout and its neighbours'."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from miles.cluster.placement import Device
+
+
+@dataclass(frozen=True)
+class Seat:
+    """`nodes[n]` is the pool's node for the job's node `n`, and `devices` maps the job's devices to the pool's."""
+
+    nodes: list[int]
+    devices: dict[Device, Device]
+    trainer: list[Device]  # The pool's.
+
+
+def find_seat(
+    sizes: Sequence[int], seated: Sequence[Seat], limit: int, devices: Sequence[Device], trainer: Sequence[Device]
+) -> Seat | None:
+    """The devices with the fewest jobs, and for the trainer those with the fewest trainers. None if there is no room.
+
+    `sizes` are the pool's devices on each node. What shares a node in the job's own layout shares one here.
+    """
+    jobs = Counter(device for seat in seated for device in seat.devices.values())
+    trainers = Counter(device for seat in seated for device in seat.trainer)
+    room = {n: [d for i in range(size) if jobs[d := Device(n, i)] < limit] for n, size in enumerate(sizes)}
+    parts = [[device for device in sorted(devices) if device.node == node] for node in range(len(sizes))]
+    training, nodes, mapping = set(trainer), dict[int, int](), dict[Device, Device]()
+
+    def crowding(some: Sequence[Device]) -> tuple[int, int]:
+        return sum(jobs[device] for device in some), sum(trainers[device] for device in some)
+
+    def take(free: list[Device], count: int) -> list[Device]:
+        """Neighbouring devices where that costs nothing, as they have the fastest links."""
+        blocks = [free[start : start + count] for start in range(0, len(free) - count + 1, count or 1)]
+        return min([*blocks, sorted(sorted(free, key=lambda device: crowding([device]))[:count])], key=crowding)
+
+    for own, part in sorted(enumerate(parts), key=lambda each: (-len(each[1]), -len(training.intersection(each[1])))):
+        fitting = {node: take(free, len(part)) for node, free in room.items() if len(free) >= len(part)}
+        if not fitting:
+            return None
+        nodes[own] = node = min(fitting, key=lambda node: crowding(fitting[node]))
+        del room[node]
+        ranks = [device for device in part if device in training]
+        theirs = take(fitting[node], len(ranks))
+        mapping |= dict(zip(ranks, theirs, strict=True))
+        rest = [device for device in fitting[node] if device not in theirs]
+        mapping |= dict(zip([device for device in part if device not in training], rest, strict=True))
+    return Seat([nodes[own] for own in range(len(sizes))], mapping, [mapping[device] for device in trainer])

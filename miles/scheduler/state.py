@@ -1,0 +1,76 @@
+"""What the planner knows of a pool's jobs. A device is a number, and a time is in seconds on the pool's clock."""
+
+import enum
+from dataclasses import dataclass
+
+TRAINER = -1  # In place of an engine's index.
+
+_LEAST_STAY_S = 2.0
+_STAY_SWITCHES = 10
+
+
+class Priority(enum.IntEnum):
+    START = 0  # An engine's launch, or the loading of a model.
+    TRAIN = 1
+    GENERATE = 2
+
+
+class Hold(enum.Enum):
+    NONE = enum.auto()
+    FIXED = enum.auto()  # Starting or training, and never preempted.
+    SERVING = enum.auto()
+    LEAVING = enum.auto()  # Told to give its devices back, and not yet confirmed to have freed them.
+
+
+@dataclass(eq=False, slots=True)
+class Unit:
+    """A job's trainer or one of its engines, which has all of its devices or none."""
+
+    job: str
+    index: int
+    devices: tuple[int, ...]
+    hold: Hold = Hold.NONE
+    since: float = 0.0
+    asked: Priority | None = None
+    asked_at: float = 0.0
+    is_running: bool = False  # An engine whose processes are up, so that it can be woken.
+    idle_since: float | None = None
+    is_protected: bool = False  # The turn of a job that was starving.
+
+
+@dataclass(eq=False)
+class JobState:
+    """`remaining` groups are missing from its batch, and `active` groups have a request waiting or in flight.
+
+    `switch_s` is what it takes to put one of its engines to sleep and wake it again.
+    """
+
+    name: str
+    trainer: Unit
+    engines: list[Unit]
+    remaining: int = 0
+    active: int = 0
+    switch_s: float = 0.0
+    waiting_since: float | None = None
+
+    @property
+    def units(self) -> list[Unit]:
+        return [self.trainer, *self.engines]
+
+    @property
+    def work(self) -> int:
+        """An evaluation, and generation that runs ahead of training, have requests and no batch."""
+        return max(self.remaining, self.active, 1)
+
+    @property
+    def stay_s(self) -> float:
+        """How long a busy engine is safe from other jobs' generation, so that switching takes a tenth at most."""
+        return max(_LEAST_STAY_S, _STAY_SWITCHES * self.switch_s)
+
+    @property
+    def linger_s(self) -> float:
+        """How long an idle engine is safe, so that a quick tool does not cost a switch."""
+        return self.switch_s / 2
+
+    def unit(self, index: int) -> Unit:
+        return self.trainer if index == TRAINER else self.engines[index]
