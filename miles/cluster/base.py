@@ -7,6 +7,7 @@ from pathlib import Path
 
 from miles.cluster.handle import R, W, WorkerHandle
 from miles.cluster.in_process import InProcessHandle
+from miles.cluster.link import Link
 from miles.cluster.node import LOOPBACK
 from miles.cluster.placement import Device, Node, Placement
 from miles.devices.host import describe_host
@@ -18,7 +19,9 @@ def local_node(device: str) -> Node:
 
 
 class Cluster(abc.ABC):
-    """Holds a placement's devices, and starts workers on them."""
+    """Holds a placement's devices, and starts workers on them. If they are a pool's, `pool` is the line to it."""
+
+    pool: Link | None = None
 
     def __init__(self, placement: Placement) -> None:
         self.placement = placement

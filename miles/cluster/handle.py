@@ -39,6 +39,10 @@ class WorkerHandle(abc.ABC, Generic[W]):
 
         await self._within(deadline_s, "its exit", poll())
 
+    async def note_processes(self) -> None:
+        """Call it before the worker takes a device's memory, and after it starts other processes that do."""
+        return
+
     @abc.abstractmethod
     async def probe_is_dead(self) -> bool:
         """True only if the worker is known to be gone. A busy or slow one is not dead."""

@@ -40,6 +40,13 @@ def _sweeper() -> IO[bytes]:
     return process.stdin
 
 
+def allow_readings(shared: torch.Tensor, count: int) -> None:
+    """Lets a handle to host memory be read `count` more times: each reader drops a reference, and the last unlinks."""
+    storage = shared.untyped_storage()
+    for _ in range(count):
+        storage._shared_incref()
+
+
 def finish_queued_work() -> None:
     """Only on the current stream: a broadcast to a dead engine may be stuck on another."""
     if torch.cuda.is_initialized():

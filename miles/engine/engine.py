@@ -75,6 +75,7 @@ class Engine:
             if time.monotonic() > deadline:
                 raise EngineLost(f"{self.name} did not start within engine.timeout_s. {self.log_tail()}")
             await asyncio.sleep(_POLL_S)
+        await self._note_processes()
         tokens = (await self.client.info("/server_info"))["max_total_num_tokens"]
         if tokens < self.setup.spec.context:
             raise MilesError(
@@ -144,6 +145,7 @@ class Engine:
             create = functools.partial(EngineWorker, setup.spec, keys, cluster.address(part[0]), log, env)
             self._workers.append(cluster.spawn(name, create, part[0], {}, log, setup.timeout_s))
         await gather(worker.wait_ready() for worker in self._workers)
+        await self._note_processes()
         meeting = None
         if len(parts) > 1:
             meeting = f"{cluster.address(self.devices[0])}:{await self._workers[0].call(EngineWorker.reserve_port)}"
@@ -151,6 +153,12 @@ class Engine:
             worker.call(EngineWorker.launch, len(parts), rank, meeting) for rank, worker in enumerate(self._workers)
         )
         return (await gather(launches))[0]
+
+    async def _note_processes(self) -> None:
+        try:
+            await gather(worker.note_processes() for worker in self._workers)
+        except WorkerUnreachable as error:
+            raise EngineLost(str(error)) from None
 
     async def _answers(self) -> bool:
         try:

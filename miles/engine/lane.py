@@ -89,7 +89,10 @@ class Lane:
         failure = None
         try:
             await self._prefill_shared_prompts(attempts, urgent)
-            if self.open and (wanted := [attempt for attempt in attempts if not attempt.request.done.done()]):
+            staying = [each for each in attempts if each.request.route.engine in (None, self.engine.index)]
+            if len(staying) < len(attempts):  # Their groups were moved to an engine that woke meanwhile.
+                self._leave(list(set(attempts).difference(staying)), None)
+            if self.open and (wanted := [attempt for attempt in staying if not attempt.request.done.done()]):
                 await self._stream(wanted, urgent)
         except RequestRefused as error:
             held = [attempt.request for attempt in attempts if self.attempts.get(attempt.request) is attempt]

@@ -1,16 +1,18 @@
-"""A job's engines: started together, put to sleep for the trainer, and replaced when they die."""
+"""A job's engines: started together, put to sleep for the trainer or lent to a pool, and replaced when they die."""
 
 import asyncio
+import functools
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 
 from miles.cluster.handle import gather
 from miles.engine.client import EngineLost
 from miles.engine.engine import Engine
 from miles.engine.lane import Lane
 from miles.engine.router import Router
+from miles.engine.updates import UpdateLock
 from miles.errors import MilesError
 
 log = logging.getLogger(__name__)
@@ -18,6 +20,14 @@ log = logging.getLogger(__name__)
 _WATCH_S = 1.0
 
 Restore = Callable[[Engine], Awaitable[None]]
+
+
+async def _within(timeout_s: float, what: str, work: Restore, engine: Engine) -> None:
+    try:
+        async with asyncio.timeout(timeout_s):
+            await work(engine)
+    except TimeoutError:
+        raise EngineLost(f"{engine.name} did not {what} within pool.timeout_s={timeout_s:g}.") from None
 
 
 class EnginePool:
@@ -28,6 +38,10 @@ class EnginePool:
         self.router = Router(engines, lambda lane, error: self.lose(lane.engine, error))
         self.restarts = 0
         self.on_preempt: Callable[[int, str], None] = lambda index, url: None
+        self.lent: set[Engine] = set()  # In a pool, those whose devices are not theirs now.
+        self.updates = UpdateLock()
+        # Around an engine's start. In a pool, it waits for the engine's devices.
+        self.room: Callable[[Engine], AbstractAsyncContextManager[None]] = lambda engine: nullcontext()
         self._max_restarts = max_restarts
         self._lost: dict[Engine, asyncio.Queue[EngineLost]] = {engine: asyncio.Queue() for engine in engines}
         # Held by whoever is filling an engine's devices: the trainer, or the engine as it restarts.
@@ -36,14 +50,13 @@ class EnginePool:
 
     @property
     def alive(self) -> list[Engine]:
-        return [engine for engine in self.engines if engine.alive]
+        """But for those whose devices are lent."""
+        return [engine for engine in self.engines if engine.alive and engine not in self.lent]
 
     async def start(self, restore: Restore) -> None:
         """`restore` gives an engine the current weights, marks it alive, and opens it unless it is shared."""
         self._restore = restore
-        await gather(engine.start() for engine in self.engines)
-        await gather(restore(engine) for engine in self.engines)
-        await self.open(self.engines)
+        await gather(map(self._launch, self.engines))
         self._keepers = [asyncio.create_task(self._keep(engine)) for engine in self.engines]
 
     async def stop(self) -> None:
@@ -89,7 +102,7 @@ class EnginePool:
     @asynccontextmanager
     async def asleep(self, *, cache: bool, weights: bool) -> AsyncIterator[None]:
         """The engines that share the trainer's devices make way. They stay asleep if the body is cancelled."""
-        shared = [engine for engine in self.engines if engine.shared]
+        shared = [engine for engine in self.engines if engine.shared and engine not in self.lent]
         held = []
         try:
             for engine in shared:
@@ -112,6 +125,37 @@ class EnginePool:
             for lock in held:
                 lock.release()
 
+    async def lend(self, engine: Engine, timeout_s: float) -> None:
+        """Empties an engine's devices. One that cannot show them empty in time is stopped, and replaced later."""
+
+        async def empty(engine: Engine) -> None:
+            self.on_preempt(engine.index, engine.client.url)
+            await self.close([engine])
+            await self.each([engine], lambda engine: engine.release(weights=True))
+
+        async with self.updates.held_off():
+            try:
+                await self.each([engine], functools.partial(_within, timeout_s, "sleep", empty))
+            except MilesError as error:
+                self.lose(engine, EngineLost(str(error)))
+            if not engine.alive:
+                await self.router.lanes[engine.index].cancel()
+                await engine.stop()
+            self.lent.add(engine)
+
+    async def take_back(self, engines: Sequence[Engine], reload: Restore, timeout_s: float) -> None:
+        """Wakes engines that were lent. `reload` gives one the current weights. One that fails is replaced."""
+
+        async def fill(engine: Engine) -> None:
+            await engine.resume()
+            await reload(engine)
+
+        async with self.updates.held_off():
+            self.lent.difference_update(engines)
+            await self.each(engines, functools.partial(_within, timeout_s, "wake", fill))
+            await self.open(engines)
+            self.router.spread()
+
     async def flush_caches(self) -> None:
         """Empties the prefix cache of each idle engine."""
         for lane in self.router.lanes:
@@ -124,6 +168,13 @@ class EnginePool:
             engine.alive, engine.version = False, None
             self.router.set_open(self.router.lanes[engine.index], False)
             self._lost[engine].put_nowait(error)
+
+    async def _launch(self, engine: Engine) -> None:
+        async with self.room(engine):
+            await engine.start()
+            await self._restore(engine)
+            if engine.shared:
+                await self.open([engine])
 
     async def _wake(self, engines: Sequence[Engine]) -> None:
         await self.each(engines, lambda engine: engine.resume())
@@ -164,12 +215,9 @@ class EnginePool:
         await engine.stop()
         async with self._devices[engine]:
             try:
-                await engine.start()
-                await self._restore(engine)
+                await self._launch(engine)
             except EngineLost as error:
                 return error
-            if engine.shared:
-                await self.open([engine])
         self.restarts += 1
         log.info("%s serves again, %.0f s after it was lost.", engine.name, time.monotonic() - began)
         return None

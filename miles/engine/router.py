@@ -1,6 +1,7 @@
 """Gives requests to engines, and holds them while none is serving."""
 
 import asyncio
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
@@ -8,7 +9,7 @@ from miles.engine.client import EngineLost
 from miles.engine.clock import ServingClock
 from miles.engine.engine import Engine
 from miles.engine.lane import Lane
-from miles.engine.request import Request, RequestRefused
+from miles.engine.request import Request, RequestRefused, Route
 
 _MAX_STREAMS = 512  # Each is a socket. Requests beyond them wait, and then go as one batch.
 _MAX_ENGINES_LOST = 5
@@ -19,7 +20,9 @@ class Router:
         self.lanes = [Lane(engine, self._take_back) for engine in engines]
         self.clock = ServingClock()
         self.failure: BaseException | None = None
+        self.on_change: Callable[[], None] = lambda: None
         self._on_lost = on_lost
+        self._on_call = False
         self._waiting: dict[Request, None] = {}
         self._scheduled = False
 
@@ -33,14 +36,46 @@ class Router:
             await request.done
         except asyncio.CancelledError:
             self._waiting.pop(request, None)
+            self._changed()
             for lane in self.lanes:
                 lane.abort(request)
             raise
 
     def set_open(self, lane: Lane, is_open: bool) -> None:
         lane.open = is_open
-        self.clock.run(any(each.open for each in self.lanes))
         self._dispatch_soon()
+
+    def set_on_call(self, on_call: bool) -> None:
+        """Whether a request would wake an engine. If so, deadlines run for as long as no request is waiting."""
+        self._on_call = on_call
+        self._changed()
+
+    @property
+    def has_waiting(self) -> bool:
+        return bool(self._waiting)
+
+    def active_groups(self) -> int:
+        """Those with a request that is waiting or in flight."""
+        requests = itertools.chain(self._waiting, *(lane.attempts for lane in self.lanes))
+        return len({request.route for request in requests})
+
+    def spread(self) -> None:
+        """Moves whole groups, with their tokens, from the fullest engines to those that have just opened."""
+        groups: dict[Lane, dict[Route, list[Request]]] = {lane: {} for lane in self.lanes if lane.open}
+        for lane, own in groups.items():
+            for request in lane.attempts:
+                own.setdefault(request.route, []).append(request)
+        counts = {lane: len(own) for lane, own in groups.items()}
+        while counts:
+            fullest, emptiest = max(counts, key=counts.__getitem__), min(counts, key=counts.__getitem__)
+            if counts[fullest] - counts[emptiest] < 2:
+                return
+            route, requests = groups[fullest].popitem()  # The newest, which has the least to prefill again.
+            route.engine = emptiest.engine.index
+            counts[fullest] -= 1
+            counts[emptiest] += 1
+            for request in requests:
+                fullest.abort(request)
 
     def fail(self, error: BaseException) -> None:
         """Ends every request, present and future, with an error that no engine can recover from."""
@@ -61,8 +96,13 @@ class Router:
             self.fail(failure)
         self._dispatch_soon()
 
+    def _changed(self) -> None:
+        self.clock.run(any(lane.open for lane in self.lanes) or (self._on_call and not self._waiting))
+        self.on_change()
+
     def _dispatch_soon(self) -> None:
         """Requests made in the same turn of the event loop, such as a whole step's, travel together."""
+        self._changed()
         if self._waiting and not self._scheduled:
             self._scheduled = True
             asyncio.get_running_loop().call_soon(self._dispatch)
@@ -86,3 +126,4 @@ class Router:
         self._waiting.clear()
         for (lane, urgent, _), requests in batches.items():
             lane.send(requests, urgent)
+        self._changed()

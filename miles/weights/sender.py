@@ -51,8 +51,13 @@ class SendingWorker(TrainerWorker):
             group.wait()
         self._buffers.free_device_slots()
 
-    def host_handles(self, index: int, readers: int) -> list[str]:
-        return [self._buffers.handle(index, self._buffers.host[index]) for _ in range(readers)]
+    def host_handles(self, readings: int) -> dict[int, str]:
+        """A handle to each bucket that this rank keeps, good for so many readings."""
+        from miles.devices.sharing import allow_readings
+
+        for flat in self._buffers.host.values():
+            allow_readings(flat, readings - 1)
+        return {index: self._buffers.handle(index, flat) for index, flat in self._buffers.host.items()}
 
     def host_checksums(self) -> dict[str, int]:
         from miles.devices.checksum import checksum

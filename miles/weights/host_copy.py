@@ -1,0 +1,57 @@
+"""The driver's ways to the version that the trainer's ranks keep in host memory."""
+
+import asyncio
+import secrets
+import shutil
+from pathlib import Path
+
+from miles.trainer.group import Ranks
+from miles.weights.sender import SendingWorker
+
+
+class HostCopy:
+    """A rank answers one call at a time, so what an engine needs to wake can be fetched ahead."""
+
+    def __init__(self, ranks: Ranks[SendingWorker], scratch: Path) -> None:
+        self._ranks, self._scratch = ranks, scratch
+        self._handles: dict[int, str] = {}
+        self._readings = 0
+        self._folder: Path | None = None
+        self._fetching = asyncio.Lock()
+
+    async def handles(self, readers: int) -> dict[int, str]:
+        """By bucket. The buffers last, so the same handles lead to every version."""
+        async with self._fetching:
+            await self.stock(readers)
+            self._readings -= readers
+        return self._handles
+
+    async def stock(self, readings: int) -> None:
+        if (lacking := readings - self._readings) > 0:
+            for part in await self._ranks.all(SendingWorker.host_handles, lacking):
+                self._handles |= part
+            self._readings += lacking
+
+    async def checksums(self) -> dict[str, int]:
+        return {
+            name: value for part in await self._ranks.all(SendingWorker.host_checksums) for name, value in part.items()
+        }
+
+    async def on_disk(self) -> Path:
+        """Written once, and kept until `forget_folder`."""
+        async with self._fetching:
+            if self._folder is None:
+                folder = self._scratch / f"weights-{secrets.token_hex(4)}"  # A new name defeats a stale NFS cache.
+                folder.mkdir(parents=True)
+                try:
+                    await self._ranks.all(SendingWorker.write_host_copy, folder)
+                    self._folder = folder
+                finally:
+                    if self._folder is None:
+                        shutil.rmtree(folder, ignore_errors=True)
+            return self._folder
+
+    def forget_folder(self) -> None:
+        if self._folder:
+            shutil.rmtree(self._folder, ignore_errors=True)
+        self._folder = None
