@@ -24,6 +24,7 @@ from miles.run.progress import Progress
 from miles.run.stop import Stop
 from miles.run.tracking import tracked
 from miles.run.workers import make_player, make_pool, make_rollout, spawn_trainer
+from miles.scheduler.lease import make_lease
 from miles.tracking.stopwatch import Stopwatch
 from miles.weights.buckets import plan_buckets
 from miles.weights.publisher import Publisher
@@ -40,20 +41,20 @@ class Job:
         self.plan, self.directory, self.stop = plan, directory, stop
         self.journal = Journal(directory.path, config.run.save_samples_every)
         self.stopwatch = Stopwatch()
-        self.hooks = AllHooks([*plan.plugins.hooks, Progress(config.run.steps)])  # Last, so that it ends first.
         self.pool = make_pool(plan, cluster, directory.logs)
+        spec, limit = plan.trainer_spec(directory.scratch), int(config.weights.bucket_mib * 2**20)
+        buckets = plan_buckets(plan.model.tensors(), spec.dtype, limit, len(plan.placement.trainer))
+        self.ranks = spawn_trainer(plan, cluster, spec, buckets, directory.logs)
+        self.weights = Publisher(config.weights, plan.model, buckets, cluster, self.ranks, self.pool, directory.scratch)
+        self.lease = make_lease(cluster, self.pool, self.weights.reload, self.stopwatch, config.pool.timeout_s)
+        # Progress is last, so that it ends first.
+        self.hooks = AllHooks([self.lease, *plan.plugins.hooks, Progress(config.run.steps)])
         self.pool.on_preempt = self.hooks.report_preempt
         player = make_player(plan, self.pool)
         self.rollout = make_rollout(plan, player, self.hooks)
         self.evaluation = Evaluation(plan, player, self.pool, self.journal, self.stopwatch)
-        spec, limit = plan.trainer_spec(directory.scratch), int(config.weights.bucket_mib * 2**20)
-        buckets = plan_buckets(plan.model.tensors(), spec.dtype, limit, len(plan.placement.trainer))
-        self.ranks = spawn_trainer(plan, cluster, spec, buckets, directory.logs)
-        self.weights = Publisher(
-            config.weights, plan.model, buckets, plan.placement, self.ranks, self.pool, directory.scratch
-        )
         self.devices = Devices(
-            spec, plan.memory.offload, self.ranks, self.pool, self.weights, self.journal, self.stopwatch
+            spec, plan.memory.offload, self.ranks, self.pool, self.lease, self.weights, self.journal, self.stopwatch
         )
         self.checkpoints = Checkpoints(config, directory, self.devices, self.rollout.dispatcher.state)
         self.trained = self.checkpoints.last_step
@@ -64,6 +65,7 @@ class Job:
         """Starts the workers and serves the starting version. On a signal, saves the last step that was trained."""
         async with AsyncExitStack() as stack:
             await stack.enter_async_context(tracked(self.plan, self.directory, self.journal, self.stopwatch, self.pool))
+            await stack.enter_async_context(self.lease.kept())
             stack.push_async_callback(self._stop_workers)
             stack.push_async_callback(self.rollout.dispatcher.close)
             await self.stop.within_grace(self._start_workers(), at_once=True)
@@ -88,7 +90,7 @@ class Job:
             yield step
 
     async def next_batch(self, step: int) -> Batch:
-        with self.stopwatch.phase("rollout"):
+        with self.stopwatch.phase("rollout"), self.lease.generating():
             return await self.stop.within_grace(self.rollout.next_batch(step))
 
     @contextmanager
@@ -105,7 +107,8 @@ class Job:
         try:
             if self.evaluation.due(step):
                 began = time.perf_counter()
-                await self.stop.within_grace(self.evaluation.run(version=step), at_once=True)
+                with self.lease.generating(evaluation=True):
+                    await self.stop.within_grace(self.evaluation.run(version=step), at_once=True)
                 self.journal.record["time/eval"] = round(time.perf_counter() - began, 4)
             self.journal.record |= self.hooks.extra_metrics(step, self.journal.record)
         finally:
@@ -122,6 +125,7 @@ class Job:
 
         async def start_trainer() -> None:
             await self.ranks.gather(handle.wait_ready() for handle in self.ranks.handles)
+            await self.ranks.gather(handle.note_processes() for handle in self.ranks.handles)
             await self.ranks.all(SendingWorker.start, self.directory.scratch / f"store-{secrets.token_hex(4)}")
 
         await gather([start_trainer(), self.pool.start(self.weights.restore)])

@@ -5,12 +5,18 @@ from pathlib import Path
 
 from miles.cluster.connect import hold_devices
 from miles.engine.engine import Engine
+from miles.rollout.episodes import Player
 from miles.rollout.evaluation import evaluate
 from miles.run.evaluation import describe_evaluation
 from miles.run.files import write_text
 from miles.run.journal import sample_lines
 from miles.run.plan import Plan
 from miles.run.workers import make_player, make_pool, running_agent
+from miles.scheduler.joining import join_pool
+from miles.scheduler.lease import make_lease
+from miles.tracking.stopwatch import Stopwatch
+from miles.weights.buckets import Bucket
+from miles.weights.receiver import Update
 
 log = logging.getLogger(__name__)
 
@@ -18,27 +24,39 @@ log = logging.getLogger(__name__)
 async def score(plan: Plan, version: int, folder: Path) -> dict[str, float]:
     """The engines read the model from its folder, and serve it as `version`. Logs and samples go to `folder`."""
     config = plan.config
-    results: dict[str, float] = {}
     plan.fetch_weights()
     log.info("Starting the engines")
-    async with (
-        plan.grader,
-        hold_devices(config.cluster, plan.placement, config.run.device, folder) as cluster,
-        running_agent(plan, cluster, folder, folder),
-    ):
+    if config.pool.is_used:
+        holding = join_pool(config, plan.placement, folder, folder)
+    else:
+        holding = hold_devices(config.cluster, plan.placement, config.run.device, folder)
+    async with plan.grader, holding as cluster, running_agent(plan, cluster, folder, folder):
         pool = make_pool(plan, cluster, folder, version)
 
         async def confirm(engine: Engine) -> None:
             engine.alive, engine.version = True, int((await engine.client.info())["weight_version"])
             await pool.open([engine])
 
-        try:
-            await pool.start(confirm)
-            for each in plan.prompts.evaluation:
-                groups, metrics = await evaluate(each, make_player(plan, pool), version, config.reward.max_failure_rate)
-                write_text(folder / f"{each.name}.jsonl", sample_lines(groups))
-                log.info("%s", describe_evaluation(each.name, metrics))
-                results |= metrics
-        finally:
-            await pool.stop()
+        async def reload(engine: Engine) -> None:
+            update = Update(engine, plan.model, version)
+            await update.from_disk(plan.model.folder, [Bucket(plan.model.tensors(), plan.engine_spec.dtype, 0)])
+            await update.confirm(None)
+
+        lease = make_lease(cluster, pool, reload, Stopwatch(), config.pool.timeout_s)
+        async with lease.kept():
+            try:
+                await pool.start(confirm)
+                with lease.generating(evaluation=True):
+                    return await _evaluate_all(plan, make_player(plan, pool), version, folder)
+            finally:
+                await pool.stop()
+
+
+async def _evaluate_all(plan: Plan, player: Player, version: int, folder: Path) -> dict[str, float]:
+    results: dict[str, float] = {}
+    for each in plan.prompts.evaluation:
+        groups, metrics = await evaluate(each, player, version, plan.config.reward.max_failure_rate)
+        write_text(folder / f"{each.name}.jsonl", sample_lines(groups))
+        log.info("%s", describe_evaluation(each.name, metrics))
+        results |= metrics
     return results

@@ -25,6 +25,7 @@ from miles.run.plan import Plan, make_plan
 from miles.run.preflight import check_nodes
 from miles.run.stop import Stop
 from miles.run.workers import running_agent
+from miles.scheduler.joining import join_pool, pool_nodes
 from miles.tracking.console import logging_to_file, size
 from miles.trainer import checkpoint_bytes
 from miles.trainer.group import TrainerLost
@@ -48,6 +49,8 @@ async def planned(config: Config, problems: Problems, *, training: bool = True) 
         nodes = None
         with problems.collect():
             nodes = await stack.enter_async_context(cluster_nodes(config.cluster, config.run.device))
+            if config.pool.is_used:
+                nodes = await pool_nodes(config, nodes)
         plan = make_plan(config, nodes, problems, training=training)
         if training and config.run.fork_from:
             _check_fork(plan, config.run.fork_from, directory)
@@ -102,12 +105,14 @@ async def _run_and_explain(plan: Plan, directory: RunDirectory) -> None:
         log.warning("A checkpoint takes %s, and the run's disk has %s free.", size(needed), size(free))
     try:
         with stop.listening():
-            log.info(
-                "Starting Ray" if config.cluster.backend == "ray" and not config.cluster.address else "Taking devices"
-            )
+            starts_ray = config.cluster.backend == "ray" and not (config.cluster.address or config.pool.is_used)
+            log.info("Starting Ray" if starts_ray else "Taking devices")
             async with AsyncExitStack() as stack:
                 await stack.enter_async_context(plan.grader)
-                holding = hold_devices(config.cluster, plan.placement, config.run.device, directory.logs)
+                if config.pool.is_used:
+                    holding = join_pool(config, plan.placement, directory.path, directory.logs)
+                else:
+                    holding = hold_devices(config.cluster, plan.placement, config.run.device, directory.logs)
                 cluster = await stop.within_grace(stack.enter_async_context(holding), at_once=True)
                 await check_nodes(plan, cluster, directory)
                 agent = running_agent(plan, cluster, directory.path, directory.logs)

@@ -7,9 +7,23 @@ from miles.cli.arguments import add_config_arguments, split_words
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser, "RECIPE", "a packaged recipe or a YAML file")
+    parser.usage = f"{parser.usage} [--multirun]"
+    # It takes the words after it, because argparse allows no option in the middle of a list of words.
+    parser.add_argument(
+        "-m",
+        "--multirun",
+        nargs="*",
+        metavar="key=a,b",
+        help="run each combination of values as a job, all on one pool of devices",
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from miles.api import train
+    if arguments.multirun is None:
+        from miles.api import train
 
-    train(*split_words(arguments.words))
+        train(*split_words(arguments.words))
+    else:
+        from miles.sweep import sweep
+
+        sweep(*split_words(arguments.words + arguments.multirun))

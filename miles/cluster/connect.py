@@ -6,10 +6,12 @@ import os
 import signal
 import socket
 from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
 from pathlib import Path
+from typing import Any
 
 from miles.cluster.base import Cluster, InProcessCluster, local_node
+from miles.cluster.link import Link
 from miles.cluster.node import LOOPBACK, PRIVATE_AUTH, QUIET, start_node
 from miles.cluster.placement import Node, Placement
 from miles.config.schema import ClusterConfig
@@ -49,6 +51,20 @@ async def hold_devices(config: ClusterConfig, placement: Placement, device: str,
         yield await stack.enter_async_context(reserve(placement, device, config.timeout_s))
 
 
+@contextmanager
+def borrow_devices(
+    config: ClusterConfig, placement: Placement, terms: Mapping[str, Any], token: str | None, pool: Link
+) -> Iterator[Cluster]:
+    """Devices that a pool holds. `token` opens the pool's private Ray. The user's cluster is joined already."""
+    with ExitStack() as stack:
+        if token:
+            stack.enter_context(_environment(QUIET | PRIVATE_AUTH | {"RAY_AUTH_TOKEN": token}))
+            stack.enter_context(_connected(terms["address"], LOOPBACK))
+        from miles.cluster.ray_pool import PooledCluster
+
+        yield PooledCluster(placement, terms, pool, config.timeout_s)
+
+
 @asynccontextmanager
 async def _private_ray(devices: int, device: str, logs: Path, timeout_s: float) -> AsyncIterator[None]:
     with _environment(QUIET | PRIVATE_AUTH), (logs / "ray.log").open("ab") as output:
@@ -72,6 +88,8 @@ async def _private_ray(devices: int, device: str, logs: Path, timeout_s: float) 
 def _connected(address: str, own_address: str) -> Iterator[None]:
     import ray
 
+    # Ray keeps the first token that it reads, and each pool has its own.
+    ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
     handler = signal.getsignal(signal.SIGTERM)
     try:
         ray.init(address, _node_ip_address=own_address, log_to_driver=False, logging_level=logging.ERROR)

@@ -11,12 +11,16 @@ from miles.errors import ConfigError
 
 @dataclass(frozen=True)
 class Node:
-    """`devices` is None for the CPU of a single machine, which has as many logical devices as a job asks for."""
+    """`devices` is None for the CPU of a single machine, which has as many logical devices as a job asks for.
+
+    `pooled` is how many of the node's devices are in the job's pool.
+    """
 
     id: str
     address: str
     host: Host
     devices: int | None
+    pooled: int = 0
 
 
 @dataclass(frozen=True, order=True)
@@ -57,10 +61,12 @@ def plan_placement(
             raise ConfigError(*problems)
     apart = placement.mode == "split" or not has_engines
     needed = trainer + rollout if apart else rollout
-    if available is not None and needed > available:
+    pooled = sum(node.pooled for node in nodes)
+    if needed > (pooled or (needed if available is None else available)):
         raise ConfigError(
             f"placement.mode={placement.mode} with {trainer} trainer and {rollout} rollout devices needs {needed}, "
-            f"and there are {available}. Lower placement.trainer_devices, placement.rollout_devices, engine.tp or "
+            f"and {f'the pool has pool.devices={pooled}' if pooled else f'there are {available}'}. "
+            "Lower placement.trainer_devices, placement.rollout_devices, engine.tp or "
             f"the trainer's parallel sizes{', or use placement.mode=colocate' if apart else ''}."
         )
     free = [

@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import os
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
@@ -80,8 +80,16 @@ class RayCluster(Cluster):
         self, name: str, create: Callable[[], W], device: Device, env: Mapping[str, str], log: Path, deadline_s: float
     ) -> WorkerHandle[W]:
         """Workers claim none of their bundle's resources, so that a trainer rank and an engine can share it."""
-        strategy = PlacementGroupSchedulingStrategy(self._group, self._bundles[device])
-        return RayHandle(name, deadline_s, create, env, log, strategy)
+        return RayHandle(name, deadline_s, create, env, log, self._strategy(device))
+
+    def lend(self, devices: Sequence[Device]) -> dict[str, Any]:
+        """What another driver needs to start workers on these devices."""
+        return {
+            "address": ray.get_runtime_context().gcs_address,
+            "group": self._group.id.hex(),
+            "bundles": [self._bundles[device] for device in devices],
+            "gpu_ids": [self.gpu_id(device) for device in devices],
+        }
 
     async def on_each_node(self, work: Callable[[], R], env: Mapping[str, str]) -> dict[Node, R]:
         own = ("local", ray.get_runtime_context().get_node_id())
@@ -99,6 +107,9 @@ class RayCluster(Cluster):
         order = sorted(range(len(ids)), key=lambda bundle: (devices[bundle].node, len(ids[bundle]), ids[bundle]))
         self._bundles = dict(zip(devices, order, strict=True))
         self._gpu_ids = {device: ids[bundle] for device, bundle in self._bundles.items()}
+
+    def _strategy(self, device: Device) -> Any:
+        return PlacementGroupSchedulingStrategy(self._group, self._bundles[device])
 
 
 @asynccontextmanager

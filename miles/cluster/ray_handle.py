@@ -13,6 +13,7 @@ from ray.exceptions import ActorDiedError, RayError, RayTaskError
 
 from miles.cluster.handle import W, WorkerHandle
 from miles.cluster.in_process import guarded
+from miles.cluster.processes import ProcessId, own_processes
 from miles.devices.host import collect_garbage_rarely, socket_environment
 from miles.errors import MilesError, WorkerError, WorkerUnreachable
 
@@ -40,6 +41,9 @@ class _Actor:
 
     def call(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self._run(lambda: getattr(self._worker, method)(*args, **kwargs))
+
+    def processes(self) -> list[ProcessId]:
+        return own_processes()
 
     def close(self) -> None:
         if hasattr(self._worker, "close"):

@@ -11,6 +11,7 @@ from miles.errors import BracketError, MilesError
 from miles.rollout.batches import Batch
 from miles.run.journal import Journal
 from miles.run.memory import Offload
+from miles.scheduler.lease import Lease
 from miles.tracking.stopwatch import Stopwatch
 from miles.trainer import TrainerSpec, prepare_batch
 from miles.trainer.group import Ranks, TrainerLost
@@ -71,18 +72,19 @@ class Devices:
         offload: Offload,
         ranks: Ranks[SendingWorker],
         pool: EnginePool,
+        lease: Lease,
         publisher: Publisher,
         journal: Journal,
         stopwatch: Stopwatch,
     ) -> None:
         self.spec, self.offload, self.ranks, self.publisher = spec, offload, ranks, publisher
-        self.journal, self.stopwatch, self._pool = journal, stopwatch, pool
+        self.journal, self.stopwatch, self._pool, self._lease = journal, stopwatch, pool, lease
 
     @asynccontextmanager
     async def training(self) -> AsyncIterator[Trainer]:
         with self.stopwatch.phase("switch"):
             engines_asleep = self._pool.asleep(cache=self.offload.cache, weights=self.offload.engine_weights)
-            async with engines_asleep, self._onloaded() as trainer:
+            async with self._lease.training(), engines_asleep, self._onloaded() as trainer:
                 yield trainer
 
     @asynccontextmanager

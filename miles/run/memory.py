@@ -125,7 +125,7 @@ def plan_memory(
     defaults = _DEFAULTS[config.run.device]
     sizes, needs = _sizes(config, model, placement, trainer), _tokens(config, model, placement, samples)
     host = _host_bytes(config, model, placement, trainer)
-    spaces = _spaces(placement, config.run.device, host)
+    spaces = _spaces(placement, config.run.device, host, _neighbours(config))
 
     def cache_room(offload: Offload, tokens: int) -> float:
         return min(
@@ -134,6 +134,7 @@ def plan_memory(
         )
 
     options = _CHEAPEST_FIRST[config.placement.offload] if any(space.shared for space in spaces) else [Offload()]
+    options = [_EVERYTHING] if config.pool.is_used else options
     tokens = needs.wanted_microbatch
     offload = next((each for each in options if cache_room(each, tokens) >= needs.wanted_cache), options[-1])
     fair_cache = min(needs.wanted_cache, 4 * needs.least_cache)
@@ -219,7 +220,12 @@ def _host_bytes(config: Config, model: ModelSpec, placement: Placement, trainer:
     return [_host_copy_bytes(config, model, placement, n) + trainer.host * _ranks_on(placement, n) for n in nodes]
 
 
-def _spaces(placement: Placement, device: str, host: Sequence[int]) -> list[_Space]:
+def _neighbours(config: Config) -> int:
+    """Other jobs that may keep their overheads on a GPU. On a CPU, the free memory already shows them."""
+    return config.pool.jobs_per_device - 1 if config.pool.is_used and config.run.device == "cuda" else 0
+
+
+def _spaces(placement: Placement, device: str, host: Sequence[int], neighbours: int) -> list[_Space]:
     defaults, trainer = _DEFAULTS[device], set(placement.trainer)
     engines = {each for devices in placement.engines for each in devices}
     by_node = [[each for each in placement.devices if each.node == node] for node in range(len(placement.nodes))]
@@ -231,6 +237,7 @@ def _spaces(placement: Placement, device: str, host: Sequence[int]) -> list[_Spa
         shared = len(trainer.intersection(engines, devices))
         free = machine.free_bytes - host[node] if device == "cpu" else machine.device_bytes
         overhead = ranks * defaults.trainer_overhead + serving * defaults.engine_overhead
+        overhead += neighbours * (defaults.trainer_overhead + defaults.engine_overhead)
         spaces.append(_Space(free - overhead, ranks, shared, serving - shared))
     return spaces
 
@@ -261,6 +268,7 @@ def _does_not_fit(config: Config, model: ModelSpec, lacking: float, sizes: _Size
     on_gpu = config.run.device == "cuda"
     fixes = {
         "placement.offload=auto": config.placement.offload == "never",
+        "a lower pool.jobs_per_device": _neighbours(config),
         "optim.cpu_offload=true": on_gpu and static and not config.optim.cpu_offload,
         "trainer.recompute=true": activations > lacking and not config.trainer.recompute,
         "a lower trainer.max_tokens_per_microbatch": config.trainer.max_tokens_per_microbatch,

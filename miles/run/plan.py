@@ -27,6 +27,7 @@ from miles.run.inputs import Prompts, check_sources, make_grader, read_prompts
 from miles.run.memory import MemoryPlan, plan_memory
 from miles.run.teacher import fetch_teacher, find_teacher
 from miles.run.versions import version_problems
+from miles.scheduler.nodes import pool_problems
 from miles.trainer import TrainerMemory, TrainerSpec, estimate_memory, layout_problems
 from miles.trainer.layout import layout_for
 
@@ -90,12 +91,12 @@ class Plan:
 
     @property
     def threads(self) -> int:
-        """For each worker: a node's cores, divided among those that compute at the same time."""
+        """For each worker: a node's cores, divided among those that compute at the same time, a pool's included."""
         placement = self.placement
         engines = {device for devices in placement.engines for device in devices}
         together = [placement.devices] if self.config.rollout.mode == "async" else [placement.trainer, engines]
         shares = [
-            node.host.cores // max(1, sum(device.node == number for device in devices))
+            node.host.cores // max(1, node.pooled, sum(device.node == number for device in devices))
             for number, node in enumerate(placement.nodes)
             for devices in together
         ]
@@ -106,7 +107,7 @@ def make_plan(config: Config, nodes: Sequence[Node] | None, problems: Problems, 
     """Raises one ConfigError with `problems` and all that it finds itself. Without `training`, plans only engines."""
     config.model.dtype = config.model.dtype or default_dtype(config.run.device)
     share_config(saved_values(config))
-    problems.add(*common_problems(config), *version_problems(config.cluster.backend == "ray"))
+    problems.add(*common_problems(config), *pool_problems(config), *version_problems(config.cluster.backend == "ray"))
     if training:
         _settle_algorithm(config, problems)
     grader = placement = model = memory = tokenizer = teacher = None

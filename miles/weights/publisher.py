@@ -1,16 +1,13 @@
 """Sends each version to the engines, and keeps it in the trainer's host memory for those that miss it."""
 
-import asyncio
 import functools
 import secrets
-import shutil
-from collections.abc import AsyncIterator, Awaitable, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Sequence
 from pathlib import Path
 from typing import Any
 
+from miles.cluster.base import Cluster
 from miles.cluster.handle import gather
-from miles.cluster.placement import Placement
 from miles.config.schema import WeightsConfig
 from miles.devices.host import collective_backend
 from miles.engine.client import EngineLost
@@ -19,11 +16,13 @@ from miles.engine.pool import EnginePool
 from miles.models import ModelSpec
 from miles.trainer.group import Ranks
 from miles.weights.buckets import Bucket
+from miles.weights.host_copy import HostCopy
 from miles.weights.receiver import Update
 from miles.weights.routes import Transport, plan_feeds, reaches_host_copy
 from miles.weights.sender import SendingWorker
 
 _CONNECT_S = 300.0
+_WAKES_IN_STOCK = 1000  # For each engine. After that many in one step, a wake waits for the trainer to answer.
 
 
 class Publisher:
@@ -32,17 +31,19 @@ class Publisher:
         config: WeightsConfig,
         model: ModelSpec,
         buckets: Sequence[Bucket],
-        placement: Placement,
+        cluster: Cluster,
         ranks: Ranks[SendingWorker],
         pool: EnginePool,
         folder: Path,
     ) -> None:
+        placement = cluster.placement
         self.version: int | None = None
         self._config, self._model, self._buckets, self._placement = config, model, buckets, placement
-        self._ranks, self._pool, self._folder = ranks, pool, folder
+        self._ranks, self._pool, self._lends = ranks, pool, cluster.pool is not None
         self._feeds = dict(zip(pool.engines, plan_feeds(placement, config.transport), strict=True))
         self._groups: dict[Engine, tuple[str, int]] = {}  # Its name, and which start of the engine joined it.
-        self._host_copy = asyncio.Lock()
+        self._host_copy = HostCopy(ranks, folder)
+        self._due_checksums: dict[str, int] | None = None
 
     async def publish(self, version: int) -> None:
         """Inside the bracket. Engines apart from the trainer serve again at once, and the others when they wake."""
@@ -50,38 +51,60 @@ class Publisher:
             self.version = version
             return
         pool, every = self._pool, self._config.verify_every
-        async with self._host_copy:
+        async with pool.updates.held():
             verify = bool(every) and (self.version is None or version % every == 0)
             self.version, engines = None, pool.alive
+            self._host_copy.forget_folder()
             await pool.close(engines)
             await pool.each(engines, lambda engine: engine.resume(weights_only=True))
             await pool.each(self._fed_by(Transport.BROADCAST), self._connect)
             updates = {engine: Update(engine, self._model, version) for engine in engines}
             await self._stream(updates)
             if by_disk := self._fed_by(Transport.DISK):
-                async with self._on_disk() as folder:
-                    await pool.each(by_disk, lambda engine: updates[engine].from_disk(folder, self._buckets))
-            checksums = await self._checksums() if verify else None
+                folder = await self._host_copy.on_disk()
+                await pool.each(by_disk, lambda engine: updates[engine].from_disk(folder, self._buckets))
+            self._due_checksums = checksums = await self._host_copy.checksums() if verify else None
             await pool.each(engines, lambda engine: updates[engine].confirm(checksums))
             self.version = version
             await pool.open([engine for engine in engines if not engine.shared])
+            await self._prepare_for_wakes()
 
     async def restore(self, engine: Engine) -> None:
         """Outside the bracket: loads the host copy into a fresh or woken engine."""
-        async with self._host_copy:
+        async with self._pool.updates.held_off():
             if self.version is not None:
-                update = Update(engine, self._model, self.version)
-                if self._config.transport != "disk" and reaches_host_copy(self._placement, engine.index):
-                    for index, bucket in enumerate(self._buckets):
-                        readers = len(engine.devices)
-                        handles = await self._ranks.one(bucket.owner, SendingWorker.host_handles, index, readers)
-                        await update.from_handles(bucket, handles)
-                else:
-                    async with self._on_disk() as folder:
-                        await update.from_disk(folder, self._buckets)
-                await update.confirm(await self._checksums() if self._config.verify_every else None)
+                await self._load(engine, await self._host_copy.checksums() if self._config.verify_every else None)
             engine.alive = True
             await self._pool.open([] if engine.shared else [engine])  # Before the next publish can close it.
+
+    async def reload(self, engine: Engine) -> None:
+        """For an engine that was lent, while updates are held off. It is checked on the versions that others are."""
+        await self._load(engine, self._due_checksums)
+
+    async def _load(self, engine: Engine, checksums: dict[str, int] | None) -> None:
+        if self.version is None:
+            return
+        update, readers = Update(engine, self._model, self.version), len(engine.devices)
+        if self._maps_host_copy(engine):
+            handles = await self._host_copy.handles(readers)
+            for index, bucket in enumerate(self._buckets):
+                await update.from_handles(bucket, [handles[index]] * readers)
+        else:
+            await update.from_disk(await self._host_copy.on_disk(), self._buckets)
+        await update.confirm(checksums)
+
+    async def _prepare_for_wakes(self) -> None:
+        """In a pool an engine may be woken at any time, even while the trainer's ranks are too busy to answer."""
+        mapping = [engine for engine in self._pool.engines if self._maps_host_copy(engine)]
+        if self._lends and len(mapping) < len(self._pool.engines):
+            await self._host_copy.on_disk()
+        else:
+            self._host_copy.forget_folder()
+        if self._lends:
+            await self._host_copy.stock(_WAKES_IN_STOCK * sum(len(engine.devices) for engine in mapping))
+
+    def _maps_host_copy(self, engine: Engine) -> bool:
+        return self._config.transport != "disk" and reaches_host_copy(self._placement, engine.index)
 
     def _fed_by(self, transport: Transport) -> list[Engine]:
         return [engine for engine in self._pool.alive if self._feeds[engine].transport is transport]
@@ -147,18 +170,3 @@ class Publisher:
 
     async def _disconnect(self, engine: Engine) -> None:
         await self._ranks.one(self._feeds[engine].ranks[0], SendingWorker.close_group, self._groups.pop(engine)[0])
-
-    async def _checksums(self) -> dict[str, int]:
-        return {
-            name: value for part in await self._ranks.all(SendingWorker.host_checksums) for name, value in part.items()
-        }
-
-    @asynccontextmanager
-    async def _on_disk(self) -> AsyncIterator[Path]:
-        folder = self._folder / f"weights-{secrets.token_hex(4)}"  # A new name each time defeats a stale NFS cache.
-        folder.mkdir(parents=True)
-        try:
-            await self._ranks.all(SendingWorker.write_host_copy, folder)
-            yield folder
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)

@@ -41,6 +41,13 @@ def test_whatever_fits_stays_resident():
     assert fit(MEDIUM, 40).offload.cache
 
 
+def test_a_pool_offloads_everything_and_leaves_room_for_the_neighbours():
+    assert fit(SMALL, 80, "placement.mode=split", "pool.name=a", gpus=2).offload == Offload(True, True, True)
+    fit(SMALL, 24, "pool.name=a", "pool.jobs_per_device=1")
+    with pytest.raises(ConfigError, match=r"a lower pool\.jobs_per_device"):
+        fit(SMALL, 24, "pool.name=a")
+
+
 def test_nothing_is_offloaded_from_a_device_that_is_not_shared():
     assert fit(SMALL, 80, "placement.mode=split", "placement.offload=always", gpus=2).offload == Offload()
 
