@@ -17,10 +17,10 @@ from tests.support.runs import wait_until
 pytestmark = pytest.mark.skipif(not (shutil.which("podman") and shutil.which("runc")), reason="needs Podman and runc")
 
 IMAGE = "localhost/shell"
-AGENT = f'{ASK_IN_BASH}
+AGENT = f"""{ASK_IN_BASH}
 ask "$(turn user Hi)"
 eval "$(cat)"
-'
+"""
 
 
 def podman(*arguments):
