@@ -19,3 +19,4 @@ agent:
   harness: claude-code
   command: claude --bare --tools Read,Edit --system-prompt "You fix code."
   max_turns: 4
+  env: [DISABLE_AUTO_COMPACT=1]

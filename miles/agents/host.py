@@ -4,6 +4,7 @@ import contextlib
 import os
 import queue
 import resource
+import signal
 import socket
 import tempfile
 import threading
@@ -80,6 +81,8 @@ class RunnerHost:
         runner, orders = Runner(*args), queue.SimpleQueue[Order]()
 
         def serve() -> None:
+            # A Slurm job's workers block these, and an agent's `timeout` or `kill` would inherit that.
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM, signal.SIGUSR1])
             while (order := orders.get()).method != "remove":
                 self._answer(order, getattr(runner, order.method))
             self._answer(order, runner.remove)

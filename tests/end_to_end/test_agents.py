@@ -7,7 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.end_to_end.test_two_hosts import cluster  # noqa: F401
 from tests.support.chat import ASK_IN_BASH, needs_claude_code, write_chat_model
+from tests.support.hosts import HEAD, OTHER, needs_hosts
 from tests.support.runs import Run, miles, shared_files, train
 from tests.support.tasks import PLUGINS
 
@@ -99,6 +101,7 @@ def test_claude_code_is_trained_while_it_runs_ahead(chat, tmp_path):
         "agent.harness": "claude-code",
         "agent.command": "claude --bare --tools Read --system-prompt 'Be brief.'",
         "agent.max_turns": 2,
+        "agent.env": "['DISABLE_AUTO_COMPACT=1']",
         "rollout.mode": "async",
         "placement.mode": "split",
     }
@@ -140,3 +143,15 @@ def test_a_killed_runner_a_signal_and_a_killed_driver_lose_no_prompt_and_leave_n
     run.assert_each_prompt_once()
     assert not any(record["rollout/failed"] for record in run.steps)
     assert miles("cleanup", folder).stdout == "No sandbox is left.\n"
+
+
+@pytest.mark.slow
+@needs_hosts
+def test_attempts_run_on_both_hosts(cluster, toy, tmp_path):  # noqa: F811
+    """With the network, an agent can tell which host it is on."""
+    (tmp_path / "toy.sh").write_text(f"{TWO_TURNS}\ncat /proc/net/fib_trie >&2")
+    more = {"placement.mode": "split", "agent.network": True, "run.steps": 2, "rollout.prompts_per_step": 4}
+    with cluster(tmp_path / "run", toy | more) as run:
+        assert_trained_on_its_traces(run.finish(), calls=2)
+    seen = [json.loads(path.read_text())["stderr"] for path in run.folder.glob("traces/*/*")]
+    assert {(f"{HEAD}\n" in text, f"{OTHER}\n" in text) for text in seen} == {(True, False), (False, True)}
