@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-_IN_THE_BRACKET = ("switch", "train", "sync", "save")
 _SLICES_PER_STEP, _FEWEST_SLICES = 16384, 32  # Over all devices, and for one.
 
 
@@ -25,11 +24,12 @@ class Role:
 
 
 def activity(role: Role, phase: str, has_requests: bool) -> str:
+    """An engine that is giving its requests back for a sync or a switch is no longer generating."""
+    if phase == "sync" or (role.trains and phase in ("switch", "train")):
+        return phase
     if has_requests:
         return "generate"
-    if phase == "sync" or (role.trains and phase in _IN_THE_BRACKET):
-        return phase
-    return "idle"
+    return "save" if role.trains and phase == "save" else "idle"
 
 
 def totals(slices: Iterable[Slice]) -> list[Slice]:

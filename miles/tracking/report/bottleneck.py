@@ -100,6 +100,6 @@ def _for_overhead(part: str, config: Mapping[str, Any]) -> tuple[str, str]:
     return {
         "save": ("checkpoint.every", "Raise it."),
         "eval": ("eval.every", "Raise it, or evaluate on fewer prompts."),
-        "wait": ("rollout.mode", "Other jobs hold the devices. With async, generation goes on meanwhile."),
+        "wait": ("pool.devices", "Other jobs hold the devices. Start the pool with more, or run fewer jobs in it."),
         "other": ("rollout.hooks", "Hooks run between the steps. Look for a slow one, and at the run's disk."),
-    }.get(part, ("rollout.prompts_per_step", "It costs the same for any batch. Raise this, for fewer steps."))
+    }.get(part, ("rollout.prompts_per_step", "That takes as long for any batch, so take fewer and larger steps."))

@@ -35,16 +35,27 @@ function plot(target, runs, metric) {
     plot_bgcolor: theme("--card"),
     showlegend: false,
     hovermode: "x unified",
-    xaxis: { ...axis, range: [-0.03 * lastStep, 1.03 * lastStep], dtick: lastStep < 6 ? 1 : undefined },
+    xaxis: {
+      ...axis,
+      range: [-0.03 * lastStep, 1.03 * lastStep],
+      dtick: lastStep < 6 ? 1 : undefined,
+      tickprefix: "step ",
+      showtickprefix: "first",
+      hoverformat: ",d",
+    },
     yaxis: { ...axis, exponentformat: "e", range: isZero ? [-0.1, 1] : undefined },
   };
   const data = having.flatMap((run) => traces(run, run.curves[metric]));
   Plotly.react(target, data, layout, { responsive: true, displayModeBar: false, doubleClick: "reset" });
 }
 
+function evaluations(runs) {
+  return union(runs.map((run) => Object.keys(run.curves))).filter((metric) => /^eval\/[^/]+\/reward$/.test(metric));
+}
+
 function showCurves(section, runs) {
   const metrics = union(runs.map((run) => Object.keys(run.curves))).sort();
-  const sets = metrics.filter((metric) => /^eval\/[^/]+\/reward$/.test(metric));
+  const sets = evaluations(runs);
   const charts = [
     ["Reward", "reward/mean"],
     ...(sets.length ? sets : ["eval/NAME/reward"]).map((metric) => ["Evaluation", metric]),
@@ -66,7 +77,8 @@ function showCurves(section, runs) {
 function showAnyMetric(section, runs, metrics) {
   const select = setOptions(el("select"), metrics, metrics.find((metric) => metric === "time/step"));
   const target = el("div.chart");
-  const details = el("details.card", el("summary", "Any other metric"), el("p", el("label", "Metric ", select)), target);
+  const choice = el("p", el("label", "Metric ", select));
+  const details = el("details.card", el("summary", "Any other metric"), choice, target);
   details.ontoggle = select.onchange = () => details.open && plot(target, runs, select.value);
   section.append(details);
 }

@@ -2,6 +2,7 @@ const COLORS = {
   rollout: "#2f6fed", generate: "#2f6fed", train: "#1a9c5b", sync: "#c2389a", switch: "#e8710a",
   eval: "#7c5cd6", save: "#0ea5b7", wait: "#b58900", other: "#8793a6", idle: "#b9c1cd",
 };
+const DEVICES = { trainer: "Trainer's devices", engine: "Engines' devices", "trainer and engine": "Shared devices" };
 const OUTCOMES = ["trained", "filtered", "stale", "failed"];
 
 function runName(run) {
@@ -9,17 +10,18 @@ function runName(run) {
 }
 
 function showRuns(section, runs) {
-  const sets = union(runs.map((run) => Object.keys(run.ends).filter((key) => /^eval\/[^/]+\/reward$/.test(key))));
+  const sets = evaluations(runs);
   const change = (run, metric) => run.ends[metric]?.map(figure).join(" → ") ?? "–";
   const rows = runs.map((run) => [
     runName(run),
     run.config["model.path"].split("/").filter(Boolean).at(-1),
     ["algorithm.name", "rollout.mode", "placement.mode", "run.device"].map((key) => run.config[key]).join(", "),
     `${figure(run.step)} of ${figure(Number(run.config["run.steps"]))}`,
-    duration(sum(Object.values(run.seconds)) + run.startup_seconds),
+    duration(sum(Object.values(run.seconds))),
     ...["reward/mean", ...sets].map((metric) => el("b", change(run, metric))),
   ]);
-  const titles = ["Run", "Model", "Setup", "Step", "Time", "Reward", ...sets.map((key) => `Evaluation: ${key.split("/")[1]}`)];
+  const titles = ["Run", "Model", "Setup", "Step", "Time in steps", "Reward"];
+  titles.push(...sets.map((metric) => `Evaluation: ${metric.split("/")[1]}`));
   section.append(el("div.card", table(titles, rows)));
 }
 
@@ -41,7 +43,8 @@ function timeView(run, isAlone) {
   if (!run.bottleneck) return el("div.card", title, el("span.faint", "No step has ended yet."));
   const { part, cause, key, advice } = run.bottleneck;
   const share = percent(run.seconds[part] / sum(Object.values(run.seconds)));
-  const devices = Object.entries(run.devices);
+  const startup = run.ends["time/startup"] && `The first step began ${duration(run.ends["time/startup"][0])} in. `;
+  const devices = Object.entries(run.devices).map(([workers, shares]) => sharesView(DEVICES[workers], shares));
   return el(
     "div.card",
     title,
@@ -50,9 +53,9 @@ function timeView(run, isAlone) {
       el("div", el("b", "Likeliest bottleneck. "), `${cause} took ${share} of the time.`),
       el("div", "Key to change: ", el("code", key), ` (now ${run.config[key] ?? "not set"}). ${advice}`),
     ),
-    sharesView("The loop", run.seconds, (seconds) => el("span.faint", ` ${duration(seconds)}`)),
-    devices.map(([workers, shares]) => sharesView(`Devices: ${workers.replace("trainer and engine", "shared")}`, shares)),
-    el("p", el("small", `Starting took ${duration(run.startup_seconds)} more. For each device and step, open timeline.json in Perfetto.`)),
+    sharesView("The loop", run.seconds, (seconds) => el("span.faint", ` (${duration(seconds)})`)),
+    devices,
+    el("p", el("small", startup, "To see each device and step, open timeline.json in Perfetto.")),
   );
 }
 
@@ -60,15 +63,15 @@ function showLedger(section, runs) {
   const rows = runs.map((run) => {
     const { outcomes, failed_samples } = run.ledger;
     const total = sum(Object.values(outcomes));
-    const count = (number = 0) => [figure(number), number > 0 && el("span.faint", ` ${percent(number / total)}`)];
-    return [runName(run), figure(total), ...OUTCOMES.map((outcome) => count(outcomes[outcome])), figure(failed_samples)];
+    const count = (number = 0) => [figure(number), number > 0 && el("span.faint", ` (${percent(number / total)})`)];
+    return [runName(run), figure(total), ...OUTCOMES.map((key) => count(outcomes[key])), figure(failed_samples)];
   });
-  const dropped = runs.flatMap((run) =>
-    run.ledger.dropped_rows.map(({ row, outcomes }) => [runName(run), row, ...OUTCOMES.slice(1).map((key) => outcomes[key] ?? 0)]),
-  );
-  const worst = [el("summary", "Rows dropped most often"), table(["Run", "Row", "Filtered", "Stale", "Failed"], dropped)];
+  const drops = ({ row, outcomes }) => [row, ...OUTCOMES.slice(1).map((key) => outcomes[key] ?? 0)];
+  const dropped = runs.flatMap((run) => run.ledger.dropped_rows.map((each) => [runName(run), ...drops(each)]));
+  const worst = table(["Run", "Row", "Filtered", "Stale", "Failed"], dropped);
+  const details = dropped.length > 0 && el("details", el("summary", "Rows dropped most often"), worst);
   const titles = ["Run", "Prompts", "Trained", "Filtered", "Stale", "Failed", "Failed samples"];
-  section.append(el("div.card", table(titles, rows), dropped.length > 0 && el("details", worst)));
+  section.append(el("div.card", table(titles, rows), details));
 }
 
 function showConfig(section, runs) {

@@ -10,7 +10,7 @@ function callView(call) {
 
 function traceView(agent) {
   const exit = agent.exit_status && `, exit status ${agent.exit_status}`;
-  const details = el("details.trace", el("summary", `Agent trace: ${agent.calls} calls, ${agent.ending}${exit}`));
+  const details = el("details.agent", el("summary", `Agent trace: ${agent.calls} calls, ${agent.ending}${exit}`));
   if (!agent.shown) {
     details.append(el("p.faint", `${agent.trace} is not in the run's folder, or is damaged.`));
     return details;
@@ -48,8 +48,8 @@ function groupView(group, attempts) {
     el("pre.prompt", group.prompt),
     group.label && [el("small", "Label"), el("pre.label", group.label)],
   );
-  const replies = attempts.map(({ pieces, agent }) => el("div.attempt", pieces.map(pieceView), agent && traceView(agent)));
-  return el("div.group", prompt, el("div", replies));
+  const attemptView = ({ pieces, agent }) => el("div.attempt", pieces.map(pieceView), agent && traceView(agent));
+  return el("div.group", prompt, el("div", attempts.map(attemptView)));
 }
 
 function matchingGroups(file, query) {
@@ -82,7 +82,7 @@ function showSamples(section, allRuns) {
     const groups = matchingGroups(file, search.value);
     list.replaceChildren(...(groups.length ? groups : [el("p.faint", "No sample matches.")]));
     note.textContent =
-      `${file.is_whole ? "All" : "The first"} samples of ${file.file}, each after its reward. ` +
+      `${file.is_whole ? "All" : "The first"} samples of ${file.file}. The number before a reply is its reward. ` +
       "For another step, or more of one: miles report RUN --step N";
   }
 

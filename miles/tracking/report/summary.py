@@ -36,7 +36,6 @@ def summarize(folder: Path, name: str, sample_steps: Sequence[int], sample_bytes
         "curves": {key: curve(series) for key, series in metrics.items()},
         "ends": {key: [each.values[0], each.values[-1]] for key, each in metrics.items()},
         "seconds": seconds,
-        "startup_seconds": sum(metrics.get("time/startup", Series()).values),
         "bottleneck": bottleneck and dataclasses.asdict(bottleneck),
         "devices": devices,
         "ledger": ledger,
