@@ -9,12 +9,14 @@ import os
 import sys
 import time
 import traceback
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
 _POLL_S = 0.2
+_SETTLE_S = 60.0  # wandb 0.32 holds a step in memory for about 20 s, and a kill would lose it.
 
 Metrics = dict[str, float]
 
@@ -115,7 +117,7 @@ def _follow(path: Path, ending: Path) -> Iterator[list[dict[str, Any]]]:
 
 
 def _last_sent(cursor: Path, options: dict[str, Any]) -> int:
-    """A sink that is new to the run, or that failed, catches up."""
+    """A sink that is new to the run, or that failed or was killed, catches up."""
     with contextlib.suppress(OSError, ValueError):
         sent = json.loads(cursor.read_bytes())
         if sent["options"] == options:
@@ -136,13 +138,20 @@ def serve(order: Order) -> None:
     cursor.parent.mkdir(exist_ok=True)
     _note_sent(cursor, order.options, first - 1)
     sink = _SINKS[order.sink](folder, first, **order.options)
+    unsettled: deque[tuple[float, int]] = deque()
     for records in _follow(folder / "metrics.jsonl", ending):
-        if new := [record for record in records if record["step"] >= first]:
-            for record in new:
-                metrics = {name: value for name, value in record.items() if name != "step" and value is not None}
-                sink.log(record["step"], metrics)
-            _note_sent(cursor, order.options, new[-1]["step"])
+        for record in (record for record in records if record["step"] >= first):
+            step = record.pop("step")
+            sink.log(step, {name: value for name, value in record.items() if value is not None})
+            unsettled.append((time.monotonic() + _SETTLE_S, step))
+        settled = None
+        while unsettled and unsettled[0][0] < time.monotonic():
+            settled = unsettled.popleft()[1]
+        if settled is not None:
+            _note_sent(cursor, order.options, settled)
     sink.close(int(ending.read_text()))
+    if unsettled:
+        _note_sent(cursor, order.options, unsettled[-1][1])
 
 
 if __name__ == "__main__":

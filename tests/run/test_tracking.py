@@ -97,6 +97,22 @@ def test_a_sink_that_is_turned_on_later_gets_the_earlier_steps(tmp_path):
     assert tensorboard_curve(tmp_path, "reward/mean") == [(1, 0.1), (2, 0.2), (3, 0.3)]
 
 
+def test_steps_that_a_killed_sink_still_held_are_sent_again(tmp_path):
+    async def killed():
+        async with job(tmp_path, BOTH) as journal:
+            journal.record = {"step": 1, "reward/mean": 0.1}
+            journal.end_step()
+            await until(lambda: any(b"reward/mean" in path.read_bytes() for path in tmp_path.glob("tensorboard/ev*")))
+            await until(lambda: any(tmp_path.glob("wandb/*/*.wandb")))
+            raise asyncio.CancelledError
+
+    with pytest.raises(asyncio.CancelledError):
+        asyncio.run(killed())
+    run_job(tmp_path, BOTH, [0.2], checkpoint=1)
+    assert tensorboard_curve(tmp_path, "reward/mean") == [(1, 0.1), (2, 0.2)]
+    assert [row["step"] for row in wandb_history(tmp_path)][-2:] == [1, 2]
+
+
 def test_a_sink_that_fails_is_reported_at_once_without_its_key(tmp_path, faulty_wandb, warnings):
     faulty_wandb("import os; raise OSError(f\"refused {os.environ['WANDB_API_KEY']}\")")
 

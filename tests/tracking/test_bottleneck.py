@@ -16,6 +16,8 @@ SPLIT, ASYNC = {"placement.mode": "split"}, {"rollout.mode": "async"}
         ("rollout", ASYNC, {"generating": 0.1}, "rollout.target_lag"),
         ("rollout", {}, {"generating": 0.1, "truncated": 0.9}, "rollout.mode"),
         ("rollout", {}, {"generating": 0.6, "truncated": 0.9}, "rollout.max_new_tokens"),
+        ("rollout", {"run.device": "cpu"}, {"generating": 0.6}, "run.device"),
+        ("rollout", {}, {"generating": 0.6}, "rollout.mode"),
         ("rollout", SPLIT, {}, "rollout.mode"),
         ("rollout", SPLIT | ASYNC, {"generating": 0.9}, "placement.mode"),
         ("rollout", ASYNC, {"generating": 0.9}, "placement.rollout_devices"),

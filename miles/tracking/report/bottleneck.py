@@ -68,6 +68,8 @@ def _for_rollout(evidence: Evidence) -> tuple[str, str]:
             "rollout.max_new_tokens",
             f"{evidence.truncated:.0%} of the replies run to this limit, so it sets the pace.",
         )
+    if config.get("run.device") == "cpu":
+        return "run.device", "The engines are busy, on a CPU. Set it to cuda on a machine with a GPU."
     if not is_async:
         return "rollout.mode", "Each step waits for its longest reply. With async, the next batch fills the engines."
     return "placement.rollout_devices", "The engines are kept busy. Give them more devices."

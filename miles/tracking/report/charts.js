@@ -29,7 +29,7 @@ function plot(target, runs, metric) {
   const lastStep = Math.max(1, ...runs.map((run) => run.step));
   const isZero = having.every(({ curves }) => (curves[metric].high ?? curves[metric].y).every((y) => y === 0));
   const layout = {
-    margin: { l: 44, r: 8, t: 6, b: 22 },
+    margin: { l: 44, r: 8, t: 6, b: 34 },
     font: { size: 11, color: theme("--faint"), family: getComputedStyle(document.body).fontFamily },
     paper_bgcolor: theme("--card"),
     plot_bgcolor: theme("--card"),
@@ -39,9 +39,8 @@ function plot(target, runs, metric) {
       ...axis,
       range: [-0.03 * lastStep, 1.03 * lastStep],
       dtick: lastStep < 6 ? 1 : undefined,
-      tickprefix: "step ",
-      showtickprefix: "first",
-      hoverformat: ",d",
+      tickformat: ",d",
+      title: { text: "step", standoff: 0, font: { size: 11 } },
     },
     yaxis: { ...axis, exponentformat: "e", range: isZero ? [-0.1, 1] : undefined },
   };

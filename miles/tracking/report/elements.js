@@ -38,7 +38,7 @@ function percent(share) {
 }
 
 function duration(seconds) {
-  if (seconds < 120) return `${figure(seconds)} s`;
+  if (seconds < 120) return `${seconds.toFixed(seconds < 1 ? 2 : 1)} s`;
   return seconds < 7200 ? `${figure(seconds / 60)} min` : `${figure(seconds / 3600)} h`;
 }
 

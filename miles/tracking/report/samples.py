@@ -15,6 +15,7 @@ _TRAINING_STEPS, _EVALUATIONS = 12, 4
 _BYTES_PER_SAMPLE = 2000  # What a sample is taken to cost at least, which bounds how many a browser has to show.
 _TEXTS_PER_FILE, _SHORTEST_CLIP = 64, 1000
 _MAX_CALLS = 60
+_OUTPUTS = ("error", "tests", "stdout", "stderr")
 
 
 def sample_files(folder: Path, steps: Sequence[int] = ()) -> list[tuple[str, int, Path]]:
@@ -114,5 +115,5 @@ def _trace(trace: Mapping[str, Any], limit: int) -> dict[str, Any]:
             | {name: call[name] for name in ("api", "parent", "shared", "finish")}
             for number, call in calls
         ],
-        "outputs": {name: clip(trace[name], limit) for name in ("tests", "stdout", "stderr") if trace[name]},
+        "outputs": {name: clip(trace[name], limit) for name in _OUTPUTS if trace.get(name)},
     }
