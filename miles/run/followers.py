@@ -9,6 +9,7 @@ import json
 import logging
 import os
 import secrets
+import shutil
 import sys
 import tempfile
 import time
@@ -32,7 +33,7 @@ _REPORT_SHARE = 0.01  # Of one core. The page of a long run takes longer to writ
 
 class _Process:
     def __init__(self, name: str, arguments: Sequence[str], scratch: Path, logs: Path) -> None:
-        self.name, self._log = name, logs / f"{name}.log"
+        self._name, self._log, self._scratch = name, logs / f"{name}.log", scratch
         with self._log.open("a") as output:
             self._guarded = Guarded([sys.executable, "-P", "-m", *arguments], scratch, os.environ, output)
 
@@ -43,9 +44,10 @@ class _Process:
                 await asyncio.sleep(_POLL_S)
         finally:
             self._guarded.stop()
+            shutil.rmtree(self._scratch, ignore_errors=True)  # A guard that has only just begun leaves it.
         if self._guarded.process.returncode:
             cause = self._log.read_text("utf-8", "replace").strip().rpartition("\n")[2]
-            log.warning("%s failed, which does not affect training: %s\nIts log: %s", self.name, cause, self._log)
+            log.warning("%s failed, which does not affect training: %s\nIts log: %s", self._name, cause, self._log)
         return not self._guarded.process.returncode
 
 

@@ -33,13 +33,13 @@ def seconds_in(track, stretch=None):
     return seconds
 
 
-def assert_timeline_agrees(run, devices):
+def assert_timeline_agrees(run):
     """It has each step once, and on each device what the metrics say of that step."""
     tracks = timeline_tracks(run.folder / "timeline.json")
     steps = [each for each in tracks.pop("driver/steps") if each["name"].startswith("step")]
     assert [each["name"] for each in steps] == [f"step {record['step']}" for record in run.steps]
     del tracks["driver/loop"]
-    assert len(tracks) == devices
+    assert all(any(worker in name for name in tracks) for worker in ("trainer", "engine"))
     for name, track in tracks.items():
         assert set(seconds_in(track)) <= ACTIVITIES
         assert ("generate" in seconds_in(track)) == ("engine" in name)

@@ -79,26 +79,26 @@ def test_samples_and_traces_can_be_browsed(report, make_run):
     assert all(text in trace for text in ("output 0", "40 more calls", "7 tokens of call 99", "output 99", "1 passed"))
     assert "is not in the run's folder" in page.locator(".agent").last.text_content()
 
-    page.get_by_label("Step").select_option("1")
+    page.locator("#samples").get_by_label("Step").select_option("1")
     assert page.locator(".response").all_inner_texts() == ["early", "4"]
     page.get_by_label("Find").fill("FAILED")
     assert page.locator(".piece").count() == 1 and page.locator(".error").inner_text() == "no answer"
     page.get_by_label("Find").fill("")
-    page.get_by_label("Set").select_option("evaluation: test")
+    page.locator("#samples").get_by_label("Set").select_option("evaluation: test")
     assert page.locator(".prompt").inner_text() == "user: held out"
 
 
 def test_text_stays_text(report, make_run):
-    run = make_run("<b>bold<i>", **{MARKUP: 1})
+    run = make_run("<b>bold<i>", steps=2, **{MARKUP: 1})
     agent = run.add_trace("a", [MARKUP], stdout=MARKUP)
     texts = dict.fromkeys(("prompt", "label", "response", "error"), MARKUP)
     run.add_samples(
         1, [[texts | {"metadata": agent, "reward_parts": {MARKUP: 1}}, {"response": "half a pair: \ud83d"}]]
     )
-    page = report(run, make_run("plain"))
+    page = report(run, make_run("plain", steps=2))
     assert page.locator("pre").all_text_contents().count(MARKUP) == 6
     assert page.title() == "2 runs · miles" and page.locator("img, i").count() == 0
-    page.locator(".nsewdrag").first.hover()
+    page.locator(".nsewdrag").first.hover()  # In the middle, at step 1.
     assert "<b>bold<i>" in page.locator(".hoverlayer .legendtext").first.text_content()
 
 
