@@ -1,6 +1,7 @@
 """What a rollout plug-in may use."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from miles.errors import MilesError
@@ -48,17 +49,24 @@ class RolloutContext:
         out first, `sample.status` is TRUNCATED. The call waits while the engines sleep.
 
         The trainer scores tokens at `rollout.temperature`, so give another only for tokens that are not trained on.
-        With a `seed`, the call is no turn of this episode: its tokens depend on that and the run's seed alone.
+        With a `seed`, the call is no turn of this episode: that and the run's seed alone decide its tokens, and
+        `max_new_tokens` may be above the run's.
         """
         from miles.rollout.episodes import Episode
 
         episode = self._episode or Episode((sample.epoch, sample.row, sample.index), calls=len(sample.response_ids))
-        episode = episode if seed is None else Episode((seed,))
-        ends = (*self._player.sampling.stop_token_ids, *stop_token_ids)
+        player = self._player
+        if seed is not None:
+            budget = max_new_tokens or player.sampling.max_new_tokens
+            episode, player = (
+                Episode((seed,)),
+                replace(player, sampling=replace(player.sampling, max_new_tokens=budget)),
+            )
+        ends = (*player.sampling.stop_token_ids, *stop_token_ids)
         given = {"temperature": temperature, "top_p": top_p, "top_k": top_k, "stop_token_ids": ends}
         sampling = {name: value for name, value in given.items() if value is not None}
         stop = [stop] if isinstance(stop, str) else stop
-        return await self._player.generate(episode, sample, max_new_tokens, stop, **sampling)
+        return await player.generate(episode, sample, max_new_tokens, stop, **sampling)
 
     @property
     def prompts_per_step(self) -> int:

@@ -87,6 +87,8 @@ async def evaluate(
         async with turns:  # So that an episode's deadline does not run while thousands are ahead of it.
             await player.play(group)
 
+    if settings.function:
+        groups = await _call_function(settings.function, player, eval_set.name, version, groups)
     await gather(map(play, groups))
     samples = [sample for group in groups for sample in group.samples]
     if others := {v for sample in samples for v in sample.weight_versions if v >= 0} - {version}:
