@@ -1,0 +1,1 @@
+max_turns: 3

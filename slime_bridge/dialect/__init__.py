@@ -1,0 +1,1 @@
+"""What plug-ins import under `slime.*` and `miles.*`. `imports` has the names."""

@@ -1,0 +1,162 @@
+"""Reads a command line, and keeps an account of what became of each flag."""
+
+import difflib
+import json
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import yaml
+
+from miles import ConfigError
+from slime_bridge.flags.flag import KIND_NAMES, Flag, Verdict
+from slime_bridge.flags.upstream import all_flags
+
+_SHOWN = 60
+
+
+class Account:
+    """`given` holds the flags' values by name, and `custom` the keys of the custom config that name no flag."""
+
+    def __init__(self) -> None:
+        self.given: dict[str, Any] = {}
+        self.custom: dict[str, Any] = {}
+        self.verdicts: dict[str, tuple[Verdict, str]] = {}
+        self.problems: list[str] = []
+        self._replaced: list[tuple[str, Any]] = []
+
+    def __getitem__(self, name: str) -> Any:
+        return self.given.get(name, all_flags()[name].unset)
+
+    def judge(self, name: str, verdict: Verdict, why: str) -> None:
+        """Replaces the table's verdict, where the other flags decide it."""
+        if name in self.given and self.verdicts[name][0] is not Verdict.UNSUPPORTED:
+            self.verdicts[name] = verdict, why
+
+    def is_mapped(self, name: str) -> bool:
+        return name in self.given and self.verdicts[name][0] is Verdict.MAPPED
+
+    def add(self, flag: Flag, value: Any) -> None:
+        if flag.name == "--set":
+            value = self.given.get(flag.name, []) + value
+        elif self.given.get(flag.name, value) != value:
+            self._replaced.append((flag.name, self.given[flag.name]))
+        self.given[flag.name], self.verdicts[flag.name] = value, (flag.verdict, flag.note)
+        if flag.only and any(each not in flag.only for each in (value if flag.many else [value])):
+            self.judge(flag.name, Verdict.UNSUPPORTED, f"use {' or '.join(map(str, flag.only))}")
+
+    def report(self) -> str:
+        rows = [(Verdict.NOT_NEEDED, _shown(*each), "a later value replaces it") for each in self._replaced]
+        rows += [(verdict, _shown(name, self.given[name]), why) for name, (verdict, why) in self.verdicts.items()]
+        rows.sort(key=lambda row: list(Verdict).index(row[0]))
+        return "".join(f"{verdict:<12}{flag:<45}  {why.replace('`', '')}\n" for verdict, flag, why in rows)
+
+    def raise_any(self) -> None:
+        refused = [
+            f"{_shown(name, self.given[name])} is not supported: {why.replace('`', '')}."
+            for name, (verdict, why) in self.verdicts.items()
+            if verdict is Verdict.UNSUPPORTED
+        ]
+        if refused or self.problems:
+            raise ConfigError(*self.problems, *refused)
+
+
+def parse(words: Sequence[str]) -> Account:
+    account = Account()
+    for name, values in _split(words, account):
+        if not (flag := all_flags().get(name)):
+            account.problems.append(_unknown(name))
+        elif values or not flag.optional:
+            _add_words(account, flag, values)
+    if path := account["--custom-config-path"]:
+        _add_custom_config(account, path)
+    return account
+
+
+def read_custom_config(path: str) -> dict[str, Any]:
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            values = yaml.safe_load(file) or {}
+    except (OSError, yaml.YAMLError) as error:
+        raise ConfigError(f"--custom-config-path {path} cannot be read: {' '.join(str(error).split())}") from None
+    if not (isinstance(values, dict) and all(isinstance(key, str) for key in values)):
+        raise ConfigError(f"--custom-config-path {path} must be a map of names to values, such as `max_turns: 4`.")
+    return values
+
+
+def namespace(values: dict[str, Any]) -> SimpleNamespace:
+    """Every flag's default, replaced by `values`."""
+    return SimpleNamespace(**{flag.dest: flag.unset for flag in all_flags().values()} | values)
+
+
+def _split(words: Sequence[str], account: Account) -> Iterator[tuple[str, list[str]]]:
+    starts = [i for i, word in enumerate(words) if word.startswith("--")]
+    if stray := [word for word in words[: starts[0] if starts else None] if word]:
+        account.problems.append(f"{stray[0]!a} is not a flag. Flags start with two plain hyphens.")
+    for start, end in zip(starts, [*starts[1:], None], strict=False):
+        name, equals, first = words[start].partition("=")
+        yield name, [word for word in [*[first] * bool(equals), *words[start + 1 : end]] if word]
+
+
+def _add_words(account: Account, flag: Flag, words: list[str]) -> None:
+    most = 0 if flag.kind is bool else len(words) if flag.many else 1
+    if len(words) > most:
+        extra = "another word" if flag.secret else ascii(words[most])
+        account.problems.append(f"{flag.name} takes {'one' if most else 'no'} value, and {extra} follows. Remove it.")
+    elif flag.kind is bool:
+        account.add(flag, True)
+    elif not words:
+        account.problems.append(f"{flag.name} has no value. Give one, and check that the script's variables are set.")
+    else:
+        try:
+            values = [flag.kind(word) for word in words]
+        except ValueError:
+            account.problems.append(f"{flag.name} {' '.join(words)!a} must be {KIND_NAMES[flag.kind]}.")
+        else:
+            account.add(flag, values if flag.many else values[0])
+
+
+def _add_custom_config(account: Account, path: str) -> None:
+    if not Path(path).expanduser().exists():
+        why = "there is no such file here. It is read at launch, and then only plug-ins see its keys"
+        return account.judge("--custom-config-path", Verdict.HINT, why)
+    try:
+        values = read_custom_config(path)
+    except ConfigError as error:
+        return account.problems.extend(error.problems)
+    for key, value in values.items():
+        flag = all_flags().get(f"--{key.replace('_', '-')}")
+        if not flag:
+            account.custom[key] = value
+        elif value is None or (flag.kind is bool and value is False):
+            account.given.pop(flag.name, None)
+            account.verdicts.pop(flag.name, None)
+        else:
+            items = [] if flag.kind is bool and value is True else value if isinstance(value, list) else [value]
+            _add_words(account, flag, [json.dumps(item) if isinstance(item, dict) else str(item) for item in items])
+
+
+def _unknown(name: str) -> str:
+    if not re.fullmatch(r"[\w.-]+", name, re.ASCII):
+        start = re.split(r"(?<=[\s])", name)[0]  # What follows may be a key.
+        return f"{start!a} is not a known flag. Retype it, and leave a plain space, outside quotes, before its value."
+    close = difflib.get_close_matches(name.replace("_", "-"), all_flags(), 1, 0.85)
+    return f"{name} is not a known flag. " + (
+        f"Did you mean {close[0]}?" if close else "Remove it, or see docs/slime.md."
+    )
+
+
+def _shown(name: str, value: Any) -> str:
+    if value is True:
+        return name
+    if all_flags()[name].secret:
+        return f"{name} ..."
+    items = map(str, value if isinstance(value, list) else [value])
+    if name == "--set":
+        items = (item.partition("=")[0] for item in items)
+    text = re.sub(r"(?<=//)[^/ ]*@", "...@", shlex.join(items))  # A password in a URL.
+    text = text if text.isprintable() else ascii(text)
+    return f"{name} {text if len(text) <= _SHOWN else '...' + text[3 - _SHOWN :]}"

@@ -1,0 +1,1 @@
+"""What stands between slime's plug-ins and a run of miles."""

@@ -1,0 +1,142 @@
+"""SGLang's `/generate`, served by `RolloutContext.generate`: a call waits while the engines sleep, and is recorded."""
+
+import asyncio
+import collections
+import contextlib
+import functools
+from array import array
+from collections.abc import Awaitable, Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+import miles
+from slime_bridge.run.body import BadRequest, Body, read_body, write_reply
+from slime_bridge.run.calls import Call, CallLog, key_of
+from slime_bridge.run.loops import Loop, plugin_loop
+
+R = TypeVar("R")
+
+HOST = "127.0.0.1"
+_LARGEST_BODY = 64 << 20
+_BACKLOG = 4096
+
+
+@dataclass(eq=False)
+class Scope:
+    """One call of a plug-in. An episode's has its `context`, and the most tokens that a turn of it may have."""
+
+    context: miles.RolloutContext | None = None
+    budget: int = 0
+    calls: CallLog = field(default_factory=CallLog)
+    failure: Exception | None = None
+
+
+_scope: ContextVar[Scope | None] = ContextVar("scope", default=None)
+
+
+class Route:
+    """`calls` has those that came over HTTP or from a rollout function, and so belong to no known episode."""
+
+    driver: Loop
+
+    def __init__(self) -> None:
+        self.calls = CallLog()
+        self._context: miles.RolloutContext | None = None
+        self._max_context: int | None = None
+        self._round = 0
+        self._repeats: collections.Counter[tuple[bool, int]] = collections.Counter()
+
+    @functools.cached_property
+    def port(self) -> int:
+        """Starts the server, which lasts as long as the process."""
+        return Loop.on_new_thread("slime-generate").wait_for(self._listen())
+
+    def serves(self, url: str) -> bool:
+        parts = urlsplit(url)
+        return "port" in vars(self) and (parts.netloc, parts.path) == (f"{HOST}:{self.port}", "/generate")
+
+    def begin_round(self, number: int) -> None:
+        if number != self._round:
+            self._round, self._repeats = number, collections.Counter()
+
+    @contextlib.contextmanager
+    def serving(self, context: miles.RolloutContext, max_context: int | None) -> Iterator[None]:
+        """On the driver's loop. Until it ends, `calls` forgets nothing that is new."""
+        if not self._context or self.driver.loop is not asyncio.get_running_loop():
+            self.driver = Loop(asyncio.get_running_loop())
+        self._context, self._max_context = context, max_context
+        self.calls.hold(owner := object())
+        try:
+            yield
+        finally:
+            self.calls.release(owner)
+
+    async def run(self, scope: Scope, plugin: Callable[[], Awaitable[R]]) -> R:
+        """Runs a plug-in. If the engines failed one of its calls, that is the outcome, whatever it made of it."""
+
+        async def in_scope() -> R:
+            _scope.set(scope)
+            return await plugin()
+
+        try:
+            result = await plugin_loop().call(in_scope())
+        except Exception:
+            if not scope.failure:
+                raise
+        if scope.failure:
+            raise scope.failure
+        return result
+
+    async def generate(self, payload: Any) -> dict[str, Any]:
+        """From any loop."""
+        if not self._context:
+            raise BadRequest("/generate was called before the first episode. Call it from a plug-in's function.")
+        return await self.driver.call(self._generate(read_body(payload), _scope.get()))
+
+    async def _generate(self, body: Body, scope: Scope | None) -> dict[str, Any]:
+        episode = scope and scope.context
+        context = episode or self._context
+        assert context
+        ids = context.tokenizer.encode(body.text) if body.input_ids is None else body.input_ids
+        options = dict(body.options)
+        if self._max_context:
+            options["max_new_tokens"] = max(0, min(options["max_new_tokens"], self._max_context - len(ids)))
+        if options["seed"] is None and not (scope and episode and options["max_new_tokens"] <= scope.budget):
+            self._repeats[key := (context.evaluation, key_of(ids))] += 1
+            options["seed"] = hash((self._round, *key, self._repeats[key]))
+        log, turn = scope.calls if scope else self.calls, miles.Sample("", prompt_ids=ids)
+        try:
+            await context.generate(turn, **options)
+        except ValueError as error:
+            raise BadRequest(str(error)) from None
+        except miles.MilesError as error:
+            if scope:
+                scope.failure = error
+            log.add(Call(array("i", ids), error=str(error)))
+            raise
+        log.add(Call(array("i", ids), turn.response_ids, turn.logprobs, turn.weight_versions))
+        return write_reply(body, turn, context.tokenizer)
+
+    async def _listen(self) -> int:
+        from aiohttp import web
+
+        async def handle(request: web.Request) -> web.Response:
+            try:
+                if "Origin" in request.headers:  # The route has no key, and a web page can post to loopback.
+                    raise BadRequest("/generate is only for plug-ins.")
+                return web.json_response(await self.generate(await request.json()))
+            except (ValueError, miles.MilesError) as error:
+                status = 400 if isinstance(error, ValueError) else 500
+                return web.json_response({"error": {"message": str(error)}}, status=status)
+
+        application = web.Application(client_max_size=_LARGEST_BODY)
+        application.router.add_post("/generate", handle)
+        self._runner = web.AppRunner(application, access_log=None, handler_cancellation=True)
+        await self._runner.setup()
+        await web.TCPSite(self._runner, HOST, 0, backlog=_BACKLOG).start()
+        return int(self._runner.addresses[0][1])
+
+
+ROUTE = Route()

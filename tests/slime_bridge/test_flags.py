@@ -1,0 +1,218 @@
+"""From a command line to a recipe, a report and errors."""
+
+import ast
+import functools
+import itertools
+from pathlib import Path
+
+import pytest
+
+import miles
+import slime_bridge
+from miles.algorithms.checks import algorithm_problems
+from miles.config.checks import training_problems
+from miles.config.load import load_config
+from miles.errors import Problems
+from miles.trainer.layout import data_parallel_size
+from slime_bridge.flags.flag import Verdict
+from slime_bridge.flags.parse import parse
+from slime_bridge.flags.reference import flag_table
+from slime_bridge.flags.table import FLAGS
+from slime_bridge.launch import job_cluster
+from tests.slime_bridge.flag_sets import FLAG_SETS
+
+
+def valid(recipe):
+    """The config, which miles must accept as far as it can tell without the model."""
+    config = load_config(recipe, [], problems := Problems())
+    problems.add(*training_problems(config), *algorithm_problems(config))
+    problems.raise_any()
+    return config
+
+
+def value(config, key):
+    return functools.reduce(getattr, key.split("."), config)
+
+
+def verdict(report, flag):
+    return next(line[:12].strip() for line in reversed(report.splitlines()) if line[12:].split()[0] == flag)
+
+
+@pytest.mark.parametrize("name", FLAG_SETS)
+def test_a_full_size_script_converts_and_every_flag_is_accounted_for(convert, name):
+    recipe, report = convert(base=FLAG_SETS[name], command="convert_async" if name == "SFT" else "convert")
+    config = valid(recipe)
+    flags = {word for word in FLAG_SETS[name].split() if word.startswith("--")}
+    assert {line[12:].split()[0] for line in report.splitlines()} == flags
+    assert config.placement.trainer_devices == 8 and config.trainer.recompute
+    assert data_parallel_size(config.trainer, 8) % config.trainer.ep == 0
+    if name == "Qwen3-30B-A3B":
+        assert (config.trainer.tp, config.trainer.ep, verdict(report, "--expert-model-parallel-size")) == (
+            4,
+            2,
+            "warning",
+        )
+        assert config.engine.args == {"cuda_graph_bs_decode": [1, 2, 4, 8, 16, 24, 32], "mem_fraction_static": 0.7}
+    if name == "SFT":
+        assert (config.algorithm.name, config.data.epochs, config.data.apply_chat_template) == ("sft", 3, True)
+        assert (config.optim.min_lr, config.optim.warmup_share, config.algorithm.reduction) == (1e-6, 0.1, "token")
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("", {"data.prompt_key": "input", "data.label_key": None, "data.shuffle": False, "run.seed": 42}),
+        ("", {"data.apply_chat_template": False, "optim.weight_decay": 0.01, "placement.trainer_devices": 8}),
+        ("", {"algorithm.off_policy_correction": "none", "rollout.max_off_policy_steps": 0, "eval.path": None}),
+        (
+            "--actor-num-nodes 2 --actor-num-gpus-per-node 4",
+            {"placement.mode": "colocate", "placement.rollout_devices": 8},
+        ),
+        ("--rollout-num-gpus 12", {"placement.mode": "overlap", "placement.rollout_devices": 12}),
+        ("--global-batch-size=2 --lr-warmup-iters 9", {"algorithm.minibatches": 4, "optim.warmup_steps": 3}),
+        ("--lr 1 --lr 2 --rollout-top-k -1", {"optim.lr": 2, "rollout.top_k": -1}),
+        ("--use-tis --tis-clip 3", {"algorithm.importance_bounds": [0, 3], "algorithm.importance_tokens": "all"}),
+        ("--use-rollout-logprobs", {"algorithm.off_policy_correction": "clip"}),
+        ("--kl-loss-coef 0.1", {"algorithm.kl_loss_coef": 0}),
+        ("--use-kl-loss --kl-loss-coef 0.1", {"algorithm.kl_loss_coef": 0.1, "algorithm.kl_estimator": "k1"}),
+        ("--disable-grpo-std-normalization", {"algorithm.name": "dr_grpo", "algorithm.reduction": "trajectory"}),
+        (
+            "--advantage-estimator ppo --kl-coef 0.1 --lambd 0.9",
+            {"algorithm.kl_reward_coef": 0.1, "algorithm.gae_lambda": 0.9},
+        ),
+        (
+            "--over-sampling-batch-size 5 --partial-rollout",
+            {"rollout.over_sampling": 3, "rollout.max_off_policy_steps": 10**6},
+        ),
+        ("--prompt-data 'a b.parquet@[10:]'", {"data.path": {"path": "a b.parquet", "rows": [10, None]}}),
+        (
+            "--eval-interval 5 --eval-prompt-data a x --rollout-temperature 0.7",
+            {"eval.temperature": 0.7, "eval.path": {"a": "x"}},
+        ),
+        ("--use-wandb --wandb-team t --wandb-project 007 --wandb-key", {"tracking.wandb_project": "t/007"}),
+        ("--sglang-disable-radix-cache --sglang-dp-size 2", {"engine.args": {"disable_radix_cache": True}}),
+        (
+            "--input-key '${HOME}' --set run.device=cpu --set 'optim.betas=[0.1,0.2]'",
+            {"data.prompt_key": "${HOME}", "optim.betas": [0.1, 0.2]},
+        ),
+    ],
+)
+def test_flags_mean_what_they_do_in_slime(convert, flags, expected):
+    config = valid(convert(flags)[0])
+    assert {key: value(config, key) for key in expected} == expected
+
+
+def test_train_async_is_split_and_one_round_ahead(convert):
+    base = FLAG_SETS["Qwen3-4B"].replace("--colocate", "--rollout-num-gpus 4")
+    config = valid(convert(base=base, command="convert_async")[0])
+    assert (config.rollout.mode, config.rollout.target_lag, config.rollout.max_off_policy_steps) == ("async", 1, 1)
+    assert (config.placement.mode, config.placement.rollout_devices) == ("split", 4)
+
+
+def test_every_estimator_gives_a_valid_config_with_flags_that_it_does_not_use(convert):
+    others = "--gamma 0.9 --lambd 0.9 --critic-lr 1 --eps-clip-c 3 --kl-coef 0.1 --disable-grpo-std-normalization"
+    others += " --tis-clip 3 --kl-loss-type k2 --min-lr 1e-7 --lr-decay-style constant --num-steps-per-rollout 2"
+    kinds = ["", "--loss-type sft_loss --n-samples-per-prompt 1", "--custom-reward-post-process-path a.b"]
+    for name, kind in itertools.product(FLAGS["--advantage-estimator"].only, kinds):
+        valid(convert(f"--advantage-estimator {name} {others} {kind}")[0])
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--overlap-grad-reduce", "warning"),
+        ("--no-barrier-with-level-1-timing", "warning"),
+        ("--sglang-enable-dp-attention", "warning"),
+        ("--init-method-std 0.02", "not needed"),
+        ("--gamma 0.9", "not needed"),
+        ("--eval-temperature 0.5", "not needed"),
+        ("--custom-rm-path no_such_module.f", "mapped"),
+        ("--num-layers 123456", "checked"),
+    ],
+)
+def test_the_report_says_what_became_of_a_flag(convert, flags, expected):
+    assert verdict(convert(flags)[1], flags.split()[0]) == expected
+
+
+def test_all_mistakes_are_named_together(convert):
+    mistakes = {
+        "--rollout_top_p 0.9": "Did you mean --rollout-top-p?",
+        "--sglang-mem-fraction 0.7": "--sglang-mem-fraction is not a known flag",
+        "--moe-z-loss-coeff 0.1": "--moe-z-loss-coeff 0.1 is not supported",
+        "--moe-expert-capacity-factor 1": "--moe-expert-capacity-factor 1.0 is not supported",
+        "--moe-aux-loss-coeff 0.01": "--moe-aux-loss-coeff 0.01 is not supported",
+        "--hidden-dropout 0.1": "--hidden-dropout 0.1 is not supported",
+        "--fp16": "--fp16 is not supported",
+        "--optimizer muon": "--optimizer muon is not supported: use adam",
+        "--update-weights-interval 2": "--update-weights-interval 2 is not supported",
+        "--debug-train-only": "--debug-train-only is not supported",
+        "--rm-type ifbench": "--rm-type ifbench is not supported",
+        "--global-batch-size 3": "does not divide a round's 8 samples",
+        "--lr nan": "--lr 'nan' must be a finite number",
+        "--save": "--save has no value",
+        "--colocate true": "--colocate takes no value",
+        "--seed 1 \N{EN DASH}lr": "'\\u2013lr' follows",
+        "--clip-grad\N{NO-BREAK SPACE}1": "'--clip-grad\\xa0' is not a known flag",
+        "--prompt-data a@[1-2]": "path@[start:stop]",
+    }
+    _, errors = convert([word for flags in mistakes for word in flags.split(" ")], status=2)
+    assert [message for message in mistakes.values() if message not in errors] == []
+    assert convert(base="", status=2)[1].count("is needed") == 6
+
+
+def test_no_secret_reaches_the_recipe_or_the_report(convert):
+    assert "hunter2" not in str(convert("--use-wandb --wandb-key hunter2 --sglang-api-key hunter2"))
+    assert "hunter2" not in str(convert("--rm-type remote_rm --rm-url http://me:hunter2@localhost", status=2))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_custom_config_replaces_flags_and_lands_on_args(convert, tmp_path, encoding):
+    (path := tmp_path / "own.yaml").write_text("lr: 1e-4\r\nuse_tis: false\r\nname: é\r\n", encoding)
+    recipe, _ = convert(f"--lr 1 --use-tis --custom-config-path {path}")
+    assert (recipe["optim"]["lr"], recipe["algorithm"]["off_policy_correction"]) == (1e-4, "none")
+    assert recipe["run"]["plugin_args"]["slime"]["custom_config"] == {"name": "é"}
+
+
+def test_slimes_own_checkpoint_is_refused_with_the_way_to_export_it(convert, tmp_path):
+    (tmp_path / "iter_0000019").mkdir()
+    errors = convert(f"--load {tmp_path}", status=2)[1]
+    assert f"convert_torch_dist_to_hf.py --input-dir {tmp_path}/iter_0000019" in errors
+    recipe, report = convert(f"--ref-load {tmp_path} --load {tmp_path}")
+    assert recipe["model"]["path"] == "/nowhere/model" and "start from --hf-checkpoint" in report
+    (tmp_path / "config.json").touch(), (tmp_path / "model.safetensors").touch()
+    assert convert(f"--ref-load {tmp_path}")[0]["model"]["path"] == str(tmp_path)
+
+
+def test_only_a_heads_own_address_is_joined():
+    assert job_cluster({"RAY_ADDRESS": "10.0.0.1:6379"}, 2) == {"address": "10.0.0.1:6379", "nodes": 2}
+    assert not any(job_cluster({"RAY_ADDRESS": each}, 1) for each in ("", "auto", "http://127.0.0.1:8265"))
+
+
+def test_every_flag_in_the_table_parses():
+    for flag in FLAGS.values():
+        words = (
+            [] if flag.kind is bool else [str(flag.only[0]) if flag.only else "{}" if "kwargs" in flag.name else "1"]
+        )
+        account = parse([flag.name, *words])
+        assert not account.problems and account.verdicts[flag.name][0] in (flag.verdict, Verdict.HINT)
+
+
+def test_the_docs_end_with_the_table():
+    assert (Path(__file__).parents[2] / "docs" / "slime.md").read_text().endswith(flag_table())
+
+
+def test_the_bridge_uses_only_the_public_names_of_miles():
+    for path in Path(slime_bridge.__file__).parent.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            names = []
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                names = [".".join(filter(None, [getattr(node, "module", None), each.name])) for each in node.names]
+            elif isinstance(node, ast.Attribute):
+                names = [ast.unparse(node)]
+                is_own = ast.unparse(node.value) in ("self", "cls") or node.attr.startswith("__")
+                assert is_own or not node.attr.startswith("_") or names[0].startswith(("asyncio.", "os.")), (
+                    path,
+                    names,
+                )
+            for name in (name.split(".")[1] for name in names if name.startswith("miles.")):
+                assert name in miles.__all__, (path, name)

@@ -1,0 +1,52 @@
+"""The flags that depend on Megatron's, SGLang's and the model's own definitions."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from miles.devices.sglang_cpu import PLATFORM
+from slime_bridge.flags.parse import parse
+from slime_bridge.flags.upstream import sglang_flags
+from slime_bridge.shape import shape_problems
+from tests.config.test_recipes import MODELS
+from tests.slime_bridge.flag_sets import FLAG_SETS
+
+LIST = """
+import argparse, json
+from sglang.srt.plugins import load_plugins
+load_plugins()
+from sglang.srt.server_args import ServerArgs
+ServerArgs.add_cli_args(parser := argparse.ArgumentParser(add_help=False))
+print(json.dumps({name: action.nargs for action in parser._actions for name in action.option_strings}))
+"""
+
+
+@pytest.mark.slow
+def test_the_flags_read_from_sglangs_source_are_those_of_its_parser():
+    output = subprocess.check_output([sys.executable, "-c", LIST], env=os.environ | {"SGLANG_PLATFORM": PLATFORM})
+    theirs = {f"--sglang-{name[2:]}": nargs == 0 for name, nargs in json.loads(output.splitlines()[-1]).items()}
+    older = {"--sglang-cuda-graph-bs": False, "--sglang-cuda-graph-max-bs": False}
+    assert {flag.name: flag.kind is bool for flag in sglang_flags()} == theirs | older
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "wrong"),
+    [
+        ("Qwen3-4B", "", []),
+        ("Qwen3-30B-A3B", "", []),
+        ("Qwen3-30B-A3B", "--moe-layer-freq [1]*48", []),
+        ("Qwen3-30B-A3B", "--moe-layer-freq ([0]*1+[1]*47) --num-experts 64", ["--moe-layer-freq", "--num-experts"]),
+        (
+            "Qwen3-4B",
+            "--rotary-base 5000000 --add-qkv-bias --num-experts 8",
+            ["--rotary-base", "--add-qkv-bias", "--num-experts"],
+        ),
+    ],
+)
+def test_shape_flags_are_checked_against_the_model(tmp_path, name, flags, wrong):
+    (tmp_path / "config.json").write_text(json.dumps(MODELS[f"Qwen/{name}"][0]))
+    problems = shape_problems(parse(f"{FLAG_SETS[name]} {flags}".split()), str(tmp_path))
+    assert [problem.split()[0] for problem in problems] == wrong

@@ -1,0 +1,142 @@
+"""Plug-ins as slime's users write them. Only a bridged run can import this."""
+
+import asyncio
+import copy
+import json
+import urllib.request
+
+from miles.utils.http_utils import post
+from miles.utils.types import Sample
+from slime.rollout.base_types import RolloutFnEvalOutput, RolloutFnTrainOutput
+from slime.rollout.filter_hub.base_types import DynamicFilterOutput
+from slime.rollout.rm_hub import async_rm
+from slime.rollout.sglang_rollout import GenerateState
+from slime.rollout.sglang_rollout import generate as one_turn
+from slime.utils.async_utils import run
+
+SEEN = []
+
+
+def url(args):
+    return f"http://{args.sglang_router_ip}:{args.sglang_router_port}/generate"
+
+
+def post_and_block(args, body):
+    request = urllib.request.Request(url(args), json.dumps(body).encode())
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as reply:
+        return json.load(reply)
+
+
+async def over_http(args, sample, sampling_params, evaluation=False):
+    """Two turns, with a client of its own that blocks, and no record of the log-probabilities."""
+    sample.tokens = GenerateState(args).tokenizer.encode(sample.prompt, add_special_tokens=False)
+    for _ in range(2):
+        output = post_and_block(args, {"input_ids": sample.tokens, "sampling_params": sampling_params})
+        ids = [entry[1] for entry in output["meta_info"]["output_token_logprobs"]]
+        sample.append_response_tokens(tokens=ids, text=output["text"], meta_info=output["meta_info"])
+        sample.append_response_tokens(tokens=[3], trainable=False)
+    sample.was_evaluated = evaluation
+    return sample
+
+
+async def in_text(args, sample, sampling_params):
+    tokenizer = GenerateState(args).tokenizer
+    sample.tokens, sample.loss_mask = tokenizer.encode(sample.prompt), []
+    for _ in range(2):
+        params = {"max_new_tokens": 4, "temperature": 1}
+        reply = await post(url(args), {"text": sample.prompt + sample.response, "sampling_params": params})
+        for text, is_trained in ((reply["text"], 1), ("?", 0)):
+            ids = tokenizer.encode(text)
+            sample.tokens, sample.response = sample.tokens + ids, sample.response + text
+            sample.loss_mask += [is_trained] * len(ids)
+    sample.response_length = len(sample.loss_mask)
+    return sample
+
+
+async def invents(args, sample, sampling_params):
+    sample.tokens, sample.response_length = [2, 2, 2], 2
+    return sample
+
+
+async def in_two_samples(args, sample, sampling_params):
+    return [await one_turn(args, copy.deepcopy(sample), sampling_params) for _ in range(2)]
+
+
+async def with_every_ending(args, sample, sampling_params):
+    """By its place in the group: refused and given 0, aborted, given NaN, scored here, and removed."""
+    place = sample.index % args.n_samples_per_prompt
+    try:
+        await one_turn(args, sample, sampling_params | {"top_k": 13 if place == 0 else -1})
+    except Exception:
+        sample.reward = 0.0
+    sample.status = Sample.Status.ABORTED if place == 1 else sample.status
+    sample.reward = {2: float("nan"), 3: 7.0}.get(place, sample.reward)
+    sample.remove_sample = place == 4
+    return sample
+
+
+async def waits(args, sample, sampling_params):
+    try:
+        await asyncio.sleep(3600 * (sample.index == 0))
+        return await one_turn(args, sample, sampling_params)
+    finally:
+        await asyncio.sleep(0.01)
+        SEEN.append(sample.index)
+
+
+async def reward(args, sample, **kwargs):
+    SEEN.append(sample)
+    if isinstance(sample, list):
+        return [float(place) for place in range(len(sample))]
+    score = float(sum(sample.tokens) % 5 + sample.index % 2)
+    return {"score": score, "pred": "x", "acc": True} if args.reward_key else score
+
+
+def odd_groups(args, samples):
+    return DynamicFilterOutput(samples[0].group_index % 2 == 1 and samples[0].reward["pred"] == "x", "even")
+
+
+def less_the_batch_mean(args, samples):
+    raw = [sample.get_reward_value(args) for sample in samples]
+    return [reward * 10 for reward in raw], [reward - sum(raw) / len(raw) for reward in raw]
+
+
+async def _play(args, groups):
+    async def one(sample):
+        await one_turn(args, sample, GenerateState(args).sampling_params)
+        sample.reward = await async_rm(args, sample)
+
+    await asyncio.gather(*(one(sample) for group in groups for sample in group))
+
+
+def rollout(args, rollout_id, data_source, evaluation=False, rlix_hooks=None):
+    """Takes two groups too many, keeps one for later, and drops the other."""
+    groups = data_source.get_samples(args.rollout_batch_size + 2)
+    run(_play(args, [group for group in groups if group[0].reward is None]))
+    if evaluation:
+        samples = [sample for group in groups for sample in group]
+        results = {"rewards": [sample.reward for sample in samples], "samples": samples}
+        return RolloutFnEvalOutput({"held": results, "own": {"rewards": [rollout_id, rollout_id + 1]}})
+    rlix_hooks.begin_progress_batch(rollout_id, args.rollout_batch_size, 1, mode="train")
+    rlix_hooks.bump_completed(target_weight_version=rollout_id)
+    data_source.add_samples(groups[-1:])
+    return RolloutFnTrainOutput(groups[:-2], {"rollout/own": rollout_id, "rollout/text": "no"})
+
+
+def own_samples(args, rollout_id, data_source, evaluation=False):
+    groups = data_source.get_samples(args.rollout_batch_size)
+    groups = [[Sample(prompt=sample.prompt, index=sample.index) for sample in group] for group in groups]
+    asyncio.run(_play(args, groups))
+    return groups
+
+
+def tis(args, *, pg_loss, train_log_probs, rollout_log_probs, loss_masks, **kwargs):
+    import torch
+
+    ratio = (torch.cat(train_log_probs) - torch.cat(rollout_log_probs)).exp().clamp(max=args.tis_clip)
+    masks = [mask * (len(mask) != args.rejected_length) for mask in loss_masks]
+    return pg_loss * ratio, masks, {"tis": ratio}
+
+
+def squares(*, pg_loss, loss_masks, **kwargs):
+    return pg_loss**2, loss_masks, {}
