@@ -99,6 +99,9 @@ def _parse(overrides: Sequence[str], problems: Problems) -> Iterator[tuple[str, 
             if value and value[0] not in "[{'\"" and _TYPES.get(key) is Any:
                 yield key, value
                 continue
+            if _TYPES.get(key) == list[str] and not re.search("['\"]", value):  # Nor for "=" or "~" in a list.
+                yield key, [item.strip() for item in value.removeprefix("[").removesuffix("]").split(",")]
+                continue
             problems.add(
                 f"Cannot read the override of {key}. Write key=value, and quote text with symbols: {key}=\"'...'\"."
             )

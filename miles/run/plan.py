@@ -16,6 +16,7 @@ from miles.config.checks import common_problems, training_problems
 from miles.config.load import saved_values
 from miles.config.schema import Config
 from miles.data import Tokenizer, load_tokenizer
+from miles.data.loading import RecordCheck
 from miles.devices.host import default_dtype
 from miles.engine.launch import EngineSpec, argument_problems
 from miles.errors import Problems
@@ -132,7 +133,7 @@ def make_plan(config: Config, nodes: Sequence[Node] | None, problems: Problems, 
     if model and tokenizer is not None:
         with problems.collect():
             context = memory.context if memory else model.context_length
-            checks = [each.check_record for each in (grader, program) if each]
+            checks: list[RecordCheck] = [each.check_record for each in (grader, program) if each]
             prompts = read_prompts(config, model, tokenizer, checks, context, training)
     problems.raise_any()
     assert model and grader and placement and memory
@@ -148,7 +149,7 @@ def make_plan(config: Config, nodes: Sequence[Node] | None, problems: Problems, 
             log.warning(
                 "%s: %d prompts are too long, and are left out. See data.max_prompt_tokens.", key, found.dropped
             )
-    agent = program and Agent(program, config, tokenizer)
+    agent = Agent(program, config, tokenizer) if program else None
     return Plan(config, model, tokenizer, prompts, grader, plugins, placement, memory, teacher, agent)
 
 

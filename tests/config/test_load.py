@@ -22,6 +22,12 @@ def test_overrides_win_over_the_recipe_and_get_their_types():
     assert config.rollout.max_new_tokens == 12
 
 
+def test_a_list_of_text_may_hold_symbols_that_hydra_cannot_read():
+    assert read("agent.env=[A=1, B]").agent.env == ["A=1", "B"]
+    assert read("agent.env=A=1").agent.env == ["A=1"]
+    assert read("agent.mounts=[~/no such folder]").agent.mounts == ["~/no such folder"]
+
+
 def test_maps_take_new_keys_with_or_without_a_plus():
     config = read(
         "engine.args.page_size=4",
