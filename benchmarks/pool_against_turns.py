@@ -37,17 +37,30 @@ def timed(run):
     return time.monotonic() - began
 
 
-def describe(name, runs, seconds):
+def stepping_s(*runs):
+    """From the start of the first one's first step to the training of the last step of all."""
+
+    def trained_at(run, step):
+        return (run.folder / "samples" / f"step_{step}.jsonl").stat().st_mtime
+
+    began = min(trained_at(run, 1) - run.steps[0]["time/step"] for run in runs)
+    return max(trained_at(run, len(run.steps)) for run in runs) - began
+
+
+def describe(name, runs, spans_s):
     steps = [record for run in runs for record in run.steps]
+    rates = [f"{len(steps) / seconds:.3f} ({seconds:.0f} s)" for seconds in spans_s]
     means = [statistics.fmean(each.get(f"time/{key}", 0) for each in steps) for key in ("step", "switch", "wait")]
     moved = statistics.fmean(each["train/offloaded_bytes"] for each in steps) / 2**20
-    cells = [
-        f"{seconds:.0f} s",
-        f"{len(steps) / seconds:.3f}",
-        *(f"{mean:.2f} s" for mean in means),
-        f"{moved:.0f} MiB",
-    ]
-    return f"| {name} | {' | '.join(cells)} |"
+    return f"| {' | '.join([name, *rates, *(f'{mean:.2f} s' for mean in means)])} | {moved:.0f} MiB |"
+
+
+def report(alone, in_turn_s, pooled, pooled_s):
+    slow, fast = [sum(map(stepping_s, alone)), in_turn_s], [stepping_s(*pooled), pooled_s]
+    print("| Two jobs | Steps per second | With start-up | A step | Its switching | Its waiting | Offloaded in it |")
+    print("|---|--:|--:|--:|--:|--:|--:|")
+    print(describe("in turn", alone, slow), describe("in a pool", pooled, fast), sep="\n")
+    print(f"| gain | {slow[0] / fast[0]:.2f}x | {slow[1] / fast[1]:.2f}x | | | | |")
 
 
 def is_same(first, second):
@@ -67,15 +80,11 @@ def main(steps):
         pooled_s, pooled = timed(sweep), [sweep.job(f"optim.lr-{rate}") for rate in RATES]
         in_turn_s = sum(timed(Run(folder / rate, settings | {"optim.lr": rate})) for rate in RATES)
         alone = [Run.of(folder / rate) for rate in RATES]
-        print(
-            "| Two jobs | Launch to exit | Steps per second | A step | Its switching | Its waiting | Offloaded in it |"
-        )
-        print("|---|--:|--:|--:|--:|--:|--:|")
-        print(describe("in turn", alone, in_turn_s), describe("in a pool", pooled, pooled_s), sep="\n")
+        report(alone, in_turn_s, pooled, pooled_s)
         same = list(map(is_same, alone, pooled))
-        print(f"\nGain: {in_turn_s / pooled_s:.2f}x. Jobs with the same weights as alone: {sum(same)} of {len(same)}.")
+        print(f"\nJobs with the same weights as alone: {sum(same)} of {len(same)}.")
         return 0 if all(same) and not is_same(*alone) else 1
 
 
 if __name__ == "__main__":
-    sys.exit(main(int(sys.argv[1]) if sys.argv[1:] else 25))
+    sys.exit(main(int(sys.argv[1]) if sys.argv[1:] else 30))

@@ -43,7 +43,7 @@ async def _sweep(recipe: str | None, overrides: Sequence[str]) -> None:
     jobs = expand(overrides)
     first = read_request(recipe, next(iter(jobs.values())))
     folder = RunDirectory(first.config.run.dir).path if first.config.run.dir else None
-    log.info("Checking the config, the model and the data of %d jobs", len(jobs))
+    log.info("Checking the config, the model and the data of each job (%d)", len(jobs))
     if folder:
         _check_folder(folder)
     config, placements = await _check_jobs(recipe, jobs, folder, first.config.pool.name)
