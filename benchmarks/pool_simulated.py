@@ -43,9 +43,6 @@ class Engine:
     queued: collections.deque = field(default_factory=collections.deque)
     ready_at: float = 0.0
 
-    def __len__(self):
-        return len(self.running) + len(self.queued)
-
 
 class Job:
     """Sync and colocated, with one device for each engine. Its episodes depend only on its name."""
@@ -53,7 +50,7 @@ class Job:
     def __init__(self, world, name, size):
         self.world, self.name, self.size = world, name, size
         self.engines, self.open, self.waiting = [Engine() for _ in range(size)], {}, []
-        self.step = self.remaining = 0
+        self.loads, self.step, self.remaining = [0] * size, 0, 0
 
     def begin_step(self):
         self.step += 1
@@ -71,7 +68,8 @@ class Job:
         if not self.open:
             return self.waiting.append(group)
         if group.engine not in self.open:
-            group.engine = min(self.open, key=lambda index: len(self.open[index]))
+            group.engine = min(self.open, key=self.loads.__getitem__)
+        self.loads[group.engine] += 1
         self.open[group.engine].queued.append(group)
         self.serve(self.open[group.engine])
 
@@ -84,6 +82,7 @@ class Job:
 
     def leave(self, engine, group):
         group.ticket = None
+        self.loads[group.engine] -= 1
         del engine.running[group]
         self.world.working(-1 if not engine.running else 0)
 
@@ -103,6 +102,7 @@ class Job:
     def abort_one(self, engine):
         """It keeps what it has sampled, and pays for a prefill."""
         if engine.queued:
+            self.loads[engine.queued[-1].engine] -= 1
             return engine.queued.pop()
         self.leave(engine, group := next(reversed(engine.running)))
         group.turns[-1][0] += PREFILL_S - (self.world.now - group.began)
@@ -119,9 +119,8 @@ class Job:
         for group in waiting:
             self.route(group)
         while True:
-            loads = {index: len(engine) for index, engine in self.open.items()}
-            fullest, emptiest = max(loads, key=loads.get), min(loads, key=loads.get)
-            if loads[fullest] - loads[emptiest] < 2:
+            fullest, emptiest = (pick(self.open, key=self.loads.__getitem__) for pick in (max, min))
+            if self.loads[fullest] - self.loads[emptiest] < 2:
                 return
             group = self.abort_one(self.open[fullest])
             group.engine = emptiest
@@ -129,7 +128,7 @@ class Job:
 
     def sleep(self, index):
         engine = self.open.pop(index)
-        for group in [self.abort_one(engine) for _ in range(len(engine))]:
+        for group in [self.abort_one(engine) for _ in range(self.loads[index])]:
             self.route(group)
         self.world.after(SLEEP_S, lambda: self.world.board.release(self.name, index, True, self.world.now))
 
@@ -146,8 +145,8 @@ class Job:
             self.world.board.remove(self.name)
 
     def report(self):
-        active = len(self.waiting) + sum(map(len, self.open.values()))
-        idle = {index for index, engine in self.open.items() if not engine}
+        active = len(self.waiting) + sum(self.loads)
+        idle = {index for index in self.open if not self.loads[index]}
         self.world.board.report(self.name, self.remaining, active, idle, SLEEP_S + WAKE_S, self.world.now)
 
 

@@ -11,6 +11,10 @@ from dataclasses import dataclass, field
 
 from miles.scheduler.state import TRAINER, Hold, JobState, Priority, Unit
 
+# Lower is taken first. Busy engines come between the last two: the richest job's first, and a job's only one last.
+_Price = tuple[int, float, str]
+_FREE, _LEAVING, _IDLE, _NOT_TO_BE_HAD = ((rank, 0.0, "") for rank in (0, 1, 2, 5))
+
 
 @dataclass(frozen=True)
 class Grant:
@@ -60,7 +64,7 @@ class _Cycle:
     def __init__(self, jobs: Sequence[JobState], now: float) -> None:
         self.moves = Moves()
         self._jobs, self._now = {job.name: job for job in jobs}, now
-        held = [unit for job in jobs for unit in job.units if unit.hold is not Hold.NONE]
+        self._held = held = {unit for job in jobs for unit in job.units if unit.hold is not Hold.NONE}
         self._owner = {device: unit for unit in held for device in unit.devices}
         self._leaving = {unit for unit in held if unit.hold is Hold.LEAVING}
         # Each job's engines, as they will be once this cycle's moves have played out.
@@ -79,10 +83,10 @@ class _Cycle:
         """One engine, which not even training preempts during its stay."""
         if self._engines[job.name] or not (asleep := self._asleep(job)):
             return
-        ready = (each for each in self._easiest_first(job) if self._queued.isdisjoint(each[0].devices))
-        engine, holders = next((each for each in ready if self._may_take(job, each[1])), (asleep[0], None))
-        if holders is not None:
-            self._take(Grant(engine, Priority.GENERATE, is_protected=True), holders)
+        ready = [each for each in self._cheapest_first(job, self._prices()) if self._queued.isdisjoint(each.devices)]
+        engine = (ready or asleep)[0]
+        if ready:
+            self._take(Grant(engine, Priority.GENERATE, is_protected=True), self._holders(engine))
         self._queued.update(engine.devices)
         self._promised.update(engine.devices)
 
@@ -95,17 +99,22 @@ class _Cycle:
 
         heap = [rank(job) for job in self._jobs.values() if self._wants_more(job) and not self._has_idle_engine(job)]
         heapq.heapify(heap)
-        options = {name: iter(self._easiest_first(self._jobs[name])) for _, _, name in heap}
+        prices = self._prices() if heap else {}
+        options = {name: iter(self._cheapest_first(self._jobs[name], prices)) for _, _, name in heap}
         while heap:
             job = self._jobs[heapq.heappop(heap)[2]]
-            if self._take_next(job, options[job.name]) and self._wants_more(job):
+            if self._take_next(job, options[job.name], prices) and self._wants_more(job):
                 heapq.heappush(heap, rank(job))
 
-    def _take_next(self, job: JobState, options: Iterator[tuple[Unit, list[Unit]]]) -> bool:
-        for engine, holders in options:
-            if self._promised.isdisjoint(engine.devices) and self._may_take(job, holders):
-                self._take(Grant(engine, Priority.GENERATE), holders)
-                return True
+    def _take_next(self, job: JobState, options: Iterator[Unit], prices: dict[int, _Price]) -> bool:
+        refused = set()  # Engines with the same prices have the same jobs in their way.
+        for engine in options:
+            price = tuple(map(prices.get, engine.devices))
+            if price not in refused and self._promised.isdisjoint(engine.devices):
+                if self._is_fair(job, holders := self._holders(engine)):
+                    self._take(Grant(engine, Priority.GENERATE), holders)
+                    return True
+                refused.add(price)
         return False
 
     def _take(self, grant: Grant, holders: list[Unit]) -> None:
@@ -127,30 +136,37 @@ class _Cycle:
         return any(each.idle_since is not None and each not in self._leaving for each in job.engines)
 
     def _asleep(self, job: JobState) -> list[Unit]:
-        return [engine for engine in job.engines if engine.hold is Hold.NONE and engine.is_running]
+        return [engine for engine in job.engines if engine.is_running and engine not in self._held]
 
-    def _easiest_first(self, job: JobState) -> list[tuple[Unit, list[Unit]]]:
-        """The engines that a job could wake, each with those in its way: none, then idle ones, then the richest's."""
-        options = [(engine, self._holders(engine)) for engine in self._asleep(job)]
-        return sorted(options, key=lambda option: max(map(self._cost, option[1]), default=(0, 0.0)))
+    def _prices(self) -> dict[int, _Price]:
+        """Of each held device, to generation."""
+        prices = {}
+        for job in self._jobs.values():
+            engines, stay_s = self._engines[job.name], job.stay_s
+            busy = (3 if engines > 1 else 4, -engines / job.work, job.name)
+            for unit in filter(self._held.__contains__, job.units):
+                if unit in self._leaving:
+                    price = _LEAVING
+                elif self._is_lendable(unit):
+                    price = _IDLE
+                else:
+                    price = _NOT_TO_BE_HAD if self._now - unit.since < stay_s or unit.hold is Hold.FIXED else busy
+                for device in unit.devices:
+                    prices[device] = price
+        return prices
 
-    def _cost(self, holder: Unit) -> tuple[int, float]:
-        if holder in self._leaving:
-            return 1, 0.0
-        engines = self._engines[holder.job]
-        return 2 if self._is_lendable(holder) else 3 + (engines <= 1), -engines / self._jobs[holder.job].work
+    def _cheapest_first(self, job: JobState, prices: dict[int, _Price]) -> list[Unit]:
+        """The engines that a job could wake."""
+        costs = {each: max([prices.get(device, _FREE) for device in each.devices]) for each in self._asleep(job)}
+        return sorted((each for each, cost in costs.items() if cost is not _NOT_TO_BE_HAD), key=costs.__getitem__)
 
-    def _may_take(self, job: JobState, holders: list[Unit]) -> bool:
-        """For generation. A job that has an engine takes a busy one only from a job that stays at least as well off."""
-        busy = [holder for holder in holders if holder not in self._leaving and not self._is_lendable(holder)]
-        if any(holder.hold is Hold.FIXED or self._is_in_stay(holder) for holder in busy):
-            return False
-        if not (has := self._engines[job.name]):
-            return True
-        return all(
-            (self._engines[holder.job] - sum(other.job == holder.job for other in busy)) * job.work
-            >= (has + 1) * self._jobs[holder.job].work
-            for holder in busy
+    def _is_fair(self, job: JobState, holders: list[Unit]) -> bool:
+        """A job that has an engine takes a busy one only from a job that stays at least as well off."""
+        busy = [holder.job for holder in holders if holder not in self._leaving and not self._is_lendable(holder)]
+        has = self._engines[job.name]
+        return not has or all(
+            (self._engines[other] - busy.count(other)) * job.work >= (has + 1) * self._jobs[other].work
+            for other in busy
         )
 
     def _holders(self, unit: Unit) -> list[Unit]:
@@ -158,11 +174,8 @@ class _Cycle:
 
     def _is_fixed(self, holder: Unit) -> bool:
         if holder.is_protected and holder not in self._leaving:
-            return self._is_in_stay(holder) and not self._is_lendable(holder)
+            return self._now - holder.since < self._jobs[holder.job].stay_s and not self._is_lendable(holder)
         return holder.hold is Hold.FIXED
-
-    def _is_in_stay(self, holder: Unit) -> bool:
-        return self._now - holder.since < self._jobs[holder.job].stay_s
 
     def _is_lendable(self, holder: Unit) -> bool:
         return holder.idle_since is not None and self._now - holder.idle_since >= self._jobs[holder.job].linger_s

@@ -1,5 +1,7 @@
 """Where in a pool a job's workers live: a pure function of the job's layout and its neighbours'."""
 
+import functools
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,7 +28,7 @@ def find_seat(
     jobs = Counter(device for seat in seated for device in seat.devices.values())
     trainers = Counter(device for seat in seated for device in seat.trainer)
     room = {n: [d for i in range(size) if jobs[d := Device(n, i)] < limit] for n, size in enumerate(sizes)}
-    parts = [[device for device in sorted(devices) if device.node == node] for node in range(len(sizes))]
+    parts = {node: list(own) for node, own in itertools.groupby(sorted(devices), lambda device: device.node)}
     training, nodes, mapping = set(trainer), dict[int, int](), dict[Device, Device]()
 
     def crowding(some: Sequence[Device]) -> tuple[int, int]:
@@ -37,15 +39,19 @@ def find_seat(
         blocks = [free[start : start + count] for start in range(0, len(free) - count + 1, count or 1)]
         return min([*blocks, sorted(sorted(free, key=lambda device: crowding([device]))[:count])], key=crowding)
 
-    for own, part in sorted(enumerate(parts), key=lambda each: (-len(each[1]), -len(training.intersection(each[1])))):
-        fitting = {node: take(free, len(part)) for node, free in room.items() if len(free) >= len(part)}
-        if not fitting:
+    @functools.cache
+    def offer(node: int, count: int) -> tuple[tuple[int, int], list[Device]]:
+        return crowding(best := take(room[node], count)), best
+
+    for own, part in sorted(parts.items(), key=lambda each: (-len(each[1]), -len(training.intersection(each[1])))):
+        if not (fitting := [node for node, free in room.items() if len(free) >= len(part)]):
             return None
-        nodes[own] = node = min(fitting, key=lambda node: crowding(fitting[node]))
+        nodes[own] = node = min(fitting, key=lambda node: offer(node, len(part))[0])
+        chosen = offer(node, len(part))[1]
         del room[node]
-        ranks = [device for device in part if device in training]
-        theirs = take(fitting[node], len(ranks))
-        mapping |= dict(zip(ranks, theirs, strict=True))
-        rest = [device for device in fitting[node] if device not in theirs]
-        mapping |= dict(zip([device for device in part if device not in training], rest, strict=True))
-    return Seat([nodes[own] for own in range(len(sizes))], mapping, [mapping[device] for device in trainer])
+        theirs = take(chosen, len(training.intersection(part)))
+        ranks_first = sorted(part, key=lambda device: device not in training)
+        mapping |= dict(zip(ranks_first, theirs + [device for device in chosen if device not in theirs], strict=True))
+    unused = iter(room)
+    order = [nodes[own] if own in nodes else next(unused) for own in range(len(sizes))]
+    return Seat(order, mapping, [mapping[device] for device in trainer])

@@ -114,6 +114,22 @@ def test_a_later_job_joins_and_a_resumed_one_ends_with_the_weights_that_it_reach
 
 
 @pytest.mark.slow
+def test_a_sweep_that_is_stopped_saves_and_the_same_command_finishes_it(settings, pool, gate, tmp_path):
+    settings |= {"run.seed": "1,2", "pool.jobs_per_device": 1, "run.grace_s": 0, "checkpoint.every": "null"}
+    with Sweep(tmp_path / "sweep", settings, gate) as sweep:
+        waiting_at_the_gate(sweep, pool, 1)
+        sweep.process.terminate()
+        sweep.finish(75)
+    assert [path.name for path in sweep.folder.glob("*/checkpoints/*")] == ["step_2"]
+    with Sweep(sweep.folder, settings) as sweep:
+        sweep.finish()
+    assert sorted(path.name for path in sweep.folder.iterdir() if path.is_dir()) == ["run.seed-1", "run.seed-2"]
+    for name in ("run.seed-1", "run.seed-2"):
+        sweep.job(name).assert_each_prompt_once()
+        assert len(sweep.job(name).steps) == 4
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", ["launcher", "pool"])
 def test_nothing_outlives_a_killed_launcher_or_pool(settings, pool, gate, tmp_path, victim):
     before = shared_files()
