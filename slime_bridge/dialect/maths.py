@@ -51,12 +51,13 @@ def is_equivalent(answer: str | None, label: Any) -> bool:
     if threading.current_thread() is threading.main_thread():
         return _verify(answer, wanted)
     with _lock:
+        if _checker().poll() is not None:
+            _checker.cache_clear()
         checker = _checker()
         assert checker.stdin and checker.stdout
         print(json.dumps([answer, wanted]), file=checker.stdin, flush=True)
         if verdict := checker.stdout.readline():
             return bool(json.loads(verdict))
-        _checker.cache_clear()
         checker.communicate()
     raise TimeoutError(f"The answer {answer!r:.80} was not compared with {wanted!r:.80} within {_DEADLINE_S} s.")
 

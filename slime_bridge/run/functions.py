@@ -1,6 +1,5 @@
 """slime's rollout and evaluation functions, which are plain functions and run on a thread."""
 
-import functools
 import gc
 import inspect
 import itertools
@@ -32,6 +31,10 @@ class DataSource:
         self.args, self.context = args, context
         self.buffer: list[list[Sample]] = []
         self._lent: dict[int | None, tuple[miles.Group, Any, weakref.ref[_Ticket]]] = {}
+
+    def close(self) -> None:
+        for number in self._lent:
+            ROUTE.calls.release((self, number))
 
     def get_samples(self, num_samples: int) -> list[list[Sample]]:
         return ROUTE.driver.invoke(
@@ -117,10 +120,14 @@ class _ProgressHooks:
 
 
 def rollout_adapter(args: Any, function: Callable[..., Any]) -> Callable[..., Any]:
-    source_of = functools.lru_cache(maxsize=1)(functools.partial(DataSource, args))  # A restart brings a new context.
+    latest: DataSource | None = None
 
     async def rollout(context: miles.RolloutContext, step: int, *, hooks: miles.RolloutHooks) -> list[miles.Group]:
-        source, progress = source_of(context), _progress(function, hooks)
+        nonlocal latest
+        if latest and latest.context is not context:  # The job has restarted from a checkpoint.
+            latest.close()
+        latest = source = latest if latest and latest.context is context else DataSource(args, context)
+        progress = _progress(function, hooks)
         if not progress:
             hooks.begin_progress_batch(step - 1, context.prompts_per_step, 0)
         ROUTE.begin_round(step - 1)

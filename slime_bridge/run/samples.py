@@ -89,6 +89,8 @@ def to_ours(args: Any, episode: Episode, prompt: miles.Sample, logs: Sequence[Ca
         try:
             if theirs.status in (Sample.Status.ABORTED, Sample.Status.FAILED):
                 raise CallFailed(f"The plug-in gave it the status {theirs.status.value}.")
+            if not len(theirs.tokens) and not theirs.response:
+                raise CallFailed("The plug-in gave it no tokens.")
             pieces = _pieces(args, theirs, _blank(args, theirs, prompt), logs, episode.evaluation)
         except CallFailed as error:
             return [replace(prompt, status=miles.Status.FAILED, error=str(error))]

@@ -178,3 +178,10 @@ def test_importing_loads_no_heavy_library():
         "import sys, miles.data, miles.rewards; print({'torch', 'transformers', 'sympy', 'pyarrow'} & {*sys.modules})"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize("rows", [[1, 3], [None, 2], [-2, None], [1, -1], [3, 99]])
+def test_rows_takes_a_slice_of_the_records(load, write, rows):
+    file = write("".join(json.dumps({"prompt": "a", "label": i}) + "\n" for i in range(5)))
+    prompts = load({"path": str(file), "rows": rows})
+    assert [prompts.sample(i).label for i in range(len(prompts))] == list(range(5))[slice(*rows)]

@@ -7,12 +7,17 @@ import sys
 
 import pytest
 
+from miles.api import read_request
+from miles.cluster.placement import Node
+from miles.devices.host import Host
 from miles.devices.sglang_cpu import PLATFORM
+from miles.run.plan import make_plan
 from slime_bridge.flags.parse import parse
 from slime_bridge.flags.upstream import sglang_flags
 from slime_bridge.shape import shape_problems
-from tests.config.test_recipes import MODELS
+from tests.config.test_recipes import GIB, MODELS
 from tests.slime_bridge.flag_sets import FLAG_SETS
+from tests.support.models import write_tokenizer
 
 LIST = """
 import argparse, json
@@ -50,3 +55,21 @@ def test_shape_flags_are_checked_against_the_model(tmp_path, name, flags, wrong)
     (tmp_path / "config.json").write_text(json.dumps(MODELS[f"Qwen/{name}"][0]))
     problems = shape_problems(parse(f"{FLAG_SETS[name]} {flags}".split()), str(tmp_path))
     assert [problem.split()[0] for problem in problems] == wrong
+
+
+@pytest.mark.parametrize(
+    ("name", "engines", "steps"), [("Qwen3-4B", 4, 3000), ("Qwen3-30B-A3B", 1, 3000), ("SFT", 0, 6)]
+)
+def test_a_full_size_recipe_plans_on_a_simulated_node_of_8_gpus(convert, tmp_path, monkeypatch, name, engines, steps):
+    (tmp_path / "config.json").write_text(json.dumps(MODELS[f"Qwen/{name.replace('SFT', 'Qwen3-4B')}"][0]))
+    write_tokenizer(tmp_path, 64)
+    monkeypatch.setattr("miles.models.folder._download", lambda *_, **__: tmp_path)
+    messages = [{"role": "user", "content": "t5"}, {"role": "assistant", "content": "t6"}]
+    (data := tmp_path / "data.jsonl").write_text(
+        f"{json.dumps({'prompt': 't5', 'label': 1, 'messages': messages})}\n" * 400
+    )
+    recipe, _ = convert(f"--prompt-data {data}@[100:] --eval-prompt-data aime {data}", base=FLAG_SETS[name])
+    request = read_request(recipe, ["run.device=cuda", "~engine.args"])  # SGLang's parser takes seconds to import.
+    node = Node("0", "0", Host("box", 64, 1500 * GIB, 750 * GIB, 8, 78 * GIB), 8)
+    plan = make_plan(request.config, [node], request.problems)
+    assert (len(plan.placement.trainer), len(plan.placement.engines), plan.config.run.steps) == (8, engines, steps)
