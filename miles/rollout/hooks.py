@@ -25,7 +25,7 @@ class RolloutHooks:
         """When the batch is full, and on every error or cancellation."""
 
     def report_preempt(self, engine_index: int, worker_url: str) -> None:
-        """When an engine's devices are taken for the trainer."""
+        """When an engine's devices are taken for the trainer, or for another job of a pool."""
 
     def before_training(self, step: int, groups: Sequence[Group]) -> None:
         """Before the bracket opens."""
