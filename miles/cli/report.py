@@ -9,38 +9,43 @@ from miles.tracking.console import printable, write
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run's folder")
-    parser.add_argument("-o", "--output", help="by default RUN/report.html, or ./report.html for several runs")
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run's folder, or a folder of runs, such as a sweep's")
+    parser.add_argument("-o", "--output", help="by default RUN/report.html, or ./report.html if several are named")
     parser.add_argument(
         "--step", type=int, action="append", default=[], help="show this step's samples, and more of them; repeatable"
     )
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from miles.run.directory import RunDirectory
     from miles.tracking.report.page import make_page
     from miles.tracking.report.samples import sample_files
 
-    runs = {os.path.abspath(each.path): each for each in map(RunDirectory, arguments.runs)}
-    problems = Problems()
-    for path, directory in runs.items():
+    named, problems = [Path(os.path.abspath(os.path.expanduser(each))) for each in arguments.runs], Problems()
+    folders: list[Path] = []
+    for path in named:
         with problems.collect():
-            if not directory.exists:
-                inside = sorted(marker.parent for marker in directory.path.glob("*/run.json"))
-                fix = f"Name those in it, such as {inside[-1]}." if inside else "Name one that `miles train` has made."
-                raise ConfigError(f"{path} is not a run's folder. {fix}")
-            directory.check_usable()
-    folders = list(map(Path, runs))
-    problems.raise_any()
-    for step in arguments.step:
+            folders += [folder for folder in _runs_in(path) if folder not in folders]
+    for step in arguments.step if folders else ():
         if not any(sample_files(folder, [step]) for folder in folders):
             problems.add(f"--step {step}: no samples of that step are saved. Name one that has a file in samples/.")
     problems.raise_any()
-    target = Path(arguments.output or (folders[0] if len(folders) == 1 else ".")).expanduser().absolute()
+    target = Path(arguments.output or (named[0] if len(named) == 1 else ".")).expanduser().absolute()
     if target.is_dir():
         target /= "report.html"
     _write(target, make_page(folders, arguments.step))
     write(f"{printable(str(target))}\n")
+
+
+def _runs_in(path: Path) -> list[Path]:
+    from miles.run.directory import RunDirectory
+
+    candidates = [path] if RunDirectory(path).exists else sorted(path.glob("*/"))
+    runs = [directory for directory in map(RunDirectory, candidates) if directory.exists]
+    if not runs:
+        raise ConfigError(f"{path} is not a run's folder. Name one that `miles train` made, or the folder above some.")
+    for directory in runs:
+        directory.check_usable()
+    return [directory.path for directory in runs]
 
 
 def _write(path: Path, page: str) -> None:

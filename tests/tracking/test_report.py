@@ -61,6 +61,13 @@ def test_a_field_of_the_data_cannot_put_another_file_in_the_page(make_run, tmp_p
     assert "private" not in json.dumps(shown(run)["samples"])
 
 
+def test_a_folder_of_runs_stands_for_them(make_run, tmp_path):
+    make_run("sweep/a"), make_run("sweep/b")
+    (tmp_path / "sweep" / "other").mkdir()
+    assert main(["report", str(tmp_path / "sweep")]) == 0
+    assert re.findall(r'{"name":"(\w+)","step"', (tmp_path / "sweep" / "report.html").read_text()) == ["a", "b"]
+
+
 def test_the_last_save_is_never_the_bottleneck(make_run):
     run = make_run()
     with (run.path / "metrics.jsonl").open("a") as file:
@@ -81,7 +88,7 @@ def test_device_use_is_that_of_the_last_job_that_made_steps(tmp_path):
     ("arguments", "message"),
     [
         (["run", "nowhere"], "nowhere is not a run's folder"),
-        (["."], "Name those in it, such as"),
+        (["run/config.yaml"], "config.yaml is not a run's folder"),
         (["run", "--step", "9"], "--step 9: no samples"),
         (["run", "-o", "run/config.yaml/page.html"], "Name another place with --output"),
         (["damaged"], "metrics.jsonl, line 1 is damaged"),
