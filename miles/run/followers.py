@@ -87,7 +87,8 @@ class Followers:
         scratch = _new_scratch()
         order = Order(sink, self._options(sink), str(self._directory.path), first_step, str(scratch / "ending"))
         arguments = ["miles.tracking.sinks", json.dumps(dataclasses.asdict(order))]
-        ended = asyncio.ensure_future(_Process(sink, arguments, scratch, self._directory.logs).wait())
+        process = _Process(sink, arguments, scratch, self._directory.logs)
+        ended: asyncio.Future[Any] = asyncio.ensure_future(process.wait())
         try:
             await asyncio.wait([ended, self._status], return_when=asyncio.FIRST_COMPLETED)
             if not ended.done():
