@@ -90,6 +90,8 @@ def _sglang_options() -> Iterator[tuple[str, list[str], Any, bool, Any]]:
             reads, many = (str, False) if "type_parser" in settings else _reader(inner)
             names = [name, *(_literal(settings.get("aliases")) or [])]
             yield name[2:].replace("-", "_"), names, reads, many or "nargs" in settings, _literal(value)
+            if "action" in settings and ast.unparse(settings["action"]).endswith("BooleanOptionalAction"):
+                yield f"no_{field}", [f"--no-{each[2:]}" for each in names], bool, False, None
     for call in ast.walk(ast.parse((folder / "server_args.py").read_bytes())):
         if isinstance(call, ast.Call) and ast.unparse(call.func) == "parser.add_argument":
             name, action = _literal(call.args[0]), _keywords(call).get("action")

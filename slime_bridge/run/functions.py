@@ -6,7 +6,7 @@ import itertools
 import statistics
 import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import miles
@@ -16,6 +16,8 @@ from slime_bridge.run.loops import in_thread
 from slime_bridge.run.route import ROUTE
 from slime_bridge.run.samples import Episode, finite_numbers, give_reward, score_of, to_ours, to_theirs
 
+_PATIENCE = 16  # Rounds for which a function may hold on to a group without returning it or putting it back.
+
 
 class _Ticket:
     """Lives as long as any copy of a group's samples. A function says nothing when it drops a group."""
@@ -24,13 +26,21 @@ class _Ticket:
         return self
 
 
+@dataclass
+class _Loan:
+    group: miles.Group
+    prompt: Any
+    ticket: weakref.ref[_Ticket]
+    rounds: int = 0
+
+
 class DataSource:
     """Each group that it hands out ends in a batch, or in the ledger as filtered. Until then it is unfinished."""
 
     def __init__(self, args: Any, context: miles.RolloutContext) -> None:
         self.args, self.context = args, context
         self.buffer: list[list[Sample]] = []
-        self._lent: dict[int | None, tuple[miles.Group, Any, weakref.ref[_Ticket]]] = {}
+        self._lent: dict[int | None, _Loan] = {}
 
     def close(self) -> None:
         for number in self._lent:
@@ -51,9 +61,9 @@ class DataSource:
         for samples in batch:
             if (number := samples[0].group_index) not in self._lent:
                 spare = [each for each in self._lent if each not in named]
-                alike = [each for each in spare if self._lent[each][1] == samples[0].prompt]
+                alike = [each for each in spare if self._lent[each].prompt == samples[0].prompt]
                 number = (alike or spare or [self._lend()[0].group_index])[0]
-            group = self._lent[number][0]
+            group = self._lent[number].group
             group.samples = _trajectories(self.args, samples, group.samples[0])
             groups.append(group)
             del self._lent[number]
@@ -67,17 +77,19 @@ class DataSource:
         samples = [to_theirs(self.args, ours) for ours in group.samples]
         for sample in samples:
             vars(sample)["_bridge_ticket"] = ticket
-        self._lent[group.number] = group, samples[0].prompt, weakref.ref(ticket)
+        self._lent[group.number] = _Loan(group, samples[0].prompt, weakref.ref(ticket))
         ROUTE.calls.hold((self, group.number))
         return samples
 
     def _discard_dropped(self, numbers: list[int | None]) -> None:
-        if any(self._lent[number][2]() for number in numbers):
+        if any(self._lent[number].ticket() for number in numbers):
             gc.collect()
         for number in numbers:
-            if not self._lent[number][2]():
+            loan = self._lent[number]
+            loan.rounds += 1
+            if not loan.ticket() or loan.rounds > _PATIENCE:
                 ROUTE.calls.release((self, number))
-                self.context.discard(self._lent.pop(number)[0])
+                self.context.discard(self._lent.pop(number).group)
 
 
 class _EvaluationSource:

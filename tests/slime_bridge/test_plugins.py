@@ -240,6 +240,17 @@ def test_a_rollout_function_counts_rounds_from_0_and_each_prompt_is_accounted_fo
     assert [group.oldest_version for group in second.groups] == [0, 1]
 
 
+def test_a_group_that_a_function_holds_on_to_is_unfinished_for_a_while(running, monkeypatch):
+    monkeypatch.setattr("slime_bridge.run.functions._PATIENCE", 1)
+
+    async def check():
+        async with running(f"{REWARD} --rollout-function-path {THEIRS}.rollout") as run:
+            monkeypatch.setattr(current_args(), "keeps_samples", True, raising=False)
+            return [(await run.source.next_batch(step)).metrics["rollout/filtered_groups"] for step in (1, 2)]
+
+    assert asyncio.run(check()) == [0, 1]
+
+
 def test_samples_that_a_function_makes_itself_stand_for_the_prompts_that_it_took(first_batch):
     run = first_batch(f"{REWARD} --rollout-function-path {THEIRS}.own_samples")
     assert [(entry["group"], entry["outcome"]) for entry in run.batch.ledger_entries] == [

@@ -14,7 +14,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from tests.support.models import CHAT_TEMPLATE, SPECIAL, write_model
-from tests.support.runs import DEADLINE_S, Run, miles, wait_until, weights_of
+from tests.support.runs import DEADLINE_S, Run, wait_until, weights_of
 
 ROOT = Path(__file__).parents[2]
 THEIRS = "tests.slime_bridge.their_plugins"
@@ -66,8 +66,11 @@ def test_the_example_trains_as_a_ray_job_and_its_recipe_gives_the_same_weights(s
     model, data, flags = small
     script = ["bash", ROOT / "examples/slime/run.sh", *flags, "--eval-prompt-data", "sums", f"{data}@[:3]"]
     script += ["--num-rollout", 3, "--n-samples-per-prompt", 16, "--global-batch-size", 32, "--lr", 3e-3]
+    (tmp_path / "recipe.yaml").write_text(run(script, SAVE=str(tmp_path / "native"), COMMAND="convert").stdout)
     with ray_job(tmp_path / "head.log") as job:
         output = run(script, SAVE=str(tmp_path / "bridged"), **job)
+        plain = [sys.executable, "-m", "miles", "train", "recipe.yaml", f"cluster.address={job['RAY_ADDRESS']}"]
+        run(plain, cwd=tmp_path, RAY_AUTH_TOKEN=job["RAY_AUTH_TOKEN"])
     assert "start from --hf-checkpoint" in output.stderr and "Warning" not in output.stderr
     bridged = Run.of(tmp_path / "bridged")
     assert job["RAY_ADDRESS"] in (bridged.folder / "config.yaml").read_text()
@@ -80,11 +83,6 @@ def test_the_example_trains_as_a_ray_job_and_its_recipe_gives_the_same_weights(s
         assert 0 < record["train/train_rollout_logprob_abs_diff"] < 1e-5 and record["train/grad_norm"] > 0
     assert [record["eval/sums/samples"] for record in bridged.metrics if "eval/sums" in record] == [6, 6]
 
-    (recipe := tmp_path / "recipe.yaml").write_text(
-        run(script, SAVE=str(tmp_path / "native"), COMMAND="convert").stdout
-    )
-    result = miles("train", recipe, "cluster.backend=in_process", cwd=tmp_path)
-    assert result.returncode == 0, result.stderr
     trained = weights_of(bridged.folder / "hf")
     torch.testing.assert_close(weights_of(tmp_path / "native" / "hf"), trained, rtol=0, atol=0)
     assert not torch.equal(trained["lm_head.weight"], weights_of(model)["lm_head.weight"])

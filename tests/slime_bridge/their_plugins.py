@@ -120,6 +120,8 @@ def rollout(args, rollout_id, data_source, evaluation=False, rlix_hooks=None):
     rlix_hooks.begin_progress_batch(rollout_id, args.rollout_batch_size, 1, mode="train")
     rlix_hooks.bump_completed(target_weight_version=rollout_id)
     data_source.add_samples(groups[-1:])
+    if not getattr(args, "keeps_samples", False):
+        SEEN.clear()
     return RolloutFnTrainOutput(groups[:-2], {"rollout/own": rollout_id, "rollout/text": "no"})
 
 
