@@ -23,6 +23,7 @@ from miles.cluster.node import LOOPBACK, start_node
 from miles.cluster.placement import plan_placement
 from miles.config.load import quoted_override
 from miles.config.schema import Config
+from miles.devices.host import resolve_device
 from miles.errors import ConfigError, Interrupted, MilesError
 from miles.run.directory import RunDirectory
 from miles.run.files import write_text
@@ -90,7 +91,7 @@ def run(request: Request, words: Sequence[str]) -> None:
         task.follow()
 
 
-def cpu_devices(config: Config, nodes: int) -> int:
+def _cpu_devices(config: Config, nodes: int) -> int:
     """For each node of a job without GPUs: the fewest that the layout needs, as more would divide the same cores."""
     sizes = config.trainer
     unit = sizes.tp * sizes.pp * math.lcm(sizes.cp, sizes.ep)
@@ -120,10 +121,8 @@ class _Task:
                 time.sleep(_POLL_S)
             write_text(self._meeting / _HEAD_FILE, address := address_file.read_text())
             self._mark_arrival()
-            own = [
-                f"cluster.address={address}",
-                *(f"{key}.nodes={len(allocation.nodes)}" for key in ("cluster", "slurm")),
-            ]
+            count = len(allocation.nodes)
+            own = [f"cluster.address={address}", f"cluster.nodes={count}", f"slurm.nodes={count}"]
             status = _drive([*words, *own, *[f"run.dir={directory.path}"] * (not self._config.run.dir)])
         forget_cluster(directory, address)
         if status:
@@ -172,7 +171,8 @@ class _Task:
     def _node(self, role: str) -> Iterator[tuple[Guarded, Path]]:
         os.environ["RAY_AUTH_MODE"] = "token"
         arguments = [role, f"--ip={self._allocation.own_address()}", f"--device={self._config.run.device}"]
-        arguments += [f"--cpu-devices={cpu_devices(self._config, len(self._allocation.nodes))}"]
+        if resolve_device(self._config.run.device) == "cpu":
+            arguments.append(f"--cpu-devices={_cpu_devices(self._config, len(self._allocation.nodes))}")
         with self._log.open("ab") as output:
             node, address_file = start_node([*arguments, f"--timeout-s={self._timeout_s}"], output)
         try:

@@ -11,7 +11,7 @@ from miles.run.directory import RunDirectory
 from tests.support.hosts import OTHER, needs_hosts
 from tests.support.models import write_model
 from tests.support.runs import Run, shared_files, wait_until, words
-from tests.support.scripts import ROOT
+from tests.support.scripts import ROOT, scaled_down
 from tests.support.slurm import Job, needs_slurm, running_slurm
 from tests.support.tasks import PLUGINS
 
@@ -41,10 +41,8 @@ def folder(tmp_path):
 @pytest.fixture
 def settings(task, tmp_path):
     """The first step is held at its end, until the job has had a signal."""
-    return task | {
+    return scaled_down(task) | {
         "model.path": write_model(tmp_path / "model"),
-        "reward.function": f"{PLUGINS}:varied",
-        "rollout.samples_per_prompt": 4,
         "rollout.hooks": f"{PLUGINS}:Gate",
         "optim.lr": 1e-3,
         "optim.eps": 1e-6,
