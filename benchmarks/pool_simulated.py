@@ -20,13 +20,26 @@ from miles.scheduler.board import Board
 from miles.scheduler.seating import find_seat
 from miles.scheduler.state import TRAINER, Priority
 
-CASES = [(2, 64), (4, 64), (4, 256), (8, 256), (8, 1024), (16, 1024)]
 STEPS, NODE, GROUPS_PER_ENGINE = 5, 8, 8
 SLOTS = 8  # Groups that an engine serves at full speed. Others queue on it.
 TRAIN_S, SLEEP_S, WAKE_S, PREFILL_S, CYCLE_S = 30.0, 1.0, 3.0, 0.5, 0.5
-MOST_TURNS, TURN_MEDIAN_S, TURN_SIGMA = 8, 4.0, 0.5
-TOOL_MEDIAN_S, TOOL_SIGMA, LONGEST_TOOL_S = 4.0, 1.3, 120.0
+TURN_SIGMA, LONGEST_TOOL_S = 0.5, 120.0
 DEFAULTS = PoolConfig()
+
+
+@dataclass(frozen=True)
+class Episodes:
+    """Each has up to `most_turns`. A turn and the tool after it take log-normal times, with these medians."""
+
+    name: str
+    most_turns: int
+    turn_s: float
+    tool_s: float
+    tool_sigma: float
+
+
+LONG_TAIL, SHORT_TOOLS = Episodes("long tail", 8, 4.0, 4.0, 1.3), Episodes("short", 30, 0.5, 3.0, 0.1)
+CASES = [(LONG_TAIL, *case) for case in [(2, 64), (4, 64), (4, 256), (8, 256), (16, 1024)]] + [(SHORT_TOOLS, 2, 64)]
 
 
 @dataclass(eq=False)
@@ -47,22 +60,22 @@ class Engine:
 class Job:
     """Sync and colocated, with one device for each engine. Its episodes depend only on its name."""
 
-    def __init__(self, world, name, size):
-        self.world, self.name, self.size = world, name, size
+    def __init__(self, world, name, size, groups):
+        self.world, self.name, self.size, self.groups = world, name, size, groups
         self.engines, self.open, self.waiting = [Engine() for _ in range(size)], {}, []
         self.loads, self.step, self.remaining = [0] * size, 0, 0
 
     def begin_step(self):
         self.step += 1
-        draw = random.Random(f"{self.name}/{self.step}")
+        draw, kind = random.Random(f"{self.name}/{self.step}"), self.world.episodes
 
         def turn():
-            tool = min(LONGEST_TOOL_S, TOOL_MEDIAN_S * draw.lognormvariate(0, TOOL_SIGMA))
-            return [TURN_MEDIAN_S * draw.lognormvariate(0, TURN_SIGMA), tool]
+            tool = min(LONGEST_TOOL_S, kind.tool_s * draw.lognormvariate(0, kind.tool_sigma))
+            return [kind.turn_s * draw.lognormvariate(0, TURN_SIGMA), tool]
 
-        self.remaining = self.size * GROUPS_PER_ENGINE
+        self.remaining = self.groups
         for _ in range(self.remaining):
-            self.route(Group([turn() for _ in range(draw.randint(1, MOST_TURNS))]))
+            self.route(Group([turn() for _ in range(draw.randint(1, kind.most_turns))]))
 
     def route(self, group):
         if not self.open:
@@ -134,7 +147,7 @@ class Job:
 
     def train(self):
         self.world.working(self.size)
-        self.world.after(TRAIN_S, self.trained)
+        self.world.after(TRAIN_S * self.groups / (self.size * GROUPS_PER_ENGINE), self.trained)
 
     def trained(self):
         self.world.working(-self.size)
@@ -153,14 +166,19 @@ class Job:
 class World:
     """Jobs that have all started their workers, until the last has finished."""
 
-    def __init__(self, names, size, devices):
-        self.board, self.jobs = Board(DEFAULTS.patience_s), {name: Job(self, name, size) for name in names}
+    def __init__(self, episodes, names, groups, size, devices):
+        self.episodes, self.board = episodes, Board(DEFAULTS.patience_s)
+        self.jobs = {name: Job(self, name, size, groups) for name in names}
         self.now = self.worked_s = 0.0
         self.cycles_s, self.wakes = [], 0
         self._events, self._order, self._working = [], itertools.count(), 0
         layout, seats = [Device(*divmod(number, NODE)) for number in range(size)], []
         for name, job in self.jobs.items():
-            seats.append(find_seat([NODE] * (devices // NODE), seats, DEFAULTS.jobs_per_device, layout, layout))
+            seats.append(
+                find_seat(
+                    [min(NODE, devices)] * max(1, devices // NODE), seats, DEFAULTS.jobs_per_device, layout, layout
+                )
+            )
             own = [device.node * NODE + device.index for device in seats[-1].trainer]
             self.board.add(name, own, [[device] for device in own])
             for index in range(size):
@@ -204,17 +222,20 @@ class World:
         self.after(CYCLE_S, self._cycle)
 
 
-def compare(jobs, devices):
-    """Against the same jobs with devices of their own, as many at a time as fit and with no gap between them."""
+def compare(episodes, jobs, devices, groups_per_engine=GROUPS_PER_ENGINE):
+    """Against the same jobs in turn, as many at a time as fit, and all at once on equal shares of the devices."""
     names, size = [f"job-{n}" for n in range(jobs)], devices * min(jobs, DEFAULTS.jobs_per_device) // jobs
-    pool, alone = World(names, size, devices).run(), [World([name], size, size).run() for name in names]
+    groups, share = size * groups_per_engine, devices // jobs
+    pool = World(episodes, names, groups, size, devices).run()
+    alone = [World(episodes, [name], groups, size, size).run() for name in names]
     in_turn_s = sum(world.now for world in alone) * size / devices
+    split_s = max((World(episodes, [name], groups, share, share).run().now for name in names if share), default=0)
     return {
-        "size": size,
         "gain": in_turn_s / pool.now,
+        "over_split": split_s / pool.now,
         "idle_in_turn": 1 - sum(world.worked_s for world in alone) / (devices * in_turn_s),
         "idle": 1 - pool.worked_s / (devices * pool.now),
-        "wakes": pool.wakes / (jobs * size * STEPS),
+        "switching": pool.wakes * (SLEEP_S + WAKE_S) / (devices * pool.now),
         "mean_ms": 1000 * statistics.fmean(pool.cycles_s),
         "longest_ms": 1000 * max(pool.cycles_s),
     }
@@ -223,14 +244,17 @@ def compare(jobs, devices):
 def main():
     print("Simulated.\n")
     print(
-        "| Jobs | Devices | For each job | Gain | Idle in turn | Idle in the pool | Wakes of an engine in a step "
-        "| Planning cycle, mean | Longest |\n|--:|--:|--:|--:|--:|--:|--:|--:|--:|"
+        "| Tools | Jobs | Devices | Gain over turns | Over fixed shares | Idle in turn | Idle in the pool | Switching "
+        "| Planning cycle, mean | Longest |\n|---|--:|--:|--:|--:|--:|--:|--:|--:|--:|"
     )
     row = (
-        "{size} | {gain:.2f}x | {idle_in_turn:.0%} | {idle:.0%} | {wakes:.1f} | {mean_ms:.1f} ms | {longest_ms:.1f} ms"
+        "{gain:.2f}x | {over_split:.2f}x | {idle_in_turn:.0%} | {idle:.0%} | {switching:.0%} | {mean_ms:.1f} ms "
+        "| {longest_ms:.1f} ms"
     )
-    for jobs, devices in CASES:
-        print(f"| {jobs} | {devices} | {row.format(**compare(jobs, devices))} |", flush=True)
+    for episodes, jobs, devices in CASES:
+        print(
+            f"| {episodes.name} | {jobs} | {devices} | {row.format(**compare(episodes, jobs, devices))} |", flush=True
+        )
 
 
 if __name__ == "__main__":

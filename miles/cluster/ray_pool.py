@@ -1,7 +1,9 @@
 """A job's part of a placement group that a pool owns. Imported only once the driver's Ray settings are in place."""
 
 import asyncio
+import contextlib
 import functools
+import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,11 @@ from miles.cluster.ray_handle import RayHandle
 from miles.errors import MilesError
 
 
+def is_alive(nodes: Sequence[Node]) -> list[bool]:
+    living = {"local", *(node["NodeID"] for node in ray.nodes() if node["Alive"])}
+    return [node.id in living for node in nodes]
+
+
 async def end_workers_on(node: Node, workers: Sequence[Sequence[ProcessId]], timeout_s: float) -> None:
     """Returns once their processes are gone, or the node is."""
     work = functools.partial(end_workers, workers, timeout_s)
@@ -27,7 +34,7 @@ async def end_workers_on(node: Node, workers: Sequence[Sequence[ProcessId]], tim
         try:
             left = await run_on_node(node.id, node.address, work, {}, 2 * timeout_s)
         except ray.exceptions.RayError as error:
-            if any(each["Alive"] and each["NodeID"] == node.id for each in ray.nodes()):
+            if is_alive([node])[0]:
                 raise MilesError(f"Node {node.address} could not end a job's workers: {error}") from None
             left = []
     if left:
@@ -46,9 +53,17 @@ class PooledCluster(RayCluster):
     def spawn(
         self, name: str, create: Callable[[], W], device: Device, env: Mapping[str, str], log: Path, deadline_s: float
     ) -> WorkerHandle[W]:
+        create = functools.partial(_create_in, os.getcwd(), create)
         handle = _PooledHandle(name, deadline_s, create, env, log, self._strategy(device))
         handle.link, handle.node, handle.timeout_s = self._link, self.placement.nodes[device.node], self._timeout_s
         return handle
+
+
+def _create_in(folder: str, create: Callable[[], W]) -> W:
+    """A worker starts in the folder of whoever started the pool, and plug-ins are looked for in its job's."""
+    with contextlib.suppress(OSError):  # Another node may not have it.
+        os.chdir(folder)
+    return create()
 
 
 class _PooledHandle(RayHandle[W]):

@@ -25,7 +25,7 @@ class PoolConfig:
         may_change=True,
     )
     patience_s: float = option(
-        600.0, "A job that has waited this long for devices goes before all others.", above=0, may_change=True
+        240.0, "A job that has waited this long for devices goes before all others.", above=0, may_change=True
     )
     timeout_s: float = option(
         300.0,

@@ -1,4 +1,4 @@
-"""Deadlines that stop while no engine is serving."""
+"""Deadlines that stop while no engine is serving, and slow down while a pool holds some back."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -7,23 +7,24 @@ from contextlib import asynccontextmanager
 
 class ServingClock:
     def __init__(self) -> None:
-        self._running = False
+        self._rate = 0.0
         self._left: dict[asyncio.Timeout, float] = {}
 
-    def run(self, running: bool) -> None:
-        if running == self._running:
+    def run(self, rate: float) -> None:
+        """So many of its seconds pass in a real one."""
+        if rate == self._rate:
             return
-        self._running, now = running, asyncio.get_running_loop().time()
+        before, self._rate, now = self._rate, rate, asyncio.get_running_loop().time()
         for timeout, left in self._left.items():
             if timeout.expired():
                 continue
-            if not running:
-                self._left[timeout] = (timeout.when() or now) - now
-            timeout.reschedule(now + left if running else None)
+            if before:
+                self._left[timeout] = left = ((timeout.when() or now) - now) * before
+            timeout.reschedule(now + left / rate if rate else None)
 
     @asynccontextmanager
     async def timeout(self, seconds: float) -> AsyncIterator[asyncio.Timeout]:
-        async with asyncio.timeout(seconds if self._running else None) as timeout:
+        async with asyncio.timeout(seconds / self._rate if self._rate else None) as timeout:
             self._left[timeout] = seconds
             try:
                 yield timeout

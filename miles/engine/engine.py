@@ -108,21 +108,23 @@ class Engine:
             await self.client.control("/continue_generation", torch_empty_cache=False)
             self._paused = False
 
-    async def release(self, *, weights: bool) -> None:
+    async def release(self, *, weights: bool, to_lend: bool = False) -> None:
         """Frees the KV cache, and perhaps the weights. SGLang answers 200 even if it frees nothing, so measure."""
         tags = cache_tags(self.setup.spec.device) + ["weights"] * weights
         expected = self._cache_bytes + self.setup.weight_bytes * weights
+        # What stays would cost another job its memory, so less may stay.
+        least = max(expected / 2, (0.9 * expected - _MEASURABLE_BYTES) * to_lend)
         before = await self._resident_bytes()
         self._released |= set(tags)
         if weights:
             self.version = None  # They come back as zeros, which SGLang would serve.
         await self.client.control("/release_memory_occupation", tags=tags)
         deadline = time.monotonic() + _SLOWER_RANKS_S
-        while expected >= _MEASURABLE_BYTES and (freed := before - await self._resident_bytes()) < expected / 2:
+        while expected >= _MEASURABLE_BYTES and (freed := before - await self._resident_bytes()) < least:
             if time.monotonic() > deadline:
                 raise MilesError(
                     f"{self.name} was to release {expected >> 20} MiB, and freed {freed >> 20}. "
-                    f"Run `miles doctor`, or use placement.offload=never. Its log: {self.log}"
+                    f"Run `miles doctor`{', or use placement.offload=never' * (not to_lend)}. Its log: {self.log}"
                 )
             await asyncio.sleep(_POLL_S)
 

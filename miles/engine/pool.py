@@ -13,7 +13,7 @@ from miles.engine.engine import Engine
 from miles.engine.lane import Lane
 from miles.engine.router import Router
 from miles.engine.updates import UpdateLock
-from miles.errors import MilesError
+from miles.errors import MilesError, WorkerUnreachable
 
 log = logging.getLogger(__name__)
 
@@ -23,11 +23,16 @@ Restore = Callable[[Engine], Awaitable[None]]
 
 
 async def _within(timeout_s: float, what: str, work: Restore, engine: Engine) -> None:
+    """An engine that refuses, or is late, counts as lost."""
     try:
         async with asyncio.timeout(timeout_s):
             await work(engine)
     except TimeoutError:
         raise EngineLost(f"{engine.name} did not {what} within pool.timeout_s={timeout_s:g}.") from None
+    except WorkerUnreachable:
+        raise
+    except MilesError as error:
+        raise EngineLost(str(error)) from None
 
 
 class EnginePool:
@@ -131,13 +136,10 @@ class EnginePool:
         async def empty(engine: Engine) -> None:
             self.on_preempt(engine.index, engine.client.url)
             await self.close([engine])
-            await self.each([engine], lambda engine: engine.release(weights=True))
+            await self.each([engine], lambda engine: engine.release(weights=True, to_lend=True))
 
         async with self.updates.held_off():
-            try:
-                await self.each([engine], functools.partial(_within, timeout_s, "sleep", empty))
-            except MilesError as error:
-                self.lose(engine, EngineLost(str(error)))
+            await self.each([engine], functools.partial(_within, timeout_s, "sleep", empty))
             if not engine.alive:
                 await self.router.lanes[engine.index].cancel()
                 await engine.stop()

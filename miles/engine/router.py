@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
@@ -22,7 +23,7 @@ class Router:
         self.failure: BaseException | None = None
         self.on_change: Callable[[], None] = lambda: None
         self._on_lost = on_lost
-        self._on_call = False
+        self._on_call, self._pace = False, 1.0
         self._waiting: dict[Request, None] = {}
         self._scheduled = False
 
@@ -49,6 +50,13 @@ class Router:
         """Whether a request would wake an engine. If so, deadlines run for as long as no request is waiting."""
         self._on_call = on_call
         self._changed()
+
+    def set_share(self, share: float) -> None:
+        """With this share of the engines that it could use, a job's deadlines run as much slower."""
+        pace = 2.0 ** math.floor(math.log2(share)) if 0 < share < 1 else 1.0  # A change moves every deadline.
+        if pace != self._pace:
+            self._pace = pace
+            self._changed()
 
     @property
     def has_waiting(self) -> bool:
@@ -97,7 +105,8 @@ class Router:
         self._dispatch_soon()
 
     def _changed(self) -> None:
-        self.clock.run(any(lane.open for lane in self.lanes) or (self._on_call and not self._waiting))
+        runs = any(lane.open for lane in self.lanes) or (self._on_call and not self._waiting)
+        self.clock.run(self._pace * runs)
         self.on_change()
 
     def _dispatch_soon(self) -> None:

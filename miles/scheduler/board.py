@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from miles.scheduler.planner import Moves, check_moves, plan_moves
-from miles.scheduler.state import TRAINER, Hold, JobState, Priority, Unit
+from miles.scheduler.state import STAY_SWITCHES, TRAINER, Hold, JobState, Priority, Unit, best_linger_s
 
 
 class Board:
@@ -35,6 +35,8 @@ class Board:
     def ask(self, name: str, index: int, priority: Priority, now: float) -> None:
         unit = self.jobs[name].unit(index)
         unit.asked, unit.asked_at, unit.is_running = priority, now, False
+        if index == TRAINER:
+            _note_pause(self.jobs[name], now)
 
     def started(self, name: str, index: int, now: float) -> None:
         """The engine keeps its devices, and can be preempted from now on."""
@@ -52,7 +54,10 @@ class Board:
     ) -> None:
         """`idle` are the engines that are awake and have no request."""
         job = self.jobs[name]
-        job.remaining, job.active, job.switch_s = remaining, active, switch_s
+        job.remaining, job.active = remaining, active
+        job.switch_s = min(switch_s, self._patience_s / STAY_SWITCHES)  # No stay outlasts the others' patience.
+        _note_pause(job, now)
+        job.linger_s = best_linger_s(job.pauses, job.switch_s)
         if not active:
             job.waiting_since = None
         for engine in job.engines:
@@ -79,6 +84,15 @@ class Board:
 
 def _change(unit: Unit, hold: Hold, now: float) -> None:
     unit.hold, unit.since, unit.idle_since, unit.is_protected = hold, now, None, False
+
+
+def _note_pause(job: JobState, now: float) -> None:
+    if job.active or job.trainer.asked is not None or job.trainer.hold is not Hold.NONE:
+        if job.paused_since is not None:
+            job.pauses.append(now - job.paused_since)
+        job.paused_since = None
+    elif job.paused_since is None:
+        job.paused_since = now
 
 
 def _note_waiting(job: JobState, now: float) -> None:

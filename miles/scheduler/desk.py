@@ -55,13 +55,15 @@ class Desk:
         nodes: Sequence[Node],
         lend: Callable[[Sequence[Device]], dict[str, Any]],
         end_workers: Callable[[Node, list[list[ProcessId]]], Awaitable[None]],
+        is_alive: Callable[[Sequence[Node]], list[bool]],
     ) -> None:
         self._config, self._nodes, self._lend, self._end_workers = config, nodes, lend, end_workers
+        self._is_alive = is_alive
         devices = [Device(number, index) for number, node in enumerate(nodes) for index in range(node.pooled)]
         self._numbers = {device: number for number, device in enumerate(devices)}
         self._board = Board(config.patience_s)
         self._members: dict[Link, _Member] = {}
-        self._spoilt: list[Seat] = []
+        self._spoilt: set[Device] = set()
         self._changed = asyncio.Event()
 
     async def run(self) -> None:
@@ -148,12 +150,15 @@ class Desk:
 
     def _seat_the_queue(self) -> None:
         """In the order of arrival, so that small jobs do not keep a large one out."""
+        alive = self._is_alive(self._nodes)
+        self._spoilt.update(device for device in self._numbers if not alive[device.node])
+        closed = [Seat([], {device: device for device in self._spoilt}, [])] * self._config.jobs_per_device
         for member in [member for member in self._members.values() if not member.seat and not member.is_gone]:
-            if not self._find_seat(member, self._spoilt):
-                self._put_out(member, "the devices that it needs cannot be freed")
+            if not self._find_seat(member, closed):
+                self._put_out(member, "devices that it needs are on a dead node, or cannot be freed")
                 continue
             seated = [each.seat for each in self._members.values() if each.seat]
-            if not (seat := self._find_seat(member, seated + self._spoilt)):
+            if not (seat := self._find_seat(member, seated + closed)):
                 return
             member.seat, member.progress = seat, {"phase": "starting"}
             trainer, *engines = (
@@ -193,10 +198,10 @@ class Desk:
         """They stay the dead job's. Whoever needs them would wait for ever."""
         member.progress = {"phase": "stuck"}
         held = self._held_by(member)
-        lost = {device: device for device, number in self._numbers.items() if number in held}
-        self._spoilt += [Seat([], lost, [])] * self._config.jobs_per_device
+        lost = {device for device, number in self._numbers.items() if number in held}
+        self._spoilt |= lost
         for other in self._members.values():
-            if other.seat and not other.is_gone and not lost.keys().isdisjoint(other.seat.devices.values()):
+            if other.seat and not other.is_gone and not lost.isdisjoint(other.seat.devices.values()):
                 self._put_out(other, f"{member.name} has ended, and its devices cannot be freed. {error}".rstrip("."))
         self._seat_the_queue()
 

@@ -24,7 +24,7 @@ from miles.config.pool import PoolConfig
 from miles.config.schema import Config
 from miles.devices.host import Host
 from miles.errors import ConfigError, MilesError
-from miles.scheduler.nodes import pooled
+from miles.scheduler.nodes import INSTALL, pooled
 
 log = logging.getLogger(__name__)
 
@@ -128,6 +128,8 @@ async def _greet(link: Link, config: Config) -> Message | None:
 
 def _adopt(config: Config, welcome: Message) -> None:
     pool = PoolConfig(**welcome["pool"])
+    if welcome["install"] != INSTALL:
+        raise ConfigError(f"Pool {pool.name} runs {welcome['install']}, and this is {INSTALL}. Use another pool.name.")
     theirs = {"run.device": welcome["device"], "cluster.address": welcome["address"]}
     ours = {"run.device": config.run.device, "cluster.address": config.cluster.address}
     if differing := [f"{key}={value or 'null'}" for key, value in theirs.items() if value != ours[key]]:

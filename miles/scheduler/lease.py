@@ -77,7 +77,7 @@ class PoolLease(Lease):
         """After an error the trainer may still fill its devices, so the job keeps them until its workers are gone."""
         router = self._pool.router
         router.set_on_call(not all(engine.shared for engine in self._pool.engines))
-        with self._doing("waiting to train" if self._has_loaded else "waiting to load"), self._stopwatch.phase("wait"):
+        with self._stopwatch.phase("wait"), self._doing("waiting to train" if self._has_loaded else "waiting to load"):
             await self._claim(TRAINER, Priority.TRAIN if self._has_loaded else Priority.START)
         with self._doing("training" if self._has_loaded else "loading"):
             yield
@@ -87,11 +87,8 @@ class PoolLease(Lease):
 
     @contextmanager
     def generating(self, *, evaluation: bool = False) -> Iterator[None]:
-        try:
-            with self._doing("evaluating" if evaluation else "generating"):
-                yield
-        finally:
-            self._time_as(None)
+        with self._doing("evaluating" if evaluation else "generating"):
+            yield
 
     def begin_progress_batch(self, target_weight_version: int, step_target_groups: int, initial_completed: int) -> None:
         self._step, self._wanted, self._completed = target_weight_version + 1, step_target_groups, initial_completed
@@ -176,31 +173,36 @@ class PoolLease(Lease):
         if engine in self._held:
             began = time.monotonic()
             self._awake.discard(engine)
+            self._retime()
             await self._pool.lend(engine, self._timeout_s)
             self._held.remove(engine)
             self._release(engine.index, is_running=engine.alive)
-            self._sleep_s = _smoothed(self._sleep_s, time.monotonic() - began)
+            self._retime()
+            if engine.alive:
+                self._sleep_s = _smoothed(self._sleep_s, time.monotonic() - began)
 
     async def _take_back(self, engines: Sequence[Engine]) -> None:
         began, living = time.monotonic(), [engine for engine in engines if engine.alive]
         for engine in set(engines) - set(living):
             self._release(engine.index)
         self._held.update(living)
+        self._retime()
         self._changed.set()
         await self._pool.take_back(living, self._reload, self._timeout_s)
         self._awake.update(living)
-        self._wake_s = _smoothed(self._wake_s, time.monotonic() - began)
+        self._retime()
+        if living and all(engine.alive for engine in living):
+            self._wake_s = _smoothed(self._wake_s, time.monotonic() - began)
 
     async def _report(self) -> None:
         router = self._pool.router
         while True:
             self._changed.clear()
             active, phase = router.active_groups(), self._activity
-            is_stalled = router.has_waiting and not any(lane.open for lane in router.lanes)
-            if phase == "generating":
-                self._time_as(("switch" if self._held else "wait") if is_stalled else None)
-            if phase in ("generating", "evaluating"):
-                phase = "waiting for an engine" if is_stalled else phase if active else "waiting on tools or rewards"
+            router.set_share(len(self._awake) / max(1, min(active, len(router.lanes))))
+            self._retime()
+            if phase in ("generating", "evaluating") and (self._is_stalled or not active):
+                phase = "waiting for an engine" if active else "waiting on tools or rewards"
             idle = [each.index for each in self._awake if not (router.lanes[each.index].attempts or router.has_waiting)]
             self._link.send(
                 "report",
@@ -219,11 +221,23 @@ class PoolLease(Lease):
         try:
             yield
         finally:
+            self._time_as(None)
             self._activity = before
             self._changed.set()
 
+    @property
+    def _is_stalled(self) -> bool:
+        return self._pool.router.has_waiting and not any(lane.open for lane in self._pool.router.lanes)
+
+    def _retime(self) -> None:
+        """Tells waiting for others from the job's own switching. Only while the loop waits, so that phases nest."""
+        is_switching = len(self._held) > len(self._awake)
+        if self._activity == "generating":
+            self._time_as(("switch" if is_switching else "wait") if self._is_stalled else None)
+        elif self._activity == "waiting to train":
+            self._time_as("switch" if is_switching else None)
+
     def _time_as(self, phase: str | None) -> None:
-        """Only while the loop waits for a batch, so that the stopwatch's phases stay nested."""
         if phase != self._timed_as:
             self._timing.close()
             self._timed_as = phase
@@ -236,5 +250,5 @@ def make_lease(cluster: Cluster, pool: EnginePool, reload: Restore, stopwatch: S
 
 
 def _smoothed(before: float, seconds: float) -> float:
-    """One slow switch, such as the replacement of a hung engine, must not make the next stays long."""
+    """One slow switch must not make the next stays long."""
     return min(seconds, 1.5 * before) if before else seconds

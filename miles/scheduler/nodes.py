@@ -1,14 +1,18 @@
 """Which of a cluster's devices are a pool's, and what a config must be like to use one."""
 
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from miles.cluster.placement import Node
 from miles.config.schema import Config
 from miles.errors import ConfigError
 
 NAME = re.compile(r"\w[\w.-]{0,63}", re.ASCII)
+# Workers run on the pool's Python, whichever job they are for.
+INSTALL = f"{Path(__file__).resolve().parents[1]} in {Path(sys.prefix).resolve()}"
 
 
 def pooled(nodes: Sequence[Node], devices: int | None) -> list[Node]:

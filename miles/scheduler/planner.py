@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 
 from miles.scheduler.state import TRAINER, Hold, JobState, Priority, Unit
 
+_LONGEST_TURN = 10  # In stays.
+
 # Lower is taken first. Busy engines come between the last two: the richest job's first, and a job's only one last.
 _Price = tuple[int, float, str]
 _FREE, _LEAVING, _IDLE, _NOT_TO_BE_HAD = ((rank, 0.0, "") for rank in (0, 1, 2, 5))
@@ -161,13 +163,20 @@ class _Cycle:
         return sorted((each for each, cost in costs.items() if cost is not _NOT_TO_BE_HAD), key=costs.__getitem__)
 
     def _is_fair(self, job: JobState, holders: list[Unit]) -> bool:
-        """A job that has an engine takes a busy one only from a job that stays at least as well off."""
-        busy = [holder.job for holder in holders if holder not in self._leaving and not self._is_lendable(holder)]
-        has = self._engines[job.name]
-        return not has or all(
-            (self._engines[other] - busy.count(other)) * job.work >= (has + 1) * self._jobs[other].work
-            for other in busy
-        )
+        """A job that has an engine takes a busy one only from a job that stays at least as well off.
+
+        One that has none takes any. But where jobs have to take turns, a turn is longer for more work.
+        """
+        busy = [holder for holder in holders if holder not in self._leaving and not self._is_lendable(holder)]
+        has, jobs = self._engines[job.name], [holder.job for holder in busy]
+        for holder in busy:
+            other = self._jobs[holder.job]
+            left, ratio = self._engines[other.name] - jobs.count(other.name), other.work / job.work
+            if has and left * job.work < (has + 1) * other.work:
+                return False
+            if not left and self._now - holder.since < other.stay_s * min(ratio, _LONGEST_TURN):
+                return False
+        return True
 
     def _holders(self, unit: Unit) -> list[Unit]:
         return list(dict.fromkeys(self._owner[device] for device in unit.devices if device in self._owner))

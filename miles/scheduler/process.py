@@ -27,7 +27,7 @@ from miles.config.pool import PoolConfig
 from miles.config.schema import ClusterConfig
 from miles.errors import MilesError
 from miles.scheduler.desk import Desk
-from miles.scheduler.nodes import pooled
+from miles.scheduler.nodes import INSTALL, pooled
 
 log = logging.getLogger("miles.pool")
 
@@ -86,13 +86,14 @@ class _Pool:
                 await self._unused.wait()
                 return
             from miles.cluster.ray_cluster import RayCluster
-            from miles.cluster.ray_pool import end_workers_on
+            from miles.cluster.ray_pool import end_workers_on, is_alive
 
             assert isinstance(cluster, RayCluster)
             end_workers = functools.partial(end_workers_on, timeout_s=self._config.timeout_s)
-            desk = Desk(self._config, nodes, cluster.lend, end_workers)
+            desk = Desk(self._config, nodes, cluster.lend, end_workers, is_alive)
             welcome = {
                 "pool": dataclasses.asdict(self._config),
+                "install": INSTALL,
                 "device": self._device,
                 "address": cluster_config.address,
                 "nodes": list(map(dataclasses.asdict, nodes)),

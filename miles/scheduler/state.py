@@ -1,12 +1,15 @@
 """What the planner knows of a pool's jobs. A device is a number, and a time is in seconds on the pool's clock."""
 
 import enum
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 TRAINER = -1  # In place of an engine's index.
 
+STAY_SWITCHES = 10
 _LEAST_STAY_S = 2.0
-_STAY_SWITCHES = 10
+_LINGER_SWITCHES = (1, 0.5, 2, 4, STAY_SWITCHES)
 
 
 class Priority(enum.IntEnum):
@@ -42,7 +45,8 @@ class Unit:
 class JobState:
     """`remaining` groups are missing from its batch, and `active` groups have a request waiting or in flight.
 
-    `switch_s` is what it takes to put one of its engines to sleep and wake it again.
+    `switch_s` is what it takes to put one of its engines to sleep and wake it again. An idle engine is safe from other
+    jobs' generation for `linger_s`. `pauses` are the job's last spells without any request.
     """
 
     name: str
@@ -51,7 +55,10 @@ class JobState:
     remaining: int = 0
     active: int = 0
     switch_s: float = 0.0
+    linger_s: float = 0.0
     waiting_since: float | None = None
+    paused_since: float | None = None
+    pauses: deque[float] = field(default_factory=lambda: deque(maxlen=32))
 
     @property
     def units(self) -> list[Unit]:
@@ -65,12 +72,16 @@ class JobState:
     @property
     def stay_s(self) -> float:
         """How long a busy engine is safe from other jobs' generation, so that switching takes a tenth at most."""
-        return max(_LEAST_STAY_S, _STAY_SWITCHES * self.switch_s)
-
-    @property
-    def linger_s(self) -> float:
-        """How long an idle engine is safe, so that a quick tool does not cost a switch."""
-        return self.switch_s / 2
+        return max(_LEAST_STAY_S, STAY_SWITCHES * self.switch_s)
 
     def unit(self, index: int) -> Unit:
         return self.trainer if index == TRAINER else self.engines[index]
+
+
+def best_linger_s(pauses: Sequence[float], switch_s: float) -> float:
+    """The wait before lending that would have freed the most time in these pauses. A loan costs two switches."""
+
+    def freed_s(linger_s: float) -> float:
+        return sum(pause - linger_s - 2 * switch_s for pause in pauses if pause > linger_s)
+
+    return max((count * switch_s for count in _LINGER_SWITCHES), key=freed_s)

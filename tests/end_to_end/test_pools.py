@@ -11,6 +11,7 @@ import psutil
 import pytest
 import torch
 
+from tests.end_to_end.test_agents import TWO_TURNS
 from tests.end_to_end.test_two_hosts import cluster  # noqa: F401
 from tests.support.hosts import HEAD, OTHER, needs_hosts
 from tests.support.pools import Sweep, family, pool_process, status
@@ -185,6 +186,20 @@ def test_a_pool_on_two_hosts_keeps_trainers_apart_and_clears_a_killed_job_off_bo
         first.finish()
     assert not any(map(is_running, [*workers, owner])) and all(map(is_running, cluster.nodes.values()))
     first.assert_equals_plain_training(settings["model.path"], settings["optim.lr"])
+
+
+@pytest.mark.slow
+def test_an_agent_trains_in_a_pool_and_its_runner_goes_with_a_killed_job(task, pool, tmp_path):
+    (tmp_path / "toy.sh").write_text(TWO_TURNS)
+    settings = task | {"agent.command": f"bash {tmp_path / 'toy.sh'}", "pool.name": pool, "run.steps": 1000}
+    settings |= {"rollout.prompts_per_step": 2, "rollout.samples_per_prompt": 2}
+    before = shared_files()
+    with Run(tmp_path / "run", settings) as run:
+        run.until_step(3)
+        everyone = family(run.process, pool_process(pool))
+        assert run.worker("runner-0") in everyone
+    assert_gone(everyone, before)
+    assert all(record["rollout/failed"] == 0 for record in run.steps)
 
 
 def test_every_jobs_mistakes_are_reported_before_a_pool_starts(settings, tmp_path):

@@ -38,7 +38,7 @@ class Engine(FakeEngine):
         self.job.world.empty(self)
         await super().stop()
 
-    async def release(self, weights):
+    async def release(self, weights, to_lend):
         await self.faults.pop("release", self.nothing)()
         self.version = None
         self.job.world.empty(self)
@@ -92,9 +92,9 @@ class World:
         self.stack, self.devices, self.config = stack, devices, PoolConfig(name="test", **settings)
         self.memory, self.clashes, self.ending = {}, [], asyncio.Event()
         node = Node("local", "", Host("here", 1, 1, 1), None, devices)
-        self.desk = Desk(self.config, [node], lambda devices: {}, self._end_workers)
+        self.desk = Desk(self.config, [node], lambda devices: {}, self._end_workers, lambda _: [self.is_alive])
         self.ending.set()
-        self.can_end = True
+        self.can_end = self.is_alive = True
         self.spawn(self.desk.run())
 
     def spawn(self, work):
@@ -240,15 +240,29 @@ async def test_a_deadline_runs_while_the_engine_is_lent_for_want_of_requests_and
     assert a.stopwatch.lap()["time/wait"] > 0.3
 
 
+@in_world(devices=4)
+async def test_a_deadline_runs_slower_while_the_job_has_part_of_the_engines_that_it_could_use(world):
+    a, b = await world.join("a"), await world.join("b")
+    for _ in range(3):
+        await b.begin(1 << 20)
+    await until(lambda: sum(bool(lane.attempts) for lane in b.pool.router.lanes) == 3)
+    world.spawn(gather(a.generate(1 << 20) for _ in range(4)))
+    await until(lambda: a.pool.router.clock._rate == 0.25)
+    async with a.pool.router.clock.timeout(100) as deadline:
+        assert deadline.when() - asyncio.get_running_loop().time() > 399
+        b.link.close()
+        await until(lambda: deadline.when() - asyncio.get_running_loop().time() <= 100)
+
+
 async def hang():
     await asyncio.Future()
 
 
-async def free_nothing():
-    raise MilesError("engine-0 was to release 99 MiB, and freed 0.")
+async def refuse():
+    raise MilesError("engine-0 answered with 500.")
 
 
-@pytest.mark.parametrize("fault", [hang, free_nothing])
+@pytest.mark.parametrize("fault", [hang, refuse])
 @in_world()
 async def test_an_engine_that_fails_to_sleep_is_stopped_before_its_device_is_lent(world, fault):
     a, b = await world.join("a"), await world.join("b")
@@ -261,10 +275,11 @@ async def test_an_engine_that_fails_to_sleep_is_stopped_before_its_device_is_len
     assert is_whole(request) and a.engines[0].starts == 2
 
 
+@pytest.mark.parametrize("fault", [hang, refuse])
 @in_world()
-async def test_an_engine_that_fails_to_wake_gives_its_device_back_and_is_replaced(world):
+async def test_an_engine_that_fails_to_wake_gives_its_device_back_and_is_replaced(world, fault):
     a, b = await world.join("a"), await world.join("b")
-    a.engines[0].faults["resume"] = hang
+    a.engines[0].faults["resume"] = fault
     waiting = asyncio.create_task(a.generate())
     await until(lambda: a.engines[0].wakes)
     await b.train()
@@ -306,6 +321,13 @@ async def test_a_job_whose_device_cannot_be_freed_is_told_and_does_not_wait_for_
         await b.life
     with pytest.raises(PoolLost, match="cannot be freed"):
         await (await world.connect("c")).receive()
+
+
+@in_world()
+async def test_no_job_is_put_on_a_dead_node(world):
+    world.is_alive = False
+    with pytest.raises(PoolLost, match="on a dead node"):
+        await (await world.connect("a")).receive()
 
 
 @in_world(timeout_s=1.0)

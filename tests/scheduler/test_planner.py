@@ -8,7 +8,7 @@ import pytest
 
 from miles.scheduler.board import Board
 from miles.scheduler.planner import Grant, Moves, check_moves, plan_moves
-from miles.scheduler.state import TRAINER, Hold, Priority
+from miles.scheduler.state import TRAINER, Hold, Priority, best_linger_s
 
 PATIENCE_S, TICK_S, LONGEST_HOLD_S, LONGEST_SLEEP_S = 20.0, 0.5, 4.0, 1.0
 SEEDS = range(25)
@@ -65,7 +65,7 @@ def test_an_engine_with_no_request_is_lent_while_its_job_waits_on_tools():
     busy(board, 0.1, b=8)
     board.report("a", 8, 0, [0], 0.4, 0.1)
     assert settle(board, 0.2) == {"a": 1, "b": 0}  # A tool may be quicker than a switch.
-    assert settle(board, 0.4) == {"a": 0, "b": 1}
+    assert settle(board, 0.6) == {"a": 0, "b": 1}
 
 
 def test_an_idle_engine_that_nobody_needs_stays_awake():
@@ -78,10 +78,24 @@ def test_an_idle_engine_that_nobody_needs_stays_awake():
 
 def test_busy_jobs_on_one_device_take_turns():
     board, turns = board_of(a=[0], b=[0], c=[0]), []
-    busy(board, 0, a=1, b=50, c=9)
+    busy(board, 0, a=9, b=9, c=9)
     for now in range(12):
         turns += [name for name, engines in settle(board, now).items() if engines]
     assert "".join(turns) == "aabbccaabbcc"
+
+
+def test_turns_are_in_proportion_to_the_work_but_end_with_the_others_patience():
+    board = board_of(a=[0], b=[0])
+    busy(board, 0, a=30, b=10)
+    assert sum(settle(board, now)["a"] for now in range(80)) == 60
+    board = board_of(a=[0], b=[0])
+    board.report("a", 999, 999, (), 300, 0)
+    busy(board, 0, b=1)
+    assert [settle(board, now)["b"] for now in (0, PATIENCE_S - 1, PATIENCE_S)] == [0, 0, 1]
+
+
+def test_a_job_lingers_longer_once_its_pauses_prove_too_short_to_lend():
+    assert [best_linger_s(pauses, 1.0) for pauses in ([], [50] * 9, [1.5] * 9, [1.5] * 9 + [99])] == [1, 0.5, 2, 2]
 
 
 def test_training_preempts_generation_and_gets_the_devices_only_once_they_are_free():
