@@ -27,11 +27,11 @@ async def cluster_nodes(config: ClusterConfig, device: str) -> AsyncIterator[lis
     if not config.address:
         yield [local_node(device)]
         return
-    if not os.environ.get("RAY_AUTH_TOKEN") and os.environ.get("RAY_AUTH_MODE") != "token":
-        log.warning("RAY_AUTH_TOKEN is not set. Whoever can reach an open Ray cluster can run code on it.")
-    auth = {"RAY_AUTH_MODE": "token"} if os.environ.get("RAY_AUTH_TOKEN") else {}
+    # Otherwise Ray 2.61 needs a token, from RAY_AUTH_TOKEN, RAY_AUTH_TOKEN_PATH or ~/.ray/auth_token.
+    if os.environ.get("RAY_AUTH_MODE", "").lower() == "disabled":
+        log.warning("RAY_AUTH_MODE=disabled: this Ray cluster has no authentication. Whoever reaches it can run code.")
     own_address = await _address_towards(config.address, config.timeout_s)
-    with _environment(QUIET | auth), _connected(config.address, own_address):
+    with _environment(QUIET), _connected(config.address, own_address):
         from miles.cluster.ray_cluster import find_nodes
 
         yield await find_nodes(device, config.nodes, config.timeout_s)
