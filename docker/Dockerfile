@@ -12,15 +12,18 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 
 # The dependencies, and an editable install of empty packages. A change to the code leaves this layer cached.
+# The optional sinks come too, since the image's user cannot install them. The lock pins them.
 ARG SET=gpu
 ENV MILES_VENV=/opt/venv
 WORKDIR /opt/miles
 COPY pyproject.toml setup.py ./
 COPY requirements requirements
 COPY scripts/setup.sh scripts/
+# hadolint ignore=DL3013
 RUN mkdir miles slime_bridge \
     && touch miles/__init__.py slime_bridge/__init__.py \
-    && PIP_NO_CACHE_DIR=1 bash scripts/setup.sh "--${SET}"
+    && PIP_NO_CACHE_DIR=1 bash scripts/setup.sh "--${SET}" \
+    && /opt/venv/bin/python -m pip install --no-cache-dir --constraint "requirements/${SET}.lock" tensorboard wandb
 
 COPY . .
 ENV PATH=/opt/venv/bin:${PATH}

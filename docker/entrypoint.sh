@@ -7,5 +7,12 @@ export HOME=/home/miles USER=${USER:-miles}
 
 case ${1-} in
     miles | python | bash) exec "$@" ;;
-    *) exec miles train "$@" ;;
 esac
+
+# Overrides alone change the quick start, unless they name a model or a run to resume.
+recipe=()
+[[ ${1-} != *=* ]] || recipe=(quickstart)
+for word in "$@"; do
+    if [[ $word == model.path=* || ($word == run.dir=* && -e ${word#*=}/run.json) ]]; then recipe=(); fi
+done
+exec miles train "${recipe[@]}" "$@"

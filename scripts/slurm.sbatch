@@ -22,6 +22,7 @@ source "${MILES_VENV:-.venv}/bin/activate"
 # On every node this runs Ray, and on the first also `miles train` with these arguments.
 # For a container, put the options of Pyxis or `apptainer exec --nv IMAGE` before `miles`, and drop the line above.
 task=(miles submit --task "$@")
+wait_s=420 # Once one task has ended, the others get this long. Keep it above cluster.timeout_s.
 
 # Each start has a new secret for Ray, which is only ever in the environment.
 set +x
@@ -29,18 +30,20 @@ RAY_AUTH_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')
 MILES_NODES=$(sinfo --all --noheader --Node --nodes="$SLURM_JOB_NODELIST" --format='%N=%o')
 export RAY_AUTH_TOKEN MILES_NODES
 
-srun --ntasks-per-node=1 --cpu-bind=none --export=ALL --kill-on-bad-exit=0 --wait=60 "${task[@]}" &
+srun --ntasks-per-node=1 --cpu-bind=none --export=ALL --kill-on-bad-exit=0 --wait=$wait_s "${task[@]}" &
 step=$!
 set +e
+requeue() { echo "Requeueing job $SLURM_JOB_ID."; scontrol requeue "$SLURM_JOB_ID"; }
+
+# The time limit is near: the run saves, and exits 75.
+trap 'kill -USR1 $step' USR1
+# Slurm is ending the job. It requeues a preempted one itself, but not one whose save outlasts the time limit.
 ending=false
-trap 'kill -USR1 $step' USR1 # The time limit is near: the run saves, and exits 75.
-trap 'ending=true' TERM      # Slurm is ending the job, and decides itself whether it comes back.
+trap 'ending=true; [[ $(squeue --noheader --job="$SLURM_JOB_ID" --format=%r) != TimeLimit ]] || requeue' TERM
 while kill -0 $step 2>/dev/null; do wait $step; done
 wait $step
 status=$?
 
-if ((status == 75)) && ! $ending; then
-    echo "Requeueing job $SLURM_JOB_ID."
-    scontrol requeue "$SLURM_JOB_ID"
-fi
+# 143 is a task that was preempted while it started.
+if ((status == 75 || status == 143)) && ! $ending; then requeue; fi
 exit $status

@@ -3,6 +3,7 @@
 import argparse
 
 from miles.cli.arguments import add_config_arguments, split_words
+from miles.slurm.notices import hold_notices
 from miles.tracking.console import logging_to_terminal, write
 
 
@@ -16,13 +17,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    if arguments.task:
+        hold_notices()
     from miles.api import read_request
     from miles.slurm import submit, task
 
     words = [*arguments.words, *(arguments.dry_run or [])]
     with logging_to_terminal():
         if arguments.task:
-            task.hold_notices()
             task.run(read_request(*split_words(words)), words)
         elif arguments.dry_run is None:
             submit.submit(read_request(*split_words(words)), words)

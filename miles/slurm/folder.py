@@ -26,12 +26,14 @@ def slurm_folder(directory: RunDirectory) -> Path:
     return directory.path / "slurm"
 
 
-def forget_cluster(directory: RunDirectory, address: str) -> None:
-    """The job's cluster ends with it, and `miles train RUN` must not wait for that."""
-    values = read_recipe(directory.config) if directory.config.exists() else {}
-    if values.get("cluster", {}).get("address") == address:
-        values["cluster"] |= {"address": None, "nodes": 1}
-        write_text(directory.config, OmegaConf.to_yaml(values))
+def forget_cluster(directory: RunDirectory, address: str) -> bool:
+    """The job's cluster ends with it, and `miles train RUN` must not wait for that. False until the driver saves it."""
+    if not directory.config.exists() or address not in directory.config.read_text("utf-8"):
+        return False
+    values = read_recipe(directory.config)
+    values["cluster"] |= {"address": None, "nodes": 1}
+    write_text(directory.config, OmegaConf.to_yaml(values))
+    return True
 
 
 def check_progress(directory: RunDirectory, job: str, start: int) -> None:

@@ -17,20 +17,22 @@ RAY_AUTH_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \\n')
 MILES_NODES=$(sinfo --all --noheader --Node --nodes="$SLURM_JOB_NODELIST" --format='%N=%o')
 export RAY_AUTH_TOKEN MILES_NODES
 
-srun --ntasks-per-node=1 --cpu-bind=none --export=ALL --kill-on-bad-exit=0 --wait=60 "${task[@]}" &
+srun --ntasks-per-node=1 --cpu-bind=none --export=ALL --kill-on-bad-exit=0 --wait=$wait_s "${task[@]}" &
 step=$!
 set +e
+requeue() { echo "Requeueing job $SLURM_JOB_ID."; scontrol requeue "$SLURM_JOB_ID"; }
+
+# The time limit is near: the run saves, and exits 75.
+trap 'kill -USR1 $step' USR1
+# Slurm is ending the job. It requeues a preempted one itself, but not one whose save outlasts the time limit.
 ending=false
-trap 'kill -USR1 $step' USR1 # The time limit is near: the run saves, and exits 75.
-trap 'ending=true' TERM      # Slurm is ending the job, and decides itself whether it comes back.
+trap 'ending=true; [[ $(squeue --noheader --job="$SLURM_JOB_ID" --format=%r) != TimeLimit ]] || requeue' TERM
 while kill -0 $step 2>/dev/null; do wait $step; done
 wait $step
 status=$?
 
-if ((status == 75)) && ! $ending; then
-    echo "Requeueing job $SLURM_JOB_ID."
-    scontrol requeue "$SLURM_JOB_ID"
-fi
+# 143 is a task that was preempted while it started.
+if ((status == 75 || status == 143)) && ! $ending; then requeue; fi
 exit $status
 """
 
@@ -45,6 +47,7 @@ class Launch:
     working_folder: Path
     run_folder: Path
     model_cache: Path
+    cluster_timeout_s: float
 
 
 def batch_script(slurm: SlurmConfig, launch: Launch) -> str:
@@ -55,16 +58,19 @@ def batch_script(slurm: SlurmConfig, launch: Launch) -> str:
     command = [*_container(slurm, launch), [*program, "submit", "--task"]]
     task = [f"    {shlex.join(line)}" for line in [*command, *([word] for word in launch.words)]]
     comment = "# On every node this runs Ray, and on the first also `miles train` with these arguments."
-    return "\n".join([*lines, *slurm.setup, "", comment, "task=(", *task, ")", "", SUPERVISION])
+    # The head must get to name a node whose task ended at once.
+    wait = f"wait_s={launch.cluster_timeout_s + 120:.0f} # Once one task has ended, the others get this long."
+    return "\n".join([*lines, *slurm.setup, "", comment, "task=(", *task, ")", wait, "", SUPERVISION])
 
 
 def script_problems(slurm: SlurmConfig, launch: Launch) -> Iterator[str]:
-    if slurm.time:
-        if (limit := time_limit_s(slurm.time)) is None:
-            yield f"slurm.time={slurm.time} is not a time that Slurm reads. Write 90 (minutes), 4:00:00 or 2-12:00:00."
+    name, time = ("slurm.args.time", slurm.args["time"]) if "time" in slurm.args else ("slurm.time", slurm.time)
+    if time:
+        if (limit := time_limit_s(str(time))) is None:
+            yield f"{name}={time} is not a time that Slurm reads. Write 90 (minutes), 4:00:00 or 2-12:00:00."
         elif limit <= slurm.save_before_s + 60:  # Slurm may signal up to a minute early.
             yield (
-                f"slurm.time={slurm.time} is {limit:g} s, which leaves no time to train before "
+                f"{name}={time} is {limit:g} s, which leaves no time to train before "
                 f"slurm.save_before_s={slurm.save_before_s}. Raise the one or lower the other."
             )
     texts = {"partition": slurm.partition, "account": slurm.account} | {f"args.{k}": v for k, v in slurm.args.items()}

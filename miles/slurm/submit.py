@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from miles.cluster.placement import Node
 from miles.config.checks import common_problems, training_problems
 from miles.config.option import walk
 from miles.config.schema import Config
+from miles.config.tracking import TrackingConfig
 from miles.devices.host import Host
 from miles.errors import ConfigError
 from miles.run.directory import RunDirectory
@@ -40,6 +42,9 @@ def submit(request: Request, words: Sequence[str]) -> None:
     if not shutil.which("sbatch"):
         problems.add("sbatch is not on PATH. Submit from a login node of the cluster, or add --dry-run.")
         problems.raise_any()
+    if config.run.dir and (directory := RunDirectory(config.run.dir)).exists and "dependency" not in config.slurm.args:
+        with problems.collect(), directory.owned():
+            pass  # No driver is at work in it.
     if not config.slurm.container:  # A container has packages and files of its own.
         _check_inputs(request)
     problems.raise_any()
@@ -68,12 +73,15 @@ def _check_config(request: Request, words: Sequence[str]) -> Launch:
     config.cluster.address = "head:0"
     if slurm.setup or slurm.container:  # Either may set the variables.
         config.run.env = []
+    if slurm.container:  # It has sinks of its own.
+        config.tracking = TrackingConfig()
     launch = _launch(request, words, Path(f"runs/{request.name}-{time.strftime('%Y%m%d-%H%M%S')}"))
     problems.add(*common_problems(config), *training_problems(config))
     problems.add(*_override_problems(config, words), *script_problems(slurm, launch))
     if config.run.dir:
         with problems.collect():
             RunDirectory(config.run.dir).check_usable()
+            RunDirectory(config.run.dir).check_can_go_on(config.run.steps)
     return launch
 
 
@@ -82,22 +90,23 @@ def _launch(request: Request, words: Sequence[str], default_folder: Path) -> Lau
     folder = request.config.run.dir
     cache = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
     return Launch(
-        name=request.name,
+        name=Path(folder).name if folder else request.name,
         words=words if folder else [*words, f"run.dir={default_folder}"],
         python=sys.executable,
         working_folder=Path.cwd(),
         run_folder=RunDirectory(folder or default_folder).path,
         model_cache=Path(cache).expanduser().absolute(),
+        cluster_timeout_s=request.config.cluster.timeout_s,
     )
 
 
 def _override_problems(config: Config, words: Sequence[str]) -> Iterator[str]:
-    secrets = {key for key, field, _ in walk(config) if field.metadata["secret"]}
-    for key, _, value in (word.lstrip("+").partition("=") for word in words):
-        if key in secrets and "${" not in value and value != "null":
+    for key, field, value in walk(config):
+        assigns = re.compile(rf"\b{key.rpartition('.')[2]}\s*[=:]\s*+(?![\"']?\$\{{)")  # Also inside a map.
+        if field.metadata["secret"] and value and any(map(assigns.search, words)):
             yield f"{key} would be written in the batch script. Export it, and pass '{key}=${{oc.env:NAME}}'."
-        if key == "cluster.address":
-            yield "cluster.address is set by the job, which forms a cluster of its own. Remove it."
+    if any(word.lstrip("+").startswith("cluster.address=") for word in words):
+        yield "cluster.address is set by the job, which forms a cluster of its own. Remove it."
 
 
 def _check_inputs(request: Request) -> None:
@@ -109,7 +118,15 @@ def _check_inputs(request: Request) -> None:
     host = Host("node", 1, _AMPLE_BYTES, _AMPLE_BYTES, gpus, _AMPLE_BYTES)
     nodes = [Node(str(n), "", host, gpus or None) for n in range(config.cluster.nodes if gpus else 1)]
     device = "cuda" if gpus or config.run.device == "cuda" else "cpu"
+    resumed = RunDirectory(config.run.dir) if config.run.dir else None
+    if resumed and resumed.config.exists() and (saved := resumed.saved_config().model).path == config.model.path:
+        config.model.revision, config.model.dtype = (
+            config.model.revision or saved.revision,
+            config.model.dtype or saved.dtype,
+        )
     plan = make_plan(replace(config, run=replace(config.run, device=device)), nodes, request.problems)
+    if resumed:
+        resumed.check_unchanged(plan.config, {})
     if (used := len(plan.placement.devices)) < (asked := gpus * config.cluster.nodes):
         log.warning("The job asks for %d GPUs, and its `placement` uses %d.", asked, used)
     if not gpus:

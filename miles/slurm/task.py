@@ -12,7 +12,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,10 +28,10 @@ from miles.errors import ConfigError, Interrupted, MilesError
 from miles.run.directory import RunDirectory
 from miles.run.files import write_text
 from miles.slurm.folder import check_progress, forget_cluster, open_slurm_folder, slurm_folder
+from miles.slurm.notices import NOTICES
 
 log = logging.getLogger(__name__)
 
-_NOTICES = {signal.SIGUSR1, signal.SIGTERM}
 _POLL_S = 0.25
 _HEAD_FILE = "head"
 
@@ -72,12 +72,6 @@ class Allocation:
             except OSError as error:
                 raise MilesError(f"Node {self.own} has no route to {peer} ({error}). Check Slurm's NodeAddr.") from None
             return str(probe.getsockname()[0])
-
-
-def hold_notices() -> None:
-    """Slurm sends these to a task alone or to all its descendants, as the site has it. So they stay blocked in Ray
-    and the workers, which must live to save, and the driver hears of them from its task."""
-    signal.pthread_sigmask(signal.SIG_BLOCK, _NOTICES)
 
 
 def run(request: Request, words: Sequence[str]) -> None:
@@ -123,8 +117,8 @@ class _Task:
             self._mark_arrival()
             count = len(allocation.nodes)
             own = [f"cluster.address={address}", f"cluster.nodes={count}", f"slurm.nodes={count}"]
-            status = _drive([*words, *own, *[f"run.dir={directory.path}"] * (not self._config.run.dir)])
-        forget_cluster(directory, address)
+            own += [f"run.dir={directory.path}"] * (not self._config.run.dir)
+            status = _drive([*words, *own], lambda: forget_cluster(directory, address))
         if status:
             raise self._explain(status)
 
@@ -151,8 +145,9 @@ class _Task:
         while not (self._meeting / _HEAD_FILE).exists():
             if time.monotonic() > deadline:
                 raise MilesError(
-                    f"Node {name} saw no head in {self._meeting} in {self._timeout_s:g} s. "
-                    "Put run.dir on a file system that all nodes share, or raise cluster.timeout_s."
+                    f"Node {name} saw no head in {self._meeting} in {self._timeout_s:g} s. Either the first node, "
+                    f"{next(iter(self._allocation.nodes))}, never arrived, or the nodes do not share that folder. "
+                    "Exclude that node, move run.dir, or raise cluster.timeout_s."
                 )
             time.sleep(_POLL_S)
         head, has_arrived = (self._meeting / _HEAD_FILE).read_text(), False
@@ -181,19 +176,20 @@ class _Task:
             node.stop()
 
 
-def _drive(words: Sequence[str]) -> int:
+def _drive(words: Sequence[str], forget: Callable[[], bool]) -> int:
     """Runs `miles train`. SIGTERM is not blocked in it, because the programs that plug-ins start may rely on it."""
     driver = subprocess.Popen(
         [sys.executable, "-P", "-m", "miles", "train", *words],
         stdin=subprocess.DEVNULL,
         preexec_fn=lambda: signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM]),
     )
-    has_notice = False
+    has_notice = has_forgotten = False
     while driver.poll() is None:
-        if (received := signal.sigtimedwait(_NOTICES, _POLL_S)) and not has_notice:
+        if (received := signal.sigtimedwait(NOTICES, _POLL_S)) and not has_notice:
             log.info("%s from Slurm.", signal.Signals(received.si_signo).name)
             has_notice = True
             driver.terminate()
+        has_forgotten = has_forgotten or forget()  # Not at the end, which a killed job never reaches.
     # A driver that is still starting dies of the signal, and one that loses a worker to it fails.
     if (has_notice or signal.sigpending()) and driver.returncode not in (0, ConfigError.exit_status):
         return Interrupted.exit_status

@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import sys
+import time
 
 import pytest
 
@@ -132,6 +133,26 @@ def test_the_template_saves_before_its_time_limit_and_a_cancelled_job_stays_canc
     )
     slurm.run("scancel", job.id)
     assert job.finish("CANCELLED")["Restarts"] == "1"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("first_start", "cancels"),
+    [("trap '' USR1; exec sleep 600", False), ("kill -TERM $$", False), ("exec sleep 600", True)],
+    ids=["a save that outlasts the time limit", "preempted while starting", "cancelled"],
+)
+def test_a_task_that_never_gets_to_exit_75_is_requeued_unless_it_was_cancelled(slurm, folder, first_start, cancels):
+    (programs := folder / ".venv/bin").mkdir(parents=True)
+    (programs / "activate").write_text(f'PATH="{programs}:$PATH"')
+    (programs / "miles").write_text(f"#!/bin/bash\n((SLURM_RESTART_COUNT)) && exit\necho up\n{first_start}\n")
+    (programs / "miles").chmod(0o755)
+    command = ["sbatch", "--parsable", "--gres=none", "--time=1", "--signal=B:USR1@1", ROOT / "scripts/slurm.sbatch"]
+    job = Job(slurm, folder, slurm.run(*command, cwd=folder, MILES_VENV=".venv").strip())
+    if cancels:
+        job.until(lambda: "up" in job.output.split(), "its task")
+        slurm.run("scancel", job.id)
+    wait_until(lambda: not slurm.run("squeue", "--noheader") or time.sleep(0.5), "the queue to empty")
+    assert (job["JobState"], job["Restarts"]) == (("CANCELLED", "0") if cancels else ("COMPLETED", "1")), job.output
 
 
 @pytest.mark.slow

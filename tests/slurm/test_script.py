@@ -7,9 +7,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from miles.api import read_request
 from miles.cli import main
 from miles.config.slurm import SlurmConfig
+from miles.run.directory import RunDirectory
 from miles.slurm.script import SUPERVISION, Launch, batch_script, time_limit_s
+from tests.support import runs
 from tests.support.scripts import ROOT
 
 
@@ -62,7 +65,7 @@ def test_any_option_of_sbatch_can_be_added_replaced_or_removed(dry_run):
 @settings(max_examples=30)
 @given(st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\0") | st.sampled_from("'\"$`\\ \n*#)"))))
 def test_any_words_pass_through_bash_unchanged(words):
-    script = batch_script(SlurmConfig(), Launch("name", words, "/my python", ROOT, ROOT, ROOT))
+    script = batch_script(SlurmConfig(), Launch("name", words, "/my python", ROOT, ROOT, ROOT, 300))
     assert task_of(script) == ["/my python", "-P", "-m", "miles", "submit", "--task", *words]
 
 
@@ -104,7 +107,32 @@ def test_all_mistakes_are_named_at_once(dry_run):
     assert [word for word, cause in mistakes.items() if cause not in message] == [] and "hunter2" not in message
 
 
+def test_a_secret_passes_only_through_the_environment(dry_run, monkeypatch):
+    monkeypatch.setenv("MINE", "hunter2")
+    assert "would be written" in dry_run("quickstart", "reward={token: hunter2}", status=2)
+    assert "hunter2" not in dry_run("quickstart", "reward.token=${oc.env:MINE}", "rollout.max_new_tokens=9")
+
+
+def test_a_resume_that_cannot_go_on_is_refused_before_the_queue(dry_run, task, tmp_path, monkeypatch, capsys):
+    directory = RunDirectory(tmp_path / "old")
+    with directory.owned():
+        directory.prepare(read_request(None, [*runs.words(task), "model.dtype=float32"]).config, {})
+    directory.checkpoint(10).mkdir(parents=True)
+    assert "already at step 10" in dry_run("old", "run.steps=5", status=2)
+    assert "--job-name=old" in directives(dry_run("old"))
+
+    (tmp_path / "sbatch").write_text("#!/bin/sh\necho 7\n")
+    (tmp_path / "sbatch").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    assert main(["submit", "old", "rollout.samples_per_prompt=2"]) == 2
+    assert "rollout.samples_per_prompt: 16 -> 2" in capsys.readouterr().err
+    with directory.owned():
+        assert main(["submit", "old"]) == 2 and "is in use" in capsys.readouterr().err
+    assert main(["submit", "old", "run.steps=50"]) == 0
+
+
 def test_a_time_limit_must_leave_time_to_train(dry_run):
+    assert "slurm.args.time=5 is 300 s" in dry_run("quickstart", "slurm.args.time=5", status=2)
     assert "slurm.save_before_s=600" in dry_run("quickstart", "slurm.time=10:00", status=2)
     assert "--signal=B:USR1@60" in directives(dry_run("quickstart", "slurm.time=10:00", "slurm.save_before_s=60"))
 
