@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 
 from miles.cluster.placement import Device
 from miles.config.pool import PoolConfig
+from miles.devices.host import collect_garbage_rarely
 from miles.scheduler.board import Board
 from miles.scheduler.seating import find_seat
 from miles.scheduler.state import TRAINER, Priority
@@ -242,6 +243,7 @@ def compare(episodes, jobs, devices, groups_per_engine=GROUPS_PER_ENGINE):
 
 
 def main():
+    collect_garbage_rarely()  # As the pool's process does.
     print("Simulated.\n")
     print(
         "| Tools | Jobs | Devices | Gain over turns | Over fixed shares | Idle in turn | Idle in the pool | Switching "

@@ -25,6 +25,7 @@ from miles.cluster.node import PRIVATE_AUTH
 from miles.cluster.placement import Device, Placement
 from miles.config.pool import PoolConfig
 from miles.config.schema import ClusterConfig
+from miles.devices.host import collect_garbage_rarely
 from miles.errors import MilesError
 from miles.scheduler.desk import Desk
 from miles.scheduler.nodes import INSTALL, pooled
@@ -165,4 +166,5 @@ async def _main() -> None:
 if __name__ == "__main__":
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("miles").setLevel(logging.INFO)
+    collect_garbage_rarely()
     asyncio.run(_main())
