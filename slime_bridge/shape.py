@@ -21,11 +21,11 @@ def shape_problems(account: Account, model: str) -> Iterator[str]:
     except Exception as error:  # transformers has no common base for the errors of the hub, the file and its checks.
         yield f"--hf-checkpoint {model}: its config cannot be read. Check the path.\n{error}"
         return
-    if frequency := given.get("--moe-layer-freq"):
-        given["--moe-layer-freq"] = _layers_with_experts("".join(frequency), expected["--num-layers"])
+    if frequency := "".join(given.get("--moe-layer-freq", [])):
+        given["--moe-layer-freq"] = _layers_with_experts(frequency, expected["--num-layers"])
     for name, value in given.items():
         if not (value == (wanted := expected[name]) or _is_close(value, wanted)):
-            said = name if value is True else f"{name} {''.join(frequency) if name == '--moe-layer-freq' else value}"
+            said = name if value is True else f"{name} {frequency if name == '--moe-layer-freq' else value}"
             found = f"has {wanted}" if wanted else "does not have that"
             yield f"{said} does not match {model}, which {found}. Check --hf-checkpoint, or remove the flag."
 

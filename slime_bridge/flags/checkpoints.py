@@ -50,7 +50,11 @@ def prepare_resume(account: Account) -> None:
                 f"--save {save} is not empty, so the run in --load cannot go on there. Name a new folder."
             )
         target.parent.mkdir(parents=True, exist_ok=True)
-        ignored = shutil.ignore_patterns(".*", "hf", *(path.name for path in found[:-1]))
+        left = {_path(load) / "hf", *_path(load).glob(".*"), *found[:-1]}
+
+        def ignored(folder: str, names: list[str]) -> list[str]:
+            return [name for name in names if Path(folder, name) in left]
+
         with tempfile.TemporaryDirectory(dir=target.parent) as staging:
             shutil.copytree(_path(load), Path(staging, "run"), ignore=ignored).rename(target)
 

@@ -154,9 +154,9 @@ def _shown(name: str, value: Any) -> str:
         return name
     if all_flags()[name].secret:
         return f"{name} ..."
-    items = map(str, value if isinstance(value, list) else [value])
+    items = list(map(str, value if isinstance(value, list) else [value]))
     if name == "--set":
-        items = (item.partition("=")[0] for item in items)
+        items = [item.partition("=")[0] for item in items]
     text = re.sub(r"(?<=//)[^/ ]*@", "...@", shlex.join(items))  # A password in a URL.
     text = text if text.isprintable() else ascii(text)
     return f"{name} {text if len(text) <= _SHOWN else '...' + text[3 - _SHOWN :]}"

@@ -152,7 +152,7 @@ def _plugin_keys(account: Account) -> dict[str, Any]:
         account.judge("--use-rollout-routing-replay", Verdict.UNSUPPORTED, "`/generate` does not report the experts")
     if not function:
         account.judge("--rollout-function-path", Verdict.NOT_NEEDED, "it is the default")
-    keys = {
+    keys: dict[str, Any] = {
         "rollout.generate": episodes and f"{PLUGINS}:generate",
         "rollout.function": function and f"{PLUGINS}:rollout",
     }

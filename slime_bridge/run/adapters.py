@@ -30,8 +30,8 @@ def generate_adapter(args: Any, function: Plugin | None) -> Plugin:
         async with turns:
             with ROUTE.serving(context, args.rollout_max_context_len):
                 result = await ROUTE.run(scope, lambda: (function or helpers.generate)(args, theirs, params, **told))
-                is_list = isinstance(result, list)
-                episode = Episode(result if is_list else [result], is_list, context.evaluation)
+                samples = result if isinstance(result, list) else [result]
+                episode = Episode(samples, samples is result, context.evaluation)
                 return to_ours(args, episode, sample, [scope.calls, ROUTE.calls])
 
     return generate

@@ -76,24 +76,26 @@ class CallFailed(Exception):
 
 
 def find_sampled(
-    tokens: list[int], start: int, claimed: Sequence[float] | None, logs: Sequence[CallLog]
+    tokens: list[int], start: int, claimed: Sequence[float] | None, versions: Sequence[str], logs: Sequence[CallLog]
 ) -> list[tuple[float, int] | None]:
     """For each token from `start`, its log-probability and version if it was sampled after just the tokens before it.
 
-    `claimed` is the plug-in's own record of the log-probabilities, which tells equal replies apart.
+    The plug-in's own record of the log-probabilities, `claimed`, and of the `versions` tells equal replies apart.
     """
     found: list[tuple[float, int] | None] = [None] * (len(tokens) - start)
     for place, key in enumerate(itertools.islice(prefix_keys(tokens), start, None)):
-        best, best_rank, error = None, (False, 0), None
+        best, best_rank, error = None, (False, False, 0), None
         for call in (call for log in reversed(logs) for call in log.after_ids(key)):
             pairs = zip(call.ids, tokens[start + place : start + place + len(call.ids)], strict=False)
             length = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
-            rank = claimed is not None and list(claimed[place : place + length]) == call.logprobs[:length], length
+            is_claimed = claimed is not None and list(claimed[place : place + length]) == call.logprobs[:length]
+            rank = is_claimed, any(str(version) in versions for version in call.versions[-1:]), length
             if length and rank >= best_rank:
                 best, best_rank = call, rank
             error = error or call.error
         if best:
-            found[place : place + best_rank[1]] = list(zip(best.logprobs, best.versions, strict=True))[: best_rank[1]]
+            length = best_rank[-1]
+            found[place : place + length] = list(zip(best.logprobs, best.versions, strict=True))[:length]
         elif error:
             raise CallFailed(error)
     return found

@@ -157,7 +157,7 @@ def _pieces(
             f"{len(mask)}. tokens holds the prompt and the response, and the mask covers the response."
         )
     mask, claimed = [0] * length if theirs.remove_sample else mask, claimed if len(claimed or ()) == length else None
-    sampled = find_sampled(tokens, start, claimed, logs)
+    sampled = find_sampled(tokens, start, claimed, theirs.weight_versions, logs)
     logprobs = [each[0] if each else float(claimed[i]) if claimed else 0.0 for i, each in enumerate(sampled)]
     versions = [each[1] if each else -1 for each in sampled]
     whole = _piece(blank, tokens[:start], tokens[start:], logprobs, versions, mask)

@@ -14,6 +14,7 @@ from miles.config.checks import training_problems
 from miles.config.load import load_config
 from miles.errors import Problems
 from miles.trainer.layout import data_parallel_size
+from slime_bridge.flags.checkpoints import prepare_resume
 from slime_bridge.flags.flag import Verdict
 from slime_bridge.flags.parse import parse
 from slime_bridge.flags.reference import flag_table
@@ -181,6 +182,18 @@ def test_slimes_own_checkpoint_is_refused_with_the_way_to_export_it(convert, tmp
     assert recipe["model"]["path"] == "/nowhere/model" and "start from --hf-checkpoint" in report
     (tmp_path / "config.json").touch(), (tmp_path / "model.safetensors").touch()
     assert convert(f"--ref-load {tmp_path}")[0]["model"]["path"] == str(tmp_path)
+
+
+def test_a_run_in_load_goes_on_in_save_from_its_newest_checkpoint(tmp_path):
+    kept = ["checkpoints/step_10/trainer/.metadata", "metrics.jsonl"]
+    for name in [*kept, "checkpoints/step_9/state.json", "hf/config.json", ".lock"]:
+        (tmp_path / "old" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "old" / name).touch()
+    new = tmp_path / "new"
+    prepare_resume(parse(["--load", str(tmp_path / "old"), "--save", str(new)]))
+    assert sorted(str(path.relative_to(new)) for path in new.rglob("*") if path.is_file()) == kept
+    with pytest.raises(miles.ConfigError, match="add --load"):
+        prepare_resume(parse(["--save", str(new)]))
 
 
 def test_only_a_heads_own_address_is_joined():

@@ -108,7 +108,6 @@ def test_rollout_evaluation_tis_and_post_processing_functions_train_export_and_r
     assert sum(row["advantage"] for row in first.samples(1)) == pytest.approx(0)
     torch.testing.assert_close(weights_of(tmp_path / "hf/round_1"), weights_of(first.folder / "hf"), rtol=0, atol=0)
 
-    assert "add --load" in run([*command, "--num-epoch", 1, "--save", "first"], 2, tmp_path).stderr
     run(
         [*command, "--num-rollout", 3, "--load", "first", "--save", "second", "--set", "cluster.backend=in_process"],
         cwd=tmp_path,
