@@ -8,6 +8,9 @@ from typing import Any
 from miles import ConfigError
 from slime_bridge.flags.flag import Verdict
 from slime_bridge.flags.parse import Account
+from slime_bridge.flags.table import FRESH_START
+
+_ORIGIN = "copied_from"  # A link, by which the same command line resumes the copy.
 
 
 def folder_keys(account: Account) -> dict[str, Any]:
@@ -31,7 +34,9 @@ def folder_keys(account: Account) -> dict[str, Any]:
     elif not _checkpoints(load):
         account.judge("--load", Verdict.MAPPED, "resumes the run in this folder, which holds no checkpoint now")
     elif save and not _same(load, save):
-        account.judge("--load", Verdict.MAPPED, "its run is copied to `--save` at launch. A recipe does not do that")
+        account.judge(
+            "--load", Verdict.MAPPED, "its run is copied to a new `--save` at launch. A recipe does not do that"
+        )
     else:
         save = load
     return {"model.path": model, "run.dir": save} | ({"checkpoint.keep": 10**6} if account["--save-interval"] else {})
@@ -41,22 +46,30 @@ def prepare_resume(account: Account) -> None:
     """slime resumes from `--load` and writes to `--save`. A run of miles is one folder."""
     load, save = account["--load"], account["--save"]
     if save and _checkpoints(save):
-        if not load:
+        origin = _path(save) / _ORIGIN
+        if not (load and (_same(load, save) or (origin.exists() and origin.resolve() == _path(load)))):
             raise ConfigError(f"--save {save} holds a run. To resume it, add --load {save}. Or name a new folder.")
-    elif load and save and (found := _checkpoints(load)):
-        target = _path(save)
-        if target.exists() and any(target.iterdir()):
-            raise ConfigError(
-                f"--save {save} is not empty, so the run in --load cannot go on there. Name a new folder."
-            )
-        target.parent.mkdir(parents=True, exist_ok=True)
-        left = {_path(load) / "hf", *_path(load).glob(".*"), *found[:-1]}
+    if not (load and (found := _checkpoints(load))):
+        return
+    if fresh := [name for name in FRESH_START if account[name]]:
+        raise ConfigError(f"{fresh[0]}: a run resumes whole. For its weights alone, give {load}/hf as --hf-checkpoint.")
+    if save and not _checkpoints(save):
+        _copy_run(_path(load), found[:-1], _path(save))
 
-        def ignored(folder: str, names: list[str]) -> list[str]:
-            return [name for name in names if Path(folder, name) in left]
 
-        with tempfile.TemporaryDirectory(dir=target.parent) as staging:
-            shutil.copytree(_path(load), Path(staging, "run"), ignore=ignored).rename(target)
+def _copy_run(source: Path, older: list[Path], target: Path) -> None:
+    if target.exists() and any(target.iterdir()):
+        raise ConfigError(f"--save {target} is not empty, so the run in --load cannot go on there. Name a new folder.")
+    left = {source / "hf", source / _ORIGIN, *source.glob(".*"), *older}
+
+    def ignored(folder: str, names: list[str]) -> list[str]:
+        return [name for name in names if Path(folder, name) in left]
+
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target.parent) as staging:
+        copy = shutil.copytree(source, Path(staging, "run"), ignore=ignored)
+        (copy / _ORIGIN).symlink_to(source)
+        copy.rename(target)
 
 
 def _path(folder: str) -> Path:

@@ -16,14 +16,15 @@ from slime_bridge.flags.flag import KIND_NAMES, Flag, Verdict
 from slime_bridge.flags.upstream import all_flags
 
 _SHOWN = 60
+_NEGATED = {"grpo_std_normalization", "rewards_normalization"}  # On `args`, these are what `--disable-X` turns off.
+SECRET_IN_URL = re.compile(r"(?<=//)[^/ ]*@|(?i:(?<=[?&])[\w-]*(key|token|secret|password)=[^& ]*)")
 
 
 class Account:
-    """`given` holds the flags' values by name, and `custom` the keys of the custom config that name no flag."""
+    """`given` holds the flags' values by name."""
 
     def __init__(self) -> None:
         self.given: dict[str, Any] = {}
-        self.custom: dict[str, Any] = {}
         self.verdicts: dict[str, tuple[Verdict, str]] = {}
         self.problems: list[str] = []
         self._replaced: list[tuple[str, Any]] = []
@@ -127,11 +128,17 @@ def _add_custom_config(account: Account, path: str) -> None:
         values = read_custom_config(path)
     except ConfigError as error:
         return account.problems.extend(error.problems)
+    for key in _NEGATED & values.keys():
+        values[f"disable_{key}"] = not values.pop(key)
+    flags = {key: all_flags().get(f"--{key.replace('_', '-')}") for key in values}
+    if own := [key for key, flag in flags.items() if not flag]:
+        account.judge(
+            "--custom-config-path", Verdict.MAPPED, f"on `args`, for plug-ins alone: {', '.join(map(ascii, own))}"
+        )
     for key, value in values.items():
-        flag = all_flags().get(f"--{key.replace('_', '-')}")
-        if not flag:
-            account.custom[key] = value
-        elif value is None or (flag.kind is bool and value is False):
+        if not (flag := flags[key]):
+            continue
+        if value is None or (flag.kind is bool and value is False):
             account.given.pop(flag.name, None)
             account.verdicts.pop(flag.name, None)
         else:
@@ -157,6 +164,6 @@ def _shown(name: str, value: Any) -> str:
     items = list(map(str, value if isinstance(value, list) else [value]))
     if name == "--set":
         items = [item.partition("=")[0] for item in items]
-    text = re.sub(r"(?<=//)[^/ ]*@", "...@", shlex.join(items))  # A password in a URL.
+    text = SECRET_IN_URL.sub("...", shlex.join(items))
     text = text if text.isprintable() else ascii(text)
     return f"{name} {text if len(text) <= _SHOWN else '...' + text[3 - _SHOWN :]}"

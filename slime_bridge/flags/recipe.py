@@ -14,7 +14,7 @@ from slime_bridge.dialect.rewards import type_problem
 from slime_bridge.flags.algorithm import PLUGINS, algorithm_keys, idle_flags, is_built_in, is_sft
 from slime_bridge.flags.checkpoints import folder_keys
 from slime_bridge.flags.flag import Verdict
-from slime_bridge.flags.parse import Account
+from slime_bridge.flags.parse import SECRET_IN_URL, Account
 from slime_bridge.flags.table import AREAS, DEFAULT_ROLLOUT, FILTER, FLAGS
 from slime_bridge.flags.upstream import all_flags
 
@@ -23,7 +23,7 @@ _BARE_TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}
 _PATIENT_S = 3600.0  # slime gives a reward no deadline, and a judge behind a queue may take minutes.
 _NEEDS_EPISODES = [
     *("--custom-generate-function-path", "--custom-rm-path", "--rollout-max-context-len"),
-    *("--rollout-stop", "--rollout-stop-token-ids", "--eval-reward-key"),
+    *("--rollout-stop", "--rollout-stop-token-ids", "--eval-reward-key", "--sglang-context-length"),
 ]
 
 
@@ -71,6 +71,10 @@ def _require(account: Account) -> None:
         needed += [["--rollout-max-response-len", "--rollout-max-context-len"], ["--rollout-num-gpus", "--colocate"]]
         needed += [["--eval-prompt-data"]] if account["--eval-interval"] else []
     needed += [["--save"]] if account["--save-hf"] else []
+    try:
+        (account["--save-hf"] or "").format(rollout_id=0)
+    except (LookupError, ValueError, AttributeError, TypeError):
+        account.problems.append("--save-hf has braces that do not hold rollout_id. Write {rollout_id}.")
     for names in needed:
         if not any(name in account.given or any(name in each for each in account.problems) for name in names):
             account.problems.append(f"{' or '.join(names)} is needed. Add it.")
@@ -136,6 +140,7 @@ def _pacing_keys(account: Account, asynchronous: bool) -> dict[str, Any]:
     if account["--partial-rollout"]:
         bound = _ANY_STALENESS if bound is None else bound
     elif not (ahead and bound):
+        account.judge("--max-weight-staleness", Verdict.NOT_NEEDED, "no group is generated ahead")
         bound = int(ahead)
     return keys | {
         "rollout.mode": "async" if ahead else "sync",
@@ -147,13 +152,18 @@ def _pacing_keys(account: Account, asynchronous: bool) -> dict[str, Any]:
 
 def _plugin_keys(account: Account) -> dict[str, Any]:
     function, keep = own_function(account, "--rollout-function-path"), account["--dynamic-sampling-filter-path"]
-    episodes = any(account[name] for name in _NEEDS_EPISODES)
-    if episodes or function:
-        account.judge("--use-rollout-routing-replay", Verdict.UNSUPPORTED, "`/generate` does not report the experts")
+    causes = [name for name in _NEEDS_EPISODES if account[name]]
+    if account["--use-rollout-routing-replay"]:  # A custom reward can do without, unless it calls `/generate`.
+        causes = [name for name in causes if name != "--custom-rm-path"]
+    if cause := ("--rollout-function-path" if function else next(iter(causes), None)):
+        why = f"`{cause}` generates through `/generate`, which does not report the experts"
+        account.judge("--use-rollout-routing-replay", Verdict.UNSUPPORTED, why)
+    else:
+        account.judge("--rollout-skip-special-tokens", Verdict.NOT_NEEDED, "the reward gets no special tokens anyway")
     if not function:
         account.judge("--rollout-function-path", Verdict.NOT_NEEDED, "it is the default")
     keys: dict[str, Any] = {
-        "rollout.generate": episodes and f"{PLUGINS}:generate",
+        "rollout.generate": causes and f"{PLUGINS}:generate",
         "rollout.function": function and f"{PLUGINS}:rollout",
     }
     if keep and not function:
@@ -166,8 +176,10 @@ def _plugin_keys(account: Account) -> dict[str, Any]:
 
 def _reward_keys(account: Account) -> dict[str, Any]:
     kind, url = account["--rm-type"] or "", account["--rm-url"] or ""
-    if re.search(r"//[^/]*@", url):
-        account.problems.append("--rm-url holds a password, which would be saved with the run. Use --custom-rm-path.")
+    if SECRET_IN_URL.search(url):
+        account.problems.append(
+            "--rm-url holds a password or a key, which would be saved with the run. Use --custom-rm-path."
+        )
     if account["--custom-rm-path"]:
         account.judge("--rm-type", Verdict.MAPPED, "on `args`, for the custom reward")
     elif kind and (problem := type_problem(kind, url, account["--reward-key"])):
@@ -191,6 +203,9 @@ def _eval_keys(account: Account) -> dict[str, Any]:
     words = account["--eval-prompt-data"] or []
     if not account["--eval-interval"]:
         return {}
+    for name in ("input", "label"):
+        if account[f"--eval-{name}-key"] != account[f"--{name}-key"]:
+            account.judge(f"--eval-{name}-key", Verdict.UNSUPPORTED, f"every file is read by `--{name}-key`")
     words = ["aime", *words] if len(words) == 1 else words  # slime's name for a lone set.
     if len(words) % 2:
         account.problems.append("--eval-prompt-data takes pairs of a name and a path. Complete the last one.")
@@ -229,11 +244,13 @@ def _plugin_args(account: Account, keys: dict[str, Any]) -> dict[str, Any]:
     for name, flag in all_flags().items():
         is_set = name in account.given or (name in FLAGS and flag.key in keys)
         is_private = flag.secret or name in ("--set", "--wandb-host")
-        if is_set and not is_private and keys.get(flag.key or "") != account[name]:
+        if is_set and not is_private and (keys.get(flag.key or "") != account[name] or name == "--num-epoch"):
             values[flag.dest] = account[name]
     if folders := _plugin_folders(account):
         values["python_path"] = folders
-    return values | ({"custom_config": account.custom} if account.is_mapped("--custom-config-path") else {})
+    if account.is_mapped("--custom-config-path"):  # Not its contents, which may hold a tool's key.
+        values["custom_config_path"] = os.path.abspath(os.path.expanduser(account["--custom-config-path"]))
+    return values
 
 
 def _plugin_folders(account: Account) -> list[str]:

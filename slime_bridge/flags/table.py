@@ -7,6 +7,7 @@ from slime_bridge.flags.flag import Flag, Verdict, count, json_object, number
 FILTER = "rollout.filter_hub.dynamic_sampling_filters.check_reward_nonzero_std"
 DEFAULT_ROLLOUT = "rollout.sglang_rollout.generate_rollout"
 SFT_ROLLOUT = "rollout.sft_rollout.generate_rollout"
+FRESH_START = ["--no-load-optim", "--finetune"]
 _ESTIMATORS = ["grpo", "gspo", "cispo", "reinforce_plus_plus", "reinforce_plus_plus_baseline", "ppo"]
 _LACKING = "miles lacks this way to save time or memory, and learns the same without it"
 _KERNEL = "it only chooses a kernel"
@@ -48,6 +49,9 @@ AREAS: dict[str, list[Flag]] = {
         mapped("--save", str, "`run.dir`"),
         same("--save-interval", count, "checkpoint.every"),
         mapped("--save-hf", str, "a hook that exports each checkpoint there"),
+        *(needless(name, bool, "it is refused if there is a run to resume") for name in FRESH_START),
+        *(hint(name, bool, "a checkpoint is saved and loaded whole") for name in ["--no-save-optim", "--no-load-rng"]),
+        needless("--ckpt-format", str, "miles has one format"),
         mapped("--bf16", bool, "`model.dtype=bfloat16`"),
         needless("--train-backend", str, "Megatron-Core always trains", "megatron", only=["megatron"]),
         needless("--megatron-to-hf-mode", str, "miles maps the weights itself"),
@@ -149,6 +153,7 @@ AREAS: dict[str, list[Flag]] = {
         same("--use-rollout-routing-replay", bool, "algorithm.replay_routing"),
         mapped("--calculate-per-token-loss", bool, "`algorithm.reduction=token`"),
         mapped("--disable-grpo-std-normalization", bool, "the advantage is the reward less its group's mean"),
+        unsupported("--disable-rewards-normalization", bool, "do that in `--custom-reward-post-process-path`"),
         same("--normalize-advantages", bool, "algorithm.whiten"),
         same("--gamma", number, "algorithm.gamma", 1.0),
         same("--lambd", number, "algorithm.gae_lambda", 1.0),
@@ -201,6 +206,7 @@ AREAS: dict[str, list[Flag]] = {
             for name in ["--attention-dropout", "--hidden-dropout"]
         ),
         needless("--accumulate-allreduce-grads-in-fp32", bool, "gradients are always added up in float32"),
+        needless("--use-flash-attn", bool, _KERNEL),
         needless("--attention-softmax-in-fp32", bool, "the attention kernel does that itself"),
         hint(
             "--attention-backend",
@@ -244,9 +250,11 @@ AREAS: dict[str, list[Flag]] = {
         same("--eval-temperature", number, "eval.temperature"),
         same("--eval-top-p", number, "eval.top_p"),
         same("--eval-top-k", int, "eval.top_k"),
+        *(needless(f"--eval-{name}-key", str, "only if it is the same as in training") for name in ("input", "label")),
         hint("--skip-eval-before-train", bool, "the starting model is always evaluated"),
     ],
     "Engine": [
+        mapped("--sglang-context-length", count, "as `--rollout-max-context-len`"),
         mapped("--sglang-server-concurrency", count, "for each engine, the size of `GenerateState.semaphore`", 512),
         *(
             needless(name, kind, "the bridge serves `/generate` on a free port of loopback")
@@ -268,6 +276,10 @@ AREAS: dict[str, list[Flag]] = {
         mapped("--wandb-host", str, "`WANDB_BASE_URL` at launch. A recipe does not hold it", optional=True),
         mapped("--wandb-key", str, "`WANDB_API_KEY` at launch. A recipe does not hold it", optional=True, secret=True),
         mapped("--wandb-mode", str, "`tracking.wandb_offline`", "online", only=["online", "offline", "disabled"]),
+        needless("--wandb-dir", str, "W&B's files go in the run's folder", optional=True),
+        needless("--disable-wandb-random-suffix", bool, "miles adds none"),
+        hint("--log-passrate", bool, "only evaluations report pass@k"),
+        hint("--distributed-timeout-minutes", count, "see `run.timeout_s`"),
         same("--use-tensorboard", bool, "tracking.tensorboard"),
         mapped("--set", str, "the bridge's own: `--set KEY=VALUE ...` sets any key of miles", many=True),
     ],

@@ -38,7 +38,7 @@ _NOT_PASSED = {
     **dict.fromkeys(["model_path", "dtype", "device", "host", "port", "api_key", "admin_api_key"], _SET_BY_MILES),
     **dict.fromkeys(["nnodes", "node_rank", "dist_init_addr", "weight_version", "enable_memory_saver"], _SET_BY_MILES),
     "enable_return_routed_experts": "`--use-rollout-routing-replay` sets it",
-    "context_length": "the context is the model's own. `--rollout-max-context-len` lowers it",
+    "ssl_keyfile_password": "engines are reached without TLS",
 }
 
 
@@ -54,6 +54,8 @@ def megatron_flags() -> Iterator[Flag]:
         default = _literal(_keywords(value).get("default") if is_declared else value)
         declared = (_literal(_keywords(value).get("metadata")) or {}).get("argparse_meta", {}).get("arg_names")
         prefixes = ["--no-", "--disable-"] if default is True else ["--"]
+        if isinstance(default, bool) and _ONLY_SPEED.search(field):  # The command line's default may be the other.
+            prefixes = ["--", "--no-", "--disable-"]
         for name in declared or [prefix + field.replace("_", "-") for prefix in prefixes]:
             reads, many = _reader(kind)
             if _ONLY_SPEED.search(field):

@@ -4,6 +4,7 @@ import asyncio
 import copy
 import inspect
 import statistics
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -12,8 +13,8 @@ from slime_bridge.dialect import helpers
 from slime_bridge.dialect.rewards import async_rm, batched_async_rm, built_in
 from slime_bridge.dialect.types import Sample
 from slime_bridge.run.hooks import REPORTED
-from slime_bridge.run.route import ROUTE, Scope
-from slime_bridge.run.samples import Episode, origin, origins, score_of, to_ours, to_theirs
+from slime_bridge.run.route import ROUTE, Scope, call_and_block
+from slime_bridge.run.samples import Episode, follow_masks, origin, origins, score_of, to_ours, to_theirs
 
 Plugin = Callable[..., Any]
 
@@ -40,8 +41,10 @@ def generate_adapter(args: Any, function: Plugin | None) -> Plugin:
 def reward_adapter(args: Any, _: Plugin | None) -> Plugin:
     async def reward(sample: miles.Sample) -> Any:
         theirs, episode = origin(args, sample)
-        episode.scoring = episode.scoring or asyncio.ensure_future(_score(args, episode.samples, episode.is_list))
-        await episode.scoring
+        episode.scoring = episode.scoring or asyncio.ensure_future(_score_episode(args, episode))
+        if failure := await episode.scoring:
+            raise miles.MilesError(failure)
+        follow_masks(args, [sample])
         return score_of(args, theirs.reward, episode.evaluation)
 
     return reward
@@ -50,6 +53,7 @@ def reward_adapter(args: Any, _: Plugin | None) -> Plugin:
 def group_reward_adapter(args: Any, _: Plugin | None) -> Plugin:
     async def group_reward(samples: list[miles.Sample]) -> list[Any]:
         await _score(args, origins(args, samples), as_list=True)
+        follow_masks(args, samples)
         return [
             score_of(args, theirs.reward, episode.evaluation) for theirs, episode in (origin(args, s) for s in samples)
         ]
@@ -63,7 +67,8 @@ def built_in_adapter(args: Any, _: None) -> Plugin:
 
 def filter_adapter(args: Any, function: Plugin) -> Plugin:
     def keep(group: miles.Group) -> bool:
-        verdict = function(args, origins(args, group.usable))
+        verdict = call_and_block("--dynamic-sampling-filter-path", function, args, origins(args, group.usable))
+        follow_masks(args, group.usable)
         is_kept = bool(getattr(verdict, "keep", verdict))
         if not is_kept and (reason := getattr(verdict, "reason", None)):
             name = f"rollout/dynamic_filter/drop_{reason}"
@@ -121,6 +126,16 @@ def tis_adapter(args: Any, function: Plugin) -> Plugin:
         return list(weights.split([len(each) for each in old])), means
 
     return importance
+
+
+async def _score_episode(args: Any, episode: Episode) -> str | None:
+    """Gives a failure as text. An exception's frames would keep the episode's samples alive for the whole run."""
+    try:
+        await _score(args, episode.samples, episode.is_list)
+    except Exception:
+        return traceback.format_exc()
+    episode.warn_if_uneven()
+    return None
 
 
 async def _score(args: Any, samples: list[Sample], as_list: bool) -> None:

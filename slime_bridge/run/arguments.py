@@ -15,7 +15,11 @@ from slime_bridge.flags.upstream import all_flags
 
 # What reaches plug-ins through no other key, and changes what they do.
 _DECISIVE = [
-    *(flag.dest for flag in AREAS["Reward"] + AREAS["Plug-ins"] if not flag.dest.startswith(("eval", "rm_url"))),
+    *(
+        flag.dest
+        for flag in AREAS["Reward"] + AREAS["Plug-ins"]
+        if not flag.dest.startswith(("eval", "rm_url", "custom_config"))
+    ),
     *("rollout_stop", "rollout_stop_token_ids", "rollout_max_context_len", "rollout_skip_special_tokens"),
     *("tis_clip", "tis_clip_low", "disable_grpo_std_normalization", "custom_config"),
 ]
@@ -36,10 +40,13 @@ def _args(config_json: str) -> SimpleNamespace:
     config = json.loads(config_json)
     given = config["run"]["plugin_args"].get("slime", {})
     values = {flag.dest: value for flag in all_flags().values() if (value := _at(config, flag.key)) is not None}
-    if given.get("custom_config_path") and "custom_config" not in given:
-        given["custom_config"] = read_custom_config(given["custom_config_path"])
+    custom = read_custom_config(given["custom_config_path"]) if given.get("custom_config_path") else {}
     sys.path += [folder for folder in given.pop("python_path", []) if folder not in sys.path]
-    args = namespace({"custom_config": {}} | values | given)
+    args = namespace(values | given)
+    # A key that names a flag has become that flag's value, unless the file was missing when the recipe was made.
+    args.custom_config = {name: value for name, value in custom.items() if name not in values | given}
+    limits = [args.rollout_max_context_len, args.sglang_context_length]
+    args.rollout_max_context_len = min(filter(None, limits), default=None)
     args.rollout_num_gpus = config["placement"]["rollout_devices"]
     args.rollout_max_response_len = config["rollout"]["max_new_tokens"]
     args.eval_interval = args.eval_interval if config["eval"]["path"] else None

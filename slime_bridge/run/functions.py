@@ -54,14 +54,15 @@ class DataSource:
     def add_samples(self, samples: list[list[Sample]]) -> None:
         ROUTE.driver.invoke(self.buffer.extend, list(samples or []))
 
-    def take_back(self, batch: list[list[Sample]]) -> list[miles.Group]:
+    def take_back(self, batch: list[list[Any]]) -> list[miles.Group]:
         """A group that the function made itself takes the place of one that it took and did not return."""
-        named = {samples[0].group_index for samples in [*batch, *map(_flat, self.buffer)] if samples}
+        named = {samples[0].group_index for samples in map(_flat, [*batch, *self.buffer]) if samples}
         groups = []
         for samples in batch:
-            if (number := samples[0].group_index) not in self._lent:
+            first = _flat(samples)[0]
+            if (number := first.group_index) not in self._lent:
                 spare = [each for each in self._lent if each not in named]
-                alike = [each for each in spare if self._lent[each].prompt == samples[0].prompt]
+                alike = [each for each in spare if self._lent[each].prompt == first.prompt]
                 number = (alike or spare or [self._lend()[0].group_index])[0]
             group = self._lent[number].group
             group.samples = _trajectories(self.args, samples, group.samples[0])
@@ -180,21 +181,25 @@ def _flat(samples: Any) -> list[Any]:
     return [each for item in samples for each in _flat(item)] if isinstance(samples, list | tuple) else [samples]
 
 
-def _batch(output: Any) -> list[list[Sample]]:
+def _batch(output: Any) -> list[list[Any]]:
     if isinstance(output, RolloutFnTrainOutput):
         REPORTED.update(finite_numbers(output.metrics))
         output = output.samples
-    batch = [_flat(samples) for samples in output] if isinstance(output, list | tuple) else []
-    if not (batch and all(batch) and all(isinstance(sample, Sample) for sample in _flat(batch))):
+    batch = (
+        [each if isinstance(each, list) else _flat(each) for each in output] if isinstance(output, list | tuple) else []
+    )
+    if not (batch and all(map(_flat, batch)) and all(isinstance(sample, Sample) for sample in _flat(batch))):
         raise miles.MilesError(f"--rollout-function-path gave {output!r:.100}. Return a list of lists of Samples.")
     return batch
 
 
-def _trajectories(args: Any, samples: list[Sample], prompt: miles.Sample) -> list[miles.Sample]:
-    episodes: dict[Any, list[Sample]] = {}
-    for place, sample in enumerate(samples):
-        keys = enumerate([sample.rollout_id, sample.index, place])
-        episodes.setdefault(next(key for key in keys if key[1] is not None), []).append(sample)
+def _trajectories(args: Any, group: list[Any], prompt: miles.Sample) -> list[miles.Sample]:
+    """Samples are one trajectory if they share a `rollout_id` or, without one, a list within the group."""
+    episodes: dict[tuple[str, int], list[Sample]] = {}
+    for place, item in enumerate(group):
+        for sample in _flat(item):
+            key = ("place", place) if sample.rollout_id is None else ("id", sample.rollout_id)
+            episodes.setdefault(key, []).append(sample)
     return [
         ours
         for index, each in enumerate(episodes.values())

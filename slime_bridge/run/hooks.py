@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import miles
-from slime_bridge.run.route import ROUTE
-from slime_bridge.run.samples import finite_numbers, origin, origins
+from slime_bridge.run.route import ROUTE, call_and_block
+from slime_bridge.run.samples import finite_numbers, follow_masks, origin, origins
 
 REPORTED: dict[str, float] = {}  # By plug-ins, since the last step's metrics.
 
@@ -45,7 +45,7 @@ class BridgeHooks(miles.RolloutHooks):
         if self._args.save_hf and "time/step" in metrics:  # That is missing after an error.
             checkpoint = Path(miles.run_config()["run"]["dir"]).expanduser() / "checkpoints" / f"step_{step}"
             if checkpoint.exists():
-                _export(checkpoint, Path(self._args.save_hf.replace("{rollout_id}", str(step - 1))).expanduser())
+                _export(checkpoint, Path(self._args.save_hf.format(rollout_id=step - 1)).expanduser())
 
     def extra_metrics(self, step: int, metrics: Mapping[str, float]) -> Mapping[str, float]:
         found = {"rollout/step": step - 1, **_ON_POLICY} if step else {}
@@ -60,14 +60,15 @@ class BridgeHooks(miles.RolloutHooks):
     def _process_rewards(self, function: Callable[..., Any], groups: Sequence[miles.Group]) -> None:
         """Such functions cut the batch into equal groups, so one with a failed sample sits the step out."""
         whole = [group for group in groups if len(group.usable) == len(group.samples)]
-        for sample in (
-            sample for group in groups for sample in group.samples if len(group.usable) < len(group.samples)
-        ):
+        broken = [group for group in groups if len(group.usable) < len(group.samples)]
+        for sample in (sample for group in broken for sample in group.samples):
             sample.loss_mask, sample.advantage = [0] * len(sample.loss_mask), 0.0
         ours = [sample for group in whole for sample in group.samples]
         if not (theirs := origins(self._args, ours)):
             return
-        raw, rewards = (finite_numbers(dict(enumerate(each))) for each in function(self._args, theirs))
+        output = call_and_block("--custom-reward-post-process-path", function, self._args, theirs)
+        raw, rewards = (finite_numbers(dict(enumerate(each))) for each in output)
+        follow_masks(self._args, ours)
         if not len(raw) == len(rewards) == len(theirs):
             raise miles.MilesError(
                 f"--custom-reward-post-process-path gave {len(raw)} and {len(rewards)} finite numbers for "

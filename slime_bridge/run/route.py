@@ -2,8 +2,10 @@
 
 import asyncio
 import collections
+import concurrent.futures
 import contextlib
 import functools
+import threading
 from array import array
 from collections.abc import Awaitable, Callable, Iterator
 from contextvars import ContextVar
@@ -21,6 +23,7 @@ R = TypeVar("R")
 HOST = "127.0.0.1"
 _LARGEST_BODY = 64 << 20
 _BACKLOG = 4096
+_BLOCKED_S = 600
 
 
 @dataclass(eq=False)
@@ -34,6 +37,24 @@ class Scope:
 
 
 _scope: ContextVar[Scope | None] = ContextVar("scope", default=None)
+_holds_up_driver = ContextVar("holds_up_driver", default=False)
+
+
+def call_and_block(flag: str, function: Callable[..., R], *args: Any) -> R:
+    """For a plain function whose answer the driver needs at once. On a thread, it may run an event loop of its own."""
+    outcome: concurrent.futures.Future[R] = concurrent.futures.Future()
+
+    def call() -> None:
+        _holds_up_driver.set(True)
+        try:
+            outcome.set_result(function(*args))
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=call, daemon=True).start()
+    if not concurrent.futures.wait([outcome], _BLOCKED_S).done:
+        raise miles.MilesError(f"{flag} took over {_BLOCKED_S} s. The run waits for it, so it cannot call /generate.")
+    return outcome.result()
 
 
 class Route:
@@ -93,6 +114,8 @@ class Route:
         """From any loop."""
         if not self._context:
             raise BadRequest("/generate was called before the first episode. Call it from a plug-in's function.")
+        if _holds_up_driver.get():
+            raise BadRequest("A filter or a post-processing function cannot call /generate. Call it from the reward.")
         return await self.driver.call(self._generate(read_body(payload), _scope.get()))
 
     async def _generate(self, body: Body, scope: Scope | None) -> dict[str, Any]:

@@ -24,6 +24,10 @@ _ENCODED_AGAIN = (
     "A plug-in's tokens are not the ones that were sampled: it has decoded and encoded them again. "
     "Each turn is trained as it was sampled, and not as the plug-in gave it."
 )
+_UNEVEN = (
+    "A plug-in's list of samples has several rewards or rollout_ids. "
+    "It is trained as one trajectory, with the mean of the rewards."
+)
 _NOT_SAMPLED = (
     "A plug-in has tokens trained that /generate did not sample in that context. They are trained as given, with the "
     "weight version -1. If they come from a tool, give them 0 in loss_mask."
@@ -37,7 +41,12 @@ class Episode:
     samples: list[Sample]
     is_list: bool = False
     evaluation: bool = False
-    scoring: asyncio.Future[None] | None = None
+    scoring: asyncio.Future[str | None] | None = None
+
+    def warn_if_uneven(self) -> None:
+        rewards = {repr(sample.reward) for sample in self.samples if sample.reward is not None}
+        if len(rewards) > 1 or len({sample.rollout_id for sample in self.samples}) > 1:
+            _warn_once(_UNEVEN)
 
 
 _origins: dict[int, tuple[Sample, Episode]] = {}  # By the id of ours, which has no place for a plug-in's attributes.
@@ -57,6 +66,17 @@ def origin(args: Any, ours: miles.Sample) -> tuple[Sample, Episode]:
 
 def origins(args: Any, samples: Iterable[miles.Sample]) -> list[Sample]:
     return list({id(theirs): theirs for theirs, _ in (origin(args, ours) for ours in samples)}.values())
+
+
+def follow_masks(args: Any, samples: Iterable[miles.Sample]) -> None:
+    """A reward, a filter or the post-processing may take tokens out of the loss."""
+    for ours in samples:
+        theirs, _ = origin(args, ours)
+        mask = theirs.loss_mask
+        if theirs.remove_sample or (mask is not None and not any(mask)):
+            ours.loss_mask = [0] * len(ours.loss_mask)
+        elif mask is not None and len(mask) == len(ours.loss_mask):
+            ours.loss_mask = [int(bool(a and b)) for a, b in zip(ours.loss_mask, mask, strict=True)]
 
 
 def to_theirs(args: Any, ours: miles.Sample, evaluation: bool = False) -> Sample:
@@ -99,6 +119,7 @@ def to_ours(args: Any, episode: Episode, prompt: miles.Sample, logs: Sequence[Ca
                 give_reward(piece, score_of(args, theirs.reward, episode.evaluation))
             _remember(piece, theirs, episode)
         found += pieces
+    episode.warn_if_uneven()
     return found or [replace(prompt, status=miles.Status.FAILED, error="The plug-in gave no sample.")]
 
 

@@ -3,6 +3,8 @@
 import ast
 import functools
 import itertools
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -123,6 +125,9 @@ def test_every_estimator_gives_a_valid_config_with_flags_that_it_does_not_use(co
     [
         ("--overlap-grad-reduce", "warning"),
         ("--no-barrier-with-level-1-timing", "warning"),
+        ("--no-gradient-accumulation-fusion", "warning"),
+        ("--max-weight-staleness 4", "not needed"),
+        ("--use-rollout-routing-replay --custom-rm-path a.b", "mapped"),
         ("--sglang-enable-dp-attention", "warning"),
         ("--init-method-std 0.02", "not needed"),
         ("--gamma 0.9", "not needed"),
@@ -163,15 +168,21 @@ def test_all_mistakes_are_named_together(convert):
 
 def test_no_secret_reaches_the_recipe_or_the_report(convert):
     assert "hunter2" not in str(convert("--use-wandb --wandb-key hunter2 --sglang-api-key hunter2"))
-    assert "hunter2" not in str(convert("--rm-type remote_rm --rm-url http://me:hunter2@localhost", status=2))
+    assert "hunter2" not in str(convert("--sglang-ssl-keyfile-password hunter2"))
+    for url in ("http://me:hunter2@localhost", "http://localhost/a?api_key=hunter2"):
+        assert "hunter2" not in str(convert(f"--rm-type remote_rm --rm-url {url}", status=2))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_custom_config_replaces_flags_and_lands_on_args(convert, tmp_path, encoding):
-    (path := tmp_path / "own.yaml").write_text("lr: 1e-4\r\nuse_tis: false\r\nname: é\r\n", encoding)
-    recipe, _ = convert(f"--lr 1 --use-tis --custom-config-path {path}")
+def test_a_custom_config_replaces_flags_and_its_other_keys_stay_out_of_the_recipe(convert, tmp_path, encoding):
+    (path := tmp_path / "own.yaml").write_text(
+        "lr: 1e-4\r\nuse_tis: false\r\nname: é\r\ngrpo_std_normalization: false\r\n", encoding
+    )
+    recipe, report = convert(f"--lr 1 --use-tis --custom-config-path {path}")
     assert (recipe["optim"]["lr"], recipe["algorithm"]["off_policy_correction"]) == (1e-4, "none")
-    assert recipe["run"]["plugin_args"]["slime"]["custom_config"] == {"name": "é"}
+    assert (
+        recipe["algorithm"]["name"] == "dr_grpo" and "for plug-ins alone: 'name'" in report and "é" not in str(recipe)
+    )
 
 
 def test_slimes_own_checkpoint_is_refused_with_the_way_to_export_it(convert, tmp_path):
@@ -192,8 +203,21 @@ def test_a_run_in_load_goes_on_in_save_from_its_newest_checkpoint(tmp_path):
     new = tmp_path / "new"
     prepare_resume(parse(["--load", str(tmp_path / "old"), "--save", str(new)]))
     assert sorted(str(path.relative_to(new)) for path in new.rglob("*") if path.is_file()) == kept
-    with pytest.raises(miles.ConfigError, match="add --load"):
-        prepare_resume(parse(["--save", str(new)]))
+    prepare_resume(parse(["--load", str(tmp_path / "old"), "--save", str(new)]))
+    for flags, message in [
+        ([], "add --load"),
+        (["--load", str(tmp_path)], "add --load"),
+        (["--load", str(new), "--finetune"], "whole"),
+    ]:
+        with pytest.raises(miles.ConfigError, match=message):
+            prepare_resume(parse(["--save", str(new), *flags]))
+
+
+def test_another_package_named_miles_is_named(tmp_path):
+    (tmp_path / "miles").mkdir()
+    (tmp_path / "miles" / "__init__.py").touch()
+    result = subprocess.run([sys.executable, "-m", "slime_bridge"], cwd=tmp_path, capture_output=True, text=True)
+    assert "hides the miles that is installed" in result.stderr
 
 
 def test_only_a_heads_own_address_is_joined():

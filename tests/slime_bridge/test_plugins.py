@@ -1,6 +1,7 @@
 """slime's plug-ins behind the adapters, with the real dispatcher and grader and a scripted engine."""
 
 import asyncio
+import gc
 import json
 import sys
 import urllib.error
@@ -24,6 +25,7 @@ from miles.rollout.hooks import AllHooks
 from miles.rollout.plugins import load_rollout_plugins
 from slime_bridge.dialect.helpers import SingletonMeta
 from slime_bridge.dialect.imports import MODULES, load_function
+from slime_bridge.run import samples
 from slime_bridge.run.arguments import current_args
 from slime_bridge.run.hooks import REPORTED
 from slime_bridge.run.route import ROUTE
@@ -164,7 +166,7 @@ def test_tokens_that_no_engine_sampled_are_marked_and_need_logprobs_for_a_correc
 
 
 def test_a_steps_calls_reach_the_engine_together_each_with_its_own_seed(first_batch, seen):
-    run = first_batch(f"{REWARD} --rollout-max-context-len 3 --rollout-top-p 0.5")
+    run = first_batch(f"{REWARD} --rollout-max-context-len 9 --sglang-context-length 3 --rollout-top-p 0.5")
     assert run.engine.batches == [8] and len({request.seed for request in run.engine.served}) == 8
     assert {request.sampling.top_p for request in run.engine.served} == {0.5}
     assert (seen[0].response, seen[0].status.value, seen[0].weight_versions) == ("ab", "truncated", ["0"])
@@ -188,6 +190,22 @@ def test_a_list_is_one_trajectory_and_the_reward_gets_it_whole(first_batch, seen
     run = first_batch(generate("in_two_samples"))
     assert [(sample.index, sample.reward) for sample in run.samples[:4]] == [(0, 0), (0, 1), (1, 0), (1, 1)]
     assert [len(each) for each in seen] == [2] * 8
+
+
+def test_a_reward_may_mask_its_sample_and_one_that_raises_leaves_nothing_behind(first_batch):
+    gc.collect()
+    before = len(samples._origins)
+    run = first_batch(f"--custom-rm-path {THEIRS}.removes_or_raises")
+    assert [sample.loss_mask for sample in run.samples[:2]] == [[0, 0, 0], [0, 1, 1]]
+    assert "ZeroDivisionError" in run.samples[2].error and "removes_or_raises" in run.samples[2].error
+    del run
+    gc.collect()
+    assert len(samples._origins) <= before
+
+
+def test_a_filter_that_calls_the_route_is_refused_and_does_not_hang(first_batch):
+    with pytest.raises(ValueError, match="cannot call /generate"):
+        first_batch(f"{REWARD} --dynamic-sampling-filter-path {THEIRS}.asks_the_model")
 
 
 def test_a_group_reward_gets_the_group(first_batch):
@@ -258,6 +276,7 @@ def test_samples_that_a_function_makes_itself_stand_for_the_prompts_that_it_took
         (1, "trained"),
     ]
     assert run.listener.events == [(0, 2, 0), "bump", "bump", "end"]
+    assert [sample.index for sample in run.samples] == [0, 1, 2, 3] * 2
     assert len({request.seed for request in run.engine.served}) == 8
 
 

@@ -92,6 +92,17 @@ async def reward(args, sample, **kwargs):
     return {"score": score, "pred": "x", "acc": True} if args.reward_key else score
 
 
+async def removes_or_raises(args, sample, **kwargs):
+    sample.remove_sample = sample.index % 4 == 0
+    sample.loss_mask[0] = int(sample.index % 4 != 1)
+    return 1 / (sample.index % 4 - 2)
+
+
+def asks_the_model(args, samples):
+    asyncio.run(asyncio.sleep(0))
+    return run(post(url(args), {"text": "b"}))
+
+
 def odd_groups(args, samples):
     return DynamicFilterOutput(samples[0].group_index % 2 == 1 and samples[0].reward["pred"] == "x", "even")
 
@@ -127,7 +138,7 @@ def rollout(args, rollout_id, data_source, evaluation=False, rlix_hooks=None):
 
 def own_samples(args, rollout_id, data_source, evaluation=False):
     groups = data_source.get_samples(args.rollout_batch_size)
-    groups = [[Sample(prompt=sample.prompt, index=sample.index) for sample in group] for group in groups]
+    groups = [[Sample(prompt=sample.prompt, index=0) for sample in group] for group in groups]
     asyncio.run(_play(args, groups))
     return groups
 
