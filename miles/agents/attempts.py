@@ -27,12 +27,26 @@ from miles.cluster.handle import gather
 from miles.config.schema import Config
 from miles.data import Tokenizer
 from miles.engine.launch import normalized
+from miles.rewards import Grader
 from miles.rollout.episodes import Episode, Player
 from miles.sample import Sample, Status
 
 log = logging.getLogger(__name__)
 
 _SHOWN = 2000
+
+
+class AttemptGrader(Grader):
+    """Scores an attempt once, through its last sample, however many samples it has."""
+
+    async def score(self, samples: list[Sample]) -> None:
+        last = {sample.index: sample for sample in samples}
+        await super().score(list(last.values()))
+        for sample in samples:
+            scored = last[sample.index]
+            sample.reward, sample.reward_parts = scored.reward, scored.reward_parts
+            if scored.error:
+                sample.fail(scored.error)
 
 
 class Agent:
@@ -78,12 +92,6 @@ class Agent:
                 pieces[0].error,
             )
             self._has_retried = True
-        if player.grader.per_sample:  # Once for the attempt, however many samples it has.
-            await player.grader.score([last := pieces[-1]])
-            for piece in pieces:
-                piece.reward, piece.reward_parts = last.reward, last.reward_parts
-                if last.error:
-                    piece.fail(last.error)
         return pieces
 
     async def _attempt(self, session: Session, setting: Setting, sample: Sample) -> list[Sample]:
@@ -97,6 +105,8 @@ class Agent:
                     raise session.fatal
                 if not session.trace.calls and not session.failure:
                     session.failure = _why_no_call(session, ended)
+                if session.gave_up and ended.status and not ended.cut:
+                    session.failure = session.failure or "The agent gave up waiting for a reply. Raise its own timeout."
                 if setting.task and not session.failure:
                     limit = setting.task.tests_timeout_s + self._config.agent.sandbox_timeout_s
                     rewards, tests = await _within(limit, call(Runner.test, setting.task))

@@ -81,7 +81,8 @@ class Chat:
             if name and name not in known:
                 raise ConfigError(f"engine.args.{key}={name} cannot serve an agent. Use one of: {', '.join(known)}.")
         self._shows_tools = "tools" in template and bool(self._tool_parser)
-        self._warn = functools.cache(log.warning)
+        self._id_length = 9 if self._tool_parser == "mistral" else None  # Its templates refuse any other.
+        self._warn, self._has_refused = functools.cache(log.warning), False
 
     def encode(self, question: Question) -> list[int]:
         if question.tools and not self._shows_tools:
@@ -94,7 +95,7 @@ class Chat:
         arguments = {} if question.thinking is None else {"enable_thinking": question.thinking}
         try:
             text = self._tokenizer.apply_chat_template(
-                list(map(_for_template, question.messages)),
+                [_for_template(message, self._id_length) for message in question.messages],
                 tools=[tool.model_dump() for tool in _tools(question)] or None,
                 tokenize=False,
                 add_generation_prompt=not question.continues,
@@ -105,7 +106,13 @@ class Chat:
         except Refusal:
             raise
         except Exception as error:  # A template is a program, and can raise anything.
+            self._warn_once_of_refusal(error)
             raise Refusal(f"The model's chat template refuses these messages: {error}") from None
+
+    def _warn_once_of_refusal(self, error: Exception) -> None:
+        if not self._has_refused:
+            self._has_refused = True
+            log.warning("The model's chat template refused an agent's messages, so it got an error: %.500s", error)
 
     def decode(self, question: Question, context: list[int], ids: list[int], *, ended: bool, cut: bool) -> Answer:
         """`ended` says that the last id is the model's end token, and `cut` that the budget ran out."""
@@ -137,7 +144,7 @@ def _tools(question: Question) -> list[Any]:
     return [Tool.model_validate(tool) for tool in question.tools]
 
 
-def _for_template(message: dict[str, Any]) -> dict[str, Any]:
+def _for_template(message: dict[str, Any], id_length: int | None) -> dict[str, Any]:
     from sglang.srt.parser.jinja_template_utils import process_content_for_template_format
 
     content = message.get("content") or ""
@@ -146,6 +153,9 @@ def _for_template(message: dict[str, Any]) -> dict[str, Any]:
     message = message | {"content": content, "role": "system" if message["role"] == "developer" else message["role"]}
     if calls := message.pop("tool_calls", None):
         message["tool_calls"] = [call | {"function": _with_arguments(call["function"])} for call in calls]
+    for holder, name in [(message, "tool_call_id"), *((call, "id") for call in message.get("tool_calls", []))]:
+        if id_length and holder.get(name):
+            holder[name] = holder[name][-id_length:]
     return dict(process_content_for_template_format(message, "string", [], [], [], []))
 
 

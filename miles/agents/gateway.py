@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import json
 import logging
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -23,6 +24,7 @@ from miles.sample import Sample, Status
 MAX_BODY_BYTES = 2**24
 MAX_CALLS_AT_ONCE = 64
 _KEEP_ALIVE_S = 10.0
+_FINAL = {"x-should-retry": "false"}  # Both official clients obey it.
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +41,7 @@ class Session:
     refusal: str | None = None
     failure: str | None = None  # Ours and not the agent's, so the attempt is not scored.
     fatal: Exception | None = None
+    gave_up: bool = False  # Its last call was dropped before the reply.
     calls: set[asyncio.Task[Answer]] = field(default_factory=set)
     room: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(MAX_CALLS_AT_ONCE))
     is_open: bool = True
@@ -81,6 +84,7 @@ class Gateway:
         finally:
             del self._sessions[_hashed(key)]
             session.is_open = False
+            session.gave_up |= bool(session.calls)
             for call in session.calls:
                 call.cancel()
             if session.calls:
@@ -95,11 +99,13 @@ class Gateway:
             try:
                 if not session:
                     raise Refusal("This key belongs to no running attempt.", 401, "invalid_api_key")
-                return await work(request, api, session)
+                response = await work(request, api, session)
             except Refusal as refusal:
                 if session:
                     session.refusal = str(refusal)
-                return web.json_response(api.error(refusal), status=refusal.status, headers={"x-should-retry": "false"})
+                response = web.json_response(api.error(refusal), status=refusal.status, headers=_FINAL)
+            response.force_close()  # A sandbox may hold only so many connections, so none is left idle.
+            return response
 
         return handle
 
@@ -117,11 +123,10 @@ class Gateway:
             session.calls.add(call)
             call.add_done_callback(session.calls.discard)
             try:
-                if question.stream:
-                    return await _stream(request, api, question, call)
-                return web.json_response(api.whole(question, await call))
+                return await _reply(request, api, question, call)
             finally:
-                call.cancel()  # The client has gone.
+                if call.cancel():  # The client has gone.
+                    session.gave_up = True
 
     async def _answer(self, session: Session, api: str, question: Question, context: list[int]) -> Answer:
         player, reply = session.player, Sample("", prompt_ids=context)
@@ -137,7 +142,7 @@ class Gateway:
             session.fatal = session.fatal or (None if isinstance(error, RequestRefused) else error)
             raise Refusal("The model's engine has failed.", 500) from None
         session.trace.add(api, answer.finish, reply)
-        session.ending = None
+        session.ending, session.gave_up = None, False
         return answer
 
 
@@ -168,20 +173,33 @@ async def _read(request: web.Request, api: ModuleType) -> Question:
     return question
 
 
-async def _stream(
+async def _reply(
     request: web.Request, api: ModuleType, question: Question, call: asyncio.Task[Answer]
 ) -> web.StreamResponse:
-    """A reply is sent once it is whole, since only then can it be parsed. Until then the client hears that we live."""
-    response = web.StreamResponse(headers={"content-type": "text/event-stream", "cache-control": "no-cache"})
+    """A reply is sent once it is whole, since only then can it be parsed.
+
+    Meanwhile bytes that mean nothing keep the client's read timeout from running out, however long the engines sleep.
+    """
+    if not question.stream and (await asyncio.wait([call], timeout=_KEEP_ALIVE_S))[0]:
+        return web.json_response(api.whole(question, call.result()))
+    response = web.StreamResponse(
+        headers={"content-type": "text/event-stream" if question.stream else "application/json"}
+    )
+    response.force_close()
     with suppress(ConnectionError):
         await response.prepare(request)
         while (await asyncio.wait([call], timeout=_KEEP_ALIVE_S))[1]:
-            await response.write(api.KEEP_ALIVE.encode())
+            await response.write((api.KEEP_ALIVE if question.stream else " ").encode())
         try:
-            events = "".join(api.streamed(question, call.result()))
-        except Refusal as refusal:
-            events = api.streamed_error(refusal)
-        await response.write_eof(events.encode())
+            answer = call.result()
+            text = (
+                "".join(api.streamed(question, answer)) if question.stream else json.dumps(api.whole(question, answer))
+            )
+        except (
+            Refusal
+        ) as refusal:  # The status has gone out. The attempt has failed, whatever the client makes of this.
+            text = api.streamed_error(refusal) if question.stream else json.dumps(api.error(refusal))
+        await response.write_eof(text.encode())
     return response
 
 

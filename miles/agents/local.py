@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import psutil
 
@@ -41,6 +42,9 @@ class _Local(Sandbox):
                 process.send_signal(self.ending)
 
     def remove(self) -> None:
+        self._end_all()
+
+    def _end_all(self) -> None:
         self.halt()
         deadline = time.monotonic() + _EXIT_S
         while left := list(self._keepers()):
@@ -61,8 +65,9 @@ class _Local(Sandbox):
                     yield process
 
     def _folder(self, inside: str) -> str:
-        path = Path(self.spec.scratch, "files", inside.lstrip("/"))
-        path.mkdir(parents=True, exist_ok=True)
+        """None lies in another, where the agent could swap it for a link."""
+        path = Path(self.spec.scratch, quote(inside, safe=""))
+        path.mkdir(exist_ok=True)
         return str(path)
 
 
@@ -108,6 +113,8 @@ class Bubblewrap(_Local):
         return relay.URL
 
     def launch(self, command: Sequence[str], env: Mapping[str, str], **streams: Any) -> subprocess.Popen[bytes]:
+        self._end_all()
+        self._repair()
         options = self._options
         if self._relay and relay.URL in env.values():  # The agent, and not what prepares or tests its work.
             options, command = [*options, *_binds(self._relay.mounts)], [*self._relay.command, *command]
@@ -115,7 +122,7 @@ class Bubblewrap(_Local):
         with open(reading, "rb") as info:
             with open(writing, "wb"):
                 process = subprocess.Popen(
-                    [*options, "--info-fd", str(writing), "--", *command],
+                    [*options, "--remount-ro", "/", "--info-fd", str(writing), "--", *command],
                     env={"HOME": _HOME, **env},
                     pass_fds=[writing],
                     start_new_session=True,
@@ -147,8 +154,20 @@ class Bubblewrap(_Local):
         for name in _SETTINGS + _NETWORK_SETTINGS * spec.network:
             options += ["--ro-bind-try", f"/etc/{name}", f"/etc/{name}"]
         workdir = spec.workdir or _WORKDIR
-        own = [(self._folder(path), path, True) for path in sorted({"/tmp", _HOME, workdir, *spec.folders})]
-        return [*options, *_binds([*own, *spec.mounts]), "--chdir", workdir]
+        self._own = [(self._folder(path), path, True) for path in sorted({"/tmp", _HOME, workdir, *spec.folders})]
+        return [*options, *_binds([*self._own, *spec.mounts]), "--chdir", workdir]
+
+    def _repair(self) -> None:
+        """An earlier command may have locked a folder, or left a link that bubblewrap would follow as it mounts."""
+        for source, folder, _ in self._own:
+            os.chmod(source, 0o755)
+            for target in (Path(mount[1]) for mount in [*self._own, *self.spec.mounts]):
+                path = Path(source)
+                for name in target.relative_to(folder).parts if target.is_relative_to(folder) else ():
+                    if (path := path / name).is_symlink():
+                        path.unlink()
+                    elif path.is_dir():
+                        path.chmod(0o755)
 
 
 def _binds(mounts: Sequence[tuple[str, str, bool]]) -> list[str]:

@@ -11,6 +11,7 @@ from miles.agents.files import write_text
 from miles.agents.sandbox import SandboxSpec
 
 FOLDER = "sandboxes"
+LEFT_BEHIND = "Its run ended while it was in use."
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Markers:
         self._marked = {record.attempt: record for record in self.records() if record.cause}
 
     def records(self) -> list[Record]:
-        found = (json.loads(path.read_bytes()) for path in sorted(self._folder.glob("[!.]*.json")))
+        found = (json.loads(path.read_bytes()) for path in sorted(self._folder.glob("miles-agent-*.json")))
         return [Record(**each | {"spec": SandboxSpec(**each["spec"])}) for each in found]
 
     def enter(self, record: Record) -> None:
@@ -57,4 +58,4 @@ class Markers:
         return None
 
     def _path(self, record: Record) -> Path:
-        return self._folder / f"{record.attempt}.json"
+        return self._folder / f"{record.spec.name}.json"

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import logging
 import os
 import re
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ from miles.config.option import walk
 from miles.config.schema import Config
 from miles.data.tasks import TASK_FIELD
 from miles.errors import ConfigError, Problems
+
+log = logging.getLogger(__name__)
 
 MODEL = "policy"
 _OURS = ("OPENAI_BASE_URL", "OPENAI_API_KEY", "ANTHROPIC_BASE_URL", "ANTHROPIC_API_KEY")
@@ -39,6 +42,7 @@ class Program:
         self.config = agent = config.agent
         self.has_reward = bool(config.reward.function or config.reward.group_function)
         self.first: Setting | None = None
+        self._has_warned = False
         problems = Problems()
         problems.add(*_conflicts(config))
         with problems.collect():
@@ -68,6 +72,12 @@ class Program:
         except ConfigError as error:
             return str(error)
         self.first = self.first or setting
+        if setting.task and setting.task.downloads and not (self.config.network or self._has_warned):
+            self._has_warned = True
+            log.warning(
+                "The tests of %s seem to download. Without agent.network=true they may score every attempt 0.",
+                setting.task.folder,
+            )
         if not (setting.task or self.has_reward):
             return "nothing scores this prompt. Set reward.function, or give data.path a folder of Harbor tasks."
         return None

@@ -22,11 +22,13 @@ from miles.agents.task import Task, read_rewards
 KEPT_BYTES = 2**20
 MAX_OUTPUT_BYTES = 2**26
 _POLL_S, _TERM_S = 0.05, 5.0
+_KILLED, _CANNOT_RUN = 137, 125  # From the second up, a status is the shell's or the sandbox's, and not the script's.
 # The agent could have left a reward or tests of its own.
 _INSTALL_TESTS = (
     "chmod -R u+rwX /tests /logs; rm -rf /logs/verifier /tests/* /tests/.[!.]* && mkdir /logs/verifier "
     "&& tar -xmof - -C /tests && chmod +x /tests/test.sh"
 )
+TASK_PROGRAMS = ["cat", "chmod", "mkdir", "rm", "tar"]
 _READ_REWARD = "cat /logs/verifier/reward.json 2>/dev/null || cat /logs/verifier/reward.txt"
 
 
@@ -69,12 +71,12 @@ class Runner:
             "NO_PROXY": urlsplit(self._url).hostname or "",
         }
         if self._copies:
-            self._copy_in(self._copies, "tar -xmof - -C /")
+            self._copy_in(self._copies, "tar -xmof -")
         with tempfile.TemporaryFile() as stdin:
             stdin.write(prompt.encode(errors="replace"))
             ended = self._execute(command, gateway, stdin, until=self._timed_out)
-        if ended.status < 0 and not ended.cut:
-            raise SandboxFailure(f"The sandbox was ended from outside, by signal {-ended.status}.")
+        if (ended.status < 0 or ended.status == _KILLED) and not ended.cut:
+            raise SandboxFailure(f"The agent was killed (status {ended.status}), perhaps for want of memory.")
         if ended.status:  # Either the agent failed, or its sandbox did.
             self._must(["sh", "-c", ":"])
         return ended
@@ -86,6 +88,8 @@ class Runner:
         if ended.cut:
             return {"reward": 0.0}, f"{ended.stdout}\n[The tests were ended: {ended.cut}]"
         written = self._execute(["sh", "-c", _READ_REWARD], {}).stdout
+        if not written and 0 < ended.status < _CANNOT_RUN:  # As with `set -e`. Leaving it out would hide every failure.
+            return {"reward": 0.0}, ended.stdout
         try:
             return read_rewards(written), ended.stdout
         except ValueError as error:

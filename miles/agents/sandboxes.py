@@ -8,13 +8,15 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from miles.agents.kinds import FIXES
-from miles.agents.markers import Markers, Record
+from miles.agents.markers import LEFT_BEHIND, Markers, Record
 from miles.agents.node import Node
 from miles.agents.program import Program, Setting
-from miles.agents.runner import Exit, Runner
+from miles.agents.runner import TASK_PROGRAMS, Exit, Runner
 from miles.agents.sandbox import SandboxFailure
 from miles.cluster.handle import gather
 from miles.errors import ConfigError, MilesError
+
+_FIND = 'for each; do command -v "$each" || { echo "There is no $each in it." >&2; exit 1; }; done'
 
 Call = Callable[..., asyncio.Future[Any]]
 
@@ -32,9 +34,9 @@ class Sandboxes:
         hosts = {node.identity.host: node for node in self._nodes}
         for record in self._markers.records():
             if not record.cause and record.host in hosts:
-                await self._remove(hosts[record.host], record, None)
+                await self._remove(hosts[record.host], record, LEFT_BEHIND, has_runner=False)
             else:
-                self._markers.mark(record, "The run ended while it was in use, and has no runner on that host now.")
+                self._markers.mark(record, LEFT_BEHIND)
         if refusals := list(filter(None, map(self._markers.refusal, hosts))):
             raise MilesError("\n".join(refusals))
         await gather(map(self._try, self._nodes))
@@ -87,10 +89,12 @@ class Sandboxes:
         env = self._program.environment(setting, 1, 1)
         try:
             async with self.open(secrets.token_hex(8), setting, env, node) as call:
-                found = call(Runner.run, ["sh", "-c", 'command -v "$0"', setting.command.words[0]], "", "")
-                ended: Exit = await self._in_time("tried", found)
+                programs = [setting.command.words[0], *TASK_PROGRAMS * bool(setting.task)]
+                ended: Exit = await self._in_time(
+                    "tried", call(Runner.run, ["sh", "-c", _FIND, "-", *programs], "", "")
+                )
                 if ended.status:
-                    raise SandboxFailure(f"There is no {setting.command.words[0]} in it. {ended.stderr}".strip())
+                    raise SandboxFailure(ended.stderr.strip())
         except SandboxFailure as failure:
             kind = self._config.sandbox
             raise ConfigError(
@@ -104,14 +108,12 @@ class Sandboxes:
             node.attempts -= 1
             self._freed.set()
 
-    async def _remove(self, node: Node, record: Record, cause: str | None) -> None:
+    async def _remove(self, node: Node, record: Record, cause: str | None, *, has_runner: bool = True) -> None:
         """If the attempt's runner cannot do it, a new one tries: the first may be stuck, or dead with its worker."""
         causes = [cause] if cause else []
-        second = f"{record.attempt}-again"
-        for attempt, first in [
-            (record.attempt, (Runner.cancel,)),
-            (second, (Runner.__init__, record.kind, record.spec)),
-        ]:
+        own = record.attempt, (Runner.cancel,)
+        new = f"{record.attempt}-again", (Runner.__init__, record.kind, record.spec)
+        for attempt, first in [own, new] if has_runner else [new]:
             try:
                 await self._in_time("removed", gather([node.call(attempt, *first), node.call(attempt, Runner.remove)]))
                 return self._markers.clear(record)

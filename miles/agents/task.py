@@ -14,7 +14,7 @@ from typing import Any
 from miles.agents.local import SYSTEM
 from miles.errors import ConfigError
 
-FOLDERS = ["/tests", "/logs"]
+FOLDERS = ["/tests", "/logs", "/logs/agent", "/logs/artifacts"]
 _UNSUPPORTED = {
     "": ("steps",),
     "agent": ("user",),
@@ -22,6 +22,7 @@ _UNSUPPORTED = {
     "environment": ("gpus", "tpu", "mcp_servers", "skills_dir", "healthcheck"),
 }
 _PLAIN_SYSTEM = re.compile(r"(docker\.io/)?(library/)?(ubuntu|debian|python|buildpack-deps)([:@]\S+)?")
+_DOWNLOADS = re.compile(rb"(?m)^[^#\n]*\b(apt-get|apt install|pip3? install|npm (install|ci)|uvx|(curl|wget) .*https:)")
 _NEEDS_IMAGE = "Use agent.sandbox=docker."
 
 
@@ -35,7 +36,8 @@ class Task:
     workdir: str | None
     image: str | None = None
     build: str | None = None
-    copies: list[tuple[Path, str]] = field(default_factory=list)  # For a sandbox with no image: source and target.
+    copies: list[tuple[Path, str]] = field(default_factory=list)  # Source, and target from the working folder.
+    downloads: bool = False  # Its tests seem to.
 
 
 def read_task(folder: Path, allowed: Mapping[str, str], *, has_images: bool) -> Task:
@@ -52,11 +54,15 @@ def read_task(folder: Path, allowed: Mapping[str, str], *, has_images: bool) -> 
             tests_env=_variables(verifier.get("env", {}), allowed),
             workdir=environment.get("workdir"),
             image=environment.get("docker_image"),
+            downloads=bool(_DOWNLOADS.search((folder / "tests" / "test.sh").read_bytes())),
         )
-        if not has_images:
-            return _on_the_host(task)
-        has_dockerfile = (folder / "environment" / "Dockerfile").exists()
-        return replace(task, build=str(folder / "environment")) if has_dockerfile and not task.image else task
+        if task.image and not has_images:
+            raise ValueError(f"it needs the image {task.image}. {_NEEDS_IMAGE}")
+        if not (context := folder / "environment").joinpath("Dockerfile").exists():
+            task = replace(task, copies=[(context, ".")] if context.is_dir() else [])
+        elif has_images and not task.image:
+            task = replace(task, build=str(context))
+        return task if has_images else _on_the_host(task)
     except (OSError, ValueError, TypeError, AttributeError) as error:
         raise ConfigError(f"the task {folder}: {error}") from None
 
@@ -102,8 +108,6 @@ def _variables(declared: Mapping[str, str], allowed: Mapping[str, str]) -> dict[
 
 def _on_the_host(task: Task) -> Task:
     """The host's programs stand in for a plain base image. Anything more would run another task than was written."""
-    if task.image:
-        raise ValueError(f"it needs the image {task.image}. {_NEEDS_IMAGE}")
     context, workdir, copies = task.folder / "environment", "/", []
     text = (context / "Dockerfile").read_text("utf-8-sig") if (context / "Dockerfile").exists() else ""
     for line in re.sub(r"\\[ \t]*\n", " ", re.sub(r"(?m)^\s*#.*$", "", text)).splitlines():
@@ -128,4 +132,4 @@ def _on_the_host(task: Task) -> Task:
         raise ValueError(f"it works in {workdir}, which is read-only here. {_NEEDS_IMAGE}")
     if outside := [target for _, target in copies if not Path(target).is_relative_to(workdir)]:
         raise ValueError(f"its Dockerfile copies to {outside[0]}, outside of {workdir}. {_NEEDS_IMAGE}")
-    return replace(task, workdir=workdir, copies=copies)
+    return replace(task, workdir=workdir, copies=task.copies or [(a, posixpath.relpath(b, workdir)) for a, b in copies])

@@ -4,6 +4,7 @@ import hashlib
 from dataclasses import dataclass
 from typing import Any
 
+from miles.agents.attempts import AttemptGrader
 from miles.algorithms.catalog import algorithm_of
 from miles.config.schema import Config
 from miles.data import PromptSet, Tokenizer, load_prompts
@@ -54,7 +55,7 @@ def make_grader(config: Config, training: bool) -> Grader:
         return NoReward()
     if training and config.algorithm.teacher and not is_set and not evaluates:
         raise ConfigError("reward.function is not set. To learn from the teacher alone, set algorithm.name=distill.")
-    return Grader(reward)
+    return AttemptGrader(reward) if config.agent.is_set else Grader(reward)
 
 
 def check_sources(config: Config, training: bool, problems: Problems) -> None:

@@ -12,7 +12,9 @@ from pathlib import Path
 import psutil
 import pytest
 
+from miles.agents.attempts import AttemptGrader
 from miles.cli import main
+from miles.config.inputs import RewardConfig
 from miles.engine.request import RequestRefused
 from miles.errors import ConfigError, MilesError
 from miles.sample import Status
@@ -25,6 +27,12 @@ TASK = AGENT | {"reward.function": None}
 SLEEP = ["sleep", f"1000.{os.getpid()}"]
 DAEMON = f"import subprocess; subprocess.Popen({SLEEP}, start_new_session=True)\n"
 HANG = "import time; time.sleep(1000)\n"
+COUNTING = """
+import itertools
+calls = itertools.count(1)
+async def function(sample): return next(calls)
+async def group_function(samples): return [next(calls) for _ in samples]
+"""
 
 
 def sleepers():
@@ -63,7 +71,7 @@ open("new", "w").close()
 print(json.dumps({{
     "env": dict(os.environ),
     "seen": [os.path.exists(p) for p in ({str(tmp_path / "private")!r}, {str(HERE / "sandboxes.py")!r}, "/etc/shadow")],
-    "writable": [os.access(p, os.W_OK) for p in (__file__, sys.prefix + "/lib", "/usr", "/data")],
+    "writable": [os.access(p, os.W_OK) for p in (__file__, sys.prefix + "/lib", "/usr", "/data", "/")],
     "shown": open("/data").read(),
     "reaches": socket.socket().connect_ex({server.getsockname()}) == 0,
     "interfaces": [name for _, name in socket.if_nameindex()],
@@ -82,21 +90,15 @@ print(json.dumps({{
 
 @pytest.mark.parametrize("sandbox", ["bubblewrap", "none"])
 def test_an_attempt_is_one_trajectory_and_leaves_no_process(tmp_path, sandbox):
-    class Counting:
-        per_sample, seen = True, []
-
-        async def score(self, samples):
-            for sample in samples:
-                if sample.reward is None:
-                    self.seen.append(sample.response)
-                    sample.reward = 0.5
-
+    kind = "function" if sandbox == "none" else "group_function"
+    (tmp_path / "reward.py").write_text(COUNTING)
+    grader = AttemptGrader(RewardConfig(**{kind: f"{tmp_path / 'reward.py'}:{kind}"}))
     script = Script("<think>Hm.</think>First.", "Second.")
     prompt = f"{DAEMON}os.mkdir('locked', 0); ask(); print(ask('Go on'))"
-    samples = play_once(tmp_path, script, AGENT | {"agent.sandbox": sandbox}, prompt=prompt, grader=Counting())
+    samples = play_once(tmp_path, script, AGENT | {"agent.sandbox": sandbox}, prompt=prompt, grader=grader)
     assert [sample.response_ids for sample in samples] == [request.ids for request in script.requests]
     assert "Hm." not in script.context(1)
-    assert (Counting.seen, [(s.index, s.reward) for s in samples]) == (["Second."], [(0, 0.5), (0, 0.5)])
+    assert [(s.index, s.response, s.reward) for s in samples] == [(0, "Second.", 1)] * 2
     assert [call["output"] for call in trace_of(tmp_path, samples[0])["calls"]] == [
         "<think>Hm.</think>First.<|e|>",
         "Second.<|e|>",
@@ -153,13 +155,47 @@ def test_a_failure_of_ours_is_retried_with_new_ids_and_never_scored(tmp_path):
             [failed] = await play("import helpers")
             assert failed.status is Status.FAILED
             assert all(words in failed.error for words in ("status 1", "agent.mounts", "No module named 'helpers'"))
+            script.replies = ["Fine."]
+            [failed] = await play("ask(); os.kill(os.getpid(), 9)")
+            assert "killed" in failed.error
             script.replies = [MilesError("No engine is left.")]
             with pytest.raises(MilesError, match="No engine is left"):
                 await play(swallowing)
 
     asyncio.run(failing())
-    assert len(set(noted(tmp_path, "create"))) == 10
+    assert len(set(noted(tmp_path, "create"))) == 12
     assert noted(tmp_path, "create") == noted(tmp_path, "remove")
+
+
+def test_an_agent_that_gives_up_on_sleeping_engines_is_not_scored(tmp_path):
+    class Sleepy(Script):
+        async def generate(self, request):
+            await super().generate(request)
+            self.awake.clear()
+
+    prompt = "import socket; ask(); socket.setdefaulttimeout(0.2); ask()"
+    [sample] = play_once(tmp_path, Sleepy(), AGENT | {"agent.retries": 0}, prompt=prompt)
+    assert "gave up waiting" in sample.error
+
+
+def test_more_calls_at_once_than_the_limit_all_get_replies(tmp_path):
+    prompt = """
+import asyncio, openai
+async def many(client):
+    calls = (client.chat.completions.create(model="", messages=[{"role": "user", "content": ""}]) for _ in range(80))
+    print(len(await asyncio.gather(*calls)))
+asyncio.run(many(openai.AsyncOpenAI()))"""
+    assert play_once(tmp_path, Script(), AGENT | {"agent.timeout_s": 60}, prompt=prompt)[0].response == "80"
+
+
+def test_a_task_with_no_dockerfile_gets_its_files_and_a_link_leads_nowhere(tmp_path):
+    (outside := tmp_path / "outside").mkdir()
+    (tmp_path / "shown").touch()
+    task = write_task(tmp_path / "task", CHECK, dockerfile=None, answer="42")
+    settings = TASK | {"agent.mounts": [f"{tmp_path / 'shown'}:/app/a/b"]}
+    prompt = f"ask(); os.rename('a', 'c'); os.symlink('/oldroot{outside}', 'a')"
+    [sample] = play_once(tmp_path, Script(), settings, task, prompt)
+    assert (sample.reward, sample.metadata["agent"]["exit_status"], list(outside.iterdir())) == (1, 0, []), sample.error
 
 
 def test_attempts_wait_for_room(tmp_path):
@@ -170,6 +206,7 @@ def test_attempts_wait_for_room(tmp_path):
             attempts = asyncio.gather(*(play("print(ask())") for _ in range(5)))
             await until(lambda: len(script.requests) == 2)
             assert len(noted(tmp_path, "create")) == 1 + 2
+            assert main(["cleanup", str(tmp_path)]) == 0 and len(noted(tmp_path, "remove")) == 1
             script.awake.set()
             return await attempts
 
@@ -247,7 +284,9 @@ FORGE = "os.makedirs('/logs/verifier'); open('/logs/verifier/reward.json', 'w').
         (f"open('answer', 'a').write('2')\n{HANG}", CHECK, 1, {}),
         ("", " ".join(SLEEP), 0, {}),
         ("", """echo "{\\"reward\\": 0.5, \\"style\\": $STYLE}" > /logs/verifier/reward.json""", 0.5, {"style": 2}),
-        (FORGE, "echo no pytest", None, {}),
+        ("os.chmod('.', 0); os.chmod('/tests', 0)", CHECK, 0, {}),
+        ("", "set -e; false; echo 1 > /logs/verifier/reward.txt", 0, {}),
+        (FORGE, "no-such-pytest", None, {}),
         ("", "echo nan > /logs/verifier/reward.txt", None, {}),
     ],
 )

@@ -13,12 +13,12 @@ import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from miles.agents import gateway as gateway_module
-from miles.agents.chat import Chat
+from miles.agents.chat import Chat, Question
 from miles.agents.gateway import MAX_BODY_BYTES, Gateway, Session
 from miles.engine.request import RequestRefused
 from miles.rollout.episodes import Episode
 from miles.sample import Sample
-from tests.support.chat import Script, tool_call, until
+from tests.support.chat import Script, byte_tokenizer, tool_call, until
 
 HELLO = [{"role": "user", "content": "Hi"}]
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}
@@ -228,6 +228,7 @@ async def test_a_call_waits_while_the_engines_sleep_and_a_disconnect_aborts_it(a
         await until(lambda: len(s.script.requests) == 2)
         leaving.cancel()
         await until(lambda: s.script.aborted == 1)
+        await asyncio.sleep(0.05)
         assert not staying.done()
         s.script.awake.set()
         assert "Hello." in str(await staying)
@@ -242,3 +243,11 @@ async def test_an_engines_refusal_is_an_error_and_spoils_the_attempt(ask, stream
         with pytest.raises((openai.APIError, anthropic.APIError), match="engine has failed"):
             await ask(s, stream)
         assert (s.session.failure, s.session.fatal, len(s.script.requests)) == ("5 engines died", None, 1)
+
+
+def test_tool_call_ids_have_the_length_that_mistrals_templates_demand():
+    template = "[TOOL_CALLS]{% for m in messages %} {{ m.tool_call_id or m.tool_calls[0].id }}{% endfor %}"
+    tokenizer, call = byte_tokenizer(), {"id": "call_0123456789ab", "function": {"name": "f", "arguments": "{}"}}
+    messages = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": call["id"]}]
+    ids = Chat(tokenizer, {"chat_template": template}, {}).encode(Question(messages, [], "", None, [], False))
+    assert tokenizer.decode(ids) == "[TOOL_CALLS] 3456789ab 3456789ab"

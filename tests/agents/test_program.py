@@ -85,6 +85,11 @@ def test_a_task_saved_on_windows_reads_alike_and_its_canary_is_hidden(plan, tmp_
     assert r"first input: 'Fix\nit.'" in plan("data.path=one", "agent.command=cat", status=0)
 
 
+def test_tests_that_download_get_a_warning(plan, tmp_path):
+    write_task(tmp_path / "one", "apt-get update")
+    assert "seem to download" in plan("data.path=one", "agent.command=cat", status=0)
+
+
 def test_an_example_finds_its_script_from_any_folder_and_shows_nothing_beside_it(plan):
     output = plan(EXAMPLES / "anthropic.yaml", status=0)
     assert [line.split()[1] for line in output.splitlines() if f"reads {EXAMPLES}" in line] == [
