@@ -110,7 +110,7 @@ def test_claude_code_is_trained_while_it_runs_ahead(chat, tmp_path):
 
 @pytest.mark.slow
 def test_a_two_turn_agent_learns(toy, tmp_path):
-    run = train(tmp_path / "run", toy | {"run.steps": 30})
+    run = train(tmp_path / "run", toy)
     assert_trained_on_its_traces(run, calls=2)
     assert run.steps[0]["reward/mean"] < 0.2
     assert statistics.fmean(record["reward/mean"] for record in run.steps[-5:]) > 0.7
