@@ -11,6 +11,7 @@ from miles.cli import main
 from tests.support.models import write_model
 from tests.support.runs import Run, read_lines, shared_files, train, words
 from tests.support.tasks import PLUGINS
+from tests.support.watching import assert_timeline_agrees
 
 ASYNC = {"rollout.mode": "async"}
 
@@ -52,6 +53,7 @@ def test_a_dead_trainer_restarts_from_the_last_checkpoint(survivor):
     assert "(restart 1 of 3)" in survivor.output
     assert len(survivor.steps) == 45 and len(survivor.ledger) == 45 * 8
     survivor.assert_each_prompt_once()
+    assert_timeline_agrees(survivor)
 
 
 def test_every_hook_that_begins_ends(survivor):
@@ -91,6 +93,7 @@ def test_async_with_slow_prompts_survives_a_kill_and_equals_plain_training(task,
         run.process.kill()
     run = train(tmp_path / "run", settings)
     run.assert_each_prompt_once()
+    assert_timeline_agrees(run)
     assert [entry["outcome"] for entry in run.ledger] == ["trained"] * 21
     assert 1 <= max(record["rollout/staleness_max"] for record in run.steps) <= 2
     assert [record["eval/eval/weight_version"] for record in run.metrics if "eval/eval/reward" in record] == [

@@ -10,6 +10,7 @@ from miles.cli import main
 from tests.support.models import write_model
 from tests.support.runs import train, weights_of
 from tests.support.tasks import PLUGINS
+from tests.support.watching import assert_timeline_agrees
 
 LR = 1e-3
 LLAMA_3 = {"rope_type": "llama3", "rope_theta": 1e4, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -80,6 +81,7 @@ def test_steps_equal_plain_transformers_and_the_engines_serve_them(task, tmp_pat
     run = train(tmp_path / "run", task | settings | layout)
     run.assert_equals_plain_training(model, LR, eps=1e-6)
     run.assert_each_prompt_once()
+    assert_timeline_agrees(run)
     assert "Warning" not in run.output
     assert main(["export", str(run.folder), str(tmp_path / "out")]) == 0
     torch.testing.assert_close(weights_of(tmp_path / "out"), weights_of(run.folder / "hf"), rtol=0, atol=0)

@@ -11,6 +11,7 @@ from miles.cli import main
 from tests.support.models import write_model
 from tests.support.runs import Run, shared_files, weights_of, words
 from tests.support.tasks import PLUGINS
+from tests.support.watching import assert_timeline_agrees, tensorboard_curve, wandb_history
 
 LR, STEPS = 1e-3, 7
 PLAIN = {"eps": 1e-6, "weight_decay": 0.1, "temperature": 0.7}
@@ -41,6 +42,7 @@ def runs(settings, tmp_path_factory):
     """An unbroken run, and one that is stopped, resumed, killed and resumed. The first two start at the same time."""
     folder, before = tmp_path_factory.mktemp("resume"), shared_files()
     gated = {"placement.offload": "always", "checkpoint.every": 4, "rollout.hooks": f"{PLUGINS}:Gate"}
+    gated |= {"tracking.tensorboard": True, "tracking.wandb_project": "test", "tracking.wandb_offline": True}
     gate = {"GATE_STEP": "2", "GATE_FILE": str(folder / "go")}
     with Run(folder / "whole", settings) as whole, Run(folder / "broken", settings | gated, gate) as stopped:
         stopped.until_step(2)
@@ -84,6 +86,16 @@ def test_a_resumed_run_holds_each_step_evaluation_and_prompt_once(runs):
     for key in ("step", "train/grad_norm", "eval/eval/reward"):
         assert [record.get(key) for record in broken.metrics] == [record.get(key) for record in whole.metrics]
     assert sorted(entry["row"] for entry in whole.ledger if entry["epoch"] == 0) == list(range(32))
+
+
+def test_a_resumed_run_has_each_step_in_its_timeline_its_sinks_and_its_report(runs):
+    _, broken = runs
+    assert_timeline_agrees(broken)
+    for key in ("reward/mean", "eval/eval/reward"):
+        expected = [(record["step"], record[key]) for record in broken.metrics if key in record]
+        assert tensorboard_curve(broken.folder, key) == expected
+        assert {row["step"]: row[key] for row in wandb_history(broken.folder) if key in row} == dict(expected)
+    assert f'"name":"broken","step":{STEPS}' in (broken.folder / "report.html").read_text()
 
 
 def test_a_finished_run_exits_without_workers(runs, capsys, monkeypatch):
