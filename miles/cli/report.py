@@ -45,7 +45,9 @@ def _runs_in(path: Path) -> list[Path]:
         raise ConfigError(f"{path} is not a run's folder. Name one that `miles train` made, or the folder above some.")
     for directory in runs:
         directory.check_usable()
-    return [directory.path for directory in runs]
+    if not (started := [directory.path for directory in runs if directory.config.exists()]):
+        raise ConfigError(f"{path} has not started yet, and has no config.yaml. Try again once it runs.")
+    return started
 
 
 def _write(path: Path, page: str) -> None:

@@ -37,7 +37,7 @@ class _Process:
         with self._log.open("a") as output:
             self._guarded = Guarded([sys.executable, "-P", "-m", *arguments], scratch, os.environ, output)
 
-    async def wait(self) -> bool:
+    async def wait(self, *, warn: bool = True) -> bool:
         """Whether it ended well. If not, tells the user. Cancelling this stops the process."""
         try:
             while self._guarded.is_running():
@@ -45,7 +45,7 @@ class _Process:
         finally:
             self._guarded.stop()
             shutil.rmtree(self._scratch, ignore_errors=True)  # A guard that has only just begun leaves it.
-        if self._guarded.process.returncode:
+        if self._guarded.process.returncode and warn:
             cause = self._log.read_text("utf-8", "replace").strip().rpartition("\n")[2]
             log.warning("%s failed, which does not affect training: %s\nIts log: %s", self._name, cause, self._log)
         return not self._guarded.process.returncode
@@ -74,7 +74,7 @@ class Followers:
             if self._tasks and patient:
                 for late in (await asyncio.wait(self._tasks.values(), timeout=_FINISH_S))[1]:
                     log.warning(
-                        "%s had not finished after %g s, and was stopped. metrics.jsonl has every step.",
+                        "%s had not finished after %g s, and was stopped. `miles report` still has every step.",
                         late.get_name(),
                         _FINISH_S,
                     )
@@ -93,6 +93,8 @@ class Followers:
             await asyncio.wait([ended, self._status], return_when=asyncio.FIRST_COMPLETED)
             if not ended.done():
                 write_text(Path(order.ending), str(self._status.result()))
+            elif ended.result():
+                log.warning("%s was stopped from outside. The next resume sends what it missed.", sink)
             await ended
         finally:
             ended.cancel()
@@ -106,15 +108,14 @@ class Followers:
         return {"project": self._config.wandb_project, "offline": self._config.wandb_offline, "run_id": run_id}
 
     async def _keep_report(self) -> None:
-        pause, directory = _REPORT_EVERY_S, self._directory
+        pause, directory, is_written = _REPORT_EVERY_S, self._directory, True
         while True:
             await asyncio.wait([self._status], timeout=pause)
             is_last, began = self._status.done(), time.monotonic()
             process = _Process("report", ["miles", "report", str(directory.path)], _new_scratch(), directory.logs)
-            if not await process.wait():
-                return
+            is_written = await process.wait(warn=is_last or is_written)  # A passing fault must not end the pages.
             if is_last:
-                return log.info("Report: %s", directory.report)
+                return log.info("Report: %s", directory.report) if is_written else None
             pause = max(_REPORT_EVERY_S, (time.monotonic() - began) / _REPORT_SHARE)
 
 

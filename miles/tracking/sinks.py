@@ -15,6 +15,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+from miles.tracking.masking import read_masked
+
 _POLL_S = 0.2
 _SETTLE_S = 60.0  # wandb 0.32 holds a step in memory for about 20 s, and a kill would lose it.
 
@@ -62,7 +64,6 @@ class WeightsAndBiases:
     def __init__(self, folder: Path, first_step: int, project: str, offline: bool, run_id: str) -> None:
         os.environ["WANDB_ERROR_REPORTING"] = "false"  # Read as wandb is imported.
         import wandb
-        import yaml
 
         entity, _, project = project.rpartition("/")
         self._run = wandb.init(
@@ -71,7 +72,7 @@ class WeightsAndBiases:
             id=run_id,
             name=os.environ.get("WANDB_NAME") or folder.name,
             dir=folder,
-            config=yaml.safe_load((folder / "config.yaml").read_text("utf-8")),
+            config=read_masked(folder / "config.yaml"),
             allow_val_change=True,
             resume="allow",
             mode="offline" if offline else None,

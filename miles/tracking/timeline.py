@@ -5,6 +5,7 @@ A stretch is written over the document's closing brackets together with new ones
 """
 
 import contextlib
+import itertools
 import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -91,16 +92,14 @@ class Timeline:
         return len(line)
 
     def _fold(self) -> None:
-        """The older half becomes one stretch of totals."""
+        """The older half becomes totals. The last start stays apart, so that this job's steps can be told from it."""
         lines = self._path.read_bytes().splitlines(keepends=True)[2:-1]
         half = max(1, len(lines) // 2)
         old = list(_stretches(lines[:half]))
-        tracks: dict[int, list[Slice]] = defaultdict(list)
-        for stretch in old:
-            for track, slices in stretch.tracks.items():
-                tracks[track] += slices
-        summed = {track: totals(slices) for track, slices in tracks.items()}
-        self._rewrite([_line(_summary(old[0].first, old[-1].last, summed), 0), *lines[half:]])
+        start = max((place for place, each in enumerate(old) if each.name == START), default=len(old))
+        kept = [*_summed(old[:start]), *old[start : start + 1], *_summed(old[start + 1 :])]
+        begins = itertools.accumulate((each.micros for each in kept), initial=0)
+        self._rewrite([*map(_line, kept, begins), *lines[half:]])
 
     def _rewrite(self, lines: Sequence[bytes]) -> None:
         content = b"".join([_HEAD, self._header, *lines])
@@ -108,6 +107,16 @@ class Timeline:
         partial.write_bytes(content + _TAIL)
         partial.replace(self._path)
         self._end = len(content)
+
+
+def _summed(stretches: Sequence[Stretch]) -> list[Stretch]:
+    """A device that another layout did not have was idle then."""
+    tracks = {track for stretch in stretches for track in stretch.tracks}
+    summed = {
+        track: totals([part for each in stretches for part in each.tracks.get(track, [Slice("idle", each.micros)])])
+        for track in sorted(tracks)
+    }
+    return [_summary(stretches[0].first, stretches[-1].last, summed)] if stretches else []
 
 
 def _summary(first: int, last: int, tracks: Mapping[int, Sequence[Slice]]) -> Stretch:

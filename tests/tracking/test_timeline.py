@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from miles.tracking.activity import Activity, Role, Slice
-from miles.tracking.timeline import LOOP, Stretch, Timeline, device_track, read_timeline
+from miles.tracking.report.summary import device_use
+from miles.tracking.timeline import LOOP, START, Stretch, Timeline, device_track, read_timeline
 from tests.support.watching import seconds_in, timeline_tracks
 
 TRAINER, SHARED, ENGINE = Role(True, None), Role(True, 0), Role(False, 1)
@@ -104,3 +105,16 @@ def test_a_long_or_wide_run_stays_small_and_keeps_its_totals(tmp_path, devices, 
     Timeline(path, names, 5, limit).add(step(6, names))
     assert step_names(path) == ["steps 1 to 5, summed", "step 6"]
     assert seconds_in(timeline_tracks(path)["node 0/device 1"]) == {"generate": 12, "train": 6}
+
+
+def test_totals_leave_the_last_start_apart_and_add_up_across_layouts(tmp_path):
+    Timeline(path := tmp_path / "timeline.json", NAMES, 0).add(step(1))
+    names = NAMES | {device_track(0, 1): "device 1 (trainer)"}
+    timeline = Timeline(path, names, 1, 20_000)
+    timeline.add(step(2, names))
+    timeline.add(Stretch(START, 2, 2, {track: [Slice("idle", 10**9)] for track in (LOOP, *names)}))
+    for number in range(3, 200):
+        timeline.add(step(number, names))
+    assert step_names(path)[:2] == ["steps 1 to 2, summed", START]
+    assert len({sum(seconds_in(track).values()) for track in timeline_tracks(path).values()}) == 1
+    assert device_use(path)["trainer"] == pytest.approx({"generate": 2 / 3, "train": 1 / 3})

@@ -11,6 +11,7 @@ from typing import Any
 import yaml
 
 from miles.errors import ConfigError
+from miles.tracking.masking import read_masked
 from miles.tracking.report.bottleneck import PARTS, Evidence, find_bottleneck
 from miles.tracking.report.curves import Series, curve, read_series
 from miles.tracking.report.ledger import summarize_ledger
@@ -72,7 +73,7 @@ def _read_config(path: Path) -> dict[str, Any]:
                 yield f"{prefix}{name}", value
 
     try:
-        return dict(leaves(dict(yaml.safe_load(path.read_bytes())), ""))
+        return dict(leaves(read_masked(path), ""))
     except (OSError, yaml.YAMLError, TypeError, ValueError) as error:
         raise ConfigError(f"Cannot read {path} ({error}). Restore it, or leave this run out.") from None
 
