@@ -128,13 +128,13 @@ def test_the_deadline_stops_while_the_engines_sleep(tmp_path):
     async def across_a_sleep():
         script = Script()
         async with playing(tmp_path, script, AGENT | {"agent.timeout_s": 0.2}) as play:
-            script.clock.run(False)
+            script.clock.run(0)
             script.awake.clear()
             attempt = asyncio.create_task(play(f"ask()\n{HANG}"))
             await until(lambda: script.requests)
             await asyncio.sleep(0.5)
             script.awake.set()
-            script.clock.run(True)
+            script.clock.run(1)
             return await attempt
 
     [sample] = asyncio.run(across_a_sleep())

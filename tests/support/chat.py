@@ -83,7 +83,6 @@ class Script:
     def __init__(self, *replies):
         self.tokenizer, self.replies, self.requests = byte_tokenizer(), list(replies or ["Hello."]), []
         self.clock, self.awake, self.aborted = ServingClock(), asyncio.Event(), 0
-        self.clock._running = True
         self.awake.set()
 
     def player(self, grader=None, context=20000, max_new_tokens=500):
@@ -120,6 +119,7 @@ def agent_config(settings):
 @asynccontextmanager
 async def playing(folder, script, settings, metadata=None, **player_settings):
     """Gives a function that plays one prompt through the real gateway, runner and sandbox, and returns its samples."""
+    script.clock.run(1)
     config = agent_config(settings)
     program = Program(config)
     assert program.check_record(None, metadata or {}) is None
