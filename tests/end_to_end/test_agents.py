@@ -5,6 +5,7 @@ import signal
 import statistics
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.end_to_end.test_two_hosts import cluster  # noqa: F401
@@ -125,7 +126,10 @@ def test_a_killed_runner_a_signal_and_a_killed_driver_lose_no_prompt_and_leave_n
 
     def agents_at_work(run, step):
         run.until_step(step)
-        run.until(lambda: any(each.name() == "sleep" for each in run.descendants()), "an agent")
+        run.until(
+            lambda: {p for p in psutil.process_iter(["name"]) if p.info["name"] == "sleep"} & {*run.descendants()},
+            "an agent",
+        )
 
     with Run(folder, settings) as run:
         agents_at_work(run, 1)
