@@ -111,10 +111,11 @@ def streamed(question: Question, answer: Answer) -> Iterator[str]:
     yield _event("message_start", message=message | begun)
     for index, block in enumerate(message["content"]):
         if block["type"] == "tool_use":
-            empty, deltas = {"input": {}}, [{"type": "input_json_delta", "partial_json": json.dumps(block["input"])}]
+            empty: dict[str, Any] = {"input": {}}
+            deltas = [{"type": "input_json_delta", "partial_json": json.dumps(block["input"])}]
         else:
             names = [name for name in block if name != "type"]
-            empty = dict.fromkeys(names, "")  # type: ignore[arg-type]
+            empty = dict.fromkeys(names, "")
             deltas = [{"type": f"{name}_delta", name: block[name]} for name in names]
         yield _event("content_block_start", index=index, content_block=block | empty)
         yield from (_event("content_block_delta", index=index, delta=delta) for delta in deltas)

@@ -122,7 +122,7 @@ class Docker(Sandbox):
                 if interruptible and self._is_halted:
                     client.terminate()
         if client.returncode:
-            raise SandboxFailure(f"`{Path(client.args[0]).name} {arguments[0]}` failed: {(errors or output)[-2000:]}")  # type: ignore[index, arg-type]
+            raise SandboxFailure(f"`{self._program} {arguments[0]}` failed: {(errors or output)[-2000:]}")
         return output
 
 
