@@ -12,7 +12,7 @@ from miles.cluster.connect import cluster_nodes
 from miles.config.schema import Config
 from miles.devices.host import resolve_device
 from miles.errors import Interrupted, MilesError
-from miles.run.files import new_folder
+from miles.files import new_folder
 from miles.run.journal import read_records
 from miles.run.versions import installed_versions, version_problems
 from miles.sample import Sample

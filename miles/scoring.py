@@ -5,10 +5,10 @@ from pathlib import Path
 
 from miles.cluster.connect import hold_devices
 from miles.engine.engine import Engine
+from miles.files import write_text
 from miles.rollout.episodes import Player
 from miles.rollout.evaluation import evaluate
 from miles.run.evaluation import describe_evaluation
-from miles.run.files import write_text
 from miles.run.journal import sample_lines
 from miles.run.plan import Plan
 from miles.run.workers import make_player, make_pool, running_agent

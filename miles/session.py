@@ -14,11 +14,11 @@ from miles.config.option import walk
 from miles.config.schema import Config
 from miles.devices.host import resolve_device
 from miles.errors import ConfigError, Interrupted, MilesError, Problems
+from miles.files import new_folder
 from miles.job import Job
 from miles.rollout.evaluation import eval_settings
 from miles.run.checkpoints import TRAINER_FOLDER, find_checkpoint, read_state
 from miles.run.directory import RunDirectory
-from miles.run.files import new_folder
 from miles.run.inputs import fingerprint
 from miles.run.journal import eval_rewards, read_records
 from miles.run.plan import Plan, make_plan

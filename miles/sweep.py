@@ -19,8 +19,8 @@ from miles.config.option import walk
 from miles.config.schema import Config
 from miles.config.sweep import expand
 from miles.errors import ConfigError, Interrupted, MilesError, Problems
+from miles.files import new_folder
 from miles.run.directory import RunDirectory
-from miles.run.files import new_folder
 from miles.run.stop import run_to_end
 from miles.scheduler.joining import devices_for, using_pool
 from miles.tracking.console import logging_to_terminal, write

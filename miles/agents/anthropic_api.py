@@ -107,7 +107,7 @@ def whole(question: Question, answer: Answer) -> dict[str, Any]:
 def streamed(question: Question, answer: Answer) -> Iterator[str]:
     message = whole(question, answer)
     ending = {name: message[name] for name in ("stop_reason", "stop_sequence")}
-    begun = dict.fromkeys(ending) | {"content": [], "usage": message["usage"] | {"output_tokens": 0}}
+    begun: dict[str, Any] = dict.fromkeys(ending) | {"content": [], "usage": message["usage"] | {"output_tokens": 0}}
     yield _event("message_start", message=message | begun)
     for index, block in enumerate(message["content"]):
         if block["type"] == "tool_use":

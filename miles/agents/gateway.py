@@ -28,6 +28,8 @@ _FINAL = {"x-should-retry": "false"}  # Both official clients obey it.
 
 log = logging.getLogger(__name__)
 
+_Work = Callable[[web.Request, ModuleType, "Session"], Awaitable[web.StreamResponse]]
+
 
 @dataclass
 class Session:
@@ -57,13 +59,14 @@ class Gateway:
     @asynccontextmanager
     async def serving(self, host: str) -> AsyncIterator[None]:
         app = web.Application(client_max_size=MAX_BODY_BYTES)
-        for method, path, api, work in [
+        routes: list[tuple[str, str, ModuleType, _Work]] = [
             ("POST", "/v1/chat/completions", openai_api, self._complete),
             ("POST", "/v1/messages", anthropic_api, self._complete),
             ("POST", "/v1/messages/count_tokens", anthropic_api, self._count),
             ("GET", "/v1/models", openai_api, _list_models),
             ("*", "/{rest:.*}", anthropic_api, _not_found),  # OpenAI's clients read this shape too.
-        ]:
+        ]
+        for method, path, api, work in routes:
             app.router.add_route(method, path, self._guarded(api, work))
         runner = web.AppRunner(app, handler_cancellation=True, access_log=None, logger=log, shutdown_timeout=1)
         await runner.setup()
@@ -90,9 +93,7 @@ class Gateway:
             if session.calls:
                 await asyncio.wait(session.calls)
 
-    def _guarded(
-        self, api: ModuleType, work: Callable[[web.Request, ModuleType, Session], Awaitable[web.StreamResponse]]
-    ) -> Callable[[web.Request], Awaitable[web.StreamResponse]]:
+    def _guarded(self, api: ModuleType, work: _Work) -> Callable[[web.Request], Awaitable[web.StreamResponse]]:
         async def handle(request: web.Request) -> web.StreamResponse:
             keys = request.headers.get("x-api-key", ""), request.headers.get("authorization", "").rpartition(" ")[2]
             session = next(filter(None, (self._sessions.get(_hashed(key)) for key in keys)), None)

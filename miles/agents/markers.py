@@ -7,8 +7,8 @@ import json
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from miles.agents.files import write_text
 from miles.agents.sandbox import SandboxSpec
+from miles.files import write_text
 
 FOLDER = "sandboxes"
 LEFT_BEHIND = "Its run ended while it was in use."

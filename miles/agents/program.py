@@ -106,7 +106,7 @@ class Program:
             network=self.config.network,
             image=setting.image,
             build=setting.build,
-            workdir=setting.task and setting.task.workdir,
+            workdir=setting.task.workdir if setting.task else None,
             mounts=[*setting.command.mounts, *self._mounts],
             folders=FOLDERS if setting.task else [],
         )

@@ -111,9 +111,9 @@ class Sandboxes:
     async def _remove(self, node: Node, record: Record, cause: str | None, *, has_runner: bool = True) -> None:
         """If the attempt's runner cannot do it, a new one tries: the first may be stuck, or dead with its worker."""
         causes = [cause] if cause else []
-        own = record.attempt, (Runner.cancel,)
-        new = f"{record.attempt}-again", (Runner.__init__, record.kind, record.spec)
-        for attempt, first in [own, new] if has_runner else [new]:
+        tries: dict[str, tuple[Any, ...]] = {record.attempt: (Runner.cancel,)} if has_runner else {}
+        tries[f"{record.attempt}-again"] = Runner.__init__, record.kind, record.spec
+        for attempt, first in tries.items():
             try:
                 await self._in_time("removed", gather([node.call(attempt, *first), node.call(attempt, Runner.remove)]))
                 return self._markers.clear(record)

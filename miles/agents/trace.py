@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from miles.agents.files import write_text
 from miles.data import Tokenizer
+from miles.files import write_text
 from miles.sample import Sample, Status
 
 FORMAT = 1

@@ -29,10 +29,10 @@ def run(arguments: argparse.Namespace) -> None:
 
 async def _evaluate(source: str | None, overrides: list[str], scratch: Path) -> dict[str, float]:
     from miles.api import read_request
+    from miles.files import new_folder
     from miles.run.checkpoints import find_checkpoint, read_state
     from miles.run.directory import RunDirectory, escaped
     from miles.run.export import export
-    from miles.run.files import new_folder
     from miles.scoring import score
     from miles.session import planned
 

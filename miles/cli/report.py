@@ -51,7 +51,7 @@ def _runs_in(path: Path) -> list[Path]:
 
 
 def _write(path: Path, page: str) -> None:
-    from miles.run.files import partial_name
+    from miles.files import partial_name
 
     partial = partial_name(path.with_name(f"{os.getpid()}-{path.name}"))  # The run may be writing its own page now.
     try:

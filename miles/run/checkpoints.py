@@ -14,9 +14,9 @@ from typing import Any
 from miles.config.load import saved_values
 from miles.config.schema import Config
 from miles.errors import ConfigError, MilesError, WorkerError
+from miles.files import commit_folder, partial_name, remove_folder, start_folder, write_text
 from miles.run.bracket import Devices, Trainer
 from miles.run.directory import CHECKPOINT_STATE, FORMAT, RunDirectory, read_versioned
-from miles.run.files import commit_folder, partial_name, remove_folder, start_folder, write_text
 from miles.tracking.console import size
 from miles.trainer import checkpoint_bytes
 from miles.weights.sender import SendingWorker

@@ -15,7 +15,7 @@ from miles.config.option import walk
 from miles.config.recipe import read_recipe
 from miles.config.schema import Config
 from miles.errors import ConfigError, Problems
-from miles.run.files import PARTIAL, remove_partials, write_text
+from miles.files import PARTIAL, remove_partials, write_text
 from miles.run.lock import locked
 
 FORMAT = 1

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from miles.errors import ConfigError
+from miles.files import commit_folder, explaining_disk_errors, start_folder
 from miles.models import find_model
 from miles.run.checkpoints import TRAINER_FOLDER, read_state
-from miles.run.files import commit_folder, explaining_disk_errors, start_folder
 
 
 def export(checkpoint: Path, target: Path, dtype: str | None = None, base: str | None = None) -> None:

@@ -19,8 +19,8 @@ from typing import Any
 
 from miles.cluster.guard import Guarded
 from miles.config.tracking import TrackingConfig
+from miles.files import write_text
 from miles.run.directory import RunDirectory
-from miles.run.files import write_text
 from miles.tracking.sinks import Order
 
 log = logging.getLogger(__name__)

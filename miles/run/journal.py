@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from miles.files import explaining_disk_errors, json_lines, sync, write_text
 from miles.rollout.batches import Batch
-from miles.run.files import explaining_disk_errors, json_lines, sync, write_text
 from miles.sample import Group
 
 Record = dict[str, Any]

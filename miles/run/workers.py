@@ -1,6 +1,7 @@
 """Starts a plan's workers on a cluster."""
 
 import functools
+import math
 import os
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
@@ -60,7 +61,7 @@ def make_player(plan: Plan, pool: EnginePool) -> Player:
         salt=str(plan.config.run.seed),
         context_length=plan.memory.context,
         vocab_size=plan.model.vocab_size,
-        timeout_s=rollout.batch_timeout_s if plan.agent else rollout.timeout_s,  # Attempts queue, and have their own.
+        timeout_s=math.inf if plan.agent else rollout.timeout_s,  # Attempts queue, and have their own.
         plugin=plan.agent.play if plan.agent else plan.plugins.episode,
         keeps_routing=plan.config.algorithm.replay_routing,
     )

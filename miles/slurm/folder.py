@@ -7,8 +7,8 @@ from omegaconf import OmegaConf
 
 from miles.config.recipe import read_recipe
 from miles.errors import MilesError
+from miles.files import write_text
 from miles.run.directory import RunDirectory
-from miles.run.files import write_text
 
 MAX_IDLE_REQUEUES = 3
 

@@ -19,8 +19,8 @@ from miles.config.schema import Config
 from miles.config.tracking import TrackingConfig
 from miles.devices.host import Host
 from miles.errors import ConfigError
+from miles.files import new_folder, write_text
 from miles.run.directory import RunDirectory
-from miles.run.files import new_folder, write_text
 from miles.slurm.folder import open_slurm_folder
 from miles.slurm.script import Launch, batch_script, script_problems
 

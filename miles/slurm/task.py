@@ -25,8 +25,8 @@ from miles.config.load import quoted_override
 from miles.config.schema import Config
 from miles.devices.host import resolve_device
 from miles.errors import ConfigError, Interrupted, MilesError
+from miles.files import write_text
 from miles.run.directory import RunDirectory
-from miles.run.files import write_text
 from miles.slurm.folder import check_progress, forget_cluster, open_slurm_folder, slurm_folder
 from miles.slurm.notices import NOTICES
 

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+from miles.files import write_text
 from miles.tracking.masking import read_masked
 
 _POLL_S = 0.2
@@ -127,9 +128,7 @@ def _last_sent(cursor: Path, options: dict[str, Any]) -> int:
 
 
 def _note_sent(cursor: Path, options: dict[str, Any], step: int) -> None:
-    partial = cursor.with_name(f".partial-{cursor.name}")
-    partial.write_text(json.dumps({"options": options, "step": step}))
-    partial.replace(cursor)
+    write_text(cursor, json.dumps({"options": options, "step": step}))
 
 
 def serve(order: Order) -> None:

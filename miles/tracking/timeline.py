@@ -15,6 +15,7 @@ from typing import Any
 
 import msgspec
 
+from miles.files import partial_name
 from miles.tracking.activity import Role, Slice, totals
 
 START, STOP = "start", "stop"
@@ -103,7 +104,7 @@ class Timeline:
 
     def _rewrite(self, lines: Sequence[bytes]) -> None:
         content = b"".join([_HEAD, self._header, *lines])
-        partial = self._path.with_name(f".partial-{self._path.name}")
+        partial = partial_name(self._path)
         partial.write_bytes(content + _TAIL)
         partial.replace(self._path)
         self._end = len(content)

@@ -34,7 +34,7 @@ class Residency:
             raise MilesError(
                 f"The trainer offloaded {self._emptied >> 20} MiB, but its memory fell by only {self._fell >> 20} MiB. "
                 "If another allocator is preloaded (LD_PRELOAD), remove it. "
-                "Otherwise set placement.mode=split, or placement.offload=never if everything fits."
+                "Otherwise set placement.mode=split, or outside a pool placement.offload=never if everything fits."
             )
         return self._moved
 

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from miles.config.schema import Config
+from miles.files import json_lines, write_text
 from miles.run.directory import RunDirectory
-from miles.run.files import json_lines, write_text
 from miles.run.journal import sample_lines
 from miles.sample import Group, Sample, Status
 

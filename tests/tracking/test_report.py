@@ -6,7 +6,7 @@ import re
 import pytest
 
 from miles.cli import main
-from miles.run.files import json_lines
+from miles.files import json_lines
 from miles.tracking.activity import Slice
 from miles.tracking.report.curves import MAX_POINTS
 from miles.tracking.report.summary import device_use
