@@ -13,7 +13,9 @@ _CANARY = re.compile(r"\A(?:[ \t]*(?:<!--.*canary.*-->|#.*canary.*)[ \t]*(?:\n|\
 
 
 def find_tasks(folder: Path) -> list[Path]:
-    return sorted(path.parent for path in folder.rglob("task.toml"))
+    """The folder itself, or tasks one or two levels down. Not deeper, or a project's whole tree would be a data set."""
+    levels = (sorted(path.parent for path in folder.glob(f"{'*/' * depth}task.toml")) for depth in range(3))
+    return next(filter(None, levels), [])
 
 
 def folder_digest(folder: Path) -> str:
