@@ -48,8 +48,8 @@ def read_task(folder: Path, allowed: Mapping[str, str], *, has_images: bool) -> 
         agent, verifier, environment = (settings.get(name, {}) for name in ("agent", "verifier", "environment"))
         task = Task(
             folder=folder,
-            timeout_s=float(agent["timeout_sec"]) if "timeout_sec" in agent else None,
-            tests_timeout_s=float(verifier.get("timeout_sec", 600)),
+            timeout_s=_seconds(agent["timeout_sec"]) if "timeout_sec" in agent else None,
+            tests_timeout_s=_seconds(verifier.get("timeout_sec", 600)),
             env=_variables(environment.get("env", {}), allowed),
             tests_env=_variables(verifier.get("env", {}), allowed),
             workdir=environment.get("workdir"),
@@ -63,6 +63,8 @@ def read_task(folder: Path, allowed: Mapping[str, str], *, has_images: bool) -> 
         elif has_images and not task.image:
             task = replace(task, build=str(context))
         return task if has_images else _on_the_host(task)
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(f"{folder / 'task.toml'} is not TOML: {error}. Fix it.") from None
     except (OSError, ValueError, TypeError, AttributeError) as error:
         raise ConfigError(f"the task {folder}: {error}") from None
 
@@ -93,6 +95,12 @@ def _check(folder: Path, settings: dict[str, Any]) -> None:
         raise ValueError("it has no tests/test.sh. Add one that writes /logs/verifier/reward.txt.")
     if b"\r\n" in script.read_bytes():
         raise ValueError("tests/test.sh has Windows line ends, which a shell misreads. Save it with LF.")
+
+
+def _seconds(value: Any) -> float:
+    if type(value) not in (int, float) or value <= 0:
+        raise ValueError(f"task.toml has timeout_sec = {value!r}. Give a number above 0.")
+    return float(value)
 
 
 def _variables(declared: Mapping[str, str], allowed: Mapping[str, str]) -> dict[str, str]:
