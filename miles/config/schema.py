@@ -25,6 +25,7 @@ class RunConfig:
         "auto", "`auto` is CUDA where there is a GPU.", choices=["auto", "cpu", "cuda"], may_change=True
     )
     fork_from: str | None = option(None, "A checkpoint whose weights a new run starts from.", may_change=True)
+    replay: str | None = option(None, "A run whose saved samples this one trains on, with no engine or evaluation.")
     allow_changes: bool = option(False, "Resume although the config, data or plug-ins differ.", may_change=True)
     save_samples_every: int = option(1, "Steps between files of samples. 0 saves none.", at_least=0, may_change=True)
     env: list[str] = option([], "Names of environment variables to pass to the workers on every node.", may_change=True)

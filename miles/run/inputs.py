@@ -49,6 +49,8 @@ def make_grader(config: Config, training: bool) -> Grader:
     """An algorithm that learns from no reward needs one only to evaluate."""
     algorithm, reward = algorithm_of(config.algorithm), config.reward
     is_set, evaluates = reward.function or reward.group_function, config.eval.path or config.eval.holdout
+    if training and config.run.replay:  # The samples have their rewards.
+        return NoReward()
     if config.agent.is_set and not is_set:  # Each task's tests score it.
         return NoReward()
     if training and not algorithm.advantages and not evaluates and (algorithm.supervised or not is_set):

@@ -1,5 +1,6 @@
 """Everything that can be decided or refused before a worker starts."""
 
+import functools
 import logging
 import math
 from collections.abc import Sequence
@@ -19,13 +20,14 @@ from miles.data import Tokenizer, load_tokenizer
 from miles.data.loading import RecordCheck
 from miles.devices.host import default_dtype
 from miles.engine.launch import EngineSpec, argument_problems
-from miles.errors import Problems
+from miles.errors import ConfigError, Problems
 from miles.models import ModelSpec, fetch_model, find_model, read_model_spec
 from miles.plugins import share_config
 from miles.rewards import Grader
 from miles.rollout.plugins import RolloutPlugins, load_rollout_plugins
 from miles.run.inputs import Prompts, check_sources, make_grader, read_prompts
 from miles.run.memory import MemoryPlan, plan_memory
+from miles.run.replay import leave_out_generation, replay_problems, replayed
 from miles.run.teacher import fetch_teacher, find_teacher
 from miles.run.versions import version_problems
 from miles.scheduler.nodes import pool_problems
@@ -109,12 +111,17 @@ def make_plan(config: Config, nodes: Sequence[Node] | None, problems: Problems, 
     config.model.dtype = config.model.dtype or default_dtype(config.run.device)
     share_config(saved_values(config))
     problems.add(*common_problems(config), *pool_problems(config), *version_problems(config.cluster.backend == "ray"))
+    replays = training and bool(config.run.replay)
+    if replays:
+        leave_out_generation(config)
     if training:
         _settle_algorithm(config, problems)
     grader = placement = model = memory = tokenizer = teacher = None
     with problems.collect():
         grader = make_grader(config, training)
     plugins = load_rollout_plugins(config.rollout, problems)
+    if replays:
+        plugins.function = functools.partial(replayed, config)
     program = load_program(config, problems)
     check_sources(config, training, problems)
     with problems.collect():
@@ -141,6 +148,8 @@ def make_plan(config: Config, nodes: Sequence[Node] | None, problems: Problems, 
         batches = max(1, len(prompts.training) // config.rollout.prompts_per_step)
         config.run.steps, config.data.epochs = config.data.epochs * batches, None  # A resume may raise run.steps.
         share_config(saved_values(config))
+    if replays and (found_problems := list(replay_problems(config))):  # Only now is run.steps known.
+        raise ConfigError(*found_problems)
     for key, found in [
         ("data.path", prompts.training),
         *((f"eval.path ({s.name})", s.prompts) for s in prompts.evaluation),
@@ -165,7 +174,9 @@ def _settle_algorithm(config: Config, problems: Problems) -> None:
 def _place(config: Config, nodes: Sequence[Node], training: bool) -> Placement:
     sizes = config.trainer
     unit = sizes.tp * sizes.pp * math.lcm(sizes.cp, sizes.ep) if training else 0
-    generates = not (training and algorithm_of(config.algorithm).supervised) or bool(config.eval.path)
+    generates = not (training and (algorithm_of(config.algorithm).supervised or config.run.replay)) or bool(
+        config.eval.path
+    )
     return plan_placement(config.placement, config.engine.tp, unit, nodes, has_engines=generates)
 
 

@@ -77,6 +77,21 @@ def test_evaluation_runs_first_periodically_and_last_on_the_version_that_it_name
     assert watched.metrics[-1]["eval/eval/reward"] > watched.metrics[0]["eval/eval/reward"] + 0.5
 
 
+def test_a_replay_makes_the_same_updates_with_no_engine(watched, tmp_path):
+    command = "train", watched.folder / "config.yaml", f"run.replay={watched.folder}", f"run.dir={tmp_path / 'run'}"
+    refused = miles(*command, "run.steps=41")
+    assert refused.returncode == 2 and "Set run.steps=40" in refused.stderr
+    result = miles(*command, "run.steps=4", "rollout.hooks=[]", "cluster.backend=in_process")
+    assert result.returncode == 0 and "0 engines" in result.stdout, result.stderr
+    replay = Run.of(tmp_path / "run")
+    replay.assert_each_prompt_once()
+    for key in ("train/grad_norm", "reward/mean"):
+        assert [each[key] for each in replay.steps] == pytest.approx(
+            [each[key] for each in watched.steps[:4]], rel=1e-4
+        )
+    assert all(record["train/logprob_abs_diff"] < 1e-5 for record in replay.steps)
+
+
 def test_two_checkpoints_and_the_best_evaluated_are_kept(watched):
     scores = {record["step"]: record["eval/eval/reward"] for record in watched.steps if "eval/eval/reward" in record}
     best = max((15, 30), key=lambda step: (scores[step], step))  # Step 40 is evaluated after the last pruning.

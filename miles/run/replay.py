@@ -1,0 +1,44 @@
+"""Trains on the samples that another run has saved, with no engine, so that the trainer can be studied alone."""
+
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+
+from miles.config.agent import AgentConfig
+from miles.config.schema import Config, EvalConfig
+from miles.errors import MilesError
+from miles.rollout.context import RolloutContext
+from miles.rollout.hooks import RolloutHooks
+from miles.run.journal import read_records
+from miles.sample import Group
+
+
+def leave_out_generation(config: Config) -> None:
+    """So that the saved config of the run that is replayed can serve as it is."""
+    config.eval, config.agent = EvalConfig(), AgentConfig()
+    config.rollout.generate = config.rollout.function = config.rollout.filter = None
+
+
+def replay_problems(config: Config) -> Iterator[str]:
+    steps = range(1, config.run.steps + 1)
+    if missing := next((step for step in steps if not _file(config, step).is_file()), None):
+        fix = f"Set run.steps={missing - 1}" if missing > 1 else "Name a run's folder"
+        yield f"run.replay: there is no {_file(config, missing)}. {fix}, or replay a run with run.save_samples_every=1."
+    if config.algorithm.replay_routing:
+        yield "run.replay has no record of the engine's experts. Set algorithm.replay_routing=false."
+
+
+async def replayed(config: Config, context: RolloutContext, step: int, *, hooks: RolloutHooks) -> list[Group]:
+    """The groups get this run's numbers, which have no gaps where the other run dropped some."""
+    try:
+        by_group = itertools.groupby(read_records(_file(config, step)), lambda row: row["group"])
+        groups = [Group.from_json({"number": context.next_group().number, "samples": [*rows]}) for _, rows in by_group]
+    except (ValueError, TypeError, KeyError) as error:
+        raise MilesError(f"{_file(config, step)} is not as miles saved it ({error!r}). Restore it.") from None
+    if not any(group.usable for group in groups):
+        raise MilesError(f"{_file(config, step)} holds no sample to train on. Restore it.")
+    return groups
+
+
+def _file(config: Config, step: int) -> Path:
+    return Path(config.run.replay or "", "samples", f"step_{step}.jsonl")
