@@ -7,7 +7,7 @@ import logging
 import math
 import secrets
 import socket
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -108,8 +108,9 @@ class Agent:
                 if session.gave_up and ended.status and not ended.cut:
                     session.failure = session.failure or "The agent gave up waiting for a reply. Raise its own timeout."
                 if setting.task and not session.failure:
-                    limit = setting.task.tests_timeout_s + self._config.agent.sandbox_timeout_s
-                    rewards, tests = await _within(limit, call(Runner.test, setting.task))
+                    rewards, tests = await self._sandboxes.in_time(
+                        "tested", call(Runner.test, setting.task), setting.task.tests_timeout_s
+                    )
         except SandboxFailure as failure:
             session.failure = session.failure or str(failure)
         ending = "failed" if session.failure else ended.cut or session.ending or "finished"
@@ -134,7 +135,7 @@ class Agent:
                 async with session.player.router.clock.timeout(limit):
                     ended: Exit = await asyncio.shield(running)
             except TimeoutError:
-                ended = (await _within(agent.sandbox_timeout_s, gather([call(Runner.time_out), running])))[1]
+                ended = (await self._sandboxes.in_time("halted", gather([call(Runner.time_out), running])))[1]
             finally:
                 running.cancel()
         return ended
@@ -152,13 +153,6 @@ class Agent:
                 piece.reward_parts = dict(summary["rewards"])
                 piece.reward = piece.reward_parts.pop("reward")
         return pieces
-
-
-async def _within(seconds: float, work: Awaitable[Any]) -> Any:
-    try:
-        return await asyncio.wait_for(work, seconds)
-    except TimeoutError:
-        raise SandboxFailure(f"The runner did not answer in {seconds:g} s. See agent.sandbox_timeout_s.") from None
 
 
 def as_input(prompt: str | list[dict[str, Any]]) -> str:

@@ -59,7 +59,7 @@ class Sandboxes:
         node.attempts += 1
         cause = None
         try:
-            await self._in_time(
+            await self.in_time(
                 "made", gather([call(Runner.__init__, record.kind, spec), call(Runner.create, setting.task, env)])
             )
             yield call
@@ -90,9 +90,7 @@ class Sandboxes:
         try:
             async with self.open(secrets.token_hex(8), setting, env, node) as call:
                 programs = [setting.command.words[0], *TASK_PROGRAMS * bool(setting.task)]
-                ended: Exit = await self._in_time(
-                    "tried", call(Runner.run, ["sh", "-c", _FIND, "-", *programs], "", "")
-                )
+                ended: Exit = await self.in_time("tried", call(Runner.run, ["sh", "-c", _FIND, "-", *programs], "", ""))
                 if ended.status:
                     raise SandboxFailure(ended.stderr.strip())
         except SandboxFailure as failure:
@@ -115,15 +113,15 @@ class Sandboxes:
         tries[f"{record.attempt}-again"] = Runner.__init__, record.kind, record.spec
         for attempt, first in tries.items():
             try:
-                await self._in_time("removed", gather([node.call(attempt, *first), node.call(attempt, Runner.remove)]))
+                await self.in_time("removed", gather([node.call(attempt, *first), node.call(attempt, Runner.remove)]))
                 return self._markers.clear(record)
             except SandboxFailure as failure:
                 causes.append(str(failure))
         self._markers.mark(record, "\nThen: ".join(dict.fromkeys(causes)))
 
-    async def _in_time(self, done: str, work: Awaitable[Any]) -> Any:
+    async def in_time(self, done: str, work: Awaitable[Any], extra_s: float = 0) -> Any:
         limit = self._config.sandbox_timeout_s
         try:
-            return await asyncio.wait_for(work, limit)
+            return await asyncio.wait_for(work, limit + extra_s)
         except TimeoutError:
             raise SandboxFailure(f"The sandbox was not {done} in agent.sandbox_timeout_s={limit:g}.") from None

@@ -174,9 +174,8 @@ def _settle_algorithm(config: Config, problems: Problems) -> None:
 def _place(config: Config, nodes: Sequence[Node], training: bool) -> Placement:
     sizes = config.trainer
     unit = sizes.tp * sizes.pp * math.lcm(sizes.cp, sizes.ep) if training else 0
-    generates = not (training and (algorithm_of(config.algorithm).supervised or config.run.replay)) or bool(
-        config.eval.path
-    )
+    has_samples = algorithm_of(config.algorithm).supervised or config.run.replay
+    generates = not (training and has_samples) or bool(config.eval.path)
     return plan_placement(config.placement, config.engine.tp, unit, nodes, has_engines=generates)
 
 
