@@ -40,6 +40,7 @@ def engine_environment(device: str, releases_memory: bool) -> dict[str, str]:
             # glibc would return each step's large blocks to the kernel, and fault them in again on the next.
             "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
             "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+            "GLIBC_TUNABLES": _extended("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1"),  # Each step reads all weights.
         }
     return {
         "SGLANG_MEMORY_SAVER_CUDA_GRAPH": str(int(releases_memory)),
@@ -56,5 +57,5 @@ def cache_tags(device: str) -> list[str]:
     return ["kv_cache", "cuda_graph"] if device == "cuda" else ["kv_cache"]
 
 
-def _extended(variable: str, folder: str) -> str:
-    return os.pathsep.join(filter(None, [folder, os.environ.get(variable)]))
+def _extended(variable: str, first: str) -> str:
+    return os.pathsep.join(filter(None, [first, os.environ.get(variable)]))
