@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from miles.devices import megatron_cpu
+from miles.devices.attention import CpuKernel, Kernel
 from miles.devices.offload import FileStore, HostStore, Offloader
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
@@ -21,7 +22,7 @@ _UNUSED_KERNELS = ("deep_ep", "flash_attn", "flash_mla", "flashinfer")
 class Device(abc.ABC):
     torch_device: torch.device
     backend: str  # Of torch.distributed.
-    attention_block: int  # Queries in one call of the attention kernel.
+    attention: Kernel
     head_tile: int  # Logits in one matrix product of the LM head.
 
     @abc.abstractmethod
@@ -42,7 +43,7 @@ class Device(abc.ABC):
 class Cpu(Device):
     torch_device = torch.device("cpu")
     backend = "gloo"
-    attention_block = 128
+    attention = CpuKernel(128)
     head_tile = 2**21
 
     def __init__(self) -> None:
@@ -68,7 +69,7 @@ class Cpu(Device):
 
 class Cuda(Device):
     backend = "nccl"
-    attention_block = 1024
+    attention = Kernel(1024)
     head_tile = 2**26
 
     def __init__(self) -> None:

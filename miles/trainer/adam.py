@@ -38,6 +38,11 @@ class Adam:
             self._states[parameter] = AdamState(weight, torch.zeros_like(weight), torch.zeros_like(weight))
         return self._states[parameter]
 
+    def allocate(self) -> None:
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                self.state(parameter)
+
     def moments(self) -> Iterator[Tensor]:
         for state in self._states.values():
             yield from (state.exp_avg, state.exp_avg_sq)

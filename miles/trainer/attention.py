@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from miles.devices.attention import Kernel
 from miles.errors import MilesError
 from miles.trainer.trie import Array, build_trie
 
@@ -34,14 +34,15 @@ class BlockedAttention:
     A block's keys and mask are rebuilt for the backward pass. Keeping them would take the square of the length.
     """
 
-    def __init__(self, ends: Array, spans: Sequence[range], block_size: int, device: torch.device) -> None:
+    def __init__(self, ends: Array, spans: Sequence[range], kernel: Kernel, device: torch.device) -> None:
+        self.kernel = kernel
         self._ends = torch.tensor(ends, device=device)
         self._nodes = torch.arange(len(ends), dtype=self._ends.dtype, device=device)
         self.blocks: list[_Block] = []
         row = 0
         for span in spans:
-            for start in span[::block_size]:
-                stop = min(start + block_size, span.stop)
+            for start in span[:: kernel.block_size]:
+                stop = min(start + kernel.block_size, span.stop)
                 edges = np.flatnonzero(np.diff(ends[:stop] > start, prepend=False, append=False))
                 columns = [slice(*pair) for pair in edges.reshape(-1, 2).tolist()]
                 self.blocks.append(_Block(slice(row, row + stop - start), slice(start, stop), columns))
@@ -50,13 +51,12 @@ class BlockedAttention:
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         return _Blocked.apply(self, query, key, value)
 
-    def attend(self, block: _Block, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def operands(self, block: _Block, query: Tensor, key: Tensor, value: Tensor) -> tuple[list[Tensor], Tensor]:
         nodes = self._nodes[block.nodes, None]
         visible = (_take(self._nodes, block) <= nodes) & (nodes < _take(self._ends, block))
-        # CUDA's kernel for masks lacks grouped queries, so each key head becomes a batch entry and is broadcast.
-        query = query.unflatten(1, (key.shape[1], -1)).permute(1, 2, 0, 3)
-        key, value = (x.transpose(0, 1)[:, None].expand(-1, query.shape[1], -1, -1) for x in (key, value))
-        return F.scaled_dot_product_attention(query, key, value, visible).permute(2, 0, 1, 3).flatten(1, 2)
+        query = _by_head(query[block.rows], key.shape[1])
+        key, value = (_take(x, block).transpose(0, 1)[:, None].expand(-1, query.shape[1], -1, -1) for x in (key, value))
+        return [query, key, value], visible
 
 
 def _take(tensor: Tensor, block: _Block) -> Tensor:
@@ -64,29 +64,35 @@ def _take(tensor: Tensor, block: _Block) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
+def _by_head(rows: Tensor, kv_heads: int) -> Tensor:
+    """CUDA's kernel for masks lacks grouped queries, so each key head becomes a batch entry and is broadcast."""
+    return rows.unflatten(1, (kv_heads, -1)).permute(1, 2, 0, 3)
+
+
 class _Blocked(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, plan: BlockedAttention, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        ctx.plan = plan
-        ctx.save_for_backward(query, key, value)
+        ctx.plan, ctx.kept = plan, []
         result = query.new_empty(query.shape)
         for block in plan.blocks:
-            result[block.rows] = plan.attend(block, query[block.rows], _take(key, block), _take(value, block))
+            part, kept = plan.kernel.forward(*plan.operands(block, query, key, value))
+            _by_head(result[block.rows], key.shape[1]).copy_(part)
+            ctx.kept.append(kept)
+        ctx.save_for_backward(query, key, value, result)  # The next projection keeps the result anyway.
         return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, Tensor, Tensor]:
-        query, key, value = ctx.saved_tensors
+        plan, (query, key, value, result) = ctx.plan, ctx.saved_tensors
         query_grad = query.new_empty(query.shape)
         key_grad, value_grad = (x.new_zeros(x.shape, dtype=torch.float32) for x in (key, value))
-        for block in ctx.plan.blocks:
-            inputs = [x.detach().requires_grad_() for x in (query[block.rows], _take(key, block), _take(value, block))]
-            with torch.enable_grad():
-                result = ctx.plan.attend(block, *inputs)
-            query_grad[block.rows], *grads = torch.autograd.grad(result, inputs, grad[block.rows])
+        for block, kept in zip(plan.blocks, ctx.kept, strict=True):
+            own_grad, own_result, target = (_by_head(x[block.rows], key.shape[1]) for x in (grad, result, query_grad))
+            first, *others = plan.kernel.backward(own_grad, *plan.operands(block, query, key, value), own_result, kept)
+            target.copy_(first)
             widths = [columns.stop - columns.start for columns in block.columns]
-            for total, taken in zip((key_grad, value_grad), grads, strict=True):
-                for columns, part in zip(block.columns, taken.split(widths), strict=True):
+            for total, taken in zip((key_grad, value_grad), others, strict=True):
+                for columns, part in zip(block.columns, taken.sum(1).transpose(0, 1).split(widths), strict=True):
                     total[columns].add_(part)
         return None, query_grad, key_grad.to(key.dtype), value_grad.to(value.dtype)
 
@@ -136,7 +142,7 @@ def check_flex_attention(device: torch.device, dtype: torch.dtype = torch.bfloat
     *inputs, grad = (torch.randn(len(trie), n, 64, generator=generator).to(device, dtype) for n in (4, 2, 2, 4))
     inputs = [x.requires_grad_() for x in inputs]
     results = []
-    for attend in (BlockedAttention(trie.ends, spans, 256, device), FlexAttention(trie.ends, spans, device)):
+    for attend in (BlockedAttention(trie.ends, spans, Kernel(256), device), FlexAttention(trie.ends, spans, device)):
         result = attend(*inputs)
         results.append([x.detach().float() for x in (result, *torch.autograd.grad(result, inputs, grad))])
     error = float(torch.stack([(a - b).norm() / a.norm() for a, b in zip(*results, strict=True)]).max())

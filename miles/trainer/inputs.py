@@ -59,7 +59,7 @@ def rank_inputs(batch: MicroBatch, spec: TrainerSpec, device: Device, cp_rank: i
     if spec.trainer.attention == "flex":
         attend = FlexAttention(trie.ends, spans[cp_rank], device.torch_device)
     else:
-        attend = BlockedAttention(trie.ends, spans[cp_rank], device.attention_block, device.torch_device)
+        attend = BlockedAttention(trie.ends, spans[cp_rank], device.attention, device.torch_device)
     experts = None
     if spec.algorithm.replay_routing and batch.experts is not None:
         padded = np.pad(batch.experts, [(0, len(trie) - len(batch.trie)), (0, 0), (0, 0)], constant_values=UNROUTED)

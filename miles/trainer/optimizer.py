@@ -59,6 +59,9 @@ class Optimizer:
         return self._megatron.param_groups[0]["lr"]
 
     def zero_grad(self) -> None:
+        """Also makes the state. Made after the first pass, it would leave the peak in memory to the second step."""
+        for part in self._megatron.chained_optimizers:
+            part.optimizer.allocate()
         self.ddp.zero_grad_buffer()
         self._megatron.zero_grad()
 

@@ -11,6 +11,7 @@ from torch.nn.attention.flex_attention import create_mask
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from miles.devices.attention import CpuKernel, Kernel
 from miles.trainer import prepare_batch
 from miles.trainer.attention import BlockedAttention, FlexAttention, check_flex_attention
 from miles.trainer.head import Head
@@ -39,15 +40,16 @@ def own_rows(spans):
     return [node for span in spans for node in span]
 
 
+@pytest.mark.parametrize("kernel", [Kernel, CpuKernel])
 @pytest.mark.parametrize(("block_size", "cp"), [(1, 1), (5, 1), (128, 1), (4, 2)])
-def test_blocked_attention_equals_one_dense_mask(block_size, cp):
+def test_blocked_attention_equals_one_dense_mask(kernel, block_size, cp):
     torch.manual_seed(0)
     trie, visible = branching_trie(1)
     spans = context_spans(len(trie), cp, 0)
     rows = own_rows(spans)
     inputs = [torch.randn(n, heads, 8, requires_grad=True) for n, heads in [(len(rows), 6), *[(len(trie), 2)] * 2]]
     dense = F.scaled_dot_product_attention(*(x.transpose(0, 1) for x in inputs), visible[rows], enable_gqa=True)
-    results = dense.transpose(0, 1), BlockedAttention(trie.ends, spans, block_size, CPU)(*inputs)
+    results = dense.transpose(0, 1), BlockedAttention(trie.ends, spans, kernel(block_size), CPU)(*inputs)
     grad = torch.randn(len(rows), 6, 8)
     torch.testing.assert_close(*([result, *torch.autograd.grad(result, inputs, grad)] for result in results))
 
@@ -119,7 +121,7 @@ def test_no_tensor_has_the_square_of_the_length_or_length_times_vocabulary():
     x, weight = torch.randn(length, 1, 8, requires_grad=True), torch.randn(vocabulary, 8, requires_grad=True)
     weight.main_grad, rows, saved = torch.zeros(vocabulary, 8), torch.arange(length), []
     with Watch() as watch, torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.nbytes) or t, lambda t: t):
-        hidden = BlockedAttention(trie.ends, [range(length)], 128, CPU)(x, x, x)[:, 0]
+        hidden = BlockedAttention(trie.ends, [range(length)], CpuKernel(128), CPU)(x, x, x)[:, 0]
         logprobs, _ = Head(range(vocabulary), 1.0, tile=2**16, kept=0).score(weight, hidden, rows, rows)
         kept = sum(saved)
         logprobs.sum().backward()
@@ -139,7 +141,7 @@ def test_a_micro_batch_makes_no_tensor_on_another_device(tiny_model, cp, algorit
     weight = torch.empty(64, 64, dtype=torch.bfloat16, device=meta, requires_grad=True)
     weight.main_grad = torch.empty(64, 64, device=meta)
     with Watch() as watch:
-        inputs = rank_inputs(batch, spec, types.SimpleNamespace(torch_device=meta, attention_block=8), 0)
+        inputs = rank_inputs(batch, spec, types.SimpleNamespace(torch_device=meta, attention=Kernel(8)), 0)
         x = rotate(embed(weight, inputs.tokens).unflatten(1, (4, 16)), inputs.cos, inputs.sin)
         keys = x[:, :2].repeat(cp, 1, 1).index_select(0, inputs.trie_order)
         hidden = SwiGLU(None)(inputs.attend(x, keys, keys).flatten(1).repeat(1, 2)).index_select(0, inputs.head_rows)
