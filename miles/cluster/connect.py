@@ -88,6 +88,9 @@ async def _private_ray(devices: int, device: str, logs: Path, timeout_s: float) 
 def _connected(address: str, own_address: str) -> Iterator[None]:
     import ray
 
+    # Ray 2.61 reads these as it is imported, which the user's code may have done before QUIET was in force.
+    ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
+    ray._raylet.Config.initialize("")
     # Ray keeps the first token that it reads, and each pool has its own.
     ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
     handler = signal.getsignal(signal.SIGTERM)
