@@ -14,7 +14,7 @@ def register() -> None:
     from sglang.srt.plugins.hook_registry import HookType, plugin_hook
 
     from miles.devices.checksum import checksum
-    from miles.devices.sharing import finish_queued_work
+    from miles.devices.sharing import finish_queued_work, keep_mapped, on_half_the_threads
 
     @plugin_hook("sglang.srt.utils.weight_checker._hash_tensor", HookType.REPLACE)
     def additive_checksum(tensor: Any) -> str:
@@ -33,7 +33,11 @@ def register() -> None:
 
     updater = "sglang.srt.model_executor.model_runner_components.weight_updater.WeightUpdater"
 
-    @plugin_hook(f"{updater}._update_weights_from_flattened_bucket", HookType.AFTER)
-    def finish_copying(*_: Any, **__: Any) -> None:
+    @plugin_hook(f"{updater}._update_weights_from_flattened_bucket", HookType.AROUND)
+    def copy_bucket(original: Any, self: Any, flattened_tensor_bucket_dict: dict[str, Any]) -> Any:
         """The sender reuses its buffer once the first rank has answered, so every rank must be done with it."""
+        with on_half_the_threads():
+            result = original(self, flattened_tensor_bucket_dict)
         finish_queued_work()
+        keep_mapped(flattened_tensor_bucket_dict["flattened_tensor"])
+        return result

@@ -1,6 +1,7 @@
 """The trainer's worker, with its half of a weight sync. The driver imports this, so torch is imported late."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -30,13 +31,16 @@ class SendingWorker(TrainerWorker):
 
     def stage(self, index: int, sharing: frozenset[int], broadcasting: frozenset[int]) -> str | None:
         """Gathers a bucket on the ranks that send or keep it. Gives a handle if an engine here is to map it."""
+        from miles.devices.sharing import on_half_the_threads
+
         self.require_bracket("weight export")
         buffers, names = self._buffers, list(self._buckets[index].shapes)
         for group in self._groups.values():
             group.wait(keep=1)
         sends = self.rank in sharing | broadcasting
         flat = buffers.outgoing(index) if sends else buffers.host.get(index)
-        self.gather(names, None if flat is None else list(buffers.tensors(index, flat).values()))
+        with on_half_the_threads() if index else nullcontext():  # An engine is copying the bucket before.
+            self.gather(names, None if flat is None else list(buffers.tensors(index, flat).values()))
         if flat is None:
             return None
         if index in buffers.host and flat is not buffers.host[index]:
