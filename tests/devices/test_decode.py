@@ -1,11 +1,17 @@
 """The CPU engine's fast paths against their plain twins."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 from miles.devices.sglang_cpu.decode import DecodeAttention
-from miles.devices.sglang_cpu.product import multiply
+from miles.devices.sglang_cpu.narrow import columns, forward, multiply
+from tests.support.models import write_model
+from tests.support.reference import load_model
+
+pytestmark = pytest.mark.filterwarnings("ignore:Sparse CSR")
 
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [(6, 2), (2, 2), (4, 1)])
@@ -37,10 +43,41 @@ def test_the_sparse_pattern_keeps_to_the_rules_that_torch_is_told_not_to_check()
     assert torch.sparse_csr_tensor(*parts, pattern.shape, check_invariants=True)._nnz() == 4 * 5
 
 
-@pytest.mark.parametrize("rows", [1, 8, 13, 16, 17])
-@pytest.mark.parametrize("has_bias", [False, True])
-def test_the_product_equals_a_linear_layer(rows, has_bias):
+@pytest.mark.parametrize("count", [1, 8, 13, 24, 25, 32])
+def test_the_narrow_product_equals_a_linear_layer(count):
     torch.manual_seed(0)
-    weight, bias = torch.randn(20, 12), torch.randn(20) if has_bias else None
-    for x in (torch.randn(rows, 12), torch.randn(12, rows).T):
-        torch.testing.assert_close(multiply(x, weight, bias), F.linear(x, weight, bias))
+    weight, rows = torch.randn(20, 12), torch.randn(count, 12)
+    for x in (columns(rows), columns(rows).contiguous()):
+        torch.testing.assert_close(multiply(weight, x).T[:count], F.linear(rows, weight))
+
+
+def as_in_sglang(model, length):
+    """A transformers model's weights under the names that SGLang gives them, for one request with nothing cached."""
+    config, size = model.config, model.layers[0].self_attn.head_dim
+
+    def fused(*parts):
+        bias = None if parts[0].bias is None else torch.cat([part.bias for part in parts])
+        return SimpleNamespace(weight=torch.cat([part.weight for part in parts]), bias=bias)
+
+    def attend(query, key, value, batch):
+        inputs = (x.transpose(0, 1) for x in (query.unflatten(1, (-1, size)), key, value))
+        return F.scaled_dot_product_attention(*inputs, is_causal=True, enable_gqa=True).transpose(0, 1).flatten(1)
+
+    cos, sin = model.rotary_emb(torch.zeros(1), torch.arange(length)[None])
+    for layer in model.layers:
+        own, mlp = layer.self_attn, layer.mlp
+        own.qkv_proj, mlp.gate_up_proj = fused(own.q_proj, own.k_proj, own.v_proj), fused(mlp.gate_proj, mlp.up_proj)
+        own.num_heads, own.num_kv_heads = config.num_attention_heads, config.num_key_value_heads
+        own.rotary_emb = SimpleNamespace(cos_sin_cache=torch.cat([x[0, :, : size // 2] for x in (cos, sin)], -1))
+        own.attn = SimpleNamespace(forward=attend)
+    return model
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
+@pytest.mark.parametrize("length", [5, 27])
+@torch.no_grad()
+def test_the_narrow_pass_equals_transformers(tmp_path, family, length):
+    model = load_model(write_model(tmp_path, family)).model
+    ids = torch.randint(64, (length,), generator=torch.Generator().manual_seed(0))
+    plain = model(ids[None]).last_hidden_state[0]
+    torch.testing.assert_close(forward(as_in_sglang(model, length), ids, torch.arange(length), None), plain)

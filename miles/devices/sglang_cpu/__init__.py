@@ -19,4 +19,4 @@ def activate() -> str | None:
 
 def register() -> None:
     if os.environ.get("SGLANG_PLATFORM") == PLATFORM:
-        from miles.devices.sglang_cpu import hooks, linear, sampling  # noqa: F401
+        from miles.devices.sglang_cpu import hooks, sampling, shortcuts  # noqa: F401
