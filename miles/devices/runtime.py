@@ -23,6 +23,7 @@ class Device(abc.ABC):
     torch_device: torch.device
     backend: str  # Of torch.distributed.
     attention: Kernel
+    fuses_norm: bool  # Whether torch has one kernel for an RMS norm.
     head_tile: int  # Logits in one matrix product of the LM head.
 
     @abc.abstractmethod
@@ -44,6 +45,7 @@ class Cpu(Device):
     torch_device = torch.device("cpu")
     backend = "gloo"
     attention = CpuKernel(128)
+    fuses_norm = False
     head_tile = 2**21
 
     def __init__(self) -> None:
@@ -70,6 +72,7 @@ class Cpu(Device):
 class Cuda(Device):
     backend = "nccl"
     attention = Kernel(1024)
+    fuses_norm = True
     head_tile = 2**26
 
     def __init__(self) -> None:

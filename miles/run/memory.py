@@ -31,7 +31,7 @@ class _Defaults:
 
 
 _DEFAULTS = {
-    "cpu": _Defaults(1024, 8192, 128, 0.7 * _GIB, 1.0 * _GIB),
+    "cpu": _Defaults(1536, 8192, 128, 0.7 * _GIB, 1.0 * _GIB),
     "cuda": _Defaults(16384, 32768, 256, 2.0 * _GIB, 4.0 * _GIB),
 }
 

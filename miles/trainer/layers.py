@@ -15,6 +15,31 @@ class RMSNorm(torch.nn.RMSNorm):
         self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
 
 
+class UnfusedRMSNorm(RMSNorm):
+    """For a device on which torch makes the norm of small operators, each of which autograd would keep and undo."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _Norm.apply(x, self.weight, self.eps)
+
+
+class _Norm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+        scale = length.square_().div_(len(weight)).add_(eps).rsqrt_()
+        ctx.save_for_backward(x, weight, scale)
+        return (x * scale).mul_(weight).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        x, weight, scale = ctx.saved_tensors
+        scaled = grad * scale
+        products = scaled * x
+        along = (products @ weight.float())[..., None] * scale.square() / len(weight)
+        x_grad = scaled.mul_(weight).addcmul_(x, along, value=-1)
+        return x_grad.to(x.dtype), products.flatten(0, -2).sum(0).to(weight.dtype), None
+
+
 class SwiGLU(torch.nn.Module):
     """Keeps only its input for the backward pass: half of what autograd would."""
 

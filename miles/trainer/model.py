@@ -20,7 +20,7 @@ from miles.models import ModelSpec
 from miles.models.families import FAMILIES, QK_NORM, QKV_BIAS
 from miles.trainer.head import Head
 from miles.trainer.inputs import Inputs
-from miles.trainer.layers import RMSNorm, SwiGLU, add_weight_gradient, embed
+from miles.trainer.layers import RMSNorm, SwiGLU, UnfusedRMSNorm, add_weight_gradient, embed
 from miles.trainer.layout import stage_layers
 from miles.trainer.replay import replay_routing
 from miles.trainer.rope import rotate
@@ -107,7 +107,7 @@ def build_model(spec: TrainerSpec, device: Device, critic: bool = False) -> Trie
     first = rows * parallel_state.get_tensor_model_parallel_rank()
     module = TrieModel(
         config,
-        _block_spec(config),
+        _block_spec(config, RMSNorm if device.fuses_norm else UnfusedRMSNorm),
         vocab_size=rows * tp,
         max_sequence_length=model.context_length,
         pre_process=parallel_state.is_pipeline_first_stage(),
@@ -127,16 +127,16 @@ def build_model(spec: TrainerSpec, device: Device, critic: bool = False) -> Trie
     return module.to(device.torch_device)
 
 
-def _block_spec(config: TransformerConfig) -> TransformerBlockSubmodules:
+def _block_spec(config: TransformerConfig, norm: type[RMSNorm]) -> TransformerBlockSubmodules:
     spec = get_gpt_layer_local_spec(num_experts=config.num_moe_experts, normalization="RMSNorm")
     layer, attention = spec.submodules, spec.submodules.self_attention
-    layer.input_layernorm = layer.pre_mlp_layernorm = RMSNorm
+    layer.input_layernorm = layer.pre_mlp_layernorm = norm
     attention.module, attention.submodules.core_attention = _SelfAttention, _CoreAttention
     if config.qk_layernorm:
-        attention.submodules.q_layernorm = attention.submodules.k_layernorm = RMSNorm
+        attention.submodules.q_layernorm = attention.submodules.k_layernorm = norm
     mlp = layer.mlp.submodules.experts if config.num_moe_experts else layer.mlp
     mlp.submodules.activation_func = SwiGLU
-    return TransformerBlockSubmodules([spec] * get_num_layers_to_build(config), RMSNorm)
+    return TransformerBlockSubmodules([spec] * get_num_layers_to_build(config), norm)
 
 
 def _transformer_config(spec: TrainerSpec) -> TransformerConfig:

@@ -16,7 +16,7 @@ from miles.trainer import prepare_batch
 from miles.trainer.attention import BlockedAttention, FlexAttention, check_flex_attention
 from miles.trainer.head import Head
 from miles.trainer.inputs import context_spans, rank_inputs
-from miles.trainer.layers import SwiGLU, embed
+from miles.trainer.layers import SwiGLU, UnfusedRMSNorm, embed
 from miles.trainer.loss import PolicyLoss
 from miles.trainer.rope import rotate
 from miles.trainer.trie import build_trie
@@ -96,6 +96,16 @@ def test_the_tiled_entropy_equals_that_of_a_softmax(kept):
     torch.autograd.backward(tiled, grads)
     expected = [*plain, *torch.autograd.grad(plain, [hidden, weight], grads)]
     torch.testing.assert_close([*tiled, hidden.grad, weight.main_grad], expected, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(5, 1, 8), (5, 1, 3, 8)])
+def test_the_norm_has_the_gradients_of_torchs(shape):
+    torch.manual_seed(0)
+    norm = UnfusedRMSNorm(types.SimpleNamespace(params_dtype=torch.float32, sequence_parallel=False), 8, 0.01)
+    torch.nn.init.normal_(norm.weight)
+    x, grad = torch.randn(shape, requires_grad=True), torch.randn(shape)
+    results = norm(x), F.rms_norm(x, [8], norm.weight, 0.01)
+    torch.testing.assert_close(*([result, *torch.autograd.grad(result, [x, norm.weight], grad)] for result in results))
 
 
 class Watch(TorchDispatchMode):
