@@ -5,9 +5,9 @@ import os
 import shutil
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from miles.errors import ConfigError, MilesError
 
@@ -30,10 +30,38 @@ def json_lines(records: Iterable[Any]) -> str:
     return "".join(json.dumps(record, default=str) + "\n" for record in records)
 
 
+def stream_records(path: Path) -> Iterator[dict[str, Any]]:
+    """A line without its end is still being written, or was cut by a kill. A resume removes files."""
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            if line.endswith(b"\n") and line.strip():
+                try:
+                    yield dict(json.loads(line))
+                except (ValueError, TypeError) as error:
+                    raise ConfigError(f"{path}, line {number} is damaged ({error}). Remove that line.") from None
+
+
 def write_text(path: Path, text: str) -> None:
+    write_parts(path, [text.encode()])
+
+
+def write_parts(path: Path, parts: Iterable[bytes]) -> None:
+    with start_file(path) as file:
+        file.writelines(parts)
+    commit_file(path)
+
+
+@contextmanager
+def start_file(path: Path) -> Iterator[BinaryIO]:
+    """A file to fill, for `commit_file` to put at `path`."""
     with explaining_disk_errors(path):
         path.parent.mkdir(exist_ok=True)
-        partial_name(path).write_text(text, "utf-8")
+        with partial_name(path).open("wb") as file:
+            yield file
+
+
+def commit_file(path: Path) -> None:
+    with explaining_disk_errors(path):
         partial_name(path).replace(path)
 
 

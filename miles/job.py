@@ -26,7 +26,8 @@ from miles.run.tracking import tracked
 from miles.run.workers import make_player, make_pool, make_rollout, spawn_trainer
 from miles.scheduler.lease import make_lease
 from miles.tracking.stopwatch import Stopwatch
-from miles.weights.buckets import plan_buckets
+from miles.trainer.spec import DTYPE_BYTES
+from miles.weights.buckets import bucket_limit, plan_buckets
 from miles.weights.publisher import Publisher
 from miles.weights.sender import SendingWorker
 
@@ -42,7 +43,8 @@ class Job:
         self.journal = Journal(directory.path, config.run.save_samples_every)
         self.stopwatch = Stopwatch()
         self.pool = make_pool(plan, cluster, directory.logs)
-        spec, limit = plan.trainer_spec(directory.scratch), int(config.weights.bucket_mib * 2**20)
+        spec = plan.trainer_spec(directory.scratch)
+        limit = bucket_limit(config.weights.bucket_mib, plan.model.num_parameters * DTYPE_BYTES[spec.dtype])
         buckets = plan_buckets(plan.model.tensors(), spec.dtype, limit, len(plan.placement.trainer))
         self.ranks = spawn_trainer(plan, cluster, spec, buckets, directory.logs)
         self.weights = Publisher(config.weights, plan.model, buckets, cluster, self.ranks, self.pool, directory.scratch)

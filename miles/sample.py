@@ -1,11 +1,16 @@
 """The data that flows from a prompt file, through the engines and the reward, to the trainer."""
 
+import contextlib
 import enum
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from array import array
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, fields
+from typing import TYPE_CHECKING, Any
 
 Messages = list[dict[str, Any]]
+
+# The fields with an entry for each token of the reply, and their types as arrays.
+COLUMNS = {"response_ids": "i", "logprobs": "d", "loss_mask": "b", "weight_versions": "i"}
 
 
 class Status(enum.StrEnum):
@@ -15,18 +20,33 @@ class Status(enum.StrEnum):
     FAILED = "failed"  # Has no reward, and is left out of training.
 
 
-class _Routed:
-    """The engine's choice of experts is large. A slot keeps it out of `vars` and `asdict`, and so out of all files."""
+class _Bulk:
+    """What is large, in slots, which are no fields: the engine's choice of experts, and the columns as arrays.
 
-    __slots__ = ("routing",)
+    A token takes 17 bytes in arrays and about 96 in lists. So a column becomes a list only when its attribute is read,
+    as a plug-in does. Code that every sample passes through reads `column` instead.
+    """
+
+    __slots__ = ("_packed", "routing")
+    _packed: Mapping[str, "array[Any]"]
     routing: Any
 
     def __post_init__(self) -> None:
-        self.routing = None
+        self._packed, self.routing = {}, None
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            if name not in COLUMNS or name not in self._packed:
+                raise AttributeError(f"'Sample' object has no attribute '{name}'", name=name, obj=self)
+            for each, values in self._packed.items():  # All of them, so that they line up while tokens still arrive.
+                vars(self).setdefault(each, values.tolist())
+            self._packed = {}
+            return vars(self)[name]
 
 
 @dataclass
-class Sample(_Routed):
+class Sample(_Bulk):
     """One reply to one prompt.
 
     `logprobs`, `loss_mask` and `weight_versions` have one entry for each of `response_ids`.
@@ -36,6 +56,8 @@ class Sample(_Routed):
     prompt: str | Messages
     label: Any = None
     metadata: dict[str, Any] = field(default_factory=dict)
+    _: KW_ONLY
+    group: int = 0  # Its group's `number`.
     row: int = 0
     epoch: int = 0
     index: int = 0
@@ -50,7 +72,6 @@ class Sample(_Routed):
     reward_parts: dict[str, float] = field(default_factory=dict)
     advantage: float | None = None
     error: str | None = None
-    group: int = 0  # Its group's `number`.
 
     def append_sampled(self, ids: Sequence[int], logprobs: Sequence[float], versions: Sequence[int]) -> None:
         """Adds tokens that the policy sampled. They are trained on."""
@@ -80,11 +101,7 @@ class Group:
     samples: list[Sample]
 
     def __post_init__(self) -> None:
-        self.claim_samples()
-
-    def claim_samples(self) -> None:
-        for sample in self.samples:
-            sample.group = self.number
+        claim_samples(self)
 
     @property
     def usable(self) -> list[Sample]:
@@ -93,11 +110,48 @@ class Group:
     @property
     def oldest_version(self) -> int | None:
         """The oldest weights that any trainable token was sampled from."""
-        return min((v for sample in self.usable for v in sample.weight_versions if v >= 0), default=None)
+        import numpy as np  # `import miles` stays quick.
 
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        columns = (np.array(column(sample, "weight_versions"), np.int32) for sample in self.usable)
+        return min((int(sampled.min()) for each in columns if len(sampled := each[each >= 0])), default=None)
 
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "Group":
-        return cls(data["number"], [Sample(**s | {"status": Status(s["status"])}) for s in data["samples"]])
+
+def claim_samples(group: Group) -> None:
+    for sample in group.samples:
+        sample.group = group.number
+
+
+def column(sample: Sample, name: str) -> Sequence[Any]:
+    """One of COLUMNS as it is kept, to be read: an array or a list."""
+    return vars(sample)[name] if name in vars(sample) else sample._packed[name]
+
+
+def hold(sample: Sample, **arrays: "array[Any]") -> None:
+    """Makes these arrays the sample's columns. They are not copied, so they may go on growing."""
+    sample._packed = {**sample._packed, **arrays}
+    for name in arrays:
+        vars(sample).pop(name, None)
+
+
+def pack(sample: Sample) -> None:
+    """A list in which a plug-in has put something unusual, such as a float in the mask, stays a list."""
+    for name in COLUMNS.keys() & vars(sample).keys():
+        with contextlib.suppress(TypeError, OverflowError):
+            hold(sample, **{name: array(COLUMNS[name], vars(sample)[name])})
+
+
+def sample_to_json(sample: Sample) -> dict[str, Any]:
+    """Its fields, and no attribute that a plug-in has added. The columns are copies."""
+    names = (each.name for each in fields(Sample))
+    return {name: list(column(sample, name)) if name in COLUMNS else getattr(sample, name) for name in names}
+
+
+def group_to_json(group: Group) -> dict[str, Any]:
+    return {"number": group.number, "samples": list(map(sample_to_json, group.samples))}
+
+
+def group_from_json(data: Mapping[str, Any]) -> Group:
+    group = Group(data["number"], [Sample(**each | {"status": Status(each["status"])}) for each in data["samples"]])
+    for sample in group.samples:
+        pack(sample)
+    return group

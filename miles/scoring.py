@@ -5,7 +5,7 @@ from pathlib import Path
 
 from miles.cluster.connect import hold_devices
 from miles.engine.engine import Engine
-from miles.files import write_text
+from miles.files import write_parts
 from miles.rollout.episodes import Player
 from miles.rollout.evaluation import evaluate
 from miles.run.evaluation import describe_evaluation
@@ -56,7 +56,7 @@ async def _evaluate_all(plan: Plan, player: Player, version: int, folder: Path) 
     results: dict[str, float] = {}
     for each in plan.prompts.evaluation:
         groups, metrics = await evaluate(each, player, version, plan.config.reward.max_failure_rate)
-        write_text(folder / f"{each.name}.jsonl", sample_lines(groups))
+        write_parts(folder / f"{each.name}.jsonl", sample_lines(groups))
         log.info("%s", describe_evaluation(each.name, metrics))
         results |= metrics
     return results

@@ -135,7 +135,7 @@ async def _run_with_restarts(plan: Plan, cluster: Cluster, directory: RunDirecto
         except TrainerLost as error:
             if stop.signal:
                 raise MilesError(f"{error}\nThe run was stopping on {stop.signal}, and could not save.") from None
-            step = max(directory.checkpoint_steps(), default=0)
+            step = directory.last_step
             restarts, reached = 1 if step > reached else restarts + 1, step
             if restarts > limit:
                 raise MilesError(f"{error}\nThe trainer has used up run.max_restarts={limit}.") from None

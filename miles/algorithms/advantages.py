@@ -1,8 +1,9 @@
 """How much better each trajectory did than the others on its prompt."""
 
-import itertools
 import math
 from collections.abc import Sequence
+
+import numpy as np
 
 _STD_EPS = 1e-6
 
@@ -37,5 +38,6 @@ def overlong_penalty(loss_masks: Sequence[Sequence[int]], max_new_tokens: int, s
     """Rises from 0 to 1 over the last `soft_tokens` of the budget. That is for one turn, so the longest one counts."""
     if not soft_tokens:
         return 0.0
-    turns = (sum(run) for mask in loss_masks for _, run in itertools.groupby(mask))
+    edges = (np.flatnonzero(np.diff(np.array(mask, np.bool_), prepend=False, append=False)) for mask in loss_masks)
+    turns = [int(stop - start) for each in edges for start, stop in each.reshape(-1, 2)]
     return min(1.0, max(0.0, 1 - (max_new_tokens - max(turns, default=0)) / soft_tokens))

@@ -14,7 +14,7 @@ from miles.algorithms.catalog import has_reference
 from miles.config.training import AlgorithmConfig
 from miles.errors import ConfigError, MilesError, Problems
 from miles.plugins import check_signature, load_plugin, ship_plugin
-from miles.sample import Sample
+from miles.sample import Sample, column
 
 ADVANTAGE, LOSS, IMPORTANCE = "algorithm.advantage", "algorithm.loss", "algorithm.importance"
 _FORMS = {
@@ -51,7 +51,9 @@ def plugin_advantages(name: str, samples: Sequence[Sample]) -> list[NDArray[Any]
     result = load_plugin(ADVANTAGE, name)(list(samples))
     try:
         pairs = zip(result, samples, strict=True)
-        found = [np.broadcast_to(np.asarray(each, np.float64), len(sample.response_ids)) for each, sample in pairs]
+        found = [
+            np.broadcast_to(np.asarray(each, np.float64), len(column(sample, "response_ids"))) for each, sample in pairs
+        ]
         if all(np.isfinite(each).all() for each in found):
             return found
     except (TypeError, ValueError):

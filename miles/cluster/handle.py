@@ -28,6 +28,10 @@ class WorkerHandle(abc.ABC, Generic[W]):
     async def call(self, method: Callable[Concatenate[W, P], R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         return await self._within(self.deadline_s, method.__name__, self._invoke(method.__name__, args, kwargs))
 
+    def stored(self, value: R) -> R:
+        """What to give in place of a large positional argument, so that many workers' calls share one copy of it."""
+        return value
+
     async def wait_ready(self) -> None:
         """Returns once the worker object has been constructed."""
         await self._within(self.deadline_s, "its start", self._ready())

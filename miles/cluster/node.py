@@ -33,7 +33,7 @@ QUIET = {
 }
 # Ray reads its token once in a process, so all of a driver's private clusters share one.
 PRIVATE_AUTH = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-_PRIVATE_STORE_BYTES = 2 << 30
+_PRIVATE_STORE_BYTES = 8 << 30  # A batch takes 10 bytes a token there. Pages are taken only as they are used.
 
 
 def start_node(arguments: list[str], output: Any) -> tuple[Guarded, Path]:

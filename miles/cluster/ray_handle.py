@@ -6,12 +6,12 @@ import faulthandler
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import ray
 from ray.exceptions import ActorDiedError, RayError, RayTaskError
 
-from miles.cluster.handle import W, WorkerHandle
+from miles.cluster.handle import R, W, WorkerHandle
 from miles.cluster.in_process import guarded
 from miles.cluster.processes import ProcessId, own_processes
 from miles.devices.host import collect_garbage_rarely, socket_environment
@@ -39,7 +39,8 @@ class _Actor:
         self._name = name
         return self._run(lambda: setattr(self, "_worker", create()))
 
-    def call(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(self, method: str, kwargs: dict[str, Any], *args: Any) -> Any:
+        """Ray fetches the `args` that are in its object store. Their arrays are then views of it."""
         return self._run(lambda: getattr(self._worker, method)(*args, **kwargs))
 
     def processes(self) -> list[ProcessId]:
@@ -68,6 +69,9 @@ class RayHandle(WorkerHandle[W]):
         self._actor = ray.remote(_Actor).options(num_cpus=0, scheduling_strategy=strategy).remote()
         self._started = self._actor.start.remote(name, create, dict(env), log)
 
+    def stored(self, value: R) -> R:
+        return cast(R, ray.put(value))
+
     async def probe_is_dead(self) -> bool:
         try:
             await asyncio.wait_for(_resolved(self._actor.__ray_ready__.remote()), _PROBE_S)
@@ -86,7 +90,7 @@ class RayHandle(WorkerHandle[W]):
     async def _invoke(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._calls += 1
         try:
-            return await self._result(self._actor.call.remote(method, args, kwargs))
+            return await self._result(self._actor.call.remote(method, kwargs, *args))
         except asyncio.CancelledError:
             self._calls += 1  # Nobody waits for the call any more, but the worker may still be in it.
             raise

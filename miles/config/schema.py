@@ -128,7 +128,12 @@ class WeightsConfig:
         choices=["auto", "disk"],
         may_change=True,
     )
-    bucket_mib: float = option(256.0, "Weights sent at a time. A larger tensor goes alone.", above=0, may_change=True)
+    bucket_mib: float | None = option(
+        None,
+        "Weights sent at a time: by default a 32nd of the model, from 256 to 2048. A larger tensor goes alone.",
+        above=0,
+        may_change=True,
+    )
     verify_every: int = option(
         20,
         "Steps between checksums, besides the first sync and a restart. 0 is none, for an engine that quantizes.",

@@ -21,12 +21,14 @@ def engine_options(device: str, cache_tokens: int) -> dict[str, Any]:
         return common | {
             "max_total_tokens": cache_tokens + 2 * _LARGEST_PAGE,  # Some kernels round it down to whole pages.
             "chunked_prefill_size": 4096,  # Keeps activations within what the plan leaves for them.
+            "stream_interval": 256,  # A few seconds of tokens: each piece costs the driver time.
         }
     return common | {
         "max_total_tokens": cache_tokens,
         "attention_backend": "torch_batched",
         "disable_overlap_schedule": True,
         "sleep_on_idle": True,
+        "stream_interval": 16,
         "cuda_graph_backend_decode": "disabled",
     }
 

@@ -1,11 +1,11 @@
 """The routes of SGLang 0.5.23 that miles uses."""
 
-import json
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import aiohttp
+import msgspec
 
 from miles.engine.request import Attempt, RequestRefused
 from miles.engine.worker import Keys
@@ -26,7 +26,9 @@ class EngineClient:
         self._name, self._keys, self._timeout_s = name, keys, timeout_s
         # aiohttp ignores proxy variables. It must not reuse connections, which the server closes after 5 idle seconds.
         connector = aiohttp.TCPConnector(limit=0, force_close=True)
-        self._session = aiohttp.ClientSession(url, connector=connector, read_bufsize=_LONGEST_LINE // 2)
+        self._session = aiohttp.ClientSession(
+            url, connector=connector, read_bufsize=_LONGEST_LINE // 2, json_serialize=_to_json
+        )
 
     async def close(self) -> None:
         await self._session.close()
@@ -56,7 +58,7 @@ class EngineClient:
                     raise error(f"{self._name} refused a request: {await response.text()}")
                 async for line in response.content:
                     if line.startswith(b"data: {"):
-                        chunk = json.loads(line[6:])
+                        chunk = msgspec.json.decode(line[6:])
                         if "error" in chunk:
                             raise RequestRefused(f"{self._name} refused a request: {chunk['error']['message']}")
                         yield attempts[chunk["index"]], chunk
@@ -88,7 +90,7 @@ class EngineClient:
 
 def generate_body(attempts: Sequence[Attempt], urgent: bool) -> dict[str, Any]:
     return {
-        "input_ids": [attempt.request.prompt_ids + attempt.request.ids for attempt in attempts],
+        "input_ids": [attempt.request.all_ids() for attempt in attempts],
         "sampling_params": [attempt.request.sampling_params() for attempt in attempts],
         "rid": [attempt.rid for attempt in attempts],
         "priority": int(urgent),
@@ -96,6 +98,11 @@ def generate_body(attempts: Sequence[Attempt], urgent: bool) -> dict[str, Any]:
         "return_routed_experts": any(attempt.request.wants_routing for attempt in attempts),
         "stream": True,
     }
+
+
+def _to_json(body: Any) -> str:
+    """Several times as fast as the standard library on token ids. A plug-in's numbers may be numpy's."""
+    return msgspec.json.encode(body, enc_hook=lambda value: value.item()).decode()
 
 
 def _authorized(key: str) -> dict[str, str]:

@@ -1,11 +1,13 @@
 """One SGLang server, as the driver sees it: its processes, its memory, and the version that it has confirmed."""
 
 import asyncio
+import collections
 import functools
 import itertools
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -134,8 +136,10 @@ class Engine:
             self._released = self._released - tags
 
     def log_tail(self) -> str:
-        lines = self.log.read_text(errors="replace").splitlines()[-_LOG_TAIL:] if self.log.exists() else []
-        return "\n".join([f"Its log, {self.log}, ends:", *(f"  {line[:300]}" for line in lines)])
+        lines: Iterable[str] = ()
+        with suppress(FileNotFoundError), self.log.open(errors="replace") as file:
+            lines = collections.deque(file, _LOG_TAIL)
+        return "\n".join([f"Its log, {self.log}, ends:", *(f"  {line[:300].rstrip()}" for line in lines)])
 
     async def _launch(self, keys: Keys) -> str:
         cluster, setup = self._cluster, self.setup

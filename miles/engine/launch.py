@@ -12,7 +12,6 @@ from miles.devices.engine_options import engine_environment, engine_options
 from miles.engine.sglang_hooks import MARKER
 
 SERVER = [sys.executable, "-P", "-m", "miles.engine.server"]
-STREAM_INTERVAL = 16
 _CHECK_S = 600
 
 # Options that the pool, the plan or the weight sync depend on, with the key that sets each where there is one.
@@ -64,7 +63,6 @@ def server_options(spec: EngineSpec) -> dict[str, Any]:
         "load_format": "dummy" if spec.version is None else "safetensors",
         "weight_version": "unconfirmed" if spec.version is None else spec.version,
         "incremental_streaming_output": True,
-        "stream_interval": STREAM_INTERVAL,
         "enable_priority_scheduling": True,
         "default_priority_value": 0,
         "sampling_defaults": "openai",  # Never the model's generation_config.json.

@@ -160,10 +160,12 @@ class EnginePool:
 
     async def flush_caches(self) -> None:
         """Empties the prefix cache of each idle engine."""
-        for lane in self.router.lanes:
-            if lane.open and not lane.attempts:
-                with suppress(MilesError):  # It refuses if a request has come meanwhile.
-                    await lane.engine.client.control("/flush_cache?timeout=1")
+
+        async def flush(lane: Lane) -> None:
+            with suppress(MilesError):  # It refuses if a request has come meanwhile.
+                await lane.engine.client.control("/flush_cache?timeout=1")
+
+        await gather(flush(lane) for lane in self.router.lanes if lane.open and not lane.attempts)
 
     def lose(self, engine: Engine, error: EngineLost) -> None:
         if engine.alive:

@@ -2,6 +2,8 @@
 
 import asyncio
 import base64
+import math
+from collections.abc import MutableSequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -42,9 +44,9 @@ class Request:
     max_input: int
     route: Route = field(default_factory=Route)
     urgent: bool = False
-    ids: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-    versions: list[int] = field(default_factory=list)
+    ids: MutableSequence[int] = field(default_factory=list)
+    logprobs: MutableSequence[float] = field(default_factory=list)
+    versions: MutableSequence[int] = field(default_factory=list)
     wants_routing: bool = False
     routing: Routing | None = None
     stopped: bool = False
@@ -55,6 +57,9 @@ class Request:
     @property
     def remaining(self) -> int:
         return self.sampling.max_new_tokens - len(self.ids)
+
+    def all_ids(self) -> list[int]:
+        return [*self.prompt_ids, *self.ids]
 
     def is_complete(self) -> bool:
         """Whether there is nothing left to ask an engine for. An abort hides a stop token sampled in the same step."""
@@ -100,7 +105,7 @@ class Attempt:
             raise MilesError(f"An engine confirmed at version {self.version} sampled from {', '.join(sorted(served))}.")
         ids, entries = chunk["output_ids"], meta.get("output_token_logprobs", [])
         if self.received + len(ids) == meta["completion_tokens"] and ids == [entry[1] for entry in entries]:
-            self._keep(ids, [entry[0] for entry in entries])
+            self._keep(ids, [math.nan if entry[0] is None else entry[0] for entry in entries])  # JSON has no NaN.
             if request.wants_routing and meta.get("routed_experts"):
                 self._keep_routing(meta["routed_experts"], meta["prompt_tokens"] + meta["completion_tokens"] - 1)
         elif reason.get("type") != "abort":  # SGLang 0.5.23 repeats the last token of a request aborted in its queue.
@@ -123,7 +128,7 @@ class Attempt:
         It replaces an earlier stay's, because the newest tokens were sampled after the input was routed again.
         """
         request = self.request
-        tokens = np.array(request.prompt_ids + request.ids, np.int32)[:rows]
+        tokens = np.array(request.all_ids(), np.int32)[:rows]
         experts = np.frombuffer(base64.b64decode(encoded), np.int32).reshape(rows, -1)[: len(tokens)]
         request.routing = Routing(tokens, experts.astype(np.int16))
 
@@ -131,6 +136,6 @@ class Attempt:
         request = self.request
         self.received += len(ids)
         room = 0 if request.done.done() else request.remaining  # Whoever gave up on it has moved on.
-        request.ids += ids[:room]
-        request.logprobs += logprobs[:room]
-        request.versions += [self.version] * len(ids[:room])
+        request.ids.extend(ids[:room])
+        request.logprobs.extend(logprobs[:room])
+        request.versions.extend([self.version] * min(room, len(ids)))

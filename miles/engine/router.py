@@ -12,7 +12,8 @@ from miles.engine.engine import Engine
 from miles.engine.lane import Lane
 from miles.engine.request import Request, RequestRefused, Route
 
-_MAX_STREAMS = 512  # Each is a socket. Requests beyond them wait, and then go as one batch.
+# Each stream is a socket. Requests beyond the larger of these limits wait, and then go as one batch.
+_MAX_STREAMS, _STREAMS_PER_ENGINE = 512, 4
 _MAX_ENGINES_LOST = 5
 
 
@@ -119,7 +120,8 @@ class Router:
     def _dispatch(self) -> None:
         self._scheduled = False
         load = {lane: len(lane.attempts) for lane in self.lanes if lane.open}
-        if not load or sum(len(lane.streams) for lane in self.lanes) >= _MAX_STREAMS:
+        limit = max(_MAX_STREAMS, _STREAMS_PER_ENGINE * len(self.lanes))
+        if not load or sum(len(lane.streams) for lane in self.lanes) >= limit:
             return
         batches: dict[tuple[Lane, bool, Request | None], list[Request]] = defaultdict(list)
         for request in sorted(self._waiting, key=lambda request: not request.urgent):

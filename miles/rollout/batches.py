@@ -1,7 +1,6 @@
 """A run's source of batches: the rollout function, held to the promises whoever wrote it."""
 
 import collections
-import copy
 import logging
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,7 +11,7 @@ from miles.data import PromptOrder
 from miles.errors import MilesError
 from miles.rollout.context import RolloutContext
 from miles.rollout.dispatcher import Dispatcher
-from miles.rollout.episodes import Player, check_groups
+from miles.rollout.episodes import Player, check_groups, copy_of
 from miles.rollout.hooks import AllHooks
 from miles.rollout.ledger import Outcome
 from miles.rollout.pacing import Pace
@@ -36,7 +35,7 @@ class Batch:
 
 
 def group_of(number: int, prompt: Sample, size: int) -> Group:
-    return Group(number, [replace(copy.deepcopy(prompt), index=index) for index in range(size)])
+    return Group(number, [replace(copy_of(prompt), index=index) for index in range(size)])
 
 
 class Rollout:
@@ -82,7 +81,7 @@ class Rollout:
         if self._config.function:
             await self._check(groups, step)
         self.dispatcher.commit(step, groups)
-        entries = self.dispatcher.ledger.take_entries()
+        entries = self.dispatcher.take_entries()
         outcomes = collections.Counter(entry["outcome"] for entry in entries)
         metrics = batch_metrics(groups, step) | {
             "rollout/failed": sum(entry["failed_samples"] for entry in entries),

@@ -5,14 +5,35 @@ import copy
 import functools
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from miles.errors import MilesError
-from miles.rollout.ledger import Ledger, Outcome
+from miles.rollout.ledger import Outcome, ledger_entry
 from miles.rollout.pacing import Pace
-from miles.sample import Group, Status
+from miles.sample import Group, Status, group_from_json, group_to_json
 
 _CLEAN_UP_S = 30.0
+
+K = TypeVar("K")
+
+
+class _ByVersion(Generic[K]):
+    """Oldest versions, with a running count of each, so that a group's end costs no pass over all the others."""
+
+    def __init__(self) -> None:
+        self.of: dict[K, int] = {}
+        self.counts: Counter[int] = Counter()
+
+    def __len__(self) -> int:
+        return len(self.of)
+
+    def add(self, key: K, version: int) -> None:
+        self.of[key] = version
+        self.counts[version] += 1
+
+    def discard(self, key: K) -> None:
+        if key in self.of:
+            self.counts -= Counter([self.of.pop(key)])
 
 
 class Dispatcher:
@@ -29,15 +50,17 @@ class Dispatcher:
         keep: Callable[[Group], bool],
         max_dropped: int,
     ) -> None:
-        self.pace, self.ledger = pace, Ledger()
+        self.pace = pace
+        self._entries: list[dict[str, Any]] = []  # Since the last batch. A checkpoint has them, so none is lost.
         self._make_group, self.play, self._keep, self._max_dropped = make_group, play, keep, max_dropped
         self._cursor = 0
         self._step = 1  # The one whose batch is taken next.
         self._served = -1  # The version that the gate was last opened for.
         self._waiting: list[Group] = []  # Unfinished in a checkpoint, and not yet started again.
         self._lent: dict[int, Group] = {}  # In flight, here or in a plug-in's rollout function.
-        self._running: dict[asyncio.Task[None], tuple[Group, int]] = {}  # With the version served at its start.
+        self._running: _ByVersion[asyncio.Task[None]] = _ByVersion()  # As old as the version served at its start.
         self._finished: dict[int, Group] = {}
+        self._versions: _ByVersion[int] = _ByVersion()  # Of the finished groups, by number.
         self._dropped_in_a_row = 0
         self._failure: BaseException | None = None
         self._changed = asyncio.Event()
@@ -54,7 +77,8 @@ class Dispatcher:
     def settle(self, group: Group, outcome: Outcome) -> None:
         if self._lent.pop(group.number, None) is None and self._finished.pop(group.number, None) is None:
             raise MilesError(f"Group {group.number} was trained or discarded before, or never came from the context.")
-        self.ledger.settle(group, outcome)
+        self._versions.discard(group.number)
+        self._entries.append(ledger_entry(group, outcome))
         if outcome is Outcome.TRAINED:
             self._dropped_in_a_row = 0
         elif outcome is not Outcome.STALE:
@@ -68,21 +92,27 @@ class Dispatcher:
             self.settle(group, Outcome.TRAINED if group.usable else Outcome.FAILED)
         self._step = step + 1
 
+    def take_entries(self) -> list[dict[str, Any]]:
+        entries, self._entries = self._entries, []
+        return entries
+
     def open_gate(self, served_version: int) -> None:
         self._served = served_version
         self._fill()
 
-    def acceptable(self, step: int) -> list[Group]:
-        """The finished groups that a step may take so far, oldest first."""
+    def acceptable(self, step: int) -> int:
+        """How many of the finished groups a step may take so far."""
         if self._failure:
             raise self._failure
-        for group in list(self._finished.values()):
-            if self.pace.last_step(self._oldest(group)) < step:
-                self.settle(group, Outcome.STALE)
+        if stale := {version for version in self._versions.counts if self.pace.last_step(version) < step}:
+            for number in [number for number, version in self._versions.of.items() if version in stale]:
+                self.settle(self._finished[number], Outcome.STALE)
         self._fill()
-        finished = sorted(self._finished.values(), key=lambda group: (self._oldest(group), group.number))
-        running = [version for _, version in self._running.values()]
-        return finished[: self.pace.acceptable(step, list(map(self._oldest, finished)), running)]
+        return self.pace.acceptable(step, self._versions.counts, self._running.counts)
+
+    def oldest_finished(self, count: int) -> list[Group]:
+        numbers = sorted(self._finished, key=lambda number: (self._versions.of[number], number))
+        return [self._finished[number] for number in numbers[:count]]
 
     async def changed(self) -> None:
         self._changed.clear()
@@ -90,7 +120,7 @@ class Dispatcher:
 
     async def close(self) -> None:
         """Cancels and awaits what is in flight. Those groups stay unfinished, and keep their tokens."""
-        self._served, tasks = -1, list(self._running)
+        self._served, tasks = -1, list(self._running.of)
         for task in tasks:
             task.cancel()
         if tasks:  # A plug-in that swallows its cancellation must not hold up the checkpoint.
@@ -101,16 +131,15 @@ class Dispatcher:
         return {
             "cursor": self._cursor,
             "step": self._step,
-            "unfinished": [group.to_json() for group in unfinished],
-            "finished": [group.to_json() for group in self._finished.values()],
-            "totals": dict(self.ledger.totals),
-            "unwritten": list(self.ledger.unwritten),
+            "unfinished": [group_to_json(group) for group in unfinished],
+            "finished": [group_to_json(group) for group in self._finished.values()],
+            "unwritten": list(self._entries),
         }
 
     def restore(self, state: dict[str, Any]) -> None:
         self._cursor, self._step = state["cursor"], state["step"]
-        self._waiting = [Group.from_json(group) for group in state["unfinished"]]
-        self._finished = {group["number"]: Group.from_json(group) for group in state["finished"]}
+        self._waiting = [group_from_json(group) for group in state["unfinished"]]
+        self._finished = {group["number"]: group_from_json(group) for group in state["finished"]}
         if not (self.pace.lag or self.pace.over_sampling):
             # A sync step is generated again whole: in other batches, the engine's sums would round differently.
             numbers = sorted([*(group.number for group in self._waiting), *self._finished])
@@ -120,7 +149,9 @@ class Dispatcher:
             for sample in group.samples:
                 if sample.status is Status.PENDING and sample.prompt_ids == fresh.prompt_ids:
                     sample.label, sample.metadata = copy.deepcopy((fresh.label, fresh.metadata))
-        self.ledger = Ledger(Counter(state["totals"]), list(state["unwritten"]))
+        self._entries, self._versions = list(state["unwritten"]), _ByVersion()
+        for group in self._finished.values():
+            self._versions.add(group.number, self._oldest(group))
 
     def _oldest(self, group: Group) -> int:
         version = group.oldest_version
@@ -133,11 +164,11 @@ class Dispatcher:
                 return
             group = self.lend()
             task = asyncio.ensure_future(self.play(group))
-            self._running[task] = group, self._oldest(group)
+            self._running.add(task, self._oldest(group))
             task.add_done_callback(functools.partial(self._on_done, group))
 
     def _on_done(self, group: Group, task: asyncio.Task[None]) -> None:
-        del self._running[task]
+        self._running.discard(task)
         self._changed.set()
         if task.cancelled() and self._served < 0:
             return
@@ -149,6 +180,7 @@ class Dispatcher:
                 self.settle(group, Outcome.FILTERED)
             else:
                 self._finished[group.number] = self._lent.pop(group.number)
+                self._versions.add(group.number, self._oldest(group))
                 self._dropped_in_a_row = 0
             self._fill()
         except Exception as error:

@@ -2,9 +2,12 @@
 
 import copy
 import hashlib
+from array import array
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
+
+import numpy as np
 
 from miles.cluster.handle import gather
 from miles.data import Tokenizer
@@ -12,10 +15,11 @@ from miles.engine.request import Request, RequestRefused, Route, Sampling
 from miles.engine.router import Router
 from miles.errors import MilesError
 from miles.rewards import Grader
-from miles.sample import Group, Sample, Status
+from miles.sample import COLUMNS, Group, Sample, Status, claim_samples, column, hold, pack
 
 # SGLang 0.5.23 takes no input within this many tokens of its context, and ends a reply this many short of it.
 INPUT_MARGIN, OUTPUT_MARGIN = 8, 2
+_STREAMED = ("response_ids", "logprobs", "weight_versions")
 
 
 @dataclass
@@ -79,31 +83,34 @@ class Player:
                     raise
                 sample.fail(f"The episode took longer than rollout.timeout_s={self.timeout_s:g}.")
             group.samples[:] = [piece for each in group.samples for piece in (pieces if each is sample else [each])]
-            group.claim_samples()
+            claim_samples(group)
         if self.grader.per_sample:
             await self.grader.score(pieces)
 
     async def _in_one_turn(self, episode: Episode, sample: Sample) -> list[Sample]:
         request = self._request(episode, sample.prompt_ids, None, ())
         # Tokens arrive straight in the sample, where a checkpoint finds them.
-        request.ids, request.logprobs, request.versions = sample.response_ids, sample.logprobs, sample.weight_versions
+        growing = {name: array(COLUMNS[name], column(sample, name)) for name in _STREAMED}
+        request.ids, request.logprobs, request.versions = growing.values()
+        hold(sample, **growing)
         try:
             await self._fetch(request, sample)
         finally:
-            sample.loss_mask = [int(version >= 0) for version in sample.weight_versions]
+            hold(sample, **growing, loss_mask=array(COLUMNS["loss_mask"], (np.array(request.versions) >= 0).tobytes()))
         self._conclude(sample, request)
         return [sample]
 
     async def _with_plugin(self, episode: Episode, sample: Sample) -> list[Sample]:
         """On a copy, so that an episode that does not finish starts again from its prompt."""
         assert self.plugin
-        result = await self.plugin(self, episode, copy.deepcopy(sample))
+        result = await self.plugin(self, episode, copy_of(sample))
         pieces = result if isinstance(result, list) else [result]
         for piece in pieces or [None]:
             check_sample(piece, "rollout.generate", self.vocab_size)
             piece.epoch, piece.row, piece.index = episode.identity
             if piece.status is Status.PENDING:
                 piece.status = Status.COMPLETED
+            pack(piece)
         return pieces
 
     def _request(
@@ -139,11 +146,16 @@ class Player:
 
     def _conclude(self, sample: Sample, request: Request) -> None:
         sample.status = Status.COMPLETED if request.stopped else Status.TRUNCATED
-        sample.response = self._text(sample.response_ids)
+        sample.response = self._text(column(sample, "response_ids"))
 
-    def _text(self, ids: list[int]) -> str:
+    def _text(self, ids: Sequence[int]) -> str:
         ends_in_stop = bool(ids) and ids[-1] in self.sampling.stop_token_ids
-        return str(self.tokenizer.decode(ids[: len(ids) - ends_in_stop], skip_special_tokens=True))
+        return str(self.tokenizer.decode(list(ids[: len(ids) - ends_in_stop]), skip_special_tokens=True))
+
+
+def copy_of(sample: Sample) -> Sample:
+    """A deep copy, without a call for each of the prompt's ids."""
+    return copy.deepcopy(sample, {id(sample.prompt_ids): list(sample.prompt_ids)})
 
 
 def check_groups(groups: Any, key: str, vocab_size: int) -> None:
@@ -152,15 +164,16 @@ def check_groups(groups: Any, key: str, vocab_size: int) -> None:
     for group in groups:
         for sample in group.samples:
             check_sample(sample, key, vocab_size)
-        group.claim_samples()
+        claim_samples(group)
 
 
 def check_sample(sample: Any, key: str, vocab_size: int) -> None:
     """A plug-in's sample must line up token for token, or the trainer would learn from the wrong ones."""
     if not isinstance(sample, Sample):
         raise MilesError(f"{key} must return samples (miles.Sample), and gave {type(sample).__name__}.")
-    lists = {name: len(getattr(sample, name)) for name in ("response_ids", "logprobs", "loss_mask", "weight_versions")}
+    lists = {name: len(column(sample, name)) for name in COLUMNS}
     if len(set(lists.values())) > 1:
         raise MilesError(f"{key} returned a sample with lengths {lists}. Add tokens with sample.append_context.")
-    if not sample.prompt_ids or not all(0 <= i < vocab_size for i in sample.prompt_ids + sample.response_ids):
+    ids = np.concatenate([sample.prompt_ids, np.array(column(sample, "response_ids"))])
+    if not sample.prompt_ids or ids.min() < 0 or ids.max() >= vocab_size:
         raise MilesError(f"{key} returned a sample with no prompt_ids, or an id outside 0 to {vocab_size - 1}.")

@@ -18,7 +18,7 @@ from miles.rollout.batches import group_of
 from miles.rollout.context import RolloutContext
 from miles.rollout.episodes import Player, check_groups
 from miles.rollout.summary import pass_at, reward_parts, trajectory_rewards, truncated_share
-from miles.sample import Group, Status
+from miles.sample import Group, Status, column
 
 _FUNCTION = "eval.function"
 _FUNCTION_EPISODES = 24  # Its deadline, in those of an episode: by default a day, as for a step's batch.
@@ -91,7 +91,7 @@ async def evaluate(
         groups = await _call_function(settings.function, player, eval_set.name, version, groups)
     await gather(map(play, groups))
     samples = [sample for group in groups for sample in group.samples]
-    if others := {v for sample in samples for v in sample.weight_versions if v >= 0} - {version}:
+    if others := {v for sample in samples for v in set(column(sample, "weight_versions")) if v >= 0} - {version}:
         raise MilesError(f"The evaluation of version {version} sampled from versions {sorted(others)}.")
     failed = [sample for sample in samples if sample.status is Status.FAILED]
     if len(failed) == len(samples) or len(failed) > max_failure_rate * len(samples):

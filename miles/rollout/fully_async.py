@@ -9,16 +9,15 @@ async def generate_rollout_fully_async(context: RolloutContext, step: int, *, ho
     """A step's groups, by the pacing rule. Those that it does not take stay in flight for later steps."""
     dispatcher, version = context._dispatcher, step - 1
     dispatcher.open_gate(version)
-    groups = dispatcher.acceptable(step)
-    reported = len(groups)
+    reported = count = dispatcher.acceptable(step)
     try:
         hooks.begin_progress_batch(version, context.prompts_per_step, reported)
-        while len(groups) < context.prompts_per_step:
+        while count < context.prompts_per_step:
             await dispatcher.changed()
-            groups = dispatcher.acceptable(step)
-            for _ in range(reported, len(groups)):
+            count = dispatcher.acceptable(step)
+            for _ in range(reported, count):
                 hooks.bump_completed(target_weight_version=version)
-            reported = max(reported, len(groups))
+            reported = max(reported, count)
     finally:
         hooks.end_progress_batch()
-    return sorted(groups, key=lambda group: group.number)
+    return sorted(dispatcher.oldest_finished(count), key=lambda group: group.number)

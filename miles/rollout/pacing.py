@@ -1,6 +1,6 @@
 """When a group may start, and how many finished ones a step may take. Pure functions."""
 
-from collections.abc import Sequence
+from collections import Counter
 from dataclasses import dataclass
 
 
@@ -24,15 +24,15 @@ class Pace:
         """The last step that may train a group whose oldest token has this version."""
         return version + self.max_staleness + 1
 
-    def acceptable(self, step: int, finished: Sequence[int], running: Sequence[int]) -> int:
-        """How many finished groups a step may take, given each group's oldest version.
+    def acceptable(self, step: int, finished: Counter[int], running: Counter[int]) -> int:
+        """How many finished groups a step may take, given how many groups have each version as their oldest.
 
         It keeps places for running groups that later steps would have no room for before they went stale.
         """
         size, kept = self.groups_per_step, 0
         for version in set(running) | set(finished):
-            done = sum(other <= version for other in finished)
-            pending = sum(other <= version for other in running)
+            done = sum(count for other, count in finished.items() if other <= version)
+            pending = sum(count for other, count in running.items() if other <= version)
             later_room = max(0, self.last_step(version) - step) * size
             kept = max(kept, min(size, done + pending - later_room) - done)
-        return min(len(finished), size - kept)
+        return min(finished.total(), size - kept)

@@ -5,7 +5,9 @@ import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 
-from miles.sample import Group, Status
+import numpy as np
+
+from miles.sample import Group, Status, column
 
 
 def trajectory_rewards(group: Group) -> list[float]:
@@ -29,7 +31,7 @@ def truncated_share(groups: Sequence[Group]) -> float:
 
 
 def staleness(group: Group, step: int) -> int:
-    return 0 if group.oldest_version is None else step - 1 - group.oldest_version
+    return 0 if (oldest := group.oldest_version) is None else step - 1 - oldest
 
 
 def reward_metrics(groups: Sequence[Group]) -> dict[str, float]:
@@ -45,7 +47,7 @@ def reward_metrics(groups: Sequence[Group]) -> dict[str, float]:
 
 
 def batch_metrics(groups: Sequence[Group], step: int) -> dict[str, float]:
-    tokens = sum(sum(sample.loss_mask) for group in groups for sample in group.samples)
+    tokens = sum(int(np.count_nonzero(column(sample, "loss_mask"))) for group in groups for sample in group.samples)
     stalenesses = [staleness(group, step) for group in groups]
     return reward_metrics(groups) | {
         "rollout/response_tokens": tokens,

@@ -2,10 +2,12 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager
 from pathlib import Path
+from typing import Any
 
+from miles.cluster.handle import gather
 from miles.engine.pool import EnginePool
 from miles.errors import BracketError, MilesError
 from miles.rollout.batches import Batch
@@ -44,8 +46,8 @@ class Trainer:
         ranks, devices = self._ranks, self._devices
         with devices.stopwatch.phase("train"):
             parts = prepare_batch(batch.groups, devices.spec, len(ranks), batch.step - 1)
-            calls = (handle.call(SendingWorker.train, part) for handle, part in zip(ranks.handles, parts, strict=True))
-            metrics = (await ranks.gather(calls))[0]
+            work: list[Awaitable[Any]] = [ranks.each(SendingWorker.train, parts), devices.journal.stage_samples(batch)]
+            [metrics, *_], _ = await gather(work)
         devices.journal.record |= metrics | {"train/logprob_alarm": int(_raises_alarm(metrics, devices.spec))}
         if metrics["train/skipped"]:
             log.warning("Step %d had a gradient that is not finite, and changed no weight.", batch.step)

@@ -53,7 +53,7 @@ class Checkpoints:
         self, config: Config, directory: RunDirectory, devices: Devices, rollout_state: Callable[[], dict[str, Any]]
     ) -> None:
         self._config, self._directory, self._devices, self._rollout_state = config, directory, devices, rollout_state
-        self.last_step = max(directory.checkpoint_steps(), default=0)
+        self.last_step = directory.last_step
         self._last_time = time.monotonic()
         self._unfinished: Path | None = None
 
@@ -74,8 +74,9 @@ class Checkpoints:
                 (folder / TRAINER_FOLDER).mkdir()
                 await trainer.save_model(folder / TRAINER_FOLDER, background=self._config.checkpoint.background)
         self._unfinished, self.last_step, self._last_time = path, step, time.monotonic()
-        await self.finish(block=not self._config.checkpoint.background)
-        if step == self._config.run.steps:
+        is_last = step == self._config.run.steps  # The export must not be ahead of the checkpoints.
+        await self.finish(block=is_last or not self._config.checkpoint.background)
+        if is_last:
             await self.export(trainer, step)
 
     async def finish(self, *, block: bool) -> None:

@@ -59,6 +59,11 @@ class RunDirectory:
     def checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step_{step}"
 
+    @property
+    def last_step(self) -> int:
+        """Of the newest checkpoint, or 0."""
+        return max(self.checkpoint_steps(), default=0)
+
     def checkpoint_steps(self) -> list[int]:
         names = (re.fullmatch(r"step_(\d+)", path.name) for path in self.path.glob("checkpoints/step_*"))
         return sorted(int(name[1]) for name in names if name)
@@ -100,7 +105,7 @@ class RunDirectory:
             )
 
     def check_can_go_on(self, steps: int) -> None:
-        last, exported = max(self.checkpoint_steps(), default=0), self.facts.get("hf_step") or 0
+        last, exported = self.last_step, self.facts.get("hf_step") or 0
         if last > steps:
             raise ConfigError(
                 f"run.steps={steps}, but the run is already at step {last}. Raise it, or use run.fork_from."

@@ -1,5 +1,7 @@
 """The files that grow with each step: metrics, samples and the ledger. After a resume they hold each step once."""
 
+import asyncio
+import itertools
 import json
 import math
 import re
@@ -8,30 +10,38 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from miles.files import explaining_disk_errors, json_lines, sync, write_text
+import msgspec
+
+from miles.files import (
+    commit_file,
+    explaining_disk_errors,
+    json_lines,
+    start_file,
+    stream_records,
+    sync,
+    write_parts,
+    write_text,
+)
 from miles.rollout.batches import Batch
-from miles.sample import Group
+from miles.sample import COLUMNS, Group, sample_to_json
 
 Record = dict[str, Any]
 
 
 def read_records(path: Path) -> list[Record]:
-    """A line without its end was cut short by a kill."""
-    lines = path.read_text("utf-8").splitlines(keepends=True) if path.exists() else []
-    return [json.loads(line) for line in lines if line.endswith("\n") and line.strip()]
+    return list(stream_records(path))
 
 
 def eval_rewards(record: Record) -> dict[str, float]:
     return {found[1]: value for key, value in record.items() if (found := re.fullmatch(r"eval/([^/]+)/reward", key))}
 
 
-def sample_lines(groups: Sequence[Group]) -> str:
-    def rows() -> Iterator[Record]:
-        for group in groups:
-            for sample in group.samples:
-                yield {"group": group.number} | vars(sample)
-
-    return json_lines(rows())
+def sample_lines(groups: Sequence[Group]) -> Iterator[bytes]:
+    """msgspec, which is several times as fast, writes the columns. It would refuse some of users' other values."""
+    for sample in (sample for group in groups for sample in group.samples):
+        record = sample_to_json(sample)
+        columns = msgspec.json.encode({name: record.pop(name) for name in COLUMNS}, enc_hook=lambda value: value.item())
+        yield b"%b, %b\n" % (json.dumps(record, default=str).encode()[:-1], columns[1:])
 
 
 class JournalListener:
@@ -60,15 +70,16 @@ class Journal:
 
     def rewind(self, step: int, in_checkpoint: Record) -> None:
         """Forgets what came after a checkpoint. Its own step is open again, as its evaluation may be missing."""
-        kept = {}
-        for path in (self._ledger, self._metrics):
-            kept[path] = [record for record in read_records(path) if 0 < step >= record["step"]]
-            if path.exists():
-                write_text(path, json_lines(kept[path]))
+        kept = [record for record in read_records(self._metrics) if 0 < step >= record["step"]]
+        if self._metrics.exists():
+            write_text(self._metrics, json_lines(kept))
+        if self._ledger.exists():  # It can have millions of lines.
+            entries = itertools.takewhile(lambda entry: entry["step"] <= step, stream_records(self._ledger))
+            write_parts(self._ledger, (json_lines([entry]).encode() for entry in entries))
         for path in [*self._folder.glob("samples/step_*.jsonl"), *self._folder.glob("eval/*/step_*.jsonl")]:
             if (number := path.stem.removeprefix("step_")).isdecimal() and int(number) > step:
                 path.unlink()
-        records = {record["step"]: record for record in kept[self._metrics]}
+        records = {record["step"]: record for record in kept}
         self.evaluations = {number: rewards for number, record in records.items() if (rewards := eval_rewards(record))}
         self.record = records.get(step) or in_checkpoint | {"step": step}
         self._last_written = max(records, default=-1)
@@ -77,10 +88,18 @@ class Journal:
     def begin_step(self, batch: Batch) -> None:
         self.record = {"step": batch.step} | batch.metrics
 
+    async def stage_samples(self, batch: Batch) -> None:
+        """While the batch is trained. It gives way after each sample, because engines may be streaming."""
+        if path := self._samples_file(batch):
+            with start_file(path) as file:
+                for line in sample_lines(batch.groups):
+                    file.write(line)
+                    await asyncio.sleep(0)
+
     def add_batch(self, batch: Batch) -> None:
-        """Once it is trained, and before its checkpoint, so that no checkpoint is ahead of these files."""
-        if self._save_samples_every and batch.step % self._save_samples_every == 0:
-            write_text(self._folder / "samples" / f"step_{batch.step}.jsonl", sample_lines(batch.groups))
+        """Once it is staged and trained, and before its checkpoint, so that no checkpoint is ahead of these files."""
+        if path := self._samples_file(batch):
+            commit_file(path)
         self._append(self._ledger, [{"step": batch.step} | entry for entry in batch.ledger_entries])
 
     def add_evaluation(self, name: str, groups: Sequence[Group], metrics: dict[str, float]) -> None:
@@ -89,7 +108,7 @@ class Journal:
         self.evaluations[step] = eval_rewards(self.record)
         if self._save_samples_every:
             (self._folder / "eval").mkdir(exist_ok=True)
-            write_text(self._folder / "eval" / name / f"step_{step}.jsonl", sample_lines(groups))
+            write_parts(self._folder / "eval" / name / f"step_{step}.jsonl", sample_lines(groups))
 
     def end_step(self) -> None:
         # JSON has no NaN, and strict readers refuse a file that holds one.
@@ -110,6 +129,10 @@ class Journal:
         for path in (self._metrics, self._ledger):
             if path.exists():
                 sync(path)
+
+    def _samples_file(self, batch: Batch) -> Path | None:
+        is_due = self._save_samples_every and batch.step % self._save_samples_every == 0
+        return self._folder / "samples" / f"step_{batch.step}.jsonl" if is_due else None
 
     def _append(self, path: Path, records: list[Record]) -> None:
         with explaining_disk_errors(path), path.open("a", encoding="utf-8") as file:

@@ -13,6 +13,7 @@ from miles.rollout.evaluation import eval_settings
 from miles.tracking.console import size
 from miles.trainer import TrainerMemory, checkpoint_bytes
 from miles.trainer.spec import DTYPE_BYTES
+from miles.weights.buckets import bucket_limit
 
 _GIB = 1 << 30
 _TYPICAL_PROMPT = 512
@@ -175,7 +176,9 @@ def _is_open_ended(config: Config) -> bool:
 def _sizes(config: Config, model: ModelSpec, placement: Placement, trainer: TrainerMemory) -> _Sizes:
     tp, width = config.engine.tp, DTYPE_BYTES[config.model.dtype or ""]
     whole = model.num_parameters * width
-    bucket = min(whole, max(int(config.weights.bucket_mib * 2**20), model.vocab_size * model.hidden_size * width))
+    bucket = min(
+        whole, max(bucket_limit(config.weights.bucket_mib, whole), model.vocab_size * model.hidden_size * width)
+    )
     per_token = 2 * model.num_layers * max(1, model.num_kv_heads // tp) * model.head_dim * width
     # Two slots, and the pieces that a bucket is gathered from.
     return _Sizes(trainer, whole // tp, per_token, 3 * bucket if placement.engines else 0)

@@ -92,7 +92,7 @@ class Plan:
             teacher=self.teacher,
         )
 
-    @property
+    @functools.cached_property
     def threads(self) -> int:
         """For each worker: a node's cores, divided among those that compute at the same time, a pool's included."""
         placement = self.placement

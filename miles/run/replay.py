@@ -7,10 +7,10 @@ from pathlib import Path
 from miles.config.agent import AgentConfig
 from miles.config.schema import Config, EvalConfig
 from miles.errors import MilesError
+from miles.files import stream_records
 from miles.rollout.context import RolloutContext
 from miles.rollout.hooks import RolloutHooks
-from miles.run.journal import read_records
-from miles.sample import Group
+from miles.sample import Group, group_from_json
 
 
 def leave_out_generation(config: Config) -> None:
@@ -31,8 +31,8 @@ def replay_problems(config: Config) -> Iterator[str]:
 async def replayed(config: Config, context: RolloutContext, step: int, *, hooks: RolloutHooks) -> list[Group]:
     """The groups get this run's numbers, which have no gaps where the other run dropped some."""
     try:
-        by_group = itertools.groupby(read_records(_file(config, step)), lambda row: row["group"])
-        groups = [Group.from_json({"number": context.next_group().number, "samples": [*rows]}) for _, rows in by_group]
+        by_group = itertools.groupby(stream_records(_file(config, step)), lambda row: row["group"])
+        groups = [group_from_json({"number": context.next_group().number, "samples": [*rows]}) for _, rows in by_group]
     except (ValueError, TypeError, KeyError) as error:
         raise MilesError(f"{_file(config, step)} is not as miles saved it ({error!r}). Restore it.") from None
     if not any(group.usable for group in groups):

@@ -1,52 +1,21 @@
 """Turns a step's groups into what each rank computes. Runs in the driver, without torch."""
 
-import dataclasses
-import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from miles.algorithms.catalog import needs_every_trajectory, reshapes_advantages
+from miles.algorithms.catalog import needs_every_trajectory
 from miles.errors import MilesError
-from miles.sample import Group, Sample
+from miles.sample import COLUMNS, Group, Sample, column
 from miles.trainer.layout import data_parallel_rank, data_parallel_size
+from miles.trainer.micro_batch import UNROUTED, Line, MicroBatch
 from miles.trainer.spec import TrainerSpec
 from miles.trainer.trajectories import Trajectory, sample_name, score_trajectories, token_weights
-from miles.trainer.trie import Array, Trie, build_trie, distribute
+from miles.trainer.trie import Array, distribute, trie_size
 
 _PROBE_TOKENS = 32
-UNROUTED = -1
-
-
-@dataclass(frozen=True)
-class Scored:
-    """The tokens that the loss covers. Each array has one entry for each."""
-
-    rows: Array  # The input that predicts the token: its place in a sequence, or its node in a trie.
-    targets: Array
-    places: Array  # Among the scored tokens of the whole step, which are numbered one trajectory after another.
-    advantages: Array
-    weights: Array  # The token's share in its update's loss, which is then a plain sum however the batch is cut.
-    engine_logprobs: Array
-    off_policy: Array
-
-    def arrays(self) -> list[Array]:
-        return [getattr(self, field.name) for field in dataclasses.fields(self)]
-
-    def select(self, which: Array | slice) -> "Scored":
-        return Scored(*(array[which] for array in self.arrays()))
-
-
-_NOTHING = Scored(*(np.empty(0, kind) for kind in (*[np.int32] * 3, *[np.float32] * 3, np.bool_)))
-
-
-@dataclass(frozen=True)
-class MicroBatch:
-    trie: Trie
-    scored: Scored
-    experts: Array | None  # The engine's choices, by node and layer, if they are replayed.
 
 
 @dataclass(frozen=True)
@@ -55,146 +24,108 @@ class RankBatch:
     has_gradient: bool  # If not, the micro-batches are a probe that only measures the gap to the engine.
     # Over all ranks.
     lengths: Array  # The scored tokens of each trajectory that is computed.
-    scores: Array | None  # Every token's entry in `Scored.advantages`, if the ranks are to reshape them.
-    engine_logprobs: Array  # Every token's, for what looks at whole trajectories.
     metrics: dict[str, float]
 
 
-@dataclass(frozen=True)
-class _Sequence:
-    inputs: Array
-    scored: Scored
-    experts: Array | None
-
-    @functools.cached_property
-    def keys(self) -> Array:
-        """Tokens in the low 32 bits. A digest of the experts above them keeps differently routed tokens apart."""
-        if self.experts is None:
-            return self.inputs
-        rows = self.experts.reshape(len(self.inputs), -1)
-        return (rows @ _digest_factors(rows.shape[1]) << 32) | self.inputs
-
-
-@functools.cache
-def _digest_factors(count: int) -> Array:
-    return np.random.default_rng(0).integers(2**32, size=count) | 1
-
-
 def prepare_batch(groups: list[Group], spec: TrainerSpec, world_size: int, version: int) -> list[RankBatch]:
-    """Sets each usable sample's advantage, and returns a batch for each rank. The trainer holds weights `version`."""
-    updates, lengths = _plan_updates(score_trajectories(groups, spec), spec, version)
-    sequences, has_gradient = list(itertools.chain(*updates)), any(updates)
-    scores = None
-    if reshapes_advantages(spec.algorithm):
-        scores = np.concatenate([_NOTHING.advantages, *(sequence.scored.advantages for sequence in sequences)])
-    engine = np.concatenate([_NOTHING.engine_logprobs, *(sequence.scored.engine_logprobs for sequence in sequences)])
-    if not has_gradient:
-        sequences = updates[0] = _probe(groups, version, spec)
+    """Sets each usable sample's advantage, and returns a batch for each rank. The trainer holds weights `version`.
 
+    The ranks of one replica get the same object.
+    """
+    updates, lengths = _plan_updates(score_trajectories(groups, spec), spec, version)
+    if not (has_gradient := any(updates)):
+        updates[0] = _probe(groups, version, spec)
     ranks = data_parallel_size(spec.trainer, world_size)
-    shares = [_share_out(update, spec, ranks) for update in updates]
-    computed = sum(len(batch.trie) for update in shares for share in update for batch in share)
-    metrics: dict[str, float] = {"train/computed_tokens": computed}
-    if routed := [each.experts[:, 0, 0] != UNROUTED for each in sequences if each.experts is not None]:
+    shares, computed = zip(*(_share_out(update, spec, ranks) for update in updates), strict=True)
+    metrics: dict[str, float] = {"train/computed_tokens": sum(computed)}
+    lines = itertools.chain(*updates)
+    if routed := [line.experts[:, 0, 0] != UNROUTED for line in lines if line.experts is not None]:
         metrics["train/replayed_routing"] = float(np.concatenate(routed).mean())
-    common = has_gradient, np.array(lengths, np.int64), scores, engine, metrics
+    common = has_gradient, np.array(lengths, np.int64), metrics
     batches = [RankBatch([update[rank] for update in shares], *common) for rank in range(ranks)]
     return [batches[data_parallel_rank(spec.trainer, world_size, rank)] for rank in range(world_size)]
 
 
 def _plan_updates(
     trajectories: list[Trajectory], spec: TrainerSpec, version: int
-) -> tuple[list[list[_Sequence]], list[int]]:
-    """The sequences of each update, and the lengths of the trajectories that they make up."""
+) -> tuple[list[list[Line]], list[int]]:
+    """The lines of each update, and the lengths of the trajectories that they make up."""
     count = max(1, min(spec.algorithm.minibatches, len(trajectories)))
     needs_all = needs_every_trajectory(spec.algorithm)
     updates, lengths, place = [], [], 0
     for number in range(count):
         members = trajectories[len(trajectories) * number // count : len(trajectories) * (number + 1) // count]
-        sequences = []
+        lines = []
         for trajectory, weight in zip(members, token_weights(members, spec), strict=True):
             first = place
             for sample, advantage in zip(trajectory.samples, trajectory.advantages, strict=True):
-                if (needs_all or trajectory.has_advantage) and any(sample.loss_mask):
-                    sequences.append(_sequence(sample, advantage, weight, place, version, spec))
-                    place += len(sequences[-1].scored.rows)
+                if (needs_all or trajectory.has_advantage) and len(kept := _scored(sample)):
+                    lines.append(_line(sample, kept, advantage, weight, place, version, spec))
+                    place += len(kept)
             lengths += [place - first] if place > first else []
-        updates.append(sequences)
+        updates.append(lines)
     return updates, lengths
 
 
-def _sequence(
-    sample: Sample, advantage: float | Array, weight: float, place: int, version: int, spec: TrainerSpec
-) -> _Sequence:
-    ids = np.array(sample.prompt_ids + sample.response_ids, np.int32)
-    _check(sample, ids, spec.model.vocab_size)
-    kept = np.flatnonzero(sample.loss_mask)
-    rows = (kept + len(sample.prompt_ids) - 1).astype(np.int32)
-    scored = Scored(
-        rows=rows,
-        targets=ids[rows + 1],
-        places=np.arange(place, place + len(rows), dtype=np.int32),
-        advantages=np.full(len(sample.response_ids), advantage, np.float32)[kept],
-        weights=np.full(len(rows), weight, np.float32),
-        engine_logprobs=np.array(sample.logprobs, np.float32)[kept],
-        off_policy=np.array(sample.weight_versions)[kept] < version,
-    )
-    inputs = ids[: rows[-1] + 1]
-    experts = _unrouted(len(inputs), spec)
-    if experts is not None and sample.routing is not None:
-        known = sample.routing.along(inputs)
-        experts[: len(known)] = known.reshape(-1, *experts.shape[1:])
-    return _Sequence(inputs, scored, experts)
-
-
-def _unrouted(length: int, spec: TrainerSpec) -> Array | None:
-    shape = (length, spec.model.num_layers, spec.model.experts_per_token)
-    return np.full(shape, UNROUTED, np.int16) if spec.algorithm.replay_routing else None
-
-
-def _check(sample: Sample, ids: Array, vocab_size: int) -> None:
-    name = sample_name(sample)
-    if {len(sample.loss_mask), len(sample.logprobs), len(sample.weight_versions)} != {len(sample.response_ids)}:
+def _scored(sample: Sample) -> Array:
+    """Which of the reply's tokens the loss covers."""
+    if len({len(column(sample, name)) for name in COLUMNS}) > 1:
         raise MilesError(
-            f"{name} lacks a loss mask, log-probability or version for some of its tokens. "
-            "Add tokens with sample.append_sampled() and sample.append_context()."
+            f"{sample_name(sample)} lacks a loss mask, log-probability or version for some of its tokens. "
+            "Add tokens with context.generate() and sample.append_context()."
         )
-    if not sample.prompt_ids and sample.loss_mask[0]:
-        raise MilesError(f"{name} has no prompt_ids, so nothing predicts its first token. Set them.")
-    if ids.min() < 0 or ids.max() >= vocab_size:
-        raise MilesError(f"{name} has token ids outside 0 to {vocab_size - 1}. Use the model's own tokenizer.")
+    return np.flatnonzero(np.array(column(sample, "loss_mask"), np.bool_))
 
 
-def _probe(groups: list[Group], version: int, spec: TrainerSpec) -> list[_Sequence]:
+def _line(
+    sample: Sample, kept: Array, advantage: float | Array, weight: float, place: int, version: int, spec: TrainerSpec
+) -> Line:
+    start, model = len(sample.prompt_ids), spec.model
+    ids = np.concatenate([np.array(each, np.int32) for each in (sample.prompt_ids, column(sample, "response_ids"))])
+    if start + kept[0] == 0:
+        raise MilesError(f"{sample_name(sample)} has no prompt_ids, so nothing predicts its first token. Set them.")
+    if ids.min() < 0 or ids.max() >= model.vocab_size:
+        raise MilesError(
+            f"{sample_name(sample)} has token ids outside 0 to {model.vocab_size - 1}. Use the model's own tokenizer."
+        )
+    ids = ids[: start + kept[-1] + 1]
+    is_scored = np.zeros(len(ids), np.bool_)
+    is_scored[start:][kept] = True
+    experts = None
+    if spec.algorithm.replay_routing:
+        experts = np.full((len(ids) - 1, model.num_layers, model.experts_per_token), UNROUTED, np.int16)
+        if sample.routing is not None:
+            known = sample.routing.along(ids[:-1])
+            experts[: len(known)] = known.reshape(-1, *experts.shape[1:])
+    return Line(
+        ids=ids,
+        is_scored=is_scored,
+        experts=experts,
+        first_place=place,
+        weight=weight,
+        advantages=advantage[kept].astype(np.float32) if isinstance(advantage, np.ndarray) else advantage,
+        engine_logprobs=np.array(column(sample, "logprobs"), np.float32)[kept],
+        off_policy=np.array(column(sample, "weight_versions"))[kept] < version,
+    )
+
+
+def _probe(groups: list[Group], version: int, spec: TrainerSpec) -> list[Line]:
     """The start of one reply: on-policy if there is such a reply, and cheap to compute."""
-    samples = [sample for group in groups for sample in group.usable if any(sample.loss_mask)]
+    samples = [sample for group in groups for sample in group.usable if len(_scored(sample))]
     if not samples:
         return []
-    sample = min(samples, key=lambda s: (-max(s.weight_versions), len(s.prompt_ids)))
-    whole = _sequence(sample, 0.0, 0.0, 0, version, spec)
-    first = int(whole.scored.off_policy.argmin())
-    scored = whole.scored.select(slice(first + _PROBE_TOKENS))
-    start = slice(scored.rows[-1] + 1)
-    return [_Sequence(whole.inputs[start], scored, None if whole.experts is None else whole.experts[start])]
+    sample = min(samples, key=lambda s: (-np.max(column(s, "weight_versions")), len(s.prompt_ids)))
+    kept = _scored(sample)
+    first = int((np.array(column(sample, "weight_versions"))[kept] >= version).argmax())
+    return [_line(sample, kept[: first + _PROBE_TOKENS], 0.0, 0.0, 0, version, spec)]
 
 
-def _share_out(sequences: Sequence[_Sequence], spec: TrainerSpec, ranks: int) -> list[list[MicroBatch]]:
-    """One update's micro-batches, for each data-parallel rank."""
-    if not sequences:
-        return [[] for _ in range(ranks)]
-    trainer, keys = spec.trainer, [sequence.keys for sequence in sequences]
+def _share_out(lines: Sequence[Line], spec: TrainerSpec, ranks: int) -> tuple[list[list[MicroBatch]], int]:
+    """One update's micro-batches for each data-parallel rank, and how many tokens they compute."""
+    if not lines:
+        return [[] for _ in range(ranks)], 0
+    trainer, keys = spec.trainer, [line.keys() for line in lines]
     assert trainer.max_tokens_per_microbatch is not None
-    return [
-        [_micro_batch([sequences[i] for i in members], spec) for members in bins]
-        for bins in distribute(keys, trainer.share_prefix, trainer.max_tokens_per_microbatch, ranks, trainer.pp)
-    ]
-
-
-def _micro_batch(sequences: Sequence[_Sequence], spec: TrainerSpec) -> MicroBatch:
-    trie, paths = build_trie([sequence.keys for sequence in sequences], spec.trainer.share_prefix)
-    parts = [dataclasses.replace(s.scored, rows=path[s.scored.rows]) for s, path in zip(sequences, paths, strict=True)]
-    columns = zip(*(part.arrays() for part in [_NOTHING, *parts]), strict=True)
-    if (experts := _unrouted(len(trie), spec)) is not None:
-        for sequence, path in zip(sequences, paths, strict=True):
-            experts[path] = sequence.experts
-    return MicroBatch(trie, Scored(*map(np.concatenate, columns)), experts)
+    by_rank = distribute(keys, trainer.share_prefix, trainer.max_tokens_per_microbatch, ranks, trainer.pp)
+    batches = [[MicroBatch([lines[i] for i in each], trainer.share_prefix) for each in bins] for bins in by_rank]
+    return batches, sum(trie_size([keys[i] for i in each], trainer.share_prefix) for bins in by_rank for each in bins)

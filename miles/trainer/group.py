@@ -2,12 +2,14 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from typing import Concatenate, Generic
+from typing import Concatenate, Generic, TypeVar
 
 from miles.cluster.handle import P, R, W, WorkerHandle, gather
 from miles.errors import WorkerError, WorkerUnreachable
 
 _NOTICE_DEATH_S = 1.0
+
+A = TypeVar("A")
 
 
 class TrainerLost(WorkerUnreachable):
@@ -26,6 +28,14 @@ class Ranks(Generic[W]):
     async def all(self, method: Callable[Concatenate[W, P], R], /, *args: P.args, **kwargs: P.kwargs) -> list[R]:
         self._check_usable()
         return await self.gather(handle.call(method, *args, **kwargs) for handle in self.handles)
+
+    async def each(self, method: Callable[[W, A], R], arguments: Sequence[A]) -> list[R]:
+        """With an argument for each rank. One that several ranks get is stored once."""
+        self._check_usable()
+        distinct = {id(argument): argument for argument in arguments}
+        stored = {key: self.handles[0].stored(argument) for key, argument in distinct.items()}
+        pairs = zip(self.handles, arguments, strict=True)
+        return await self.gather(handle.call(method, stored[id(argument)]) for handle, argument in pairs)
 
     async def one(self, rank: int, method: Callable[Concatenate[W, P], R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         self._check_usable()

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from miles.devices.runtime import Device
 from miles.trainer.attention import Attend, BlockedAttention, FlexAttention
-from miles.trainer.batch import UNROUTED, MicroBatch
+from miles.trainer.micro_batch import MicroBatch
 from miles.trainer.rope import rotation
 from miles.trainer.spec import TrainerSpec
 from miles.trainer.trie import Array
@@ -61,8 +61,8 @@ def rank_inputs(batch: MicroBatch, spec: TrainerSpec, device: Device, cp_rank: i
     else:
         attend = BlockedAttention(trie.ends, spans[cp_rank], device.attention, device.torch_device)
     experts = None
-    if spec.algorithm.replay_routing and batch.experts is not None:
-        padded = np.pad(batch.experts, [(0, len(trie) - len(batch.trie)), (0, 0), (0, 0)], constant_values=UNROUTED)
+    if spec.algorithm.replay_routing:
+        padded = batch.experts(len(trie), spec.model.num_layers, spec.model.experts_per_token)
         experts = torch.tensor(padded[nodes[cp_rank]], device=device.torch_device)
     return Inputs(
         tokens=tensor(trie.tokens[nodes[cp_rank]]),

@@ -13,7 +13,7 @@ from miles.plugins import load_plugin
 from miles.trainer.inputs import Inputs
 
 # What earlier passes found for all of the step's tokens, by `Inputs.places`. Each is there only if it is needed:
-# `old`, `reference`, `teacher`, `values`, `advantages`, `returns`, `importance` and `trajectory_log_ratio`.
+# `old`, `engine`, `reference`, `teacher`, `values`, `advantages`, `returns`, `importance` and `trajectory_log_ratio`.
 Known = Mapping[str, Tensor]
 Sums = dict[str, Tensor]  # Each is added up over its tokens, and then over micro-batches and ranks.
 

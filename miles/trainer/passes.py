@@ -3,15 +3,16 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
-from miles.trainer.batch import MicroBatch
 from miles.trainer.inputs import Inputs, rank_inputs
 from miles.trainer.loss import CriticLoss, Known, PolicyLoss
+from miles.trainer.micro_batch import MicroBatch
 from miles.trainer.network import Network
 
 _Finish = Callable[[Inputs, Tensor, Any], tuple[Tensor, Any]]
@@ -28,6 +29,16 @@ def predict(network: Network, micro_batches: Sequence[MicroBatch], tokens: int) 
         found[places] = outputs
     dist.all_reduce(found)
     return found
+
+
+def whole_column(network: Network, micro_batches: Sequence[MicroBatch], name: str, tokens: int) -> Tensor:
+    """A field of `Scored` for all of the step's tokens, of which each replica was sent only its own."""
+    found = np.zeros(tokens, np.float32)
+    for batch in micro_batches:
+        found[batch.scored.places] = getattr(batch.scored, name)
+    whole = torch.tensor(found, device=network.device.torch_device)
+    dist.all_reduce(whole, group=parallel_state.get_data_parallel_group())
+    return whole
 
 
 def forward_backward(

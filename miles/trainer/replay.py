@@ -7,7 +7,7 @@ import torch
 from megatron.core import parallel_state
 from torch import Tensor
 
-from miles.trainer.batch import UNROUTED
+from miles.trainer.micro_batch import UNROUTED
 
 
 def replay_routing(layers: torch.nn.ModuleList) -> None:

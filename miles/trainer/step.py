@@ -8,13 +8,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from miles.algorithms.catalog import algorithm_of
+from miles.algorithms.catalog import algorithm_of, reshapes_advantages
 from miles.algorithms.plugins import plugin_importance
 from miles.algorithms.returns import token_advantages, trajectory_means
 from miles.trainer.batch import RankBatch
 from miles.trainer.loss import CriticLoss, Known, PolicyLoss
 from miles.trainer.models import Learner, Models
-from miles.trainer.passes import forward_backward, predict
+from miles.trainer.passes import forward_backward, predict, whole_column
 
 
 def train_step(models: Models, loss: PolicyLoss, batch: RankBatch) -> dict[str, float]:
@@ -23,8 +23,7 @@ def train_step(models: Models, loss: PolicyLoss, batch: RankBatch) -> dict[str, 
     device, from_engine = policy.network.device.torch_device, config.off_policy_correction == "clip"
     metrics: dict[str, float] = {}
     if loss.importance and batch.has_gradient:
-        columns = known["old"], torch.tensor(batch.engine_logprobs, device=device)
-        old, engine = (list(column.split(batch.lengths.tolist())) for column in columns)
+        old, engine = (list(known[name].split(batch.lengths.tolist())) for name in ("old", "engine"))
         known["importance"], metrics = plugin_importance(loss.importance, old, engine)
 
     def for_policy(number: int) -> Known:
@@ -33,7 +32,7 @@ def train_step(models: Models, loss: PolicyLoss, batch: RankBatch) -> dict[str, 
         if not (algorithm_of(config).sequence_ratio and batch.has_gradient and (number or from_engine)):
             return own
         # A pass of its own, because a trajectory's tokens may be in several micro-batches and on several ranks.
-        base = torch.tensor(batch.engine_logprobs, device=device) if from_engine else known["old"]
+        base = known["engine" if from_engine else "old"]
         log_ratios = predict(policy.network, batch.updates[number], len(base)) - base
         lengths = torch.tensor(batch.lengths, device=device)
         return own | {"trajectory_log_ratio": trajectory_means(log_ratios, lengths)}
@@ -59,8 +58,12 @@ def _before_updates(models: Models, batch: RankBatch) -> dict[str, Tensor]:
     if needs_all or (len(batch.updates) > 1 and not algorithm_of(config).supervised):
         later = list(itertools.chain(*batch.updates[1:]))
         known["old"] = predict(policy, everything if needs_all else later, tokens)
-    if batch.scores is not None:
-        scores, lengths = torch.tensor(batch.scores, device=device), torch.tensor(batch.lengths, device=device)
+    ratio_to_engine = algorithm_of(config).sequence_ratio and config.off_policy_correction == "clip"
+    if batch.has_gradient and (config.importance or ratio_to_engine):
+        known["engine"] = whole_column(policy, everything, "engine_logprobs", tokens)
+    if reshapes_advantages(config):
+        scores = whole_column(policy, everything, "advantages", tokens)
+        lengths = torch.tensor(batch.lengths, device=device)
         known["advantages"], known["returns"] = token_advantages(config, scores, lengths, known)
     return known
 

@@ -10,7 +10,7 @@ from miles.algorithms.advantages import overlong_penalty
 from miles.algorithms.catalog import algorithm_of
 from miles.algorithms.plugins import plugin_advantages
 from miles.errors import MilesError
-from miles.sample import Group, Sample
+from miles.sample import Group, Sample, column
 from miles.trainer.spec import TrainerSpec
 from miles.trainer.trie import Array
 
@@ -22,7 +22,7 @@ class Trajectory:
 
     @property
     def tokens(self) -> int:
-        return sum(sum(sample.loss_mask) for sample in self.samples)
+        return sum(int(np.count_nonzero(column(sample, "loss_mask"))) for sample in self.samples)
 
     @property
     def has_advantage(self) -> bool:
@@ -38,7 +38,8 @@ def score_trajectories(groups: Sequence[Group], spec: TrainerSpec) -> list[Traje
         for sample in group.usable:
             by_index.setdefault(sample.index, []).append(sample)
         episodes = list(by_index.values())
-        penalties = [overlong_penalty([s.loss_mask for s in e], spec.max_new_tokens, soft_tokens) for e in episodes]
+        masks = ([column(sample, "loss_mask") for sample in samples] for samples in episodes)
+        penalties = [overlong_penalty(each, spec.max_new_tokens, soft_tokens) for each in masks]
         if spec.algorithm.advantage and episodes:
             trajectories += _by_plugin(spec.algorithm.advantage, episodes, penalties)
         elif algorithm.advantages:
@@ -76,7 +77,7 @@ def _by_plugin(name: str, episodes: list[list[Sample]], penalties: list[float]) 
     trajectories = [Trajectory(samples, [next(results) for _ in samples]) for samples in episodes]
     for trajectory in trajectories:
         for sample, advantages in zip(trajectory.samples, trajectory.advantages, strict=True):
-            scored = np.asarray(advantages)[np.flatnonzero(sample.loss_mask)]
+            scored = np.asarray(advantages)[np.flatnonzero(column(sample, "loss_mask"))]
             sample.advantage = float(scored.mean()) if len(scored) else 0.0
     return trajectories
 

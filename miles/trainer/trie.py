@@ -4,6 +4,7 @@ A trie's nodes are numbered depth first. Node `i` then attends to node `j` exact
 array stands for the whole attention mask.
 """
 
+import bisect
 import heapq
 import itertools
 from collections.abc import Sequence
@@ -50,6 +51,10 @@ def build_trie(sequences: Sequence[Array], share: bool) -> tuple[Trie, list[Arra
     return Trie(tokens, positions, ends), [paths[index] for index in range(len(sequences))]
 
 
+def trie_size(sequences: Sequence[Array], share: bool) -> int:
+    return sum(map(len, sequences)) - sum(_sort(sequences, share)[1])
+
+
 def distribute(sequences: Sequence[Array], share: bool, budget: int, ranks: int, stages: int) -> list[list[list[int]]]:
     """The indices of the sequences in each micro-batch of each rank. Every rank gets as many micro-batches.
 
@@ -66,7 +71,7 @@ def distribute(sequences: Sequence[Array], share: bool, budget: int, ranks: int,
         load, rank = heapq.heappop(loads)
         runs_by_rank[rank].append((size, order[start:stop]))
         heapq.heappush(loads, (load + size, rank))
-    packed = [_first_fit(runs, budget if stages == 1 else limit) for runs in runs_by_rank]
+    packed = [_best_fit(runs, budget if stages == 1 else limit) for runs in runs_by_rank]
     count = max(1, *map(len, packed))
     return [bins + [[] for _ in range(count - len(bins))] for bins in packed]
 
@@ -98,14 +103,14 @@ def _runs(lengths: list[int], shared: list[int], limit: int) -> list[tuple[int, 
     return list(by_start.values())
 
 
-def _first_fit(runs: list[tuple[int, list[int]]], limit: int) -> list[list[int]]:
+def _best_fit(runs: list[tuple[int, list[int]]], limit: int) -> list[list[int]]:
     bins: list[list[int]] = []
-    room: list[int] = []
+    rooms: list[tuple[int, int]] = []  # What each bin has left, and its index, in order.
     for size, members in runs:
-        index = next((i for i, left in enumerate(room) if size <= left), len(bins))
+        place = bisect.bisect_left(rooms, (size, 0))
+        left, index = rooms.pop(place) if place < len(rooms) else (limit, len(bins))
         if index == len(bins):
             bins.append([])
-            room.append(limit)
         bins[index] += members
-        room[index] -= size
+        bisect.insort(rooms, (left - size, index))
     return bins

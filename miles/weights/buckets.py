@@ -27,6 +27,11 @@ class Bucket:
             yield name, shape, start, end
 
 
+def bucket_limit(mib: float | None, model_bytes: int) -> int:
+    """The driver calls every rank and engine for each bucket, so by default a larger model gets larger ones."""
+    return int(mib * 2**20) if mib else max(256 << 20, min(2 << 30, model_bytes // 32))
+
+
 def plan_buckets(tensors: Mapping[str, tuple[int, ...]], dtype: str, limit: int, ranks: int) -> list[Bucket]:
     """A tensor above the limit gets a bucket of its own."""
     contents: list[dict[str, tuple[int, ...]]] = []

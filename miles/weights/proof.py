@@ -1,5 +1,6 @@
 """Compares an engine's checksums with those of what was sent."""
 
+import functools
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -16,6 +17,7 @@ _FUSED = {
 }
 
 
+@functools.cache
 def engine_name(name: str) -> str:
     for pattern, fused in _FUSED.items():
         if re.search(pattern, name):

@@ -67,7 +67,10 @@ class Publisher:
             await pool.each(engines, lambda engine: updates[engine].confirm(checksums))
             self.version = version
             await pool.open([engine for engine in engines if not engine.shared])
-            await self._prepare_for_wakes()
+            if self._lends:
+                await self._prepare_for_wakes()
+            else:
+                self._host_copy.forget_folder()
 
     async def restore(self, engine: Engine) -> None:
         """Outside the bracket: loads the host copy into a fresh or woken engine."""
@@ -96,12 +99,11 @@ class Publisher:
     async def _prepare_for_wakes(self) -> None:
         """In a pool an engine may be woken at any time, even while the trainer's ranks are too busy to answer."""
         mapping = [engine for engine in self._pool.engines if self._maps_host_copy(engine)]
-        if self._lends and len(mapping) < len(self._pool.engines):
+        if len(mapping) < len(self._pool.engines):
             await self._host_copy.on_disk()
         else:
             self._host_copy.forget_folder()
-        if self._lends:
-            await self._host_copy.stock(_WAKES_IN_STOCK * sum(len(engine.devices) for engine in mapping))
+        await self._host_copy.stock(_WAKES_IN_STOCK * sum(len(engine.devices) for engine in mapping))
 
     def _maps_host_copy(self, engine: Engine) -> bool:
         return self._config.transport != "disk" and reaches_host_copy(self._placement, engine.index)

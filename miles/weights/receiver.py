@@ -1,5 +1,6 @@
 """An engine's half of one update: every tensor arrives, and only then is its version confirmed."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from miles.weights.proof import mismatches
 class Update:
     def __init__(self, engine: Engine, model: ModelSpec, version: int) -> None:
         self._engine, self._model, self._version = engine, model, version
-        self._missing = set(model.tensors())
+        self._missing = set(_names(model))
         self._in_session = False
         engine.version = None
 
@@ -58,7 +59,12 @@ class Update:
         last = self._missing <= bucket.shapes.keys()
         version = str(self._version) if last else None
         await client.control(route, load_format="flattened_bucket", flush_cache=last, weight_version=version, **source)
-        self._missing -= bucket.shapes.keys()
+        self._missing.difference_update(bucket.shapes)
+
+
+@functools.cache
+def _names(model: ModelSpec) -> frozenset[str]:
+    return frozenset(model.tensors())
 
 
 def _some(names: Sequence[str]) -> str:

@@ -6,7 +6,7 @@ import numpy as np
 
 from miles.algorithms.routing import Routing
 from miles.run.journal import sample_lines
-from miles.sample import Group, Sample
+from miles.sample import Group, Sample, group_to_json
 
 FIRST = Routing(np.array([5, 6, 7]), np.array([[1], [2], [3]]))
 
@@ -21,4 +21,4 @@ def test_routing_goes_with_a_sample_but_into_no_file():
     for copied in (copy.deepcopy(sample), pickle.loads(pickle.dumps(sample))):
         assert copied.routing.experts.tolist() == [[1], [2], [3]]
     group = Group(0, [sample])
-    assert "routing" not in sample_lines([group]) + json.dumps(group.to_json())
+    assert "routing" not in b"".join(sample_lines([group])).decode() + json.dumps(group_to_json(group))

@@ -62,7 +62,7 @@ class World:
         assert len(groups) == self.pace.groups_per_step
         self.dispatcher.commit(step, groups)
         self.stalenesses += [staleness(group, step) for group in groups]
-        self.ledger += [entry | {"step": step} for entry in self.dispatcher.ledger.take_entries()]
+        self.ledger += [entry | {"step": step} for entry in self.dispatcher.take_entries()]
         await self.wait(self.random.choice((0, 5)))
         self.version = step
 

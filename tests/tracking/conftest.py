@@ -3,7 +3,7 @@ import json
 import pytest
 
 from miles.config.schema import Config
-from miles.files import json_lines, write_text
+from miles.files import json_lines, write_parts, write_text
 from miles.run.directory import RunDirectory
 from miles.run.journal import sample_lines
 from miles.sample import Group, Sample, Status
@@ -36,7 +36,7 @@ class Folder(RunDirectory):
             for number, group in enumerate(groups)
         ]
         (self.path / folder).mkdir(parents=True, exist_ok=True)
-        write_text(self.path / folder / f"step_{step}.jsonl", sample_lines(made))
+        write_parts(self.path / folder / f"step_{step}.jsonl", sample_lines(made))
 
     def add_trace(self, name, outputs, stdout=""):
         """Returns the metadata of its samples."""

@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from miles.tracking.report.records import stream_records
+from miles.files import stream_records
 
 MAX_POINTS = 400
 

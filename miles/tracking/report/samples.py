@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from miles.tracking.report.records import stream_records
+from miles.files import stream_records
 
 T = TypeVar("T")
 

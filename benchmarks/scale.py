@@ -1,0 +1,180 @@
+"""The driver's time and memory for one step of a large job, against SIMULATED workers.
+
+    python -m benchmarks.scale [DEVICES ...]
+
+The plan, loop, dispatcher, engine pool, reward workers, packer, publisher and run folder are the real ones. Each
+device stands for an H200 with 16 samples of 8,192 tokens a step, of a dense model of 32 billion parameters.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import functools
+import json
+import multiprocessing
+import resource
+import tempfile
+import time
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from unittest import mock
+
+import psutil
+from transformers import AutoTokenizer
+
+from benchmarks import workloads
+from benchmarks.simulated_workers import Everyone, SimulatedCluster
+from miles import loop
+from miles.api import read_request
+from miles.cluster.base import local_node
+from miles.cluster.connect import hold_devices
+from miles.cluster.placement import Device, Node, Placement
+from miles.config.schema import ClusterConfig
+from miles.devices.engine_options import engine_options
+from miles.devices.host import Host
+from miles.engine import client
+from miles.job import Job
+from miles.run.directory import RunDirectory
+from miles.run.followers import Followers
+from miles.run.plan import make_plan
+from miles.run.stop import Stop
+
+ROOT = Path(__file__).resolve().parent.parent
+GIB = 1 << 30
+SAMPLES_PER_DEVICE, GROUP, PROMPT, REPLY = 16, 8, 512, 7680
+MODEL = {
+    "model_type": "qwen3",
+    "architectures": ["Qwen3ForCausalLM"],
+    "vocab_size": 151936,
+    "hidden_size": 5120,
+    "intermediate_size": 25600,
+    "num_hidden_layers": 64,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 40960,
+    "eos_token_id": 2,
+}
+# Assumed, not measured: 25 ms for each token of a reply, and training at 400 TFLOP/s a device.
+GENERATION_S = 0.025 * REPLY
+TRAINING_S = 6 * 32.8e9 * SAMPLES_PER_DEVICE * (REPLY + PROMPT / GROUP) / 400e12
+# The driver's work, in order, and whether the devices wait for it.
+STAGES = {"Requests": True, "Replies, rewards": False, "Packing": True, "Samples file": False, "Sync, switch": True}
+
+
+class Meter:
+    """Gives the process's CPU time to one stage after another. Waiting for the simulated workers does not count."""
+
+    def __init__(self):
+        self.seconds = Counter()
+        self._since = time.process_time()
+
+    def ends_at(self, stage, owner, name, when=lambda *_: True):
+        """The stage lasts until the last call of this function."""
+        original = getattr(owner, name)
+
+        def marked(*args):
+            if when(*args):
+                now = time.process_time()
+                self.seconds[stage] += now - self._since
+                self._since = now
+            return original(*args)
+
+        return mock.patch.object(owner, name, marked)
+
+
+def write_inputs(folder, prompts):
+    """The model's folder, without weights, and a prompt file. Gives the ids of some English."""
+    tokenizer = AutoTokenizer.from_pretrained(workloads.MODEL)
+    tokenizer.model_max_length = 1 << 30
+    tokenizer.save_pretrained(folder / "model")
+    (folder / "model" / "config.json").write_text(json.dumps(MODEL))
+    text = tokenizer.encode("".join(path.read_text("utf-8") for path in sorted(ROOT.glob("docs/*.md"))))
+    rows = ({"prompt": tokenizer.decode(text[7 * n :][:PROMPT]), "label": ""} for n in range(prompts))
+    (folder / "prompts.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return text
+
+
+def plan_for(devices, folder):
+    settings = {
+        "run": {"dir": str(folder / "run"), "steps": 1, "device": "cuda"},
+        "cluster": {"address": "simulated:6379"},
+        "model": {"path": "simulated/dense-32b"},
+        "data": {"path": str(folder / "prompts.jsonl"), "apply_chat_template": False, "max_prompt_tokens": 2 * PROMPT},
+        "rollout": {
+            "prompts_per_step": devices * SAMPLES_PER_DEVICE // GROUP,
+            "samples_per_prompt": GROUP,
+            "max_new_tokens": REPLY,
+        },
+        "reward": {"function": f"{workloads.__file__}:reward", "workers": 1},
+        "trainer": {"tp": 8, "recompute": True},
+        "engine": {"tp": 4},
+        "weights": {"verify_every": 0},
+    }
+    request, host = read_request(settings, []), Host("simulated", 128, 2000 * GIB, 1000 * GIB, 8, 139 * GIB)
+    with mock.patch("miles.models.folder._download", return_value=folder / "model"):
+        return make_plan(request.config, [Node(f"{n}", f"{n}", host, 8) for n in range(devices // 8)], request.problems)
+
+
+async def one_step(devices, folder):
+    """The CPU seconds of each stage, and how far the driver's memory rose."""
+    samples = devices * SAMPLES_PER_DEVICE
+    text = write_inputs(folder, samples // GROUP)
+    plan, directory, meter = plan_for(devices, folder), RunDirectory(folder / "run"), Meter()
+    create = functools.partial(Everyone, text, samples, REPLY, engine_options("cuda", 0)["stream_interval"])
+    own = Placement((local_node("cpu"),), (Device(0, 0),), ())
+    with directory.owned(), contextlib.ExitStack() as patches:
+        directory.prepare(plan.config, {})
+        async with plan.grader, hold_devices(ClusterConfig(), own, "cpu", directory.logs) as cluster:
+            handle = cluster.spawn("everyone", create, own.devices[0], {}, directory.logs / "everyone.log", 600)
+            job = Job(plan, SimulatedCluster(plan.placement, handle), directory, Stop(0))
+            for patch in [
+                mock.patch.object(Followers, "start"),  # The report has a process of its own.
+                meter.ends_at(None, job, "next_batch"),
+                meter.ends_at("Requests", client, "generate_body"),
+                meter.ends_at("Replies, rewards", job.rollout.dispatcher, "oldest_finished"),
+                meter.ends_at("Packing", handle, "_invoke", lambda method, *_: method == "train"),
+                meter.ends_at("Samples file", job.journal, "add_batch"),
+                meter.ends_at("Sync, switch", job.journal, "end_step", lambda: job.trained),
+            ]:
+                patches.enter_context(patch)
+            before = psutil.Process().memory_info().rss
+            await loop.run(job)
+    assert (
+        job.journal.record["rollout/response_tokens"] == samples * REPLY < job.journal.record["train/computed_tokens"]
+    )
+    return meter.seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
+
+
+def measure(devices):
+    with tempfile.TemporaryDirectory() as folder:
+        return asyncio.run(one_step(devices, Path(folder)))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("devices", nargs="*", type=int, default=[8, 128, 1024], help="multiples of 8")
+    sizes = parser.parse_args().devices
+    if any(size < 8 or size % 8 for size in sizes):
+        parser.error("a node has 8 devices: give multiples of 8")
+    step = GENERATION_S + TRAINING_S
+    print(f"SIMULATED workers. The driver's CPU seconds, and their share of an assumed step of {step:.0f} s.\n")
+    print(
+        f"| Devices | Samples | {' | '.join(STAGES)} | Devices wait | All | All, ms a sample | Memory, GiB | KiB a sample |"
+    )
+    print("|" + "--:|" * (len(STAGES) + 7))
+    for devices in sizes:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+            seconds, memory = fresh.submit(measure, devices).result()
+        samples, total = devices * SAMPLES_PER_DEVICE, sum(seconds[stage] for stage in STAGES)
+        waited = sum(seconds[stage] for stage, waits in STAGES.items() if waits)
+        stages = " | ".join(f"{seconds[stage]:.2f}" for stage in STAGES)
+        print(
+            f"| {devices:,} | {samples:,} | {stages} | {waited / step:.1%} | {total / step:.1%} | {1000 * total / samples:.1f} "
+            f"| {memory / GIB:.2f} | {memory / 1024 / samples:.0f} |",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()
