@@ -32,7 +32,7 @@ from miles.cluster.connect import hold_devices
 from miles.cluster.placement import Device, Node, Placement
 from miles.config.schema import ClusterConfig
 from miles.devices.engine_options import engine_options
-from miles.devices.host import Host
+from miles.devices.host import Host, collect_garbage_rarely
 from miles.engine import client
 from miles.job import Job
 from miles.run.directory import RunDirectory
@@ -69,6 +69,9 @@ class Meter:
         self.seconds = Counter()
         self._since = time.process_time()
 
+    def restarts_at(self, owner, name):
+        return self.ends_at(None, owner, name, lambda *_: self.seconds.clear() is None)
+
     def ends_at(self, stage, owner, name, when=lambda *_: True):
         """The stage lasts until the last call of this function."""
         original = getattr(owner, name)
@@ -97,7 +100,7 @@ def write_inputs(folder, prompts):
 
 def plan_for(devices, folder):
     settings = {
-        "run": {"dir": str(folder / "run"), "steps": 1, "device": "cuda"},
+        "run": {"dir": str(folder / "run"), "steps": 2, "device": "cuda"},
         "cluster": {"address": "simulated:6379"},
         "model": {"path": "simulated/dense-32b"},
         "data": {"path": str(folder / "prompts.jsonl"), "apply_chat_template": False, "max_prompt_tokens": 2 * PROMPT},
@@ -130,7 +133,7 @@ async def one_step(devices, folder):
             job = Job(plan, SimulatedCluster(plan.placement, handle), directory, Stop(0))
             for patch in [
                 mock.patch.object(Followers, "start"),  # The report has a process of its own.
-                meter.ends_at(None, job, "next_batch"),
+                meter.restarts_at(job, "next_batch"),
                 meter.ends_at("Requests", client, "generate_body"),
                 meter.ends_at("Replies, rewards", job.rollout.dispatcher, "oldest_finished"),
                 meter.ends_at("Packing", handle, "_invoke", lambda method, *_: method == "train"),
@@ -147,6 +150,7 @@ async def one_step(devices, folder):
 
 
 def measure(devices):
+    collect_garbage_rarely()  # As the command does.
     with tempfile.TemporaryDirectory() as folder:
         return asyncio.run(one_step(devices, Path(folder)))
 
@@ -159,21 +163,16 @@ def main():
         parser.error("a node has 8 devices: give multiples of 8")
     step = GENERATION_S + TRAINING_S
     print(f"SIMULATED workers. The driver's CPU seconds, and their share of an assumed step of {step:.0f} s.\n")
-    print(
-        f"| Devices | Samples | {' | '.join(STAGES)} | Devices wait | All | All, ms a sample | Memory, GiB | KiB a sample |"
-    )
-    print("|" + "--:|" * (len(STAGES) + 7))
+    names = ["Devices", "Samples", *STAGES, "Devices wait", "All", "All, ms a sample", "Memory, GiB", "KiB a sample"]
+    print(f"| {' | '.join(names)} |\n|{'--:|' * len(names)}")
     for devices in sizes:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
             seconds, memory = fresh.submit(measure, devices).result()
         samples, total = devices * SAMPLES_PER_DEVICE, sum(seconds[stage] for stage in STAGES)
         waited = sum(seconds[stage] for stage, waits in STAGES.items() if waits)
-        stages = " | ".join(f"{seconds[stage]:.2f}" for stage in STAGES)
-        print(
-            f"| {devices:,} | {samples:,} | {stages} | {waited / step:.1%} | {total / step:.1%} | {1000 * total / samples:.1f} "
-            f"| {memory / GIB:.2f} | {memory / 1024 / samples:.0f} |",
-            flush=True,
-        )
+        cells = [f"{devices:,}", f"{samples:,}", *(f"{seconds[stage]:.2f}" for stage in STAGES)]
+        cells += [f"{waited / step:.1%}", f"{total / step:.1%}", f"{1000 * total / samples:.1f}"]
+        print(f"| {' | '.join(cells)} | {memory / GIB:.2f} | {memory / 1024 / samples:.0f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,11 @@
-"""One Ray actor that stands in for every trainer rank and engine of a cluster, and computes nothing.
+"""One Ray actor that stands in for every trainer rank, relay and engine of a cluster, and computes nothing.
 
 The driver reaches it as it would the real ones: through Ray's calls and object store, and through HTTP.
 """
 
 import asyncio
 import json
+import os
 import threading
 import time
 from pathlib import Path
@@ -13,6 +14,7 @@ import numpy as np
 from aiohttp import web
 
 from miles.cluster.base import Cluster
+from miles.cluster.relay import FAN_OUT
 
 VARIANTS = 61  # Distinct replies. A prime, so that no two of a group are the same.
 
@@ -50,6 +52,9 @@ class Everyone:
         assert not any(line.ids.flags.writeable for line in lines), "the tokens are a copy, and not Ray's memory"
         return batch.metrics | {"train/skipped": 0}
 
+    def call_all(self, method, args, kwargs):
+        return [getattr(self, method.__name__)(*args, **kwargs) for _ in range(FAN_OUT)]
+
     def launch(self, *_):
         return self._url
 
@@ -64,7 +69,7 @@ class Everyone:
         return 0
 
     def stage(self, *_):
-        return "h" * 2000  # About the length of a handle.
+        return os.urandom(1000).hex()  # About the length of a handle.
 
     def export_hf(self, folder):
         Path(folder, "config.json").touch()

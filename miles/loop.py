@@ -15,4 +15,5 @@ async def run(job: Job) -> None:
                         await job.checkpoints.save(trainer, step)
                     await trainer.publish(version=step)
                 # Offload; engines wake.
+            del batch  # Or two steps' tokens would be held while the next is generated.
             await job.end_step(step)  # Evaluates, if that is due.

@@ -1,6 +1,7 @@
 """The data that flows from a prompt file, through the engines and the reward, to the trainer."""
 
 import contextlib
+import copy
 import enum
 from array import array
 from collections.abc import Mapping, Sequence
@@ -138,6 +139,11 @@ def pack(sample: Sample) -> None:
     for name in COLUMNS.keys() & vars(sample).keys():
         with contextlib.suppress(TypeError, OverflowError):
             hold(sample, **{name: array(COLUMNS[name], vars(sample)[name])})
+
+
+def copy_of(sample: Sample) -> Sample:
+    """A deep copy, without a call for each of the prompt's ids."""
+    return copy.deepcopy(sample, {id(sample.prompt_ids): list(sample.prompt_ids)})
 
 
 def sample_to_json(sample: Sample) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import math
+from array import array
 from collections.abc import MutableSequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 
 from miles.algorithms.routing import Routing
 from miles.errors import MilesError
+from miles.sample import COLUMNS
 
 
 class RequestRefused(MilesError):
@@ -136,6 +138,7 @@ class Attempt:
         request = self.request
         self.received += len(ids)
         room = 0 if request.done.done() else request.remaining  # Whoever gave up on it has moved on.
-        request.ids.extend(ids[:room])
-        request.logprobs.extend(logprobs[:room])
-        request.versions.extend([self.version] * min(room, len(ids)))
+        # An array takes another array several times as fast as it takes a list.
+        request.ids.extend(array(COLUMNS["response_ids"], ids[:room]))
+        request.logprobs.extend(array(COLUMNS["logprobs"], logprobs[:room]))
+        request.versions.extend(array(COLUMNS["weight_versions"], [self.version]) * min(room, len(ids)))

@@ -2,7 +2,7 @@
 
 import collections
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from miles.cluster.handle import gather
@@ -11,13 +11,13 @@ from miles.data import PromptOrder
 from miles.errors import MilesError
 from miles.rollout.context import RolloutContext
 from miles.rollout.dispatcher import Dispatcher
-from miles.rollout.episodes import Player, check_groups, copy_of
+from miles.rollout.episodes import Player, check_groups
 from miles.rollout.hooks import AllHooks
 from miles.rollout.ledger import Outcome
 from miles.rollout.pacing import Pace
 from miles.rollout.plugins import RolloutPlugins
 from miles.rollout.summary import batch_metrics, staleness
-from miles.sample import Group, Sample, Status
+from miles.sample import Group, Sample, Status, copy_of
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,10 @@ class Batch:
 
 
 def group_of(number: int, prompt: Sample, size: int) -> Group:
-    return Group(number, [replace(copy_of(prompt), index=index) for index in range(size)])
+    group = Group(number, [copy_of(prompt) for _ in range(size)])
+    for index, sample in enumerate(group.samples):
+        sample.index = index
+    return group
 
 
 class Rollout:

@@ -1,6 +1,5 @@
 """Plays a group's episodes on the engines, and has them scored."""
 
-import copy
 import hashlib
 from array import array
 from collections.abc import Awaitable, Callable, Sequence
@@ -15,7 +14,7 @@ from miles.engine.request import Request, RequestRefused, Route, Sampling
 from miles.engine.router import Router
 from miles.errors import MilesError
 from miles.rewards import Grader
-from miles.sample import COLUMNS, Group, Sample, Status, claim_samples, column, hold, pack
+from miles.sample import COLUMNS, Group, Sample, Status, claim_samples, column, copy_of, hold, pack
 
 # SGLang 0.5.23 takes no input within this many tokens of its context, and ends a reply this many short of it.
 INPUT_MARGIN, OUTPUT_MARGIN = 8, 2
@@ -150,12 +149,8 @@ class Player:
 
     def _text(self, ids: Sequence[int]) -> str:
         ends_in_stop = bool(ids) and ids[-1] in self.sampling.stop_token_ids
-        return str(self.tokenizer.decode(list(ids[: len(ids) - ends_in_stop]), skip_special_tokens=True))
-
-
-def copy_of(sample: Sample) -> Sample:
-    """A deep copy, without a call for each of the prompt's ids."""
-    return copy.deepcopy(sample, {id(sample.prompt_ids): list(sample.prompt_ids)})
+        shown = np.array(ids[: len(ids) - ends_in_stop], np.int32)  # transformers would check each item of a list.
+        return str(self.tokenizer.decode(shown, skip_special_tokens=True))
 
 
 def check_groups(groups: Any, key: str, vocab_size: int) -> None:

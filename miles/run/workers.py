@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from miles.cluster.base import Cluster
+from miles.cluster.relay import FAN_OUT, Relay
 from miles.data import PromptOrder
 from miles.devices.host import trainer_environment
 from miles.engine.engine import Engine, EngineSetup
@@ -94,4 +95,12 @@ def spawn_trainer(
         create = functools.partial(SendingWorker, spec, rank, len(devices), buckets)
         name = f"trainer-{rank}"
         handles.append(cluster.spawn(name, create, device, env, logs / f"{name}.log", plan.config.run.timeout_s))
-    return Ranks(handles)
+    relays = []
+    if len(handles) > FAN_OUT and not cluster.pool:  # A pool's handles hold this driver's line to it.
+        for first in range(0, len(handles), FAN_OUT):
+            name, relay = f"relay-{first // FAN_OUT}", functools.partial(Relay, handles[first : first + FAN_OUT])
+            # A rank's own deadline comes first, and names it.
+            relays.append(
+                cluster.spawn(name, relay, devices[first], {}, logs / f"{name}.log", 2 * plan.config.run.timeout_s)
+            )
+    return Ranks(handles, relays)

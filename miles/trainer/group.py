@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Concatenate, Generic, TypeVar
 
 from miles.cluster.handle import P, R, W, WorkerHandle, gather
+from miles.cluster.relay import Relay
 from miles.errors import WorkerError, WorkerUnreachable
 
 _NOTICE_DEATH_S = 1.0
@@ -17,8 +18,10 @@ class TrainerLost(WorkerUnreachable):
 
 
 class Ranks(Generic[W]):
-    def __init__(self, handles: Sequence[WorkerHandle[W]]) -> None:
-        self.handles = list(handles)
+    """If there are `relays`, they hold all of the handles, in order."""
+
+    def __init__(self, handles: Sequence[WorkerHandle[W]], relays: Sequence[WorkerHandle[Relay[W]]] = ()) -> None:
+        self.handles, self._relays = list(handles), relays
         self.lost = False
         self.stuck = False  # After an error on one rank, the others may never leave a collective.
 
@@ -27,6 +30,9 @@ class Ranks(Generic[W]):
 
     async def all(self, method: Callable[Concatenate[W, P], R], /, *args: P.args, **kwargs: P.kwargs) -> list[R]:
         self._check_usable()
+        if self._relays:
+            parts = await self.gather(relay.call(Relay.call_all, method, args, kwargs) for relay in self._relays)
+            return [result for part in parts for result in part]
         return await self.gather(handle.call(method, *args, **kwargs) for handle in self.handles)
 
     async def each(self, method: Callable[[W, A], R], arguments: Sequence[A]) -> list[R]:
@@ -55,7 +61,7 @@ class Ranks(Generic[W]):
             raise
 
     async def stop(self) -> None:
-        await gather(handle.kill() for handle in self.handles)
+        await gather(handle.kill() for handle in (*self._relays, *self.handles))
 
     def _check_usable(self) -> None:
         if self.lost or self.stuck:

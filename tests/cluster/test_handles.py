@@ -4,15 +4,19 @@ import asyncio
 import functools
 import os
 import time
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 from miles.cluster.base import local_node
 from miles.cluster.connect import hold_devices
 from miles.cluster.handle import gather
 from miles.cluster.placement import plan_placement
+from miles.cluster.relay import Relay
 from miles.config.schema import ClusterConfig, PlacementConfig
 from miles.errors import BracketError, WorkerError, WorkerUnreachable
+from miles.trainer.group import Ranks, TrainerLost
 
 
 def worker_class():
@@ -28,6 +32,13 @@ def worker_class():
 
         def fail(self, error):
             raise error
+
+        def inspect(self, array):
+            """Its sum, and the file that its memory is mapped from."""
+            for line in Path("/proc/self/maps").read_text().splitlines():
+                start, end = (int(each, 16) for each in line.split()[0].split("-"))
+                if start <= array.ctypes.data < end:
+                    return int(array.sum()), line
 
         def exit(self):
             os._exit(1)
@@ -69,6 +80,34 @@ def test_calls_errors_deadlines_and_death(backend, tmp_path):
             if backend == "ray":
                 with pytest.raises(WorkerUnreachable, match=r"w\.log"):
                     await spawn(1).call(Worker.exit)
+
+    asyncio.run(check())
+
+
+def test_relays_keep_order_and_errors_and_arrays_come_through_the_object_store(tmp_path):
+    Worker = worker_class()
+    placement = plan_placement(PlacementConfig(), 1, 1, [local_node("cpu")])
+
+    async def check():
+        async with hold_devices(ClusterConfig(), placement, "cpu", tmp_path) as cluster:
+
+            def spawn(*create):
+                return cluster.spawn("w", functools.partial(*create), placement.trainer[0], {}, tmp_path / "w.log", 60)
+
+            handles = [spawn(Worker, base) for base in (1, 2, 4)]
+            ranks = Ranks(handles, [spawn(Relay, handles[:2]), spawn(Relay, handles[2:])])
+            assert await ranks.all(Worker.add, 1, more=1) == [3, 2.5, 2.25]
+            with pytest.raises(BracketError):
+                await ranks.all(Worker.fail, BracketError("outside"))
+
+            shared, own = np.ones(1 << 16, np.int32), np.zeros(1 << 16, np.int32)
+            totals, files = zip(*await ranks.each(Worker.inspect, [shared, own, shared]), strict=True)
+            assert totals == (1 << 16, 0, 1 << 16) and all("plasma" in file for file in files)
+
+            await handles[1].kill()
+            await handles[1].wait_dead(60)
+            with pytest.raises(TrainerLost):
+                await ranks.all(Worker.add, 1)
 
     asyncio.run(check())
 

@@ -1,0 +1,20 @@
+"""Calls many workers through a few. A call costs the driver half a millisecond, and a sync makes dozens a rank."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from typing import Any, Generic
+
+from miles.cluster.handle import W, WorkerHandle, gather
+
+FAN_OUT = 32
+
+
+class Relay(Generic[W]):
+    """A worker that holds other workers' handles."""
+
+    def __init__(self, handles: Sequence[WorkerHandle[W]]) -> None:
+        self._handles = handles
+
+    def call_all(self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        """The first failure rises at once and as it is, without waiting for workers that it has left stuck."""
+        return asyncio.run(gather(handle.call(method, *args, **kwargs) for handle in self._handles))
