@@ -69,9 +69,6 @@ class Meter:
         self.seconds = Counter()
         self._since = time.process_time()
 
-    def restarts_at(self, owner, name):
-        return self.ends_at(None, owner, name, lambda *_: self.seconds.clear() is None)
-
     def ends_at(self, stage, owner, name, when=lambda *_: True):
         """The stage lasts until the last call of this function."""
         original = getattr(owner, name)
@@ -100,7 +97,7 @@ def write_inputs(folder, prompts):
 
 def plan_for(devices, folder):
     settings = {
-        "run": {"dir": str(folder / "run"), "steps": 2, "device": "cuda"},
+        "run": {"dir": str(folder / "run"), "steps": 1, "device": "cuda"},
         "cluster": {"address": "simulated:6379"},
         "model": {"path": "simulated/dense-32b"},
         "data": {"path": str(folder / "prompts.jsonl"), "apply_chat_template": False, "max_prompt_tokens": 2 * PROMPT},
@@ -120,7 +117,7 @@ def plan_for(devices, folder):
 
 
 async def one_step(devices, folder):
-    """The CPU seconds of each stage, and how far the driver's memory rose."""
+    """The CPU seconds of each stage, and how far the driver's memory rose. A first step pays for all of its pages."""
     samples = devices * SAMPLES_PER_DEVICE
     text = write_inputs(folder, samples // GROUP)
     plan, directory, meter = plan_for(devices, folder), RunDirectory(folder / "run"), Meter()
@@ -133,7 +130,7 @@ async def one_step(devices, folder):
             job = Job(plan, SimulatedCluster(plan.placement, handle), directory, Stop(0))
             for patch in [
                 mock.patch.object(Followers, "start"),  # The report has a process of its own.
-                meter.restarts_at(job, "next_batch"),
+                meter.ends_at(None, job, "next_batch"),
                 meter.ends_at("Requests", client, "generate_body"),
                 meter.ends_at("Replies, rewards", job.rollout.dispatcher, "oldest_finished"),
                 meter.ends_at("Packing", handle, "_invoke", lambda method, *_: method == "train"),

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -48,9 +49,14 @@ def read_request(recipe: Recipe, overrides: Sequence[str]) -> Request:
 
 
 def train(config: Recipe = None, overrides: Sequence[str] = (), *, quiet: bool = False) -> Path:
+    return train_since(time.time(), config, overrides, quiet=quiet)
+
+
+def train_since(began: float, config: Recipe, overrides: Sequence[str], *, quiet: bool = False) -> Path:
+    """`time/startup` counts from `began`."""
     with logging_to_terminal(quiet):
         request = read_request(config, overrides)
         from miles import session
 
-        work = session.train(request.config, request.problems, request.name)
+        work = session.train(request.config, request.problems, request.name, began)
         return run_to_end(work)

@@ -7,8 +7,6 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from typing import Any
 
-import psutil
-
 from miles.cluster.base import Cluster
 from miles.cluster.handle import gather
 from miles.errors import Interrupted, MilesError
@@ -35,10 +33,10 @@ log = logging.getLogger(__name__)
 
 
 class Job:
-    """One set of workers, from the newest checkpoint in the run's folder."""
+    """One set of workers, from the newest checkpoint in the run's folder. Its start counts from `began`, or now."""
 
-    def __init__(self, plan: Plan, cluster: Cluster, directory: RunDirectory, stop: Stop) -> None:
-        config = plan.config
+    def __init__(self, plan: Plan, cluster: Cluster, directory: RunDirectory, stop: Stop, began: float = 0) -> None:
+        config, self._began = plan.config, began or time.time()
         self.plan, self.directory, self.stop = plan, directory, stop
         self.journal = Journal(directory.path, config.run.save_samples_every)
         self.stopwatch = Stopwatch()
@@ -86,7 +84,7 @@ class Job:
     @property
     def steps(self) -> Iterator[int]:
         self.stopwatch.lap()
-        self._startup = {"time/startup": round(time.time() - psutil.Process().create_time(), 1)}
+        self._startup = {"time/startup": round(time.time() - self._began, 1)}
         for step in range(self.trained + 1, self.plan.config.run.steps + 1):
             self.stop.check()
             yield step

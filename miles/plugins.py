@@ -54,6 +54,25 @@ def check_signature(key: str, plugin: Any, expected: str, *args: Any, **kwargs: 
         raise ConfigError(f"{key}: {error}. Declare it as `{expected}`.") from None
 
 
+def load_declared(key: str, name: str, form: str, *args: Any, **kwargs: Any) -> Any:
+    """A plug-in that takes these arguments, and is async exactly if its `form`, such as `def keep(group)`, is."""
+    plugin = load_plugin(key, name)
+    check_signature(f"{key}={name}", plugin, form, *args, **kwargs)
+    if is_async(plugin) != form.startswith("async"):
+        raise ConfigError(f"{key}={name}{' is never awaited' * is_async(plugin)}: declare it as `{form}`.")
+    return plugin
+
+
+def is_async(plugin: Any) -> bool:
+    return inspect.iscoroutinefunction(plugin) or inspect.iscoroutinefunction(type(plugin).__call__)
+
+
+def check_importable(key: str, name: str) -> None:
+    """For a plug-in that runs in another process."""
+    if name.startswith("__main__:"):
+        raise ConfigError(f"{key}={name}: a worker cannot import the running script. Move it to a file of its own.")
+
+
 def plugin_digest(key: str, name: str) -> str:
     """By which a resume notices a change: the plug-in's own `digest`, or one of its file and `run.plugin_args`."""
     module, attribute = _import(key, name)

@@ -3,7 +3,6 @@
 import logging
 from pathlib import Path
 
-from miles.cluster.connect import hold_devices
 from miles.engine.engine import Engine
 from miles.files import write_parts
 from miles.rollout.episodes import Player
@@ -11,8 +10,7 @@ from miles.rollout.evaluation import evaluate
 from miles.run.evaluation import describe_evaluation
 from miles.run.journal import sample_lines
 from miles.run.plan import Plan
-from miles.run.workers import make_player, make_pool, running_agent
-from miles.scheduler.joining import join_pool
+from miles.run.workers import holding_devices, make_player, make_pool, running_agent
 from miles.scheduler.lease import make_lease
 from miles.tracking.stopwatch import Stopwatch
 from miles.weights.buckets import Bucket
@@ -26,10 +24,7 @@ async def score(plan: Plan, version: int, folder: Path) -> dict[str, float]:
     config = plan.config
     plan.fetch_weights()
     log.info("Starting the engines")
-    if config.pool.is_used:
-        holding = join_pool(config, plan.placement, folder, folder)
-    else:
-        holding = hold_devices(config.cluster, plan.placement, config.run.device, folder)
+    holding = holding_devices(plan, folder, folder)
     async with plan.grader, holding as cluster, running_agent(plan, cluster, folder, folder):
         pool = make_pool(plan, cluster, folder, version)
 
@@ -55,7 +50,7 @@ async def score(plan: Plan, version: int, folder: Path) -> dict[str, float]:
 async def _evaluate_all(plan: Plan, player: Player, version: int, folder: Path) -> dict[str, float]:
     results: dict[str, float] = {}
     for each in plan.prompts.evaluation:
-        groups, metrics = await evaluate(each, player, version, plan.config.reward.max_failure_rate)
+        groups, metrics = await evaluate(each, player, version, plan.config.rollout.max_failure_rate)
         write_parts(folder / f"{each.name}.jsonl", sample_lines(groups))
         log.info("%s", describe_evaluation(each.name, metrics))
         results |= metrics

@@ -2,13 +2,14 @@
 
 import logging
 import shutil
+import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
 from miles import loop
 from miles.cluster.base import Cluster
-from miles.cluster.connect import cluster_nodes, hold_devices
+from miles.cluster.connect import cluster_nodes
 from miles.config.load import quoted_override
 from miles.config.option import walk
 from miles.config.schema import Config
@@ -24,8 +25,8 @@ from miles.run.journal import eval_rewards, read_records
 from miles.run.plan import Plan, make_plan
 from miles.run.preflight import check_nodes
 from miles.run.stop import Stop
-from miles.run.workers import running_agent
-from miles.scheduler.joining import join_pool, pool_nodes
+from miles.run.workers import holding_devices, running_agent
+from miles.scheduler.joining import pool_nodes
 from miles.tracking.console import logging_to_file, size
 from miles.trainer import checkpoint_bytes
 from miles.trainer.group import TrainerLost
@@ -59,7 +60,7 @@ async def planned(config: Config, problems: Problems, *, training: bool = True) 
         yield plan
 
 
-async def train(config: Config, problems: Problems, name: str) -> Path:
+async def train(config: Config, problems: Problems, name: str, began: float) -> Path:
     log.info("Checking the config, the model and the data")
     if config.run.dir and (directory := RunDirectory(config.run.dir)).exists:
         with directory.owned():  # First, or a plan would blame the memory that a live owner takes.
@@ -75,7 +76,7 @@ async def train(config: Config, problems: Problems, name: str) -> Path:
             directory.check_can_go_on(config.run.steps)
             directory.prepare(config, _digests(plan))
             with logging_to_file(directory.logs / "driver.log"):
-                await _run_and_explain(plan, directory)
+                await _run_and_explain(plan, directory, began)
             _summarize(directory)
     return directory.path
 
@@ -97,7 +98,7 @@ def _has_finished(config: Config, directory: RunDirectory) -> bool:
     return not unevaluated
 
 
-async def _run_and_explain(plan: Plan, directory: RunDirectory) -> None:
+async def _run_and_explain(plan: Plan, directory: RunDirectory, began: float) -> None:
     config, stop = plan.config, Stop(plan.config.run.grace_s)
     log.info("Run folder: %s", directory.path)
     needed = checkpoint_bytes(plan.model, config.model.dtype or "", config.algorithm, bool(config.run.fork_from))
@@ -109,15 +110,12 @@ async def _run_and_explain(plan: Plan, directory: RunDirectory) -> None:
             log.info("Starting Ray" if starts_ray else "Taking devices")
             async with AsyncExitStack() as stack:
                 await stack.enter_async_context(plan.grader)
-                if config.pool.is_used:
-                    holding = join_pool(config, plan.placement, directory.path, directory.logs)
-                else:
-                    holding = hold_devices(config.cluster, plan.placement, config.run.device, directory.logs)
+                holding = holding_devices(plan, directory.path, directory.logs)
                 cluster = await stop.within_grace(stack.enter_async_context(holding), at_once=True)
                 await check_nodes(plan, cluster, directory)
                 agent = running_agent(plan, cluster, directory.path, directory.logs)
                 await stop.within_grace(stack.enter_async_context(agent), at_once=True)
-                await _run_with_restarts(plan, cluster, directory, stop)
+                await _run_with_restarts(plan, cluster, directory, stop, began)
     except Exception as error:
         log.debug("The run ended early.", exc_info=True)
         if not isinstance(error, ConfigError):
@@ -127,11 +125,11 @@ async def _run_and_explain(plan: Plan, directory: RunDirectory) -> None:
         raise
 
 
-async def _run_with_restarts(plan: Plan, cluster: Cluster, directory: RunDirectory, stop: Stop) -> None:
+async def _run_with_restarts(plan: Plan, cluster: Cluster, directory: RunDirectory, stop: Stop, began: float) -> None:
     limit, restarts, reached = plan.config.run.max_restarts, 0, 0
     while True:
         try:
-            return await loop.run(Job(plan, cluster, directory, stop))
+            return await loop.run(Job(plan, cluster, directory, stop, began))
         except TrainerLost as error:
             if stop.signal:
                 raise MilesError(f"{error}\nThe run was stopping on {stop.signal}, and could not save.") from None
@@ -140,6 +138,7 @@ async def _run_with_restarts(plan: Plan, cluster: Cluster, directory: RunDirecto
             if restarts > limit:
                 raise MilesError(f"{error}\nThe trainer has used up run.max_restarts={limit}.") from None
             log.warning("%s\nStarting again from step %d (restart %d of %d).", error, step, restarts, limit)
+            began = time.time()
 
 
 def _digests(plan: Plan) -> dict[str, str]:

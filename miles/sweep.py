@@ -6,7 +6,6 @@ import hashlib
 import logging
 import os
 import shlex
-import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,13 +20,12 @@ from miles.config.sweep import expand
 from miles.errors import ConfigError, Interrupted, MilesError, Problems
 from miles.files import new_folder
 from miles.run.directory import RunDirectory
-from miles.run.stop import run_to_end
+from miles.run.stop import run_to_end, stop_signals
 from miles.scheduler.joining import devices_for, using_pool
 from miles.tracking.console import logging_to_terminal, write
 
 log = logging.getLogger(__name__)
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 _POOL_LOG = "pool.log"  # Also what marks a folder as a sweep's.
 _LONGEST_LINE = 64 << 20
 # A job imports from the working folder if the sweep does.
@@ -116,8 +114,7 @@ class _Launcher:
 
     async def run(self, jobs: dict[str, list[str]]) -> dict[str, int]:
         loop, width = asyncio.get_running_loop(), max(map(len, jobs))
-        # nohup ignores SIGHUP, and that stays so.
-        numbers = [n for n in _SIGNALS if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN]
+        numbers = stop_signals()
         for number in numbers:
             loop.add_signal_handler(number, self._pass_on, number)
         try:
@@ -153,7 +150,7 @@ class _Launcher:
             status = await process.wait()
             self._running.remove(process)
         # A job that is signalled before it listens has nothing to save.
-        return Interrupted.exit_status if self._is_stopping and -status in _SIGNALS else status
+        return Interrupted.exit_status if self._is_stopping and -status in stop_signals() else status
 
 
 async def _relay(lines: asyncio.StreamReader, label: str, is_error: bool) -> None:

@@ -1,4 +1,7 @@
-"""The plug-ins that a converted recipe names. Each is made when miles asks for it, from `run.plugin_args.slime`."""
+"""The plug-ins that a converted recipe names. Each is made when miles asks for it, from `run.plugin_args.slime`.
+
+Never rename one: saved recipes name them.
+"""
 
 import inspect
 from collections.abc import Callable

@@ -6,7 +6,6 @@ import json
 import logging
 import math
 import secrets
-import socket
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
@@ -26,6 +25,7 @@ from miles.cluster.base import Cluster
 from miles.cluster.handle import gather
 from miles.config.schema import Config
 from miles.data import Tokenizer
+from miles.devices.host import address_towards
 from miles.engine.launch import normalized
 from miles.rewards import Grader
 from miles.rollout.episodes import Episode, Player
@@ -65,7 +65,7 @@ class Agent:
         devices = list({device.node: device for device in cluster.placement.devices}.values())
         self._gateway = Gateway(Chat(self._tokenizer, config.data.chat_template_args, normalized(config.engine.args)))
         async with AsyncExitStack() as stack:
-            await stack.enter_async_context(self._gateway.serving(_address_towards(cluster.address(devices[-1]))))
+            await stack.enter_async_context(self._gateway.serving(address_towards(cluster.address(devices[-1]))))
             nodes = []
             for number, device in enumerate(devices):
                 name = f"runner-{number}"
@@ -170,10 +170,3 @@ def _why_no_call(session: Session, ended: Exit) -> str:
     )
     output = (ended.stderr or ended.stdout)[-_SHOWN:]
     return f"The agent {how} before it had a reply from the model. {cause}\n{output}".strip()
-
-
-def _address_towards(node: str) -> str:
-    """This machine's address on the way to a node. Connecting a datagram socket sends nothing."""
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        probe.connect((node, 1))
-        return str(probe.getsockname()[0])

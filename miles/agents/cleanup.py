@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
+import yaml
 
 from miles.agents.markers import FOLDER, LEFT_BEHIND, Markers, Record
 from miles.agents.runner import Runner
+from miles.plugins import share_config
 
 
 def clean_up(roots: list[Path]) -> Iterator[tuple[str, bool]]:
@@ -15,6 +17,8 @@ def clean_up(roots: list[Path]) -> Iterator[tuple[str, bool]]:
     here = socket.gethostname()
     for run in sorted({found.parent for root in roots for found in [*root.glob(FOLDER), *root.glob(f"*/{FOLDER}")]}):
         markers = Markers(run)
+        if (config := run / "config.yaml").exists():  # For a sandbox plug-in.
+            share_config(yaml.safe_load(config.read_bytes()))
         for record in markers.records():
             title = f"{run}: {record.spec.name} on {record.host} (runner {record.runner_pid})"
             if record.host != here:

@@ -10,9 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from miles.agents.local import SYSTEM
+from miles.agents.sandbox import Mount
 from miles.errors import ConfigError
-
-Mount = tuple[str, str, bool]
 
 _SHELL_WORDS = {"|", "||", "&&", ";", "&", ">", ">>", "<", "2>", "2>&1"}
 _RUNTIMES = re.compile(r"(python|pypy|node|ruby|perl)[\d.]*")

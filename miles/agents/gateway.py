@@ -196,9 +196,8 @@ async def _reply(
             text = (
                 "".join(api.streamed(question, answer)) if question.stream else json.dumps(api.whole(question, answer))
             )
-        except (
-            Refusal
-        ) as refusal:  # The status has gone out. The attempt has failed, whatever the client makes of this.
+        except Refusal as refusal:
+            # The status has gone out. The attempt has failed, whatever the client makes of this.
             text = api.streamed_error(refusal) if question.stream else json.dumps(api.error(refusal))
         await response.write_eof(text.encode())
     return response

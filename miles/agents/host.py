@@ -16,6 +16,7 @@ from urllib.parse import urlsplit
 
 from miles.agents.runner import Runner
 from miles.agents.sandbox import SandboxFailure
+from miles.plugins import share_config
 
 _CLOSE_S = 5.0
 
@@ -43,7 +44,8 @@ class RunnerHost:
         self._results: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
         allow_all_descriptors()
 
-    def identify(self, gateway: str) -> Identity:
+    def identify(self, gateway: str, config: dict[str, Any]) -> Identity:
+        share_config(config)  # For a sandbox plug-in.
         address = urlsplit(gateway)
         socket.create_connection((address.hostname, address.port or 0), timeout=30).close()
         return Identity(socket.gethostname(), os.getpid(), tempfile.gettempdir())

@@ -72,7 +72,7 @@ class _Local(Sandbox):
 
 
 def _identity(process: psutil.Process) -> str:
-    """An id is used again, but not within the same second of the host's uptime."""
+    """An id is used again, but not at the same moment of the host's uptime."""
     return f"{process.pid} {process.create_time() - psutil.boot_time():.2f}"
 
 

@@ -9,6 +9,7 @@ from miles.agents.host import Identity, Order, RunnerHost
 from miles.agents.sandbox import SandboxFailure
 from miles.cluster.handle import WorkerHandle
 from miles.errors import MilesError
+from miles.plugins import shared_config
 
 _WAIT_S = 0.02  # Calls to a worker run one at a time, so an order may wait this long behind the wait for results.
 
@@ -31,7 +32,7 @@ class Node:
         if not self._handle:
             self._handle = self._spawn()
             await self._handle.wait_ready()
-            self.identity = await self._handle.call(RunnerHost.identify, self._gateway)
+            self.identity = await self._handle.call(RunnerHost.identify, self._gateway, shared_config())
         return self._handle
 
     def call(self, attempt: str, method: Callable[..., Any], *args: Any) -> asyncio.Future[Any]:

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from miles.agents import claude_code
-from miles.agents.command import Command, Mount, read_mount, resolve_command, split_command
+from miles.agents.command import Command, read_mount, resolve_command, split_command
 from miles.agents.kinds import IN_AN_IMAGE, ON_THE_HOST, sandbox_type
-from miles.agents.sandbox import SandboxSpec
+from miles.agents.sandbox import Mount, SandboxSpec
 from miles.agents.task import FOLDERS, Task, read_task
 from miles.config.agent import AgentConfig
 from miles.config.inputs import plain_name

@@ -151,8 +151,9 @@ class Runner:
             finally:
                 if process.poll() is None:
                     self._end(process)
-            while not cut and output.total <= MAX_OUTPUT_BYTES and output.read(0):  # Not to their end: a server that
-                pass  # the agent has left running may hold the pipes.
+            # Not to their end: a server that the agent has left running may hold the pipes.
+            while not cut and output.total <= MAX_OUTPUT_BYTES and output.read(0):
+                pass
             return Exit(process.returncode, *output.texts(), cut)
 
     def _end(self, process: subprocess.Popen[bytes]) -> None:

@@ -6,12 +6,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+Mount = tuple[str, str, bool]  # Source, target, and whether it is writable.
+
 
 class SandboxFailure(Exception):
     """A sandbox's own trouble, in words that are enough without a traceback."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SandboxSpec:
     """Plain data, so that another process can remove the sandbox that it describes."""
 
@@ -22,7 +24,7 @@ class SandboxSpec:
     image: str | None = None
     build: str | None = None  # In place of an image, a folder with a Dockerfile.
     workdir: str | None = None
-    mounts: list[tuple[str, str, bool]] = field(default_factory=list)  # Source, target, and whether it is writable.
+    mounts: list[Mount] = field(default_factory=list)
     folders: list[str] = field(default_factory=list)  # To be empty and writable.
 
 

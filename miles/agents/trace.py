@@ -82,9 +82,9 @@ class Trace:
                 "output": tokenizer.decode(call.reply.response_ids),
                 "finish": call.finish,
                 "input_ids": call.input_ids,
-                "ids": call.reply.response_ids,
+                "response_ids": call.reply.response_ids,
                 "logprobs": call.reply.logprobs,
-                "versions": call.reply.weight_versions,
+                "weight_versions": call.reply.weight_versions,
             }
             for call in self.calls
         ]

@@ -1,6 +1,5 @@
 """The user's advantage, loss and importance functions."""
 
-import inspect
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -13,7 +12,7 @@ from numpy.typing import NDArray
 from miles.algorithms.catalog import has_reference
 from miles.config.training import AlgorithmConfig
 from miles.errors import ConfigError, MilesError, Problems
-from miles.plugins import check_signature, load_plugin, ship_plugin
+from miles.plugins import check_importable, load_declared, load_plugin, ship_plugin
 from miles.sample import Sample, column
 
 ADVANTAGE, LOSS, IMPORTANCE = "algorithm.advantage", "algorithm.loss", "algorithm.importance"
@@ -38,10 +37,7 @@ def shipped(config: AlgorithmConfig, folder: Path) -> AlgorithmConfig:
 def check_plugins(config: AlgorithmConfig, problems: Problems) -> None:
     for key, name in plugin_names(config).items():
         with problems.collect():
-            plugin = load_plugin(key, name)
-            check_signature(f"{key}={name}", plugin, _FORMS[key], *[None] * (1 + (key == IMPORTANCE)))
-            if inspect.iscoroutinefunction(plugin):
-                raise ConfigError(f"{key}={name} is never awaited. Declare it as `{_FORMS[key]}`.")
+            plugin = load_declared(key, name, _FORMS[key], *[None] * (1 + (key == IMPORTANCE)))
             if key != ADVANTAGE:
                 _try_on_made_up_tokens(key, name, plugin, config)
 
@@ -93,8 +89,7 @@ def _try_on_made_up_tokens(key: str, name: str, plugin: Callable[[Any], Any], co
 
     from miles.algorithms.losses import Tokens
 
-    if name.startswith("__main__:"):
-        raise ConfigError(f"{key}={name}: a worker cannot import the running script. Move it to a file of its own.")
+    check_importable(key, name)
     old, advantages = torch.tensor([-0.5, -1.0, -2.0]), torch.tensor([1.0, -1.0, 0.0])
     reference, teacher = old if has_reference(config) else None, old if config.teacher else None
     try:

@@ -42,19 +42,18 @@ async def _evaluate(source: str | None, overrides: list[str], scratch: Path) -> 
     run_folder, version = source if is_folder else request.config.run.dir if "run.dir" in named else None, 0
     if run_folder and "model.path" in named:
         raise ConfigError(f"model.path and {run_folder} each name a model to score. Give one of them.")
-    if run_folder and (Path(run_folder) / "config.json").exists():
+    if run_folder and (Path(run_folder).expanduser() / "config.json").exists():
         request = read_request({"model": {"path": run_folder}}, overrides)
     elif run_folder:
         checkpoint = find_checkpoint(run_folder, "miles eval")
         state, run = read_state(checkpoint), RunDirectory(checkpoint.parent.parent)
         version = state["step"]
         if is_folder:  # Its layout was for training, perhaps on another machine.
-            values = {
-                name: keys
-                for name, keys in escaped(state["config"]).items()
-                if name not in ("placement", "cluster", "pool", "run")
-            }
-            request = read_request(values | {"run": {"seed": state["config"]["run"]["seed"]}}, overrides)
+            saved = escaped(state["config"])
+            values = {name: keys for name, keys in saved.items() if name not in ("placement", "cluster", "pool")}
+            values["run"] = {key: saved["run"][key] for key in ("seed", "plugin_args")}
+            values["engine"].pop("tp")
+            request = read_request(values, overrides)
         request.problems.raise_any()
         model = run.hf if run.facts.get("hf_step") == version and run.hf.exists() else scratch / "model"
         if model != run.hf:

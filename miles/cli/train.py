@@ -2,6 +2,8 @@
 
 import argparse
 
+import psutil
+
 from miles.cli.arguments import add_config_arguments, split_words
 
 
@@ -20,9 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     if arguments.multirun is None:
-        from miles.api import train
+        from miles.api import train_since
 
-        train(*split_words(arguments.words))
+        train_since(psutil.Process().create_time(), *split_words(arguments.words))
     else:
         from miles.sweep import sweep
 

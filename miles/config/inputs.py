@@ -41,9 +41,6 @@ class RewardConfig:
     group_function: str | None = option(None, "A plug-in that scores a whole group. Adds to `reward.function`.")
     timeout_s: float = option(60.0, "Seconds that one call of the reward may take.", above=0, may_change=True)
     on_timeout: float | None = option(None, "The score of a call that times out. By default its sample is left out.")
-    max_failure_rate: float = option(
-        0.5, "The run stops when a larger share of its samples fails.", at_least=0, at_most=1, may_change=True
-    )
     workers: int | None = option(
         None, "The most processes that grade at once. By default one per core, up to 16.", at_least=1, may_change=True
     )

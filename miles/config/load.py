@@ -24,7 +24,7 @@ from miles.errors import Problems
 _DEFAULTS = {key: value for key, _, value in walk(Config())}
 _TYPES = {key: field.type for key, field, _ in walk(Config())}
 _SECTIONS = {key.rpartition(".")[0] for key in _TYPES}
-_PATHS = ("model.path", "data.path", "eval.path", "run.fork_from", "run.replay", "algorithm.teacher")
+_PATHS = ("model.path", "data.path", "eval.path", "run.fork_from", "run.replay_from", "algorithm.teacher")
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", list: "a list", dict: "a map"}
 
 

@@ -25,12 +25,16 @@ class RunConfig:
         "auto", "`auto` is CUDA where there is a GPU.", choices=["auto", "cpu", "cuda"], may_change=True
     )
     fork_from: str | None = option(None, "A checkpoint whose weights a new run starts from.", may_change=True)
-    replay: str | None = option(None, "A run whose saved samples this one trains on, with no engine or evaluation.")
+    replay_from: str | None = option(
+        None, "A run whose saved samples this one trains on, with no engine or evaluation."
+    )
     allow_changes: bool = option(False, "Resume although the config, data or plug-ins differ.", may_change=True)
     save_samples_every: int = option(1, "Steps between files of samples. 0 saves none.", at_least=0, may_change=True)
     env: list[str] = option([], "Names of environment variables to pass to the workers on every node.", may_change=True)
-    plugin_args: dict[str, Any] = option(  # A resume compares it as part of each plug-in's digest.
-        {}, "Settings of your own, which plug-ins read from `miles.run_config()`.", may_change=True
+    plugin_args: dict[str, Any] = option(
+        {},
+        "Settings of your own, for `miles.run_config()`. They are saved, and count as part of each plug-in.",
+        may_change=True,
     )
     timeout_s: float = option(3600.0, "Seconds that one call to a worker may take.", above=0, may_change=True)
     grace_s: float = option(20.0, "After a signal, seconds that generation may go on.", at_least=0, may_change=True)
@@ -57,6 +61,9 @@ class RolloutConfig:
     max_off_policy_steps: int = option(8, "No group staler than this is trained.", at_least=0)
     over_sampling: int = option(0, "Extra groups to keep in flight, so that a filter has spares.", at_least=0)
     filter: str | None = option(None, "Drops groups: `varied_rewards`, or a plug-in `(group) -> bool`.")
+    max_failure_rate: float = option(
+        0.5, "The run stops when a larger share of its samples fails.", at_least=0, at_most=1, may_change=True
+    )
     max_dropped_groups: int | None = option(
         None, "Stop after this many groups in a row are dropped. By default, 16 batches.", at_least=1, may_change=True
     )

@@ -95,7 +95,8 @@ class TrainerConfig:
     )
     max_logprob_diff: float | None = option(
         None,
-        "Raise the alarm when `train/logprob_abs_diff` is above this. By default 0.001 in float32 and 0.1 in bfloat16.",
+        "Raise the alarm when `train/on_policy_logprob_abs_diff` is above this. "
+        "By default 0.001 in float32 and 0.1 in bfloat16.",
         above=0,
         may_change=True,
     )

@@ -32,7 +32,8 @@ def read_tasks(tasks: list[Path], prompt_key: str) -> Records:
     for number, task in enumerate(tasks, 1):
         try:
             prompt = _CANARY.sub("", (task / "instruction.md").read_text("utf-8-sig")).lstrip("\n")
-            yield number, {prompt_key: prompt, TASK_FIELD: str(task.absolute()), "digest": folder_digest(task)[:16]}
+            own = {TASK_FIELD: str(task.absolute()), "harbor_digest": folder_digest(task)[:16]}
+            yield number, {prompt_key: prompt} | own
         except OSError as error:
             yield number, BadRecord(f"{error.filename} cannot be read ({error.strerror}). A task needs it.")
         except UnicodeDecodeError:

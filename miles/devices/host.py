@@ -96,6 +96,13 @@ def collect_garbage_rarely() -> None:
     gc.set_threshold(100_000, 50, 100)
 
 
+def address_towards(peer: str) -> str:
+    """This machine's address on the way to another. Connecting a datagram socket sends nothing."""
+    with socket.socket(type=socket.SOCK_DGRAM) as probe:
+        probe.connect((peer, 9))
+        return str(probe.getsockname()[0])
+
+
 def socket_environment(address: str) -> dict[str, str]:
     """Keeps collectives on the interface that holds the node's address, unless the user has chosen one."""
     interfaces = psutil.net_if_addrs().items()

@@ -126,6 +126,25 @@ class Grader:
             return [str(failure)] * count
 
 
+class NoReward(Grader):
+    """Takes every record, and leaves every sample's reward as it is."""
+
+    def __init__(self) -> None:
+        self.per_sample, self.plugins = False, {}
+
+    def check_record(self, label: Any, metadata: dict[str, Any]) -> None:
+        pass
+
+    async def __aenter__(self) -> Grader:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        pass
+
+    async def score(self, samples: list[Sample]) -> None:
+        pass
+
+
 async def _call_async(
     function: Callable[[Any], Any], argument: Sample | list[Sample], timeout_s: float
 ) -> list[Score | str]:
@@ -158,11 +177,12 @@ def _keep(sample: Sample, own: list[tuple[Term, Score]], term: Term, result: Sco
 def _parts(scores: list[tuple[Term, Score]], count_timeouts: bool) -> dict[str, float]:
     """What to log. In a sum each term is a part, unweighted, and its own parts go under its name."""
     parts = {_TIMED_OUT: float(any(score.get(_TIMED_OUT) for _, score in scores))} if count_timeouts else {}
+    counted = {"reward", *parts}
     for term, score in scores:
         prefix = f"{term.name}/" if len(scores) > 1 else ""
         if prefix:
             parts[term.name] = score["reward"]
-        parts |= {prefix + name: value for name, value in score.items() if name != "reward" and name not in parts}
+        parts |= {prefix + name: value for name, value in score.items() if name not in counted}
     return parts
 
 

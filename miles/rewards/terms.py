@@ -1,6 +1,5 @@
 """Reads the reward options into the terms of a weighted sum."""
 
-import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,7 +7,7 @@ from typing import Any
 
 from miles.config.inputs import RewardConfig
 from miles.errors import ConfigError, Problems
-from miles.plugins import check_signature, load_plugin
+from miles.plugins import check_importable, check_signature, is_async, load_plugin
 from miles.rewards.builtin import COMPARISONS
 
 REMOTE = "remote"
@@ -88,8 +87,7 @@ def _load(key: str, function: str, signature: str) -> Callable[[Any], Any] | Non
     """Checks the plug-in, and returns it if it is async."""
     plugin = load_plugin(key, function)
     check_signature(f"{key}={function}", plugin, signature, None)
-    if inspect.iscoroutinefunction(plugin) or inspect.iscoroutinefunction(plugin.__call__):
+    if is_async(plugin):
         return plugin
-    if function.startswith("__main__:"):
-        raise ConfigError(f"{key}={function}: a worker cannot import the running script. Move it to a file of its own.")
+    check_importable(key, function)
     return None

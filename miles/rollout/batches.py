@@ -14,7 +14,7 @@ from miles.rollout.dispatcher import Dispatcher
 from miles.rollout.episodes import Player, check_groups
 from miles.rollout.hooks import AllHooks
 from miles.rollout.ledger import Outcome
-from miles.rollout.pacing import Pace
+from miles.rollout.pacing import Pace, batches_ahead
 from miles.rollout.plugins import RolloutPlugins
 from miles.rollout.summary import batch_metrics, staleness
 from miles.sample import Group, Sample, Status, copy_of
@@ -46,7 +46,6 @@ class Rollout:
         self,
         config: RolloutConfig,
         total_steps: int,
-        max_failure_rate: float,
         order: PromptOrder,
         player: Player,
         plugins: RolloutPlugins,
@@ -54,8 +53,8 @@ class Rollout:
         needs_variance: bool = True,
     ) -> None:
         self._config, self._player, self._function, self._hooks = config, player, plugins.function, hooks
-        self._max_failure_rate, self._needs_variance = max_failure_rate, needs_variance
-        size, lag = config.prompts_per_step, config.target_lag if config.mode == "async" else 0
+        self._needs_variance = needs_variance
+        size, lag = config.prompts_per_step, batches_ahead(config)
         self.dispatcher = Dispatcher(
             Pace(size, total_steps, lag, config.max_off_policy_steps, config.over_sampling),
             lambda number: group_of(number, order.at(number), config.samples_per_prompt),
@@ -113,11 +112,12 @@ class Rollout:
         self._errors.extend(sample.error or "" if sample.status is Status.FAILED else None for sample in group.samples)
         if len(group.usable) == len(group.samples):
             return
+        limit = self._config.max_failure_rate
         errors = [error for error in self._errors if error is not None]
-        if len(self._errors) == self._errors.maxlen and len(errors) > self._max_failure_rate * len(self._errors):
+        if len(self._errors) == self._errors.maxlen and len(errors) > limit * len(self._errors):
             raise MilesError(
-                f"{len(errors)} of the last {len(self._errors)} samples failed, above reward.max_failure_rate="
-                f"{self._max_failure_rate:g}. The last one:\n{errors[-1]}"
+                f"{len(errors)} of the last {len(self._errors)} samples failed, above rollout.max_failure_rate="
+                f"{limit:g}. The last one:\n{errors[-1]}"
             )
         if errors and not self._has_warned_of_failure:
             self._has_warned_of_failure = True

@@ -1,7 +1,6 @@
 """Scores the served weights on named sets of prompts, without touching training's cursor or seeds."""
 
 import asyncio
-import inspect
 import re
 import statistics
 from collections.abc import Awaitable, Callable, Mapping
@@ -13,7 +12,7 @@ from miles.config.load import load_config
 from miles.config.schema import EvalConfig
 from miles.data import PromptSet
 from miles.errors import ConfigError, MilesError, Problems
-from miles.plugins import check_signature, load_plugin
+from miles.plugins import load_declared
 from miles.rollout.batches import group_of
 from miles.rollout.context import RolloutContext
 from miles.rollout.episodes import Player, check_groups
@@ -61,11 +60,7 @@ def _own_settings(name: str, entry: Any, common: EvalConfig) -> EvalConfig:
 
 
 def load_eval_function(name: str) -> Callable[..., Awaitable[Any]]:
-    function, form = load_plugin(_FUNCTION, name), "async def evaluate(context, name, version, groups)"
-    check_signature(f"{_FUNCTION}={name}", function, form, *[None] * 4)
-    if not inspect.iscoroutinefunction(function):
-        raise ConfigError(f"{_FUNCTION}={name}: declare it as `{form}`.")
-    return function
+    return load_declared(_FUNCTION, name, "async def evaluate(context, name, version, groups)", *[None] * 4)
 
 
 async def evaluate(
@@ -97,7 +92,7 @@ async def evaluate(
     if len(failed) == len(samples) or len(failed) > max_failure_rate * len(samples):
         raise MilesError(
             f'{len(failed)} of {len(samples)} samples of the evaluation set "{eval_set.name}" failed, above '
-            f"reward.max_failure_rate={max_failure_rate:g}. The last one:\n{failed[-1].error}"
+            f"rollout.max_failure_rate={max_failure_rate:g}. The last one:\n{failed[-1].error}"
         )
     figures = _figures(groups, settings.samples_per_prompt) | {"failed": len(failed), "weight_version": version}
     return groups, {f"eval/{eval_set.name}/{key}": value for key, value in figures.items()}

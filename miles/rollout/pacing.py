@@ -3,6 +3,12 @@
 from collections import Counter
 from dataclasses import dataclass
 
+from miles.config.schema import RolloutConfig
+
+
+def batches_ahead(config: RolloutConfig) -> int:
+    return config.target_lag if config.mode == "async" else 0
+
 
 @dataclass(frozen=True)
 class Pace:

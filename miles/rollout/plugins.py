@@ -7,7 +7,7 @@ from typing import Any
 
 from miles.config.schema import RolloutConfig
 from miles.errors import ConfigError, Problems
-from miles.plugins import check_signature, load_plugin
+from miles.plugins import load_declared
 from miles.rollout.context import RolloutContext
 from miles.rollout.episodes import Episode, Player
 from miles.rollout.fully_async import generate_rollout_fully_async
@@ -35,10 +35,7 @@ def load_rollout_plugins(config: RolloutConfig, problems: Problems) -> RolloutPl
     plugins = RolloutPlugins()
 
     def load(key: str, name: str, form: str, *args: Any, **kwargs: Any) -> Any:
-        plugin = load_plugin(key, name)
-        check_signature(f"{key}={name}", plugin, form, *args, **kwargs)
-        if _is_async(plugin) != form.startswith("async"):
-            raise ConfigError(f"{key}={name}: declare it as `{form}`.")
+        plugin = load_declared(key, name, form, *args, **kwargs)
         plugins.names[key] = name
         return plugin
 
@@ -63,7 +60,3 @@ def load_rollout_plugins(config: RolloutConfig, problems: Problems) -> RolloutPl
         with problems.collect():
             plugins.hooks.append(load_hooks(name))
     return plugins
-
-
-def _is_async(plugin: Any) -> bool:
-    return inspect.iscoroutinefunction(plugin) or inspect.iscoroutinefunction(type(plugin).__call__)

@@ -9,8 +9,8 @@ from pathlib import Path
 from miles.agents.attempts import as_input
 from miles.algorithms.catalog import has_reference
 from miles.errors import ConfigError
+from miles.rewards.grader import NoReward
 from miles.rollout.batches import group_of
-from miles.run.inputs import NoReward
 from miles.run.plan import Plan
 from miles.sample import Status
 from miles.tracking.console import size

@@ -26,7 +26,7 @@ class Evaluation:
         with self._stopwatch.phase("eval"):
             for each in self._sets:
                 status(f"        evaluating {len(each.prompts)} prompts of {each.name}")
-                groups, metrics = await evaluate(each, self._player, version, self._config.reward.max_failure_rate)
+                groups, metrics = await evaluate(each, self._player, version, self._config.rollout.max_failure_rate)
                 self._journal.add_evaluation(each.name, groups, metrics)
                 log.info("step %d: %s", version, describe_evaluation(each.name, metrics))
             # What is cached changes how sums round, and training must not depend on whether it was evaluated.

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from miles.errors import ConfigError
-from miles.files import commit_folder, explaining_disk_errors, start_folder
+from miles.files import PARTIAL, commit_folder, explaining_disk_errors, start_folder
 from miles.models import find_model
 from miles.run.checkpoints import TRAINER_FOLDER, read_state
 
@@ -12,7 +12,7 @@ def export(checkpoint: Path, target: Path, dtype: str | None = None, base: str |
     """The config and the tokenizer come from `base`, or else from the model that the run started with."""
     from miles.trainer.export import export_checkpoint
 
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+    if target.exists() and (not target.is_dir() or any(not each.name.startswith(PARTIAL) for each in target.iterdir())):
         raise ConfigError(f"{target} exists and is not an empty folder. Name a new one.")
     saved = read_state(checkpoint)["config"]["model"]
     model, _ = find_model(base) if base else find_model(saved["path"], saved["revision"])

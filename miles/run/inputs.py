@@ -13,11 +13,10 @@ from miles.data.sources import resolve_sources
 from miles.errors import ConfigError, Problems
 from miles.models import ModelSpec
 from miles.plugins import plugin_digest
-from miles.rewards import Grader
+from miles.rewards.grader import Grader, NoReward
 from miles.rollout.episodes import INPUT_MARGIN, OUTPUT_MARGIN
 from miles.rollout.evaluation import EvalSet, eval_settings, load_eval_function
 from miles.run.memory import default_longest_prompt
-from miles.sample import Sample
 
 
 @dataclass(frozen=True)
@@ -26,30 +25,11 @@ class Prompts:
     evaluation: list[EvalSet]
 
 
-class NoReward(Grader):
-    """Takes every record, and leaves every sample's reward as it is."""
-
-    def __init__(self) -> None:
-        self.per_sample, self.plugins = False, {}
-
-    def check_record(self, label: Any, metadata: dict[str, Any]) -> None:
-        pass
-
-    async def __aenter__(self) -> Grader:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        pass
-
-    async def score(self, samples: list[Sample]) -> None:
-        pass
-
-
 def make_grader(config: Config, training: bool) -> Grader:
     """An algorithm that learns from no reward needs one only to evaluate."""
     algorithm, reward = algorithm_of(config.algorithm), config.reward
     is_set, evaluates = reward.function or reward.group_function, config.eval.path or config.eval.holdout
-    if training and config.run.replay:  # The samples have their rewards.
+    if training and config.run.replay_from:  # The samples have their rewards.
         return NoReward()
     if config.agent.is_set and not is_set:  # Each task's tests score it.
         return NoReward()

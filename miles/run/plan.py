@@ -20,14 +20,15 @@ from miles.data import Tokenizer, load_tokenizer
 from miles.data.loading import RecordCheck
 from miles.devices.host import default_dtype
 from miles.engine.launch import EngineSpec, argument_problems
-from miles.errors import ConfigError, Problems
+from miles.errors import Problems
 from miles.models import ModelSpec, fetch_model, find_model, read_model_spec
-from miles.plugins import share_config
+from miles.plugins import share_config, shared_config
 from miles.rewards import Grader
+from miles.rollout.pacing import batches_ahead
 from miles.rollout.plugins import RolloutPlugins, load_rollout_plugins
 from miles.run.inputs import Prompts, check_sources, make_grader, read_prompts
 from miles.run.memory import MemoryPlan, plan_memory
-from miles.run.replay import leave_out_generation, replay_problems, replayed
+from miles.run.replay import leave_out_generation, replay_function
 from miles.run.teacher import fetch_teacher, find_teacher
 from miles.run.versions import version_problems
 from miles.scheduler.nodes import pool_problems
@@ -109,19 +110,17 @@ class Plan:
 def make_plan(config: Config, nodes: Sequence[Node] | None, problems: Problems, *, training: bool = True) -> Plan:
     """Raises one ConfigError with `problems` and all that it finds itself. Without `training`, plans only engines."""
     config.model.dtype = config.model.dtype or default_dtype(config.run.device)
+    if training:
+        _settle_training(config)
     share_config(saved_values(config))
     problems.add(*common_problems(config), *pool_problems(config), *version_problems(config.cluster.backend == "ray"))
-    replays = training and bool(config.run.replay)
-    if replays:
-        leave_out_generation(config)
     if training:
-        _settle_algorithm(config, problems)
+        problems.add(*training_problems(config), *algorithm_problems(config))
+        check_plugins(config.algorithm, problems)
     grader = placement = model = memory = tokenizer = teacher = None
     with problems.collect():
         grader = make_grader(config, training)
     plugins = load_rollout_plugins(config.rollout, problems)
-    if replays:
-        plugins.function = functools.partial(replayed, config)
     program = load_program(config, problems)
     check_sources(config, training, problems)
     with problems.collect():
@@ -145,36 +144,45 @@ def make_plan(config: Config, nodes: Sequence[Node] | None, problems: Problems, 
     problems.raise_any()
     assert model and grader and placement and memory
     if config.data.epochs and prompts.training:
-        batches = max(1, len(prompts.training) // config.rollout.prompts_per_step)
-        config.run.steps, config.data.epochs = config.data.epochs * batches, None  # A resume may raise run.steps.
-        share_config(saved_values(config))
-    if replays and (found_problems := list(replay_problems(config))):  # Only now is run.steps known.
-        raise ConfigError(*found_problems)
-    for key, found in [
-        ("data.path", prompts.training),
-        *((f"eval.path ({s.name})", s.prompts) for s in prompts.evaluation),
-    ]:
-        if found and found.dropped:
-            log.warning(
-                "%s: %d prompts are too long, and are left out. See data.max_prompt_tokens.", key, found.dropped
-            )
+        _count_steps(config, len(prompts.training))
+    if training and config.run.replay_from:
+        plugins.function = replay_function(config)
+    _warn_of_long_prompts(prompts)
     agent = Agent(program, config, tokenizer) if program else None
     return Plan(config, model, tokenizer, prompts, grader, plugins, placement, memory, teacher, agent)
 
 
-def _settle_algorithm(config: Config, problems: Problems) -> None:
-    problems.add(*training_problems(config), *algorithm_problems(config))
-    check_plugins(config.algorithm, problems)
+def _settle_training(config: Config) -> None:
+    """What a replay and the algorithm imply. It comes before any plug-in can read the config."""
+    if config.run.replay_from:
+        leave_out_generation(config)
     algorithm = algorithm_of(config.algorithm)
     config.rollout.filter = config.rollout.filter or algorithm.filter
     if algorithm.supervised:
         config.rollout.samples_per_prompt = 1
 
 
+def _count_steps(config: Config, prompts: int) -> None:
+    """The saved config has steps in place of epochs, so that a resume may raise them."""
+    config.run.steps = (config.data.epochs or 0) * max(1, prompts // config.rollout.prompts_per_step)
+    config.data.epochs = None
+    shared = shared_config()
+    shared["run"]["steps"], shared["data"]["epochs"] = config.run.steps, None
+
+
+def _warn_of_long_prompts(prompts: Prompts) -> None:
+    sets = {"data.path": prompts.training} | {f"eval.path ({each.name})": each.prompts for each in prompts.evaluation}
+    for key, found in sets.items():
+        if found and found.dropped:
+            log.warning(
+                "%s: %d prompts are too long, and are left out. See data.max_prompt_tokens.", key, found.dropped
+            )
+
+
 def _place(config: Config, nodes: Sequence[Node], training: bool) -> Placement:
     sizes = config.trainer
     unit = sizes.tp * sizes.pp * math.lcm(sizes.cp, sizes.ep) if training else 0
-    has_samples = algorithm_of(config.algorithm).supervised or config.run.replay
+    has_samples = algorithm_of(config.algorithm).supervised or config.run.replay_from
     generates = not (training and has_samples) or bool(config.eval.path)
     return plan_placement(config.placement, config.engine.tp, unit, nodes, has_engines=generates)
 
@@ -201,7 +209,7 @@ def _fit(config: Config, model: ModelSpec, teacher: ModelSpec | None, placement:
         trainer = estimate_memory(
             model, config.trainer, config.optim, config.algorithm, config.model.dtype or "", ranks, teacher
         )
-    batches = 1 + rollout.target_lag * (rollout.mode == "async")
+    batches = 1 + batches_ahead(rollout)
     samples = (batches * rollout.prompts_per_step + rollout.over_sampling) * rollout.samples_per_prompt
     return plan_memory(config, model, placement, trainer, samples)
 

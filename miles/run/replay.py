@@ -1,12 +1,13 @@
 """Trains on the samples that another run has saved, with no engine, so that the trainer can be studied alone."""
 
+import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 
 from miles.config.agent import AgentConfig
 from miles.config.schema import Config, EvalConfig
-from miles.errors import MilesError
+from miles.errors import ConfigError, MilesError
 from miles.files import stream_records
 from miles.rollout.context import RolloutContext
 from miles.rollout.hooks import RolloutHooks
@@ -19,16 +20,26 @@ def leave_out_generation(config: Config) -> None:
     config.rollout.generate = config.rollout.function = config.rollout.filter = None
 
 
-def replay_problems(config: Config) -> Iterator[str]:
+def replay_function(config: Config) -> Callable[..., Awaitable[list[Group]]]:
+    """The rollout function, once run.steps is known."""
+    if problems := list(_problems(config)):
+        raise ConfigError(*problems)
+    return functools.partial(_replayed, config)
+
+
+def _problems(config: Config) -> Iterator[str]:
     steps = range(1, config.run.steps + 1)
     if missing := next((step for step in steps if not _file(config, step).is_file()), None):
         fix = f"Set run.steps={missing - 1}" if missing > 1 else "Name a run's folder"
-        yield f"run.replay: there is no {_file(config, missing)}. {fix}, or replay a run with run.save_samples_every=1."
+        yield (
+            f"run.replay_from: there is no {_file(config, missing)}. "
+            f"{fix}, or replay a run with run.save_samples_every=1."
+        )
     if config.algorithm.replay_routing:
-        yield "run.replay has no record of the engine's experts. Set algorithm.replay_routing=false."
+        yield "run.replay_from has no record of the engine's experts. Set algorithm.replay_routing=false."
 
 
-async def replayed(config: Config, context: RolloutContext, step: int, *, hooks: RolloutHooks) -> list[Group]:
+async def _replayed(config: Config, context: RolloutContext, step: int, *, hooks: RolloutHooks) -> list[Group]:
     """The groups get this run's numbers, which have no gaps where the other run dropped some."""
     try:
         by_group = itertools.groupby(stream_records(_file(config, step)), lambda row: row["group"])
@@ -41,4 +52,4 @@ async def replayed(config: Config, context: RolloutContext, step: int, *, hooks:
 
 
 def _file(config: Config, step: int) -> Path:
-    return Path(config.run.replay or "", "samples", f"step_{step}.jsonl")
+    return Path(config.run.replay_from or "", "samples", f"step_{step}.jsonl")

@@ -15,7 +15,11 @@ log = logging.getLogger(__name__)
 
 R = TypeVar("R")
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
+
+def stop_signals() -> list[signal.Signals]:
+    """nohup ignores SIGHUP, and that stays so."""
+    hangs_up = signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
+    return [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, *[signal.SIGHUP] * hangs_up]
 
 
 def run_to_end(work: Coroutine[Any, Any, R]) -> R:
@@ -79,8 +83,7 @@ class Stop:
             loop.call_soon_threadsafe(self._on_signal, signal.Signals(number), task)
 
         is_main = threading.current_thread() is threading.main_thread()
-        # nohup ignores SIGHUP, and that stays so.
-        numbers = [n for n in _SIGNALS if is_main and (n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN)]
+        numbers = stop_signals() if is_main else []
         before = {number: signal.signal(number, handle) for number in numbers}
         try:
             yield

@@ -8,8 +8,14 @@ _EXACT = ("sglang", "megatron-core", "ray")
 
 
 def installed_versions() -> dict[str, str]:
-    names = {distribution.name.lower().replace("_", "-"): distribution for distribution in metadata.distributions()}
-    return {name: names[name].version if name in names else "missing" for name in ("miles", "torch", *_EXACT)}
+    return {name: _version(name) for name in ("miles", "torch", *_EXACT)}
+
+
+def _version(name: str) -> str:
+    try:
+        return metadata.version(name)
+    except metadata.PackageNotFoundError:
+        return "missing"
 
 
 def version_problems(needs_ray: bool) -> list[str]:

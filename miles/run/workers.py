@@ -9,17 +9,19 @@ from dataclasses import replace
 from pathlib import Path
 
 from miles.cluster.base import Cluster
+from miles.cluster.connect import hold_devices
 from miles.cluster.relay import FAN_OUT, Relay
 from miles.data import PromptOrder
 from miles.devices.host import trainer_environment
 from miles.engine.engine import Engine, EngineSetup
 from miles.engine.pool import EnginePool
 from miles.engine.request import Sampling
+from miles.rewards.grader import NoReward
 from miles.rollout.batches import Rollout
 from miles.rollout.episodes import Player
 from miles.rollout.hooks import AllHooks
-from miles.run.inputs import NoReward
 from miles.run.plan import Plan
+from miles.scheduler.joining import join_pool
 from miles.trainer import TrainerSpec
 from miles.trainer.group import Ranks
 from miles.weights.buckets import Bucket
@@ -28,6 +30,13 @@ from miles.weights.sender import SendingWorker
 
 def passed_variables(plan: Plan) -> dict[str, str]:
     return {name: os.environ[name] for name in plan.config.run.env}
+
+
+def holding_devices(plan: Plan, folder: Path, logs: Path) -> AbstractAsyncContextManager[Cluster]:
+    config = plan.config
+    if config.pool.is_used:
+        return join_pool(config, plan.placement, folder, logs)
+    return hold_devices(config.cluster, plan.placement, config.run.device, logs)
 
 
 def running_agent(plan: Plan, cluster: Cluster, folder: Path, logs: Path) -> AbstractAsyncContextManager[None]:
@@ -75,7 +84,6 @@ def make_rollout(plan: Plan, player: Player, hooks: AllHooks) -> Rollout:
     return Rollout(
         config.rollout,
         config.run.steps,
-        config.reward.max_failure_rate,
         PromptOrder(plan.prompts.training, config.run.seed, config.data.shuffle),
         replace(player, grader=NoReward()) if plan.algorithm.supervised else player,
         plan.plugins,

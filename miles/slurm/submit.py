@@ -81,7 +81,8 @@ def _check_config(request: Request, words: Sequence[str]) -> Launch:
     if config.run.dir:
         with problems.collect():
             RunDirectory(config.run.dir).check_usable()
-            RunDirectory(config.run.dir).check_can_go_on(config.run.steps)
+            if not config.data.epochs:  # Only the job reads the data, and so knows its steps.
+                RunDirectory(config.run.dir).check_can_go_on(config.run.steps)
     return launch
 
 

@@ -23,7 +23,7 @@ from miles.cluster.node import LOOPBACK, start_node
 from miles.cluster.placement import plan_placement
 from miles.config.load import quoted_override
 from miles.config.schema import Config
-from miles.devices.host import resolve_device
+from miles.devices.host import address_towards, resolve_device
 from miles.errors import ConfigError, Interrupted, MilesError
 from miles.files import write_text
 from miles.run.directory import RunDirectory
@@ -66,12 +66,10 @@ class Allocation:
     def own_address(self) -> str:
         """The one on the way to another node, since a host's own name often resolves to loopback."""
         peer = next((address for name, address in self.nodes.items() if name != self.own), LOOPBACK)
-        with socket.socket(type=socket.SOCK_DGRAM) as probe:
-            try:
-                probe.connect((peer, 9))  # Sends nothing.
-            except OSError as error:
-                raise MilesError(f"Node {self.own} has no route to {peer} ({error}). Check Slurm's NodeAddr.") from None
-            return str(probe.getsockname()[0])
+        try:
+            return address_towards(peer)
+        except OSError as error:
+            raise MilesError(f"Node {self.own} has no route to {peer} ({error}). Check Slurm's NodeAddr.") from None
 
 
 def run(request: Request, words: Sequence[str]) -> None:

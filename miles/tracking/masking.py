@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 _MASK = "(hidden)"
-_FREE_FORM = [("run", "plugin_args"), ("engine", "args"), ("slurm", "args"), ("slurm", "setup")]
+_FREE_FORM = [("run", "plugin_args"), ("reward", "url"), ("engine", "args"), ("slurm", "args"), ("slurm", "setup")]
 _SECRET = re.compile(r"(key|token|secret|passw|credential|auth)|://[^/]*@", re.IGNORECASE)
 
 

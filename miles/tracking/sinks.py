@@ -47,9 +47,8 @@ class TensorBoard:
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
         self._event, self._writer = event_pb2.Event, EventFileWriter(str(folder / "tensorboard"))
-        start = event_pb2.SessionLog(
-            status=event_pb2.SessionLog.START
-        )  # Readers drop what they have from this step on.
+        # Readers drop what they have from this step on.
+        start = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
         self._writer.add_event(self._event(wall_time=time.time(), step=first_step, session_log=start))
 
     def log(self, step: int, metrics: Metrics) -> None:

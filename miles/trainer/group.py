@@ -61,7 +61,7 @@ class Ranks(Generic[W]):
             raise
 
     async def stop(self) -> None:
-        await gather(handle.kill() for handle in (*self._relays, *self.handles))
+        await gather([*(relay.kill() for relay in self._relays), *(handle.kill() for handle in self.handles)])
 
     def _check_usable(self) -> None:
         if self.lost or self.stuck:

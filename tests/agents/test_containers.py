@@ -90,7 +90,7 @@ import os, time
 from pathlib import Path
 from miles.agents.markers import Markers, Record
 from miles.agents.runner import Runner, SandboxSpec
-spec = SandboxSpec("miles-agent-test", "{tmp_path}/scratch", "http://127.0.0.1:1", image="{IMAGE}")
+spec = SandboxSpec(name="miles-agent-test", scratch="{tmp_path}/scratch", gateway="http://127.0.0.1:1", image="{IMAGE}")
 Markers(Path("{tmp_path}")).enter(Record("test", os.uname().nodename, os.getpid(), "podman", spec))
 Runner("podman", spec).create(None, {{}})
 print("made", flush=True)

@@ -75,7 +75,7 @@ def assert_trained_on_its_traces(run, calls=None):
             attempts.setdefault(row["metadata"]["agent"]["trace"], []).extend(scored)
         for path, scored in attempts.items():
             trace = json.loads((run.folder / path).read_text())
-            assert sorted(scored) == sorted(i for call in trace["calls"] for i in call["ids"])
+            assert sorted(scored) == sorted(i for call in trace["calls"] for i in call["response_ids"])
             assert calls is None or (len(trace["calls"]), trace["exit_status"]) == (calls, 0), trace["stderr"]
     assert 0 < run.steps[0]["train/logprob_abs_diff"] < 1e-4
     assert not list(run.folder.glob("sandboxes/*"))

@@ -78,7 +78,12 @@ def test_evaluation_runs_first_periodically_and_last_on_the_version_that_it_name
 
 
 def test_a_replay_makes_the_same_updates_with_no_engine(watched, tmp_path):
-    command = "train", watched.folder / "config.yaml", f"run.replay={watched.folder}", f"run.dir={tmp_path / 'run'}"
+    command = (
+        "train",
+        watched.folder / "config.yaml",
+        f"run.replay_from={watched.folder}",
+        f"run.dir={tmp_path / 'run'}",
+    )
     refused = miles(*command, "run.steps=41")
     assert refused.returncode == 2 and "Set run.steps=40" in refused.stderr
     result = miles(*command, "run.steps=4", "rollout.hooks=[]", "cluster.backend=in_process")

@@ -57,7 +57,7 @@ async def rollout(generate=None, hooks=(), script=(A, B, END), plugins=None, **s
     async with fake_pool(engine) as pool, Grader(RewardConfig(function=f"{__file__}:by_index")) as grader:
         sampling = Sampling(6, stop_token_ids=(END,))
         player = Player(pool.router, letters(), grader, sampling, "seed", 24, 64, config.timeout_s, episode)
-        source = Rollout(config, 100, 0.5, Prompts(), player, plugins, AllHooks(hooks))
+        source = Rollout(config, 100, Prompts(), player, plugins, AllHooks(hooks))
         source.player, source.engine = player, engine
         try:
             yield source

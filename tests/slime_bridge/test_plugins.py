@@ -100,7 +100,8 @@ def running(configure):
             sampling, timeout_s = Sampling(6, stop_token_ids=(END,)), config.rollout.timeout_s
             player = Player(pool.router, letters(), grader, sampling, "seed", 64, 64, timeout_s, plugins.episode)
             hooks = AllHooks([*plugins.hooks, listener])
-            source = Rollout(config.rollout, 100, 1.0, Prompts(), player, plugins, hooks)
+            config.rollout.max_failure_rate = 1.0
+            source = Rollout(config.rollout, 100, Prompts(), player, plugins, hooks)
             try:
                 yield SimpleNamespace(**locals())
             finally:

@@ -19,8 +19,8 @@ from miles.config.load import load_config
 from miles.engine.clock import ServingClock
 from miles.engine.request import Sampling
 from miles.errors import Problems
+from miles.rewards.grader import NoReward
 from miles.rollout.episodes import Player
-from miles.run.inputs import NoReward
 from miles.sample import Group, Sample
 
 needs_claude_code = pytest.mark.skipif(

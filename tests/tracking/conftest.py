@@ -42,7 +42,7 @@ class Folder(RunDirectory):
         """Returns the metadata of its samples."""
         calls = [
             {"api": "openai", "parent": number - 1 if number else None, "shared": 7, "finish": "stop"}
-            | {"input": f"input {number}", "output": output, "ids": [1, 2]}
+            | {"input": f"input {number}", "output": output, "response_ids": [1, 2]}
             for number, output in enumerate(outputs)
         ]
         (path := self.path / "traces" / "ab" / f"{name}.json").parent.mkdir(parents=True, exist_ok=True)

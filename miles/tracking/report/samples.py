@@ -110,7 +110,7 @@ def _trace(trace: Mapping[str, Any], limit: int) -> dict[str, Any]:
     each = max(_SHORTEST_CLIP, limit * 8 // max(len(calls), 8))
     return {
         "calls": [
-            {"number": number, "tokens": len(call["ids"]), "input": clip(call["input"], each)}
+            {"number": number, "tokens": len(call["response_ids"]), "input": clip(call["input"], each)}
             | {"output": clip(call["output"], each)}
             | {name: call[name] for name in ("api", "parent", "shared", "finish")}
             for number, call in calls
