@@ -77,7 +77,7 @@ class Everyone:
     def nothing(self, *_, **__):
         pass
 
-    start = onload = load = offload_optimizer = finish_sync = save_model = nothing
+    start = prepare_host_copy = onload = load = offload_optimizer = finish_sync = save_model = nothing
 
     async def _serve(self):
         app = web.Application(client_max_size=1 << 30)

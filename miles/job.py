@@ -127,6 +127,8 @@ class Job:
             await self.ranks.gather(handle.wait_ready() for handle in self.ranks.handles)
             await self.ranks.gather(handle.note_processes() for handle in self.ranks.handles)
             await self.ranks.all(SendingWorker.start, self.directory.scratch / f"store-{secrets.token_hex(4)}")
+            if placement.engines:
+                await self.ranks.all(SendingWorker.prepare_host_copy)
 
         await gather([start_trainer(), self.pool.start(self.weights.restore)])
 

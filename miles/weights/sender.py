@@ -29,6 +29,11 @@ class SendingWorker(TrainerWorker):
             self._made = Buffers(self._buckets, self.rank, self.device.torch_device)
         return self._made
 
+    def prepare_host_copy(self) -> None:
+        """Takes its pages while the engines start, so that the first sync does not wait for them."""
+        for flat in self._buffers.host.values():
+            flat.zero_()
+
     def stage(self, index: int, sharing: frozenset[int], broadcasting: frozenset[int]) -> str | None:
         """Gathers a bucket on the ranks that send or keep it. Gives a handle if an engine here is to map it."""
         from miles.devices.sharing import on_half_the_threads

@@ -1,4 +1,4 @@
-"""Replacements for the few functions of SGLang 0.5.23 that need a GPU or a compiled kernel."""
+"""Replacements for the few functions of SGLang 0.5.23 that need a GPU or a compiled kernel, or are slow without."""
 
 import gc
 import multiprocessing
@@ -33,6 +33,13 @@ def fork_subprocesses(*_: Any) -> None:
 @plugin_hook("sglang.srt.utils.torch_memory_saver_adapter.TorchMemorySaverAdapter.create", HookType.AROUND)
 def create_memory_saver(original: Callable[[bool], Any], enable: bool) -> Any:
     return _memory_saver if enable else original(False)
+
+
+@plugin_hook("sglang.srt.model_loader.weight_utils.initialize_dummy_weights", HookType.REPLACE)
+def start_with_zeros(model: Any, *_: Any, **__: Any) -> None:
+    """A sync replaces them before anything is served, and one thread would draw the random ones."""
+    for parameter in model.parameters():
+        parameter.data.zero_()
 
 
 @plugin_hook("sglang.srt.utils.numa_utils.init_threads_binding", HookType.REPLACE)
