@@ -1,4 +1,4 @@
-"""Times TRL's GRPOTrainer on one workload: CPU, float32, full fine-tuning, all cores.
+"""Times TRL's GRPOTrainer on one workload, with all weights trained: on all CPU cores, or on a GPU.
 
 against_trl.py runs this in an environment made from trl-requirements.txt. It writes one JSON object per step, under
 the names that miles uses in metrics.jsonl.
@@ -38,16 +38,17 @@ class Meter(TrainerCallback):
         return [workloads.coin(messages[0]["content"]) for messages in completions]
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
+        torch.get_device_module("cuda" if torch.cuda.is_initialized() else "cpu").synchronize()
         step = self.steps[-1]
         step["time/step"] = time.perf_counter() - self._start
         step["time/train"] = step["time/step"] - step["time/rollout"]
 
 
-def grpo_config(shape: workloads.Shape, steps: int, micro_batch: int, output_dir: str) -> GRPOConfig:
+def grpo_config(shape: workloads.Shape, device: str, steps: int, micro_batch: int, output_dir: str) -> GRPOConfig:
     return GRPOConfig(
         output_dir=output_dir,
-        use_cpu=True,
-        bf16=False,  # Four times slower than float32 without native bf16.
+        use_cpu=device == "cpu",
+        bf16=device == "cuda",  # On a CPU without native bf16, four times slower than float32.
         activation_checkpointing=False,
         beta=0.0,
         max_steps=steps,
@@ -73,6 +74,7 @@ def main() -> None:
     parser.add_argument("metrics", type=Path, help="the JSONL file to write")
     parser.add_argument("--steps", type=int, required=True)
     parser.add_argument("--micro-batch", type=int, required=True, help="sequences per backward pass")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     args = parser.parse_args()
     torch.set_num_threads(len(os.sched_getaffinity(0)))
     meter = Meter()
@@ -83,7 +85,7 @@ def main() -> None:
             reward_funcs=meter.reward,
             train_dataset=Dataset.from_list(list(map(json.loads, args.prompts.read_text("utf-8").splitlines()))),
             callbacks=[meter],
-            args=grpo_config(workloads.SHAPES[args.workload], args.steps, args.micro_batch, scratch),
+            args=grpo_config(workloads.SHAPES[args.workload], args.device, args.steps, args.micro_batch, scratch),
         )
         trainer.remove_callback(PrinterCallback)
         trainer.train()

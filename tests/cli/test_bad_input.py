@@ -13,7 +13,7 @@ from tests.support.tasks import PLUGINS
 @pytest.fixture
 def refusal(task, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("miles.session.hold_devices", None)
+    monkeypatch.setattr("miles.session.holding_devices", None)
 
     def refuse(*overrides, command="train"):
         assert main([command, *words(task), *overrides]) == 2

@@ -6,6 +6,11 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.limits import useful_flops
+from miles.api import read_request
+from miles.models import read_model_spec
+from tests.support.models import write_model
+
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 
 
@@ -25,8 +30,33 @@ def test_figures_leave_out_the_warm_up_step(against_trl):
 
     ours = against_trl.summarize([{"step": 0}, step(90) | {"time/startup": 40}, step(2), step(3), step(7)], 6.5)
     assert (ours.step, ours.train, ours.startup) == (4, 3, 40)
-    rows = against_trl.table([against_trl.Pair("short", 8, miles=ours, trl=ours._replace(step=10))]).splitlines()
-    assert "| miles | 4.0 | 1.0 | 3.0 | 2.50x |" in rows[2]
+    pairs = [against_trl.Pair(ours, ours._replace(step=seconds), {}) for seconds in (40, 8, 10)]
+    rows = against_trl.step_table({"short": pairs}).splitlines()
+    assert "| miles | 4.0 | 1.0 | 3.0 | 2.50x | 10.00, 2.00, 2.50 |" in rows[2]
+    assert len({row.count("|") for row in rows}) == 1
+
+
+def test_useful_flops_count_a_shared_token_once_and_no_sample_without_an_advantage(tmp_path):
+    model = read_model_spec(write_model(tmp_path))
+    replies = [([7, 8], 1.0), ([9, 8], -1.0), ([5, 5], 0.0)]
+    samples = [{"prompt_ids": [1, 2], "response_ids": ids, "advantage": value} for ids, value in replies]
+    layer = model.hidden_size * (2 * model.query_size + 2 * model.kv_size + 3 * model.mlp_size)
+    tokens, head_rows, pairs = 4, 3, 1 + 2 + 3 + 3
+    layers = model.num_layers * (layer * tokens + 2 * model.query_size * pairs)
+    assert useful_flops(model, samples) == 6 * (layers + model.vocab_size * model.hidden_size * head_rows)
+
+
+def test_the_command_for_a_gpu_is_a_valid_config(against_trl, tmp_path):
+    command = against_trl.miles_command("short", "cuda", tmp_path / "p.jsonl", tmp_path / "run" / "metrics.jsonl")
+    request = read_request(None, command[command.index("train") + 1 :])
+    assert not request.problems and request.config.run.device == "cuda"
+
+
+@pytest.mark.slow
+def test_the_real_driver_runs_a_step_on_simulated_nodes_through_relays():
+    command = [sys.executable, "-m", "benchmarks.scale", "40"]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=BENCHMARKS.parent)
+    assert "| 40 | 640 |" in result.stdout, result.stderr
 
 
 def test_a_file_that_is_not_gsm8k_is_refused(tmp_path):

@@ -1,0 +1,65 @@
+"""Each process's memory over 300 real steps, with a checkpoint and an evaluation every 25.
+
+    python -m benchmarks.growth [--device cuda] [key=value ...]
+
+On a CPU the model is tiny, so that what a step leaves behind is not lost among the weights.
+"""
+
+import argparse
+import contextlib
+import tempfile
+from pathlib import Path
+
+import psutil
+
+from benchmarks import workloads
+from tests.support.runs import Run
+from tests.support.tasks import PLUGINS, learning_task
+
+READINGS = (60, 140, 220, 300)
+EVERY = 25
+
+
+def settings_for(device, scratch):
+    task = learning_task(scratch) | {"reward.function": f"{PLUGINS}:varied", "rollout.samples_per_prompt": 4}
+    if device == "cuda":  # Its kernels take no heads as small as the tiny model's.
+        task |= {"model.path": workloads.MODEL, "reward.function": f"{workloads.__file__}:reward"}
+    periodic = {"checkpoint.every": EVERY, "eval.every": EVERY, "eval.path": task["data.path"]}
+    # It goes on past the last reading, which is so not of a run that is stopping.
+    return (
+        task
+        | periodic
+        | {"rollout.max_new_tokens": 8, "optim.lr": 1e-6, "run.device": device, "run.steps": READINGS[-1] + 20}
+    )
+
+
+def private_mib(run):
+    """By process. Shared libraries and buffers are left out."""
+    found = {}
+    for process in [run.process, *run.descendants()]:
+        with contextlib.suppress(psutil.Error):
+            info, words = process.memory_info(), process.cmdline()
+            module = next((word for word in reversed(words) if word.startswith("miles")), None)
+            found[process.pid, module or Path(words[0] if words else "").name] = (info.rss - info.shared) / 2**20
+    return found
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("overrides", nargs="*", metavar="key=value")
+    arguments, readings = parser.parse_args(), []
+    with tempfile.TemporaryDirectory() as scratch:
+        settings = settings_for(arguments.device, Path(scratch)) | dict(w.split("=", 1) for w in arguments.overrides)
+        with Run(Path(scratch, "run"), settings) as run:
+            for step in READINGS:
+                run.until((run.folder / "samples" / f"step_{step}.jsonl").exists, f"step {step}")
+                readings.append(private_mib(run))
+            run.process.wait()
+    print(f"| Process | {' | '.join(f'Step {step}, MiB' for step in READINGS)} |\n|---|{'--:|' * len(READINGS)}")
+    for key in (key for key in readings[0] if key in readings[-1]):
+        print(f"| {key[1]} | {' | '.join(f'{reading[key]:.1f}' for reading in readings)} |")
+
+
+if __name__ == "__main__":
+    main()
