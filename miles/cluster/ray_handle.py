@@ -66,7 +66,9 @@ class RayHandle(WorkerHandle[W]):
         super().__init__(name, deadline_s)
         self._log = log
         self._calls = 0
-        self._actor = ray.remote(_Actor).options(num_cpus=0, scheduling_strategy=strategy).remote()
+        # Ray would keep a record of each call, up to 100,000 of them.
+        options = {"num_cpus": 0, "scheduling_strategy": strategy, "enable_task_events": False}
+        self._actor = ray.remote(_Actor).options(**options).remote()
         self._started = self._actor.start.remote(name, create, dict(env), log)
 
     def stored(self, value: R) -> R:

@@ -30,6 +30,7 @@ def register() -> None:
     def freeze_gc(*_: Any) -> None:
         """Without a warm-up, SGLang 0.5.23 calls its own route before it listens, and logs a long traceback."""
         gc.freeze()
+        gc.set_threshold(5000, 10, 10)  # With the imports frozen, a collection is cheap. Requests leave cycles.
 
     updater = "sglang.srt.model_executor.model_runner_components.weight_updater.WeightUpdater"
 
