@@ -2,8 +2,8 @@
 
     python benchmarks/against_trl.py [gsm8k/train.jsonl] [--device cuda]
 
-Both sides use float32 on a CPU, and bfloat16 on a GPU. The first step of each run is a warm-up, and its figures are the
-means of the next three. A table shows the median over the pairs of runs. Run nothing else meanwhile.
+Both sides compute in float32 on a CPU, and in bfloat16 on a GPU. A run's first step is a warm-up, and its figures
+are the means of the next three. A table shows the median over the pairs of runs. Run nothing else meanwhile.
 """
 
 import argparse
@@ -200,7 +200,8 @@ def main() -> None:
     if args.device == "cpu":
         print("On a CPU, TRL also runs the LM head on prompt positions. That part of the lead would not hold on a GPU.")
     else:
-        print("TRL generates with transformers here, and not with vLLM. PSS counts host memory only.")
+        print("TRL keeps float32 weights under autocast, and generates with transformers and not with vLLM.")
+        print("PSS counts host memory only.")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
-"""Each process's memory over 300 real steps, with a checkpoint and an evaluation every 25.
+"""Each process's host memory over 300 real steps, with a checkpoint and an evaluation every 25.
 
-    python -m benchmarks.growth [--device cuda] [key=value ...]
+    python -m benchmarks.growth [--device cuda] [--steps N]
 
 On a CPU the model is tiny, so that what a step leaves behind is not lost among the weights.
 """
@@ -8,6 +8,7 @@ On a CPU the model is tiny, so that what a step leaves behind is not lost among 
 import argparse
 import contextlib
 import re
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -39,25 +40,22 @@ def private_mib(run):
             info, words = process.memory_info(), " ".join(process.cmdline())
             name = re.search(r"(?<= )miles\.[a-z.]+|^(ray|sglang)::\w+|$", words)[0] or process.name()
             found[process.pid] = "driver" if process is run.process else name, (info.rss - info.shared) / 2**20
-    return found
+    return found | {None: ("/dev/shm, all of it", shutil.disk_usage("/dev/shm").used / 2**20)}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--steps", type=int, default=300)
-    parser.add_argument("overrides", nargs="*", metavar="key=value")
     arguments, readings = parser.parse_args(), []
     steps = [max(1, arguments.steps * part // 5) for part in range(1, 6)]
     with tempfile.TemporaryDirectory() as scratch:
-        settings = settings_for(arguments.device, arguments.steps, Path(scratch)) | dict(
-            w.split("=", 1) for w in arguments.overrides
-        )
+        settings = settings_for(arguments.device, arguments.steps, Path(scratch))
         with Run(Path(scratch, "run"), settings) as run:
             for step in steps:
                 run.until((run.folder / "samples" / f"step_{step}.jsonl").exists, f"step {step}")
                 readings.append(private_mib(run))
-            run.process.wait()
+            run.finish()
     print(f"| Process | {' | '.join(f'Step {step}, MiB' for step in steps)} |\n|---|{'--:|' * len(steps)}")
     for pid in (pid for pid in readings[0] if pid in readings[-1]):
         print(f"| {readings[0][pid][0]} | {' | '.join(f'{reading[pid][1]:.1f}' for reading in readings)} |")

@@ -4,6 +4,7 @@
 
 The plan, loop, dispatcher, engine pool, reward workers, packer, publisher and run folder are the real ones. Each
 device stands for an H200 with 16 samples of 8,192 tokens a step, of a dense model of 32 billion parameters.
+Checksums are off, as they are in most steps. What the workers themselves do, such as building tries, is not measured.
 """
 
 import argparse
@@ -58,7 +59,8 @@ MODEL = {
 # Assumed, not measured: 25 ms for each token of a reply, and training at 400 TFLOP/s a device.
 GENERATION_S = 0.025 * REPLY
 TRAINING_S = 6 * 32.8e9 * SAMPLES_PER_DEVICE * (REPLY + PROMPT / GROUP) / 400e12
-# The driver's work, in order, and whether the devices wait for it.
+# The driver's work, in order, and whether the devices always wait for it. They wait for replies' texts and rewards
+# only as far as replies end together, and for the file only if it takes longer than training.
 STAGES = {"Requests": True, "Replies, rewards": False, "Packing": True, "Samples file": False, "Sync, switch": True}
 
 
@@ -160,7 +162,16 @@ def main():
         parser.error("a node has 8 devices: give multiples of 8")
     step = GENERATION_S + TRAINING_S
     print(f"SIMULATED workers. The driver's CPU seconds, and their share of an assumed step of {step:.0f} s.\n")
-    names = ["Devices", "Samples", *STAGES, "Devices wait", "All", "All, ms a sample", "Memory, GiB", "KiB a sample"]
+    names = [
+        "Devices",
+        "Samples",
+        *STAGES,
+        "Always waited for",
+        "All",
+        "All, ms a sample",
+        "Memory, GiB",
+        "KiB a sample",
+    ]
     print(f"| {' | '.join(names)} |\n|{'--:|' * len(names)}")
     for devices in sizes:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:

@@ -64,7 +64,7 @@ def _serve(arguments: argparse.Namespace) -> None:
         gcs_server_port=None if arguments.join else arguments.port or None,
         num_cpus=arguments.cpu_devices or host.cores,
         num_gpus=host.gpus,
-        object_store_memory=max(80 << 20, min(_PRIVATE_STORE_BYTES, host.shared_bytes // 8)),
+        object_store_memory=max(80 << 20, min(_PRIVATE_STORE_BYTES, host.shared_bytes // 8, host.free_bytes // 4)),
         temp_dir=str(scratch),
         include_dashboard=False,
         include_log_monitor=False,

@@ -27,8 +27,6 @@ def common_problems(config: Config) -> Iterator[str]:
 def training_problems(config: Config) -> Iterator[str]:
     yield from tracking_problems(config.tracking)
     rollout = config.rollout
-    if config.data.epochs and config.run.steps != Config().run.steps:
-        yield "data.epochs and run.steps each set the run's length. Remove one, as with data.epochs=null."
     if rollout.temperature == 0:
         yield "rollout.temperature=0 gives equal replies and no log-probabilities to train on. Use a value above 0."
     if rollout.mode == "async" and rollout.target_lag == 0:

@@ -35,7 +35,8 @@ def load_config(
     tree = OmegaConf.structured(Config)
     for key, value in _leaves(values):
         _assign(tree, key, _anchored(key, value, recipe_folder), problems)
-    for key, value in _parse(overrides, problems):
+    given = list(_parse(overrides, problems))
+    for key, value in given:
         _assign(tree, key, _anchored(key, value, None), problems)
     config = Config()
     for key in _TYPES:
@@ -47,6 +48,8 @@ def load_config(
     for key, problem in list(value_problems(config)):
         problems.add(problem)
         set_value(config, key, _DEFAULTS[key])
+    if config.data.epochs and any(key == "run.steps" for key, _ in given):
+        problems.add("run.steps would be replaced by what data.epochs gives. Remove it, or add data.epochs=null.")
     return config
 
 

@@ -151,7 +151,8 @@ class Dispatcher:
                     sample.label, sample.metadata = copy.deepcopy((fresh.label, fresh.metadata))
         self._entries, self._versions = list(state["unwritten"]), _ByVersion()
         for group in self._finished.values():
-            self._versions.add(group.number, self._oldest(group))
+            version = group.oldest_version
+            self._versions.add(group.number, self._step - 1 if version is None else version)
 
     def _oldest(self, group: Group) -> int:
         version = group.oldest_version

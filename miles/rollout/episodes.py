@@ -159,6 +159,7 @@ def check_groups(groups: Any, key: str, vocab_size: int) -> None:
     for group in groups:
         for sample in group.samples:
             check_sample(sample, key, vocab_size)
+            pack(sample)
         claim_samples(group)
 
 

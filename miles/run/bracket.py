@@ -2,12 +2,10 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import Any
 
-from miles.cluster.handle import gather
 from miles.engine.pool import EnginePool
 from miles.errors import BracketError, MilesError
 from miles.rollout.batches import Batch
@@ -46,8 +44,13 @@ class Trainer:
         ranks, devices = self._ranks, self._devices
         with devices.stopwatch.phase("train"):
             parts = prepare_batch(batch.groups, devices.spec, len(ranks), batch.step - 1)
-            work: list[Awaitable[Any]] = [ranks.each(SendingWorker.train, parts), devices.journal.stage_samples(batch)]
-            [metrics, *_], _ = await gather(work)
+            staging = asyncio.create_task(devices.journal.stage_samples(batch))
+            try:  # If the samples cannot be written, the ranks still finish, so that the bracket can close.
+                metrics = (await ranks.each(SendingWorker.train, parts))[0]
+                await staging
+            finally:
+                staging.cancel()
+                await asyncio.gather(staging, return_exceptions=True)
         devices.journal.record |= metrics | {"train/logprob_alarm": int(_raises_alarm(metrics, devices.spec))}
         if metrics["train/skipped"]:
             log.warning("Step %d had a gradient that is not finite, and changed no weight.", batch.step)

@@ -61,6 +61,7 @@ class Ranks(Generic[W]):
             raise
 
     async def stop(self) -> None:
+        """A rank that is in a relay's call looks idle, and so gets a few seconds to tidy up."""
         await gather([*(relay.kill() for relay in self._relays), *(handle.kill() for handle in self.handles)])
 
     def _check_usable(self) -> None:

@@ -122,3 +122,10 @@ def test_a_saved_config_reads_back_without_its_secrets(tmp_path):
 
 def test_the_reference_page_is_current():
     assert (Path(__file__).parents[2] / "docs" / "config.md").read_text() == page() + "\n"
+
+
+def test_epochs_replace_a_recipes_steps_but_not_steps_that_were_typed():
+    assert read("data.epochs=3", recipe="quickstart").data.epochs == 3
+    assert read("run.steps=3", "data.epochs=null", recipe={"data": {"epochs": 2}}).run.steps == 3
+    with pytest.raises(ConfigError, match=r"add data\.epochs=null"):
+        read("run.steps=3", recipe={"data": {"epochs": 2}})

@@ -16,6 +16,7 @@ LR = 1e-3
 LLAMA_3 = {"rope_type": "llama3", "rope_theta": 1e4, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0}
 ORIGINAL = {"original_max_position_embeddings": 128}
+RELAYS = f"{PLUGINS.with_name('as_if_large.py')}:Hooks"
 
 
 def case(name, family, model, layout, slow=True):
@@ -28,7 +29,7 @@ CASES = [
         "qwen2-colocate-tp2-engine_tp2",
         "qwen2",
         {"vocab_size": 251, "tokenizer_size": 250, "tie_word_embeddings": True, "max_shard_size": "100KB"},
-        "trainer.tp=2 engine.tp=2 placement.offload=always",
+        f"trainer.tp=2 engine.tp=2 placement.offload=always rollout.hooks={RELAYS}",
         slow=False,
     ),
     case(
@@ -83,5 +84,7 @@ def test_steps_equal_plain_transformers_and_the_engines_serve_them(task, tmp_pat
     run.assert_each_prompt_once()
     assert_timeline_agrees(run)
     assert "Warning" not in run.output
+    assert (run.folder / "logs" / "relay-1.log").exists() == ("rollout.hooks" in layout)
+    (tmp_path / "out" / ".partial-export").mkdir(parents=True)  # As a failed export leaves it.
     assert main(["export", str(run.folder), str(tmp_path / "out")]) == 0
     torch.testing.assert_close(weights_of(tmp_path / "out"), weights_of(run.folder / "hf"), rtol=0, atol=0)

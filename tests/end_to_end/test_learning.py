@@ -24,6 +24,7 @@ def watched(task, tmp_path_factory):
     settings = task | {
         "eval.path": task["data.path"],
         "eval.every": 15,
+        "run.plugin_args.scale": 2,
         "checkpoint.every": 5,
         "rollout.hooks": f"{PLUGINS}:Gate",
     }
@@ -142,7 +143,8 @@ def test_the_saved_config_is_resolved(watched):
 def test_eval_scores_a_run_as_the_run_did(watched, tmp_path):
     import json
 
-    result = miles("eval", watched.folder / "checkpoints" / "step_35", "cluster.backend=in_process", cwd=tmp_path)
+    overrides = "cluster.backend=in_process", f"reward.function={PLUGINS}:scaled"  # By the run's plugin_args.
+    result = miles("eval", watched.folder / "checkpoints" / "step_35", *overrides, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     scores = json.loads(result.stdout.splitlines()[-1])
-    assert scores["eval/eval/weight_version"] == 35 and scores["eval/eval/reward"] >= 0.9
+    assert scores["eval/eval/weight_version"] == 35 and scores["eval/eval/reward"] >= 2 * 0.9

@@ -1,11 +1,12 @@
 import asyncio
 import functools
+import math
 
 import pytest
 
 from miles.cluster.handle import gather
 from miles.engine.lane import shared_prefixes
-from miles.engine.request import Request, Route, Sampling
+from miles.engine.request import Attempt, Request, Route, Sampling
 from miles.errors import MilesError
 from tests.support.fake_engine import FakeEngine, fake_pool
 
@@ -133,3 +134,11 @@ def test_a_system_prompt_and_then_each_groups_prompt_are_prefilled():
     first, second = [*system, 1], [*system, 2]
     assert shared_prefixes([first, first, second]) == [[tuple(system)], [tuple(first)]]
     assert shared_prefixes([[1, 2], [1, 3]]) == []
+
+
+@in_loop
+async def test_a_log_probability_that_json_cannot_hold_is_kept_as_nan():
+    attempt = Attempt(request(), "rid", 0)
+    meta = {"finish_reason": None, "weight_version": "0", "completion_tokens": 1}
+    attempt.receive({"output_ids": [7], "meta_info": meta | {"output_token_logprobs": [[None, 7, None]]}})
+    assert attempt.request.ids == [7] and math.isnan(attempt.request.logprobs[0])

@@ -187,6 +187,11 @@ def test_a_weighted_sum_logs_its_parts():
     assert Grader(RewardConfig(function=function)).plugins == {"reward.function.1": f"{PLUGINS}:length"}
 
 
+def test_a_part_may_have_its_terms_name():
+    [sample] = grade(["is 5"], 5, function=["last_number", {"function": f"{PLUGINS}:length", "name": "words"}])
+    assert sample.reward_parts == {"last_number": 1, "words": 4, "words/words": 2}
+
+
 def test_one_failed_term_fails_the_sum():
     assert rewards(grade(["1", "1 / 0"], "1", function=["exact", EVALUATE])) == [2, None]
 

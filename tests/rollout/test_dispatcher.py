@@ -14,6 +14,7 @@ from miles.errors import MilesError
 from miles.rollout.dispatcher import Dispatcher
 from miles.rollout.pacing import Pace
 from miles.rollout.summary import staleness
+from miles.sample import group_to_json
 
 
 class World:
@@ -150,3 +151,10 @@ def test_a_producers_error_reaches_the_step_and_the_hooks_get_their_end():
     with pytest.raises(KeyError, match="in the plug-in"):
         asyncio.run(world.step(1, hooks))
     assert hooks.count == 1
+
+
+def test_a_saved_group_with_no_sampled_token_is_not_stale_after_a_resume():
+    group = group_to_json(Group(20, [Sample("", status=Status.COMPLETED, reward=0.0)]))
+    world = World(Pace(1, 100, lag=1, max_staleness=2))
+    world.restart(json.dumps({"cursor": 21, "step": 21, "unfinished": [], "finished": [group], "unwritten": []}))
+    assert world.dispatcher.acceptable(21) == 1

@@ -12,6 +12,10 @@ def reward(sample):
     return sum(token == sample.label for token in sample.response_ids) / 2
 
 
+def scaled(sample):
+    return reward(sample) * miles.run_config()["run"]["plugin_args"]["scale"]
+
+
 def varied(sample):
     """Differs between nearly any two replies, so that every group has a gradient."""
     return sum((i + 1) * token for i, token in enumerate(sample.response_ids)) % 7 / 7

@@ -1,0 +1,12 @@
+"""Hooks whose import gives every rank a relay. It also imports Ray before miles does, as a user's code may."""
+
+import ray  # noqa: F401
+
+import miles
+from miles.run import workers
+
+workers.FAN_OUT = 1
+
+
+class Hooks(miles.RolloutHooks):
+    pass
