@@ -19,7 +19,8 @@ from typing import NamedTuple
 
 import memory
 import workloads
-from huggingface_hub import snapshot_download
+
+from miles.models import fetch_model
 
 HERE = Path(__file__).resolve().parent
 STEPS = 4
@@ -86,6 +87,7 @@ def miles_command(workload: str, device: str, prompts: Path, metrics: Path) -> l
 
 def trl_command(python: Path, workload: str, device: str, micro_batch: int, prompts: Path, metrics: Path) -> list[str]:
     options = [f"--steps={STEPS}", f"--micro-batch={micro_batch}", f"--device={device}"]
+    options.append(f"--model={fetch_model(workloads.MODEL)[0]}")
     return [str(python), str(HERE / "trl_peer.py"), workload, str(prompts), str(metrics), *options]
 
 
@@ -189,7 +191,7 @@ def main() -> None:
 
     peer_python = args.peer_python or peer_environment()
     # Or the side that runs first would count the download as start-up time.
-    snapshot_download(workloads.MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"])
+    fetch_model(workloads.MODEL)
     results: dict[str, list[Pair]] = {workload: [] for workload in args.workloads}
     for _ in range(args.repeats):
         for workload, pairs in results.items():

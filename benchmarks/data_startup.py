@@ -13,10 +13,9 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
-
 from miles.config.inputs import DataConfig, RewardConfig
 from miles.data import PromptOrder, load_prompts, load_tokenizer
+from miles.models import find_model
 from miles.rewards import Grader
 
 FORMATS = ["jsonl", "json", "csv", "parquet", "messages.jsonl", "messages.parquet"]
@@ -75,9 +74,7 @@ def main() -> None:
     parser.add_argument("--formats", nargs="+", default=["jsonl"], choices=FORMATS)
     parser.add_argument("--max-prompt-tokens", type=int, nargs="+", default=[1024])
     args = parser.parse_args()
-    model = Path(args.model)
-    if not model.is_dir():
-        model = Path(snapshot_download(args.model, allow_patterns=["*.json", "*.txt", "*.jinja"]))
+    model = find_model(args.model)[0].folder
     spawn = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as fresh:
         for rows, suffix in itertools.product(args.rows, args.formats):

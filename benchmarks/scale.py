@@ -36,6 +36,7 @@ from miles.devices.engine_options import engine_options
 from miles.devices.host import Host, collect_garbage_rarely
 from miles.engine import client
 from miles.job import Job
+from miles.models import find_model
 from miles.run.directory import RunDirectory
 from miles.run.followers import Followers
 from miles.run.plan import make_plan
@@ -87,7 +88,7 @@ class Meter:
 
 def write_inputs(folder, prompts):
     """The model's folder, without weights, and a prompt file. Gives the ids of some English."""
-    tokenizer = AutoTokenizer.from_pretrained(workloads.MODEL)
+    tokenizer = AutoTokenizer.from_pretrained(find_model(workloads.MODEL)[0].folder)
     tokenizer.model_max_length = 1 << 30
     tokenizer.save_pretrained(folder / "model")
     (folder / "model" / "config.json").write_text(json.dumps(MODEL))

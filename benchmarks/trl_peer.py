@@ -72,6 +72,7 @@ def main() -> None:
     parser.add_argument("workload", choices=workloads.SHAPES)
     parser.add_argument("prompts", type=Path, help="the workload's JSONL file")
     parser.add_argument("metrics", type=Path, help="the JSONL file to write")
+    parser.add_argument("--model", type=Path, required=True, help="the folder that miles trains from")
     parser.add_argument("--steps", type=int, required=True)
     parser.add_argument("--micro-batch", type=int, required=True, help="sequences per backward pass")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
@@ -80,8 +81,8 @@ def main() -> None:
     meter = Meter()
     with tempfile.TemporaryDirectory() as scratch:
         trainer = GRPOTrainer(
-            model=AutoModelForCausalLM.from_pretrained(workloads.MODEL, dtype=torch.float32),
-            processing_class=AutoTokenizer.from_pretrained(workloads.MODEL, padding_side="left"),
+            model=AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32),
+            processing_class=AutoTokenizer.from_pretrained(args.model, padding_side="left"),
             reward_funcs=meter.reward,
             train_dataset=Dataset.from_list(list(map(json.loads, args.prompts.read_text("utf-8").splitlines()))),
             callbacks=[meter],

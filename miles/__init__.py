@@ -29,6 +29,7 @@ __all__ = [
     "Status",
     "export",
     "generate_rollout_fully_async",
+    "model_folder",
     "run_config",
     "train",
 ]
@@ -50,3 +51,10 @@ def export(checkpoint: str | os.PathLike[str], output: str | os.PathLike[str]) -
     from miles.run import checkpoints, export
 
     export.export(checkpoints.find_checkpoint(Path(checkpoint), "miles.export"), Path(output).expanduser().absolute())
+
+
+def model_folder(path: str, revision: str | None = None) -> Path:
+    """The folder with the config and the tokenizer that a run with this `model.path` and `model.revision` reads."""
+    from miles.models.folder import find_folder
+
+    return find_folder(path, revision)[0]

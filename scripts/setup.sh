@@ -14,7 +14,8 @@ Installs miles and its locked dependencies in .venv, or in $MILES_VENV. Does not
 EOF
 }
 
-readonly PYTHON_VERSION=3.11
+readonly PYTHON_VERSIONS=(3.11 3.12) # In order of preference.
+readonly ANY_PYTHON='Python 3.11 or 3.12'
 readonly MIN_GLIBC=2.34 # SGLang's wheels
 readonly MIN_DRIVER=580 # CUDA 13
 # The environment and the downloads it is made from, with a CUDA build of torch in both sets.
@@ -26,6 +27,7 @@ venv=${MILES_VENV:-$root/.venv}
 [[ $venv == /* ]] || venv=$PWD/$venv
 venv=${venv%/}
 state=$venv/miles-setup
+log=$state/install.log
 obtained=$venv-python
 
 say() { echo "setup: $*" >&2; }
@@ -81,48 +83,50 @@ check_disk() {
 # Debian and Ubuntu package ensurepip apart from Python, and a Python built by hand may lack the other modules.
 usable_python() {
     "$1" -c "import bz2, ctypes, ensurepip, lzma, sqlite3, ssl, sys
-sys.exit(not sys.version.startswith('$PYTHON_VERSION.'))" 2>/dev/null
+sys.exit('%d.%d' % sys.version_info[:2] not in sys.argv[1:])" "${@:2}" 2>/dev/null
 }
 
 check_folder() {
     if [[ -f $venv/pyvenv.cfg ]]; then
-        usable_python "$venv/bin/python" ||
-            refuse "$venv has no working Python $PYTHON_VERSION. Delete it, or set MILES_VENV to a new folder."
+        usable_python "$venv/bin/python" "${PYTHON_VERSIONS[@]}" ||
+            refuse "$venv has no working $ANY_PYTHON. Delete it, or set MILES_VENV to a new folder."
     elif [[ -e $venv && -n $(ls -A "$venv") ]]; then
         refuse "$venv exists and is not a virtual environment. Set MILES_VENV to a new folder."
     fi
 }
 
 find_python() {
-    local candidates candidate
-    mapfile -t candidates < <(
-        type -ap "python$PYTHON_VERSION" python3 || true
-        printf '%s\n' "${PYENV_ROOT:-$HOME/.pyenv}/versions/$PYTHON_VERSION".*/bin/python
-        printf '%s\n' "$obtained"/{conda,cpython-*}/bin/python
-        uv python find --system --no-project $PYTHON_VERSION 2>/dev/null || true
-    )
-    for candidate in "${candidates[@]}"; do
-        if usable_python "$candidate"; then
-            echo "$candidate"
-            return
-        fi
+    local version candidates candidate
+    for version in "${PYTHON_VERSIONS[@]}"; do
+        mapfile -t candidates < <(
+            type -ap "python$version" python3 || true
+            printf '%s\n' "${PYENV_ROOT:-$HOME/.pyenv}/versions/$version".*/bin/python
+            printf '%s\n' "$obtained"/{conda,cpython-*}/bin/python
+            uv python find --system --no-project "$version" 2>/dev/null || true
+        )
+        for candidate in "${candidates[@]}"; do
+            if usable_python "$candidate" "$version"; then
+                echo "$candidate"
+                return
+            fi
+        done
     done
     return 1
 }
 
 obtain_python() {
-    local conda uv=uv
-    say "no usable Python $PYTHON_VERSION found; downloading one into $obtained"
+    local conda uv=uv version=${PYTHON_VERSIONS[0]}
+    say "no usable $ANY_PYTHON found; downloading one into $obtained"
     for conda in micromamba mamba conda; do
         have $conda || continue
         $conda create --yes --quiet --prefix "$obtained/conda" --override-channels --channel conda-forge \
-            "python=$PYTHON_VERSION" && return
+            "python=$version" && return
     done
     if ! have uv; then
         uv=$obtained/uv/bin/uv
         [[ -x $uv ]] || python3 -m pip install --quiet --target "$obtained/uv" uv || return
     fi
-    "$uv" python install --no-bin --install-dir "$obtained" $PYTHON_VERSION
+    "$uv" python install --no-bin --install-dir "$obtained" "$version"
 }
 
 create_venv() {
@@ -130,25 +134,39 @@ create_venv() {
     if ! python=$(find_python); then
         obtain_python >&2 || true
         python=$(find_python) ||
-            refuse "could not find or download Python $PYTHON_VERSION. Install it with its venv module, or install" \
+            refuse "could not find or download $ANY_PYTHON. Install it with its venv module, or install" \
                 "uv, micromamba or pip (Debian and Ubuntu: apt-get install python3-pip), and run this again."
     fi
     say "creating $venv with $python"
     "$python" -m venv "$venv"
 }
 
+# On a terminal, each line takes the place of the one before.
+show_progress() {
+    local line
+    while IFS= read -r line; do
+        [[ ! -t 2 ]] || printf '\r\e[K  %.76s' "$line" >&2
+    done
+    [[ ! -t 2 ]] || printf '\r\e[K' >&2
+}
+
+# logged NAME COMMAND...
+logged() {
+    "${@:2}" 2>&1 | tee --append "$log" | show_progress && return
+    tail --lines=20 "$log" | cut -c1-300 >&2
+    say "$1 failed. Its last lines are above, and all are in $log. Run this again to continue from here."
+    exit 1
+}
+
 # A lock is passed as constraints, not as a list to install: a CPU build of torch then leaves out CUDA's libraries.
 pip_install() {
-    local lock=$root/requirements/$package_set.lock
-    if ! "$venv/bin/python" -m pip install --compile --disable-pip-version-check --constraint "$lock" "$@" |
-        sed --unbuffered -E '/^ *(Requirement already satisfied|Using cached|Downloading .*\.metadata)/d'; then
-        say "pip failed; its reason is above. Run this again to continue from here."
-        exit 1
-    fi
+    logged pip "$venv/bin/python" -m pip install --compile --disable-pip-version-check \
+        --constraint "$root/requirements/$package_set.lock" "$@"
 }
 
 install_packages() {
-    say "[1/4] installing pip and setuptools"
+    : >"$log"
+    say "[1/4] installing pip and setuptools; pip's output goes to $log"
     pip_install --requirement "$root/requirements/build.in"
     say "[2/4] installing the $package_set set; the first time takes minutes"
     if [[ $package_set == cpu ]]; then
@@ -170,10 +188,7 @@ install_claude_code() {
     version=$(<"$root/miles/agents/claude-code.version")
     [[ $(recorded claude-code) != "$version" || ! -x $venv/bin/claude ]] || return 0
     say "installing Claude Code $version"
-    if ! npm install --global --prefix "$venv" --no-audit --no-fund "@anthropic-ai/claude-code@$version"; then
-        say "npm failed; its reason is above."
-        exit 1
-    fi
+    logged npm npm install --global --prefix "$venv" --no-audit --no-fund "@anthropic-ai/claude-code@$version"
     echo "$version" >"$state/claude-code"
 }
 

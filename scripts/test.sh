@@ -4,7 +4,10 @@ set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 
 options=(--dev)
-! command -v npm >/dev/null || options+=(--claude-code)
+if [[ " $* " != *" -m gpu "* ]]; then # The GPU suite needs none of this.
+    bash "$root/scripts/test_packages.sh"
+    ! command -v npm >/dev/null || options+=(--claude-code)
+fi
 bash "$root/scripts/setup.sh" "${options[@]}"
 # shellcheck source=/dev/null
 source "${MILES_VENV:-$root/.venv}/bin/activate"

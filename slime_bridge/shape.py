@@ -3,9 +3,9 @@
 import math
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
+import miles
 from slime_bridge.flags.flag import Verdict
 from slime_bridge.flags.parse import Account
 
@@ -17,7 +17,7 @@ def shape_problems(account: Account, model: str) -> Iterator[str]:
     from transformers import AutoConfig
 
     try:
-        expected = _shape(AutoConfig.from_pretrained(Path(model).expanduser(), trust_remote_code=False))
+        expected = _shape(AutoConfig.from_pretrained(miles.model_folder(model), trust_remote_code=False))
     except Exception as error:  # transformers has no common base for the errors of the hub, the file and its checks.
         yield f"--hf-checkpoint {model}: its config cannot be read. Check the path.\n{error}"
         return

@@ -10,7 +10,7 @@ from miles.cluster.in_process import InProcessHandle
 from miles.cluster.link import Link
 from miles.cluster.node import LOOPBACK
 from miles.cluster.placement import Device, Node, Placement
-from miles.devices.host import describe_host
+from miles.devices.host import adopt_threads, describe_host
 
 
 def local_node(device: str) -> Node:
@@ -52,7 +52,12 @@ class InProcessCluster(Cluster):
         self, name: str, create: Callable[[], W], device: Device, env: Mapping[str, str], log: Path, deadline_s: float
     ) -> WorkerHandle[W]:
         """The one trainer rank has the first device, so it needs no pinning. An engine pins its own subprocess."""
-        return InProcessHandle(name, deadline_s, create)
+
+        def create_with_its_threads() -> W:
+            adopt_threads(env)
+            return create()
+
+        return InProcessHandle(name, deadline_s, create_with_its_threads)
 
     async def on_each_node(self, work: Callable[[], R], env: Mapping[str, str]) -> dict[Node, R]:
         return {}

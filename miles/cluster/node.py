@@ -29,6 +29,7 @@ QUIET = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
     "RAY_enable_worker_prestart": "0",
+    "RAY_worker_niceness": "0",  # At Ray's 15, any other busy program would starve the workers.
     "RAY_memory_monitor_refresh_ms": "0",  # It would kill a worker for what other programs use.
 }
 # Ray reads its token once in a process, so all of a driver's private clusters share one.

@@ -18,6 +18,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from miles.config.option import value_problems, walk
+from miles.config.revisions import stale_revisions
 from miles.config.schema import Config
 from miles.errors import Problems
 
@@ -33,11 +34,13 @@ def load_config(
 ) -> Config:
     """A key with a bad value keeps its default, so that the checks that follow can still run."""
     tree = OmegaConf.structured(Config)
-    for key, value in _leaves(values):
+    for key, value in leaves(values):
         _assign(tree, key, _anchored(key, value, recipe_folder), problems)
     given = list(_parse(overrides, problems))
     for key, value in given:
         _assign(tree, key, _anchored(key, value, None), problems)
+    for key in stale_revisions([dict(leaves(values)), dict(given)]):
+        OmegaConf.update(tree, key, None)
     config = Config()
     for key in _TYPES:
         try:
@@ -78,11 +81,12 @@ def quoted_override(key: str, text: str) -> str:
     return shlex.quote(f"{key}={QuotedString(text, Quote.double).with_quotes()}")
 
 
-def _leaves(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def leaves(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """A recipe's values by their dotted keys."""
     for name, value in values.items():
         key = f"{prefix}{name}"
         if key in _SECTIONS and (value is None or isinstance(value, Mapping)):
-            yield from _leaves(value or {}, f"{key}.")
+            yield from leaves(value or {}, f"{key}.")
         else:
             yield key, value
 
@@ -113,7 +117,7 @@ def _parse(overrides: Sequence[str], problems: Problems) -> Iterator[tuple[str, 
         if override.is_sweep_override():
             problems.add(f"{key} has several values. Give one, or write a list in brackets: {key}=[a,b].")
         else:
-            yield from _leaves({key: _DEFAULTS.get(key) if override.is_delete() else override.value()})
+            yield from leaves({key: _DEFAULTS.get(key) if override.is_delete() else override.value()})
 
 
 def _assign(tree: DictConfig, key: str, value: Any, problems: Problems) -> None:

@@ -6,10 +6,14 @@ from typing import Any
 
 import yaml
 from hydra import compose, initialize_config_dir
+from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from miles.config.load import leaves
+from miles.config.revisions import stale_revisions
 from miles.errors import ConfigError
 
 PACKAGED = Path(__file__).with_name("recipes")
@@ -43,4 +47,18 @@ def read_recipe(path: Path) -> dict[str, Any]:
 def _compose(path: Path) -> DictConfig:
     with warnings.catch_warnings(), initialize_config_dir(str(path.parent), version_base=None):
         warnings.filterwarnings("ignore", ".*_self_")  # Without it, the recipe's own values win, as users expect.
-        return compose(path.name, [f'hydra.searchpath=["file://{PACKAGED}"]'])
+        search = [f'hydra.searchpath=["file://{PACKAGED}"]']
+        recipe = compose(path.name, search)
+        parts = GlobalHydra.instance().config_loader().compute_defaults_list(path.name, search, RunMode.RUN).defaults
+    for key in stale_revisions(_layer(part, path.parent) for part in parts):
+        OmegaConf.update(recipe, key, None)
+    return recipe
+
+
+def _layer(part: Any, folder: Path) -> dict[str, Any]:
+    """What one entry of Hydra's list of defaults sets. Hydra's own entries have no file here."""
+    name = part.config_path.removesuffix(".yaml") + ".yaml"
+    if file := next((each / name for each in (folder, PACKAGED) if (each / name).is_file()), None):
+        values: Any = OmegaConf.to_container(OmegaConf.load(file))
+        return dict(leaves(values, f"{part.package}." if part.package else ""))
+    return {}

@@ -44,7 +44,11 @@ class RunConfig:
 @dataclass
 class ModelConfig:
     path: str | None = option(None, "A Hugging Face model's name, or a folder.")
-    revision: str | None = option(None, "The hub's branch, tag or commit. A run records the commit that it got.")
+    revision: str | None = option(
+        None,
+        "The hub's branch, tag or commit: by default `main`, or a pinned commit for the quick start's model. "
+        "A run records the commit that it got. Changing `model.path` drops a recipe's revision.",
+    )
     dtype: str | None = option(None, "By default bfloat16 on CUDA, float32 on a CPU.", choices=["float32", "bfloat16"])
 
 

@@ -6,6 +6,7 @@ import os
 import shutil
 import socket
 import subprocess
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +15,9 @@ import psutil
 from miles.errors import ConfigError
 
 _MIB = 1 << 20
+# How long an OpenMP thread spins before it sleeps. At libgomp's 300,000 it spends its turns on a shared core waiting
+# for a thread that has none.
+_SPINS = "1500"
 _NO_GPU = "Fix the NVIDIA driver, or set run.device=cpu."
 
 
@@ -114,7 +118,12 @@ def socket_environment(address: str) -> dict[str, str]:
 def worker_environment(device: str, gpu_ids: list[str], threads: int) -> dict[str, str]:
     """Pins a worker process to its GPUs, or sizes its thread pool."""
     if device == "cpu":
-        return {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads)}
+        return {
+            "CUDA_VISIBLE_DEVICES": "",
+            "OMP_NUM_THREADS": str(threads),
+            "MKL_NUM_THREADS": str(threads),
+            "GOMP_SPINCOUNT": os.environ.get("GOMP_SPINCOUNT", _SPINS),
+        }
     return {
         "CUDA_VISIBLE_DEVICES": ",".join(gpu_ids),
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # The order in which nvidia-smi and Ray count.
@@ -123,6 +132,15 @@ def worker_environment(device: str, gpu_ids: list[str], threads: int) -> dict[st
         "NCCL_CUMEM_ENABLE": "0",
         "NCCL_NVLS_ENABLE": "0",
     }
+
+
+def adopt_threads(env: Mapping[str, str]) -> None:
+    """For a worker on a thread of the driver. How a product's sums are split, and so its bits, depends on the count."""
+    if threads := env.get("OMP_NUM_THREADS"):
+        import torch
+
+        torch.get_num_threads()  # A thread's first use of torch sets its count to the process's.
+        torch.set_num_threads(int(threads))
 
 
 def trainer_environment(device: str, gpu_ids: list[str], own: int, threads: int) -> dict[str, str]:

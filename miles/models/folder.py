@@ -1,7 +1,6 @@
 """Finds or downloads a model's folder, and checks what is in it."""
 
 import json
-import os
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ from safetensors import SafetensorError, safe_open
 from miles.errors import ConfigError
 from miles.models.families import HEAD
 from miles.models.hf_config import parse_config
+from miles.models.hub import download
 from miles.models.spec import ModelSpec
 
 WEIGHTS = "model.safetensors"
@@ -33,22 +33,27 @@ SIDE_FILES = (
 
 def find_model(name_or_folder: str, revision: str | None = None) -> tuple[ModelSpec, str | None]:
     """The model, and its commit on the hub if it came from there. Downloads only the config and the tokenizer."""
+    folder, commit = find_folder(name_or_folder, revision)
+    return _read_config(folder, name_or_folder) if commit else read_model_spec(folder), commit
+
+
+def find_folder(name_or_folder: str, revision: str | None) -> tuple[Path, str | None]:
     path = Path(name_or_folder).expanduser()
     if path.is_dir():
-        return read_model_spec(path.resolve()), None
+        return path.resolve(), None
     if path.exists() or name_or_folder.startswith((".", "/", "~")) or name_or_folder.count("/") > 1:
         raise ConfigError(
             f"model.path={name_or_folder} is not a folder. Name a folder with config.json, or a hub model."
         )
-    folder = _download(name_or_folder, revision, [*SIDE_FILES, INDEX], quiet=True)
-    return _read_config(folder, name_or_folder), folder.name
+    folder = download(name_or_folder, revision, [*SIDE_FILES, INDEX], quiet=True)
+    return folder, folder.name
 
 
 def fetch_model(name_or_folder: str, revision: str | None = None) -> tuple[Path, str | None]:
     """The model's local folder with its weights in it, and its commit."""
     model, commit = find_model(name_or_folder, revision)
     if commit and (missing := [name for name in _weight_names(model.folder) if not (model.folder / name).exists()]):
-        _download(name_or_folder, commit, missing, quiet=False)
+        download(name_or_folder, commit, missing, quiet=False)
     return model.folder, commit
 
 
@@ -115,25 +120,3 @@ def _read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise ConfigError(f"model.path: {path} does not hold a JSON object. Repair it, or download it again.")
     return content
-
-
-def _download(name: str, revision: str | None, patterns: list[str], *, quiet: bool) -> Path:
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # The hub's client reads it on import.
-    import httpx
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import tqdm
-
-    class Silent(tqdm):
-        def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **options | {"disable": True})
-
-    try:
-        return Path(
-            snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=Silent if quiet else None)
-        )
-    except (OSError, ValueError, httpx.HTTPError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise ConfigError(
-            f"model.path={name} is not a folder, and the hub did not give it ({cause}). "
-            "Check the name and the network. For a gated or private model, set HF_TOKEN."
-        ) from None

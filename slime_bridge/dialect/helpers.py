@@ -1,11 +1,13 @@
 """slime's helpers for plug-ins: HTTP, the tokenizer, and one turn of generation."""
 
 import asyncio
+import contextlib
 import json
 from collections.abc import Coroutine
 from pathlib import Path
 from typing import Any, ClassVar
 
+import miles
 from slime_bridge.dialect.types import Sample
 from slime_bridge.run.loops import plugin_loop
 from slime_bridge.run.route import ROUTE
@@ -56,7 +58,11 @@ def sampling_params(args: Any, evaluation: bool) -> dict[str, Any]:
 def load_tokenizer(path: str, **kwargs: Any) -> Any:
     from transformers import AutoTokenizer
 
-    return AutoTokenizer.from_pretrained(Path(path).expanduser(), **{"trust_remote_code": False} | kwargs)
+    source = Path(path).expanduser()
+    with contextlib.suppress(miles.MilesError):  # A plug-in's own tests call this outside a run.
+        if path == (model := miles.run_config()["model"])["path"]:
+            source = miles.model_folder(path, model["revision"])
+    return AutoTokenizer.from_pretrained(source, **{"trust_remote_code": False} | kwargs)
 
 
 def run(coroutine: Coroutine[Any, Any, Any]) -> Any:

@@ -18,8 +18,9 @@ from miles.config.inputs import RewardConfig
 from miles.engine.request import RequestRefused
 from miles.errors import ConfigError, MilesError
 from miles.sample import Status
-from tests.support.chat import Script, play_once, playing, trace_of, until, write_task
+from tests.support.chat import Script, needs_bubblewrap, play_once, playing, trace_of, until, write_task
 
+pytestmark = needs_bubblewrap
 HERE = Path(__file__).parent
 AGENT = {"agent.command": f"python {HERE / 'agent.py'}"}
 NOTED = AGENT | {"agent.sandbox": f"{HERE / 'sandboxes.py'}:Noted"}

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from miles.agents.claude_code import VERSION
-from tests.support.chat import Script, needs_claude_code, play_once, tool_call, trace_of, write_task
+from tests.support.chat import Script, needs_bubblewrap, needs_claude_code, play_once, tool_call, trace_of, write_task
 
-pytestmark = needs_claude_code
+pytestmark = [needs_claude_code, needs_bubblewrap]
 SETTINGS = {"agent.harness": "claude-code", "reward.function": None}
 TEST = 'python3 -c "from sums import add; assert add(2, 3) == 5"; echo $((! $?)) > /logs/verifier/reward.txt'
 

@@ -15,6 +15,7 @@ from miles.cluster.handle import gather
 from miles.cluster.placement import plan_placement
 from miles.cluster.relay import Relay
 from miles.config.schema import ClusterConfig, PlacementConfig
+from miles.devices.host import worker_environment
 from miles.errors import BracketError, WorkerError, WorkerUnreachable
 from miles.trainer.group import Ranks, TrainerLost
 
@@ -39,6 +40,11 @@ def worker_class():
                 start, end = (int(each, 16) for each in line.split()[0].split("-"))
                 if start <= array.ctypes.data < end:
                     return int(array.sum()), line
+
+        def share_of_the_cores(self):
+            import torch
+
+            return torch.get_num_threads(), os.nice(0)
 
         def exit(self):
             os._exit(1)
@@ -82,6 +88,20 @@ def test_calls_errors_deadlines_and_death(backend, tmp_path):
                     await spawn(1).call(Worker.exit)
 
     asyncio.run(check())
+
+
+@pytest.mark.parametrize("backend", ["in_process", "ray"])
+def test_a_worker_has_its_planned_threads_and_the_drivers_priority(backend, tmp_path):
+    """On Intel's processors, a trainer with other threads gives other bits."""
+    placement, env = plan_placement(PlacementConfig(), 1, 1, [local_node("cpu")]), worker_environment("cpu", [], 1)
+
+    async def ask():
+        async with hold_devices(ClusterConfig(backend=backend), placement, "cpu", tmp_path) as cluster:
+            create = functools.partial(Worker := worker_class(), 1)
+            handle = cluster.spawn("w", create, placement.trainer[0], env, tmp_path / "w.log", 60)
+            return await handle.call(Worker.share_of_the_cores)
+
+    assert asyncio.run(ask()) == (1, os.nice(0))
 
 
 def test_relays_keep_order_and_errors_and_arrays_come_through_the_object_store(tmp_path):

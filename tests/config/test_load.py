@@ -129,3 +129,18 @@ def test_epochs_replace_a_recipes_steps_but_not_steps_that_were_typed():
     assert read("run.steps=3", "data.epochs=null", recipe={"data": {"epochs": 2}}).run.steps == 3
     with pytest.raises(ConfigError, match=r"add data\.epochs=null"):
         read("run.steps=3", recipe={"data": {"epochs": 2}})
+
+
+def test_a_revision_stays_with_the_model_that_it_was_set_for(tmp_path):
+    pinned = "model: {path: org/a, revision: abc}\nalgorithm: {teacher: org/t, teacher_revision: def}\n"
+    (tmp_path / "pinned.yaml").write_text(pinned)
+    (tmp_path / "other.yaml").write_text("defaults: [pinned]\nmodel: {path: org/b}\n")
+    (tmp_path / "third.yaml").write_text("defaults: [other]\nrun: {steps: 1}\n")
+
+    def revisions(recipe, *overrides):
+        config = read(*overrides, recipe=tmp_path / f"{recipe}.yaml")
+        return config.model.revision, config.algorithm.teacher_revision
+
+    assert revisions("pinned") == revisions("pinned", "model.path=org/a") == ("abc", "def")
+    assert revisions("pinned", "model.path=org/b") == revisions("other") == revisions("third") == (None, "def")
+    assert revisions("pinned", "model.revision=v2", "model.path=org/b", "algorithm.teacher=org/u") == ("v2", None)

@@ -65,7 +65,7 @@ def hub(monkeypatch, tmp_path):
     def load_dataset(name, subset, split):
         return datasets.Dataset.from_list([DATA_SETS[name, subset](i) for i in range(400)])
 
-    monkeypatch.setattr("miles.models.folder._download", download)
+    monkeypatch.setattr("miles.models.folder.download", download)
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)
 
 

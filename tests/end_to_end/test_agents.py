@@ -9,11 +9,12 @@ import psutil
 import pytest
 
 from tests.end_to_end.test_two_hosts import cluster  # noqa: F401
-from tests.support.chat import ASK_IN_BASH, needs_claude_code, write_chat_model
+from tests.support.chat import ASK_IN_BASH, needs_bubblewrap, needs_claude_code, write_chat_model
 from tests.support.hosts import HEAD, OTHER, needs_hosts
 from tests.support.runs import Run, miles, shared_files, train
 from tests.support.tasks import PLUGINS
 
+pytestmark = needs_bubblewrap
 EXAMPLES = Path(__file__).parents[2] / "examples" / "agents"
 # It runs the example that its prompt names.
 EITHER = f"""

@@ -13,6 +13,7 @@ import torch
 
 from tests.end_to_end.test_agents import TWO_TURNS
 from tests.end_to_end.test_two_hosts import cluster  # noqa: F401
+from tests.support.chat import needs_bubblewrap
 from tests.support.hosts import HEAD, OTHER, needs_hosts
 from tests.support.pools import Sweep, family, pool_process, status
 from tests.support.runs import Run, is_running, miles, shared_files, train, wait_until, weights_of, words
@@ -189,6 +190,7 @@ def test_a_pool_on_two_hosts_keeps_trainers_apart_and_clears_a_killed_job_off_bo
 
 
 @pytest.mark.slow
+@needs_bubblewrap
 def test_an_agent_trains_in_a_pool_and_its_runner_goes_with_a_killed_job(task, pool, tmp_path):
     (tmp_path / "toy.sh").write_text(TWO_TURNS)
     settings = task | {"agent.command": f"bash {tmp_path / 'toy.sh'}", "pool.name": pool, "run.steps": 1000}

@@ -10,12 +10,13 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 CLAUDE_CODE_PIN = "miles/agents/claude-code.version"
-TOOLS = "awk bash cat cp cut dirname du flock grep ls mkdir rm sed sha256sum sort touch"
+TOOLS = "awk bash cat cp cut dirname du flock grep ls mkdir rm sed sha256sum sort tail tee touch"
 PYTHON = """
 if [[ $1 == -m && $2 == venv ]]; then
     mkdir -p "$3/bin" && touch "$3/pyvenv.cfg" && cp "$0" "$3/bin/python" && cp "$0" "$3/bin/pip"
 elif [[ $1 == -m && $2 == pip ]]; then
     echo "$*" >>"$HOME/pip-calls"
+    for n in {1..300}; do echo "Collecting package $n"; done
     [[ ! -e $HOME/offline ]]
 fi
 """
@@ -44,14 +45,17 @@ class Machine:
         (self.bin / program).write_text(f"#!{shutil.which('bash')}\n{script}\n")
         (self.bin / program).chmod(0o755)
 
-    def setup(self, *arguments, **variables):
+    def setup(self, *arguments, script="setup.sh", **variables):
         return subprocess.run(
-            ["bash", self.checkout / "scripts" / "setup.sh", *arguments],
+            ["bash", self.checkout / "scripts" / script, *arguments],
             env={"PATH": os.fspath(self.bin), "HOME": os.fspath(self.home), **variables},
             cwd=self.home,
             capture_output=True,
             text=True,
         )
+
+    def log(self):
+        return (self.venv / "miles-setup" / "install.log").read_text()
 
     def take_pip_calls(self):
         log = self.home / "pip-calls"
@@ -140,14 +144,42 @@ def test_claude_code_is_installed_on_request_and_again_when_its_pin_moves(machin
     result = machine.setup("--claude-code")
     assert result.returncode == 2 and "needs npm" in result.stderr and not machine.venv.exists()
     machine.has("npm", 'echo "npm $*" && cp "$0" "$4/bin/claude"')
-    assert "npm" not in machine.setup().stdout
+    machine.setup()
+    assert "npm" not in machine.log()
     version = (ROOT / CLAUDE_CODE_PIN).read_text().strip()
-    assert f"@anthropic-ai/claude-code@{version}\n" in machine.setup("--claude-code").stdout
-    assert (machine.venv / "bin" / "claude").exists()
-    again = machine.setup("--claude-code")
-    assert again.returncode == 0 and "npm" not in again.stdout
+    machine.setup("--claude-code")
+    assert f"@anthropic-ai/claude-code@{version}\n" in machine.log() and (machine.venv / "bin" / "claude").exists()
+    assert machine.setup("--claude-code").returncode == 0 and machine.log().count("npm") == 1
     (machine.checkout / CLAUDE_CODE_PIN).write_text("9.9.9\n")
-    assert "@9.9.9\n" in machine.setup("--claude-code").stdout
+    machine.setup("--claude-code")
+    assert "@9.9.9\n" in machine.log()
+
+
+def test_pips_output_goes_to_a_log_and_only_a_failure_shows_its_end(machine):
+    (machine.home / "offline").touch()
+    failed = machine.setup()
+    assert "package 300" in failed.stderr and "package 200" not in failed.stderr and "install.log" in failed.stderr
+    (machine.home / "offline").unlink()
+    result = machine.setup()
+    assert len((result.stdout + result.stderr).splitlines()) < 10 and machine.log().count("package 300") == 4
+
+
+def test_python_3_12_serves_where_there_is_no_3_11(machine):
+    (machine.bin / "python3.11").rename(machine.bin / "python3.12")
+    assert f"with {machine.bin}/python3.12" in machine.setup().stderr
+
+
+@pytest.mark.parametrize("may_install", [True, False])
+def test_the_tests_packages_are_installed_where_that_is_allowed_and_named_otherwise(machine, may_install):
+    machine.has("id", "echo 1000")
+    machine.has("apt-get", "exit 1")
+    machine.has("mktemp", 'echo "$HOME/log"')
+    machine.has("dpkg-query", "[[ $3 == bubblewrap && ! -e $HOME/installed ]] || echo installed")
+    machine.has("sudo", '[[ $2 == true ]] || echo "${@:6}" >"$HOME/installed"' if may_install else "exit 1")
+    result = machine.setup(script="test_packages.sh")
+    assert result.returncode == 0
+    assert result.stderr.endswith("sudo apt-get install bubblewrap\n") != may_install
+    assert not may_install or (machine.home / "installed").read_text() == "bubblewrap\n"
 
 
 def test_nodes_that_start_together_install_once(machine):

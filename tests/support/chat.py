@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import subprocess
 import sys
 from contextlib import asynccontextmanager
 from dataclasses import replace
@@ -23,6 +24,10 @@ from miles.rewards.grader import NoReward
 from miles.rollout.episodes import Player
 from miles.sample import Group, Sample
 
+needs_bubblewrap = pytest.mark.skipif(
+    subprocess.run("bwrap --unshare-all --ro-bind / / true", shell=True, capture_output=True).returncode != 0,
+    reason="needs bubblewrap, and the right to make user namespaces",
+)
 needs_claude_code = pytest.mark.skipif(
     not Path(sys.prefix, "bin/claude").exists(), reason="needs scripts/setup.sh --claude-code"
 )
