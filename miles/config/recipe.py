@@ -39,6 +39,8 @@ def read_recipe(path: Path) -> dict[str, Any]:
     except (yaml.YAMLError, OmegaConfBaseException, HydraException, OSError) as error:
         raise ConfigError(f"{path} is not a readable recipe: {' '.join(str(error).split())}") from None
     values: Any = OmegaConf.to_container(recipe)
+    if path.with_name("run.json").exists() and (values.get("trainer") or {}).get("attention") == "flex":
+        values["trainer"]["attention"] = "auto"  # A run's saved config may name this kernel, which `auto` replaced.
     if isinstance(slurm := values.get("slurm"), dict) and isinstance(slurm.get("time"), int):
         raise ConfigError(f"{path}: put slurm.time in quotes. YAML reads 12:00:00 as 43200, and Slurm that as minutes.")
     return dict(values)

@@ -88,9 +88,9 @@ class TrainerConfig:
         False, "Compute each layer again in the backward pass, and keep only its input.", may_change=True
     )
     attention: str = option(
-        "sdpa",
-        "The attention kernel. `flex` needs CUDA: check it with `miles doctor` first.",
-        choices=["sdpa", "flex"],
+        "auto",
+        "`auto` is FlashAttention wherever it runs. `sdpa` is torch's attention under a mask: slower on a GPU.",
+        choices=["auto", "sdpa"],
         may_change=True,
     )
     max_logprob_diff: float | None = option(

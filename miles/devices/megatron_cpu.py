@@ -18,13 +18,13 @@ import torch
 _FACTORIES = ("tensor", "zeros", "ones", "empty", "full", "arange", "empty_like", "zeros_like")
 
 
-def install() -> None:
-    """Call this before Megatron is imported. Calling it again does nothing."""
+def install(device: str = "cpu") -> None:
+    """Call this before Megatron is imported. Calling it again does nothing. With "meta", it computes only shapes."""
     if any(isinstance(finder, _Finder) for finder in sys.meta_path):
         return
     if "megatron.core" in sys.modules:
         raise RuntimeError("megatron.core was imported before its CPU adapter was installed.")
-    sys.meta_path.insert(0, _Finder())
+    sys.meta_path.insert(0, _Finder(_torch_view(torch.device(device))))
     plain_type = torch.Tensor.type
     _replace_for_megatron("cuda", lambda tensor, *_, **__: tensor)
     _replace_for_megatron("record_stream", _nothing)
@@ -44,7 +44,7 @@ def _replace_for_megatron(name: str, replacement: Callable[..., Any]) -> None:
 
 
 def _as_cuda_type(result: Any) -> Any:
-    return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
+    return f"torch.cuda.{result.rpartition('.')[2]}" if isinstance(result, str) else result
 
 
 def _nothing(*_: Any, **__: Any) -> None:
@@ -63,8 +63,10 @@ class _Stream:
 class _DeviceType(type):
     """Stands in for `torch.device`, both as a constructor and in `isinstance`."""
 
+    target: torch.device
+
     def __call__(cls, kind: Any, *index: int) -> torch.device:
-        return torch.device("cpu") if str(kind).startswith("cuda") else torch.device(kind, *index)
+        return cls.target if str(kind).startswith("cuda") else torch.device(kind, *index)
 
     def __instancecheck__(cls, value: Any) -> bool:
         return isinstance(value, torch.device)
@@ -76,20 +78,19 @@ def _view(module: types.ModuleType, **overrides: Any) -> types.ModuleType:
     return view
 
 
-def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+def _on(device: torch.device, factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     def create(*args: Any, pin_memory: bool = False, **kwargs: Any) -> torch.Tensor:
         if str(kwargs.get("device")).startswith("cuda"):
-            kwargs["device"] = "cpu"
+            kwargs["device"] = device
         return factory(*args, **kwargs)
 
     return create
 
 
-@functools.cache
-def _torch_view() -> types.ModuleType:
+def _torch_view(device: torch.device) -> types.ModuleType:
     cuda = _view(
         torch.cuda,
-        current_device=lambda: torch.device("cpu"),
+        current_device=lambda: device,
         device_count=lambda: 1,
         is_current_stream_capturing=lambda: False,
         set_device=_nothing,
@@ -103,42 +104,29 @@ def _torch_view() -> types.ModuleType:
         get_rng_state=lambda *_, **__: torch.get_rng_state(),
         random=_view(torch.cuda.random, get_rng_state=lambda *_, **__: torch.get_rng_state()),
     )
-    factories = {name: _on_cpu(getattr(torch, name)) for name in _FACTORIES}
-    distributed = _view(torch.distributed, all_gather=_all_gather)
-    return _view(torch, cuda=cuda, distributed=distributed, device=_DeviceType("device", (), {}), **factories)
-
-
-def _all_gather(outputs: list[torch.Tensor], tensor: torch.Tensor, group: Any = None, **kwargs: Any) -> Any:
-    """Experts under tensor parallelism gather unequal parts, which NCCL takes and gloo does not."""
-    if len({output.shape for output in outputs}) == 1:
-        return torch.distributed.all_gather(outputs, tensor, group, **kwargs)
-    outputs[torch.distributed.get_rank(group)].copy_(tensor)
-    for rank, output in enumerate(outputs):
-        torch.distributed.broadcast(output, group=group, group_src=rank)
-    return None
-
-
-def _maybe_as_numpy(value: Any, as_numpy: bool = False, record_stream: bool = False) -> Any:
-    """The original converts only CUDA tensors, and gloo's all-to-all refuses tensors as split sizes."""
-    return value.numpy() if as_numpy and torch.is_tensor(value) else value
+    factories = {name: _on(device, getattr(torch, name)) for name in _FACTORIES}
+    return _view(torch, cuda=cuda, device=_DeviceType("device", (), {"target": device}), **factories)
 
 
 class _Loader(importlib.machinery.SourceFileLoader):
+    view: types.ModuleType
+
     def exec_module(self, module: types.ModuleType) -> None:
         super().exec_module(module)
         names = vars(module)
         if names.get("torch") is torch:
-            names["torch"] = _torch_view()
+            names["torch"] = self.view
         if module.__name__ == "megatron.core.jit":
             module.disable_jit_fuser()  # It needs a C++ compiler, and other modules apply it as they are imported.
         elif module.__name__ == "megatron.core.tensor_parallel.random":
             names["_set_cuda_rng_state"] = lambda state, *_, **__: torch.set_rng_state(state)
             logging.getLogger(module.__name__).addFilter(lambda record: "CPU RNG" not in str(record.msg))
-        elif module.__name__ == "megatron.core.transformer.moe.moe_utils":
-            names["maybe_move_tensor_to_cpu"] = _maybe_as_numpy
 
 
 class _Finder:
+    def __init__(self, view: types.ModuleType) -> None:
+        self._view = view
+
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: types.ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
@@ -146,5 +134,6 @@ class _Finder:
             return None
         spec = importlib.machinery.PathFinder.find_spec(name, path)
         if spec and spec.origin and isinstance(spec.loader, importlib.machinery.SourceFileLoader):
-            spec.loader = _Loader(name, spec.origin)
+            spec.loader = loader = _Loader(name, spec.origin)
+            loader.view = self._view
         return spec

@@ -1,19 +1,25 @@
 """What a trainer rank needs from its device."""
 
 import abc
+import contextlib
 import ctypes
 import os
 import re
 import sys
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from miles.devices import megatron_cpu
-from miles.devices.attention import CpuKernel, Kernel
+from miles.devices.attention import CpuKernel, FlashKernel, MaskedKernel
+from miles.devices.flash import Heads, choose_flash
+from miles.devices.kernels.plain import Kernels
 from miles.devices.offload import FileStore, HostStore, Offloader
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
+_AMPERE = 8  # The first generation with bfloat16 and FlashAttention.
 # SGLang installs these, and megatron-core 0.16.1 imports them if it can. Our layers use none, and without a driver
 # they raise errors that Megatron does not expect.
 _UNUSED_KERNELS = ("deep_ep", "flash_attn", "flash_mla", "flashinfer")
@@ -22,9 +28,19 @@ _UNUSED_KERNELS = ("deep_ep", "flash_attn", "flash_mla", "flashinfer")
 class Device(abc.ABC):
     torch_device: torch.device
     backend: str  # Of torch.distributed.
-    attention: Kernel
-    fuses_norm: bool  # Whether torch has one kernel for an RMS norm.
-    head_tile: int  # Logits in one matrix product of the LM head.
+
+    @abc.abstractmethod
+    def kernels(self, dtype: str, heads: Heads, masked: bool = False) -> Kernels:
+        """The fastest for a model, with attention under a mask if `masked`. Call it once Megatron is imported."""
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        """A host tensor on this device, without a wait for the work that is queued there."""
+        return tensor
+
+    @contextlib.contextmanager
+    def pinned(self, buffers: Iterable[Tensor]) -> Iterator[None]:
+        """Inside, the device copies to these host buffers at full speed, while the host goes on."""
+        yield
 
     @abc.abstractmethod
     def synchronize(self) -> None: ...
@@ -44,9 +60,6 @@ class Device(abc.ABC):
 class Cpu(Device):
     torch_device = torch.device("cpu")
     backend = "gloo"
-    attention = CpuKernel(128)
-    fuses_norm = False
-    head_tile = 2**21
 
     def __init__(self) -> None:
         megatron_cpu.install()
@@ -54,6 +67,9 @@ class Cpu(Device):
         # By default glibc unmaps activations as they are freed, and every step faults their pages in again.
         self._libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
         self._libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+    def kernels(self, dtype: str, heads: Heads, masked: bool = False) -> Kernels:
+        return Kernels(CpuKernel(128))
 
     def synchronize(self) -> None:
         pass
@@ -71,17 +87,44 @@ class Cpu(Device):
 
 class Cuda(Device):
     backend = "nccl"
-    attention = Kernel(1024)
-    fuses_norm = True
-    head_tile = 2**26
+    generation: int  # The major number of its compute capability.
 
     def __init__(self) -> None:
         # Megatron orders its tensor-parallel collectives before the products that they overlap with this.
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
         self.torch_device = torch.device("cuda", int(os.environ.get("MILES_CUDA_DEVICE", "0")))
         torch.cuda.set_device(self.torch_device)
+        self.generation = torch.cuda.get_device_capability(self.torch_device)[0]
         # cuDNN builds a plan for every shape that it meets, and hardly two blocks of a trie have the same.
         torch.backends.cuda.enable_cudnn_sdp(False)
+
+    def kernels(self, dtype: str, heads: Heads, masked: bool = False) -> Kernels:
+        if dtype != "bfloat16" or self.generation < _AMPERE:
+            return Kernels(MaskedKernel(1024))
+        from miles.devices.kernels.fused import FusedKernels
+
+        *_, size = heads
+        if masked or size % 8 or size > 256:
+            return FusedKernels(MaskedKernel(1024))
+        print(f"Attention runs on {choose_flash(self.torch_device, self.generation, heads)}.", flush=True)
+        return FusedKernels(FlashKernel())
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        return tensor.pin_memory().to(self.torch_device, non_blocking=True)
+
+    @contextlib.contextmanager
+    def pinned(self, buffers: Iterable[Tensor]) -> Iterator[None]:
+        """They are shared memory, which torch cannot allocate pinned."""
+        runtime = torch.cuda.cudart()
+        with contextlib.ExitStack() as stack:
+            for buffer in buffers:
+                if failure := int(runtime.cudaHostRegister(buffer.data_ptr(), buffer.nbytes, 0)):
+                    print(f"The weights' host copy cannot be pinned (CUDA error {failure}), so syncs are slower.")
+                    with contextlib.suppress(RuntimeError):  # The next launch reports that error, and so clears it.
+                        torch.ones(1, device=self.torch_device)
+                    break
+                stack.callback(runtime.cudaHostUnregister, buffer.data_ptr())
+            yield
 
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.torch_device)

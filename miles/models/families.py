@@ -50,21 +50,21 @@ QK_NORM = (
 
 
 def _mlp(
-    hf: str, megatron: str, gate: str = "gate_proj", up: str = "up_proj", down: str = "down_proj"
+    hf: str, first: str, second: str, gate: str = "gate_proj", up: str = "up_proj", down: str = "down_proj"
 ) -> tuple[Row, ...]:
     return (
-        Row(f"{hf}.{gate}.weight", f"{megatron}.linear_fc1.weight", ("mlp_size", "hidden_size"), 0),
-        Row(f"{hf}.{up}.weight", f"{megatron}.linear_fc1.weight", ("mlp_size", "hidden_size"), 0),
-        Row(f"{hf}.{down}.weight", f"{megatron}.linear_fc2.weight", ("hidden_size", "mlp_size"), 1),
+        Row(f"{hf}.{gate}.weight", first, ("mlp_size", "hidden_size"), 0),
+        Row(f"{hf}.{up}.weight", first, ("mlp_size", "hidden_size"), 0),
+        Row(f"{hf}.{down}.weight", second, ("hidden_size", "mlp_size"), 1),
     )
 
 
 def _router(hf: str) -> Row:
-    return Row(f"{hf}.gate.weight", "mlp.router.weight", ("num_experts", "hidden_size"))
+    return Row(f"{hf}.gate.weight", "mlp.router", ("num_experts", "hidden_size"))
 
 
-_MLP = _mlp("mlp", "mlp")
-_EXPERT = "mlp.experts.local_experts.{expert}"
+_MLP = _mlp("mlp", "mlp.linear_fc1.weight", "mlp.linear_fc2.weight")
+_EXPERTS = "mlp.gate_and_up", "mlp.down"  # Each holds all of a rank's experts, one after another.
 
 _LLAMA: dict[str, Any] = {
     "vocab_size": 32000,
@@ -104,12 +104,15 @@ FAMILIES = {
     "qwen2": Family("Qwen2ForCausalLM", _QWEN, _ATTENTION + QKV_BIAS + _MLP),
     "qwen3": Family("Qwen3ForCausalLM", _QWEN | {"head_dim": 128}, _ATTENTION + QK_NORM + _MLP),
     "qwen3_moe": Family(
-        "Qwen3MoeForCausalLM", _QWEN_MOE, (*_ATTENTION, *QK_NORM, _router("mlp")), _mlp("mlp.experts.{expert}", _EXPERT)
+        "Qwen3MoeForCausalLM",
+        _QWEN_MOE,
+        (*_ATTENTION, *QK_NORM, _router("mlp")),
+        _mlp("mlp.experts.{expert}", *_EXPERTS),
     ),
     "mixtral": Family(
         "MixtralForCausalLM",
         _MIXTRAL,
         (*_ATTENTION, _router("block_sparse_moe")),
-        _mlp("block_sparse_moe.experts.{expert}", _EXPERT, gate="w1", up="w3", down="w2"),
+        _mlp("block_sparse_moe.experts.{expert}", *_EXPERTS, gate="w1", up="w3", down="w2"),
     ),
 }

@@ -67,12 +67,24 @@ class ModelSpec:
     def num_parameters(self) -> int:
         return sum(map(math.prod, self.tensors().values()))
 
+    @property
+    def flops_per_token(self) -> int:
+        """Of a forward pass's matrix products, the LM head's included."""
+        attention, router = 2 * (self.query_size + self.kv_size), self.num_experts
+        mlp = 3 * self.mlp_size * max(1, self.experts_per_token)
+        return 2 * self.hidden_size * (self.num_layers * (attention + router + mlp) + self.vocab_size)
+
+    @property
+    def flops_per_key(self) -> int:
+        """What a forward pass adds to that for each key that the token attends to."""
+        return 4 * self.num_layers * self.query_size
+
     def tensors(self) -> dict[str, tuple[int, ...]]:
         """The name and shape of every tensor in a Hugging Face checkpoint, in a fixed order."""
         return {weight.hf: weight.shape for weight in self.weights(range(self.num_layers), range(self.num_experts))}
 
     def weights(self, layers: range, experts: range) -> Iterator[Weight]:
-        """What a rank with these layers and experts holds. Megatron's names count both from the rank's first."""
+        """What a rank with these layers and experts holds. Megatron's names count layers from the rank's first."""
         family = FAMILIES[self.family]
         if layers.start == 0:
             yield Weight(EMBEDDING.hf, EMBEDDING.megatron, self._shape(EMBEDDING), EMBEDDING.split)
@@ -80,9 +92,9 @@ class ModelSpec:
             hf, megatron = f"model.layers.{layer}.", f"decoder.layers.{local_layer}."
             for row in family.layer:
                 yield Weight(hf + row.hf, megatron + row.megatron, self._shape(row), row.split)
-            for local_expert, expert in enumerate(experts):
+            for expert in experts:
                 for row in family.expert:
-                    names = hf + row.hf.format(expert=expert), megatron + row.megatron.format(expert=local_expert)
+                    names = hf + row.hf.format(expert=expert), megatron + row.megatron
                     yield Weight(*names, self._shape(row), row.split, expert=True)
         if layers.stop == self.num_layers:
             yield Weight(FINAL_NORM.hf, FINAL_NORM.megatron, self._shape(FINAL_NORM), FINAL_NORM.split)

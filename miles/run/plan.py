@@ -195,7 +195,7 @@ def _fit(config: Config, model: ModelSpec, teacher: ModelSpec | None, placement:
     if placement.engines and model.num_experts and model.tied_embeddings:
         problems.add("model.path: SGLang 0.5.23 ignores tie_word_embeddings in a model with experts. Untie them first.")
     if ranks:
-        problems.add(*layout_problems(model, config.trainer, ranks, config.run.device))
+        problems.add(*layout_problems(model, config.trainer, ranks))
     if ranks and teacher and not problems:
         found = layout_problems(teacher, layout_for(teacher, config.trainer), ranks)
         problems.add(*(f"For algorithm.teacher, which has the same layout: {problem}" for problem in found))

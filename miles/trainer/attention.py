@@ -3,8 +3,8 @@
 Queries are [rows, heads, head_dim], for the nodes in `spans`. Keys and values are [nodes, kv_heads, head_dim].
 """
 
-import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,13 +12,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from miles.devices.attention import Kernel
-from miles.errors import MilesError
-from miles.trainer.trie import Array, build_trie
+from miles.devices.attention import MaskedKernel, Offsets, VarlenKernel
+from miles.trainer.memory import GATHERED_KEYS
+from miles.trainer.trie import Array, Trie
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+Upload = Callable[[Tensor], Tensor]
 
-_FLEX_BLOCK = 128
+
+def plan_attention(trie: Trie, spans: Sequence[range], kernel: MaskedKernel | VarlenKernel, upload: Upload) -> Attend:
+    """What all of a micro-batch's layers call."""
+    if isinstance(kernel, VarlenKernel):
+        return ChainedAttention(trie, spans, kernel, upload)
+    return BlockedAttention(trie.ends, spans, kernel, upload)
 
 
 @dataclass(frozen=True)
@@ -34,10 +40,10 @@ class BlockedAttention:
     A block's keys and mask are rebuilt for the backward pass. Keeping them would take the square of the length.
     """
 
-    def __init__(self, ends: Array, spans: Sequence[range], kernel: Kernel, device: torch.device) -> None:
+    def __init__(self, ends: Array, spans: Sequence[range], kernel: MaskedKernel, upload: Upload) -> None:
         self.kernel = kernel
-        self._ends = torch.tensor(ends, device=device)
-        self._nodes = torch.arange(len(ends), dtype=self._ends.dtype, device=device)
+        self._ends = upload(torch.tensor(ends))
+        self._nodes = torch.arange(len(ends), dtype=self._ends.dtype, device=self._ends.device)
         self.blocks: list[_Block] = []
         row = 0
         for span in spans:
@@ -60,8 +66,7 @@ class BlockedAttention:
 
 
 def _take(tensor: Tensor, block: _Block) -> Tensor:
-    parts = [tensor[columns] for columns in block.columns]
-    return parts[0] if len(parts) == 1 else torch.cat(parts)
+    return _joined([tensor[columns] for columns in block.columns])
 
 
 def _by_head(rows: Tensor, kv_heads: int) -> Tensor:
@@ -97,55 +102,80 @@ class _Blocked(torch.autograd.Function):
         return None, query_grad, key_grad.to(key.dtype), value_grad.to(value.dtype)
 
 
-class FlexAttention:
-    """torch's `flex_attention`: one compiled kernel for the whole trie."""
+@dataclass(frozen=True)
+class _Call:
+    """Some neighbouring chains, as the sequences of one call of the kernel."""
 
-    def __init__(self, ends: Array, spans: Sequence[range], device: torch.device) -> None:
-        from torch.nn.attention.flex_attention import BlockMask
+    rows: slice  # Of the queries.
+    keys: Tensor  # The nodes on each chain's path.
+    offsets: Offsets
 
-        nodes = np.concatenate([np.arange(span.start, span.stop, dtype=ends.dtype) for span in spans])
-        # The kernel evaluates the mask on whole blocks, past the end of the last one too.
-        padded = np.pad(nodes, (0, -len(nodes) % _FLEX_BLOCK), "edge"), np.pad(ends, (0, -len(ends) % _FLEX_BLOCK))
-        node_of, end_of = (torch.tensor(array, device=device) for array in padded)
-        rows, columns = node_of.view(-1, _FLEX_BLOCK), end_of.view(-1, _FLEX_BLOCK)
-        starts = torch.arange(len(columns), device=device) * _FLEX_BLOCK
-        needed = (starts <= rows.amax(1)[:, None]) & (rows.amin(1)[:, None] < columns.amax(1))
 
-        def visible(batch: Tensor, head: Tensor, row: Tensor, column: Tensor) -> Tensor:
-            return (column <= node_of[row]) & (node_of[row] < end_of[column])
+class ChainedAttention:
+    """Causal attention on sequences of any lengths, with no mask.
 
-        self.mask = BlockMask.from_kv_blocks(
-            needed.sum(1).int()[None, None],
-            needed.int().argsort(dim=1, descending=True, stable=True).int()[None, None],
-            BLOCK_SIZE=_FLEX_BLOCK,
-            mask_mod=visible,
-            seq_lengths=(len(nodes), len(ends)),
-        )
+    A chain is a run of nodes in which each is the child of the one before. Its keys are its ancestors and then itself.
+    So a prefix is gathered once for each chain below it. That is done for a few chains at a time, and again for the
+    backward pass, which keeps memory in line with the trie's size.
+    """
+
+    def __init__(self, trie: Trie, spans: Sequence[range], kernel: VarlenKernel, upload: Upload) -> None:
+        self.kernel = kernel
+        self.calls: list[_Call] = []
+        row = 0
+        for chains in _chains_by_call(trie, spans):
+            queries, keys = np.array([(len(chain), len(path)) for chain, path in chains]).T
+            query_starts, key_starts = (upload(torch.tensor(np.r_[0, x.cumsum()]).int()) for x in (queries, keys))
+            offsets = Offsets(query_starts, key_starts, int(queries.max()), int(keys.max()))
+            paths = upload(torch.tensor(np.concatenate([path for _, path in chains])))
+            self.calls.append(_Call(slice(row, row := row + int(queries.sum())), paths, offsets))
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        inputs = (x.transpose(0, 1)[None].contiguous() for x in (query, key, value))
-        return _flex_kernel()(*inputs, block_mask=self.mask, enable_gqa=True)[0].transpose(0, 1)
+        return _Chained.apply(self, query, key, value)
 
 
-@functools.cache
-def _flex_kernel() -> Callable[..., Tensor]:
-    from torch.nn.attention.flex_attention import flex_attention
+def _chains_by_call(trie: Trie, spans: Sequence[range]) -> Iterator[list[tuple[range, Array]]]:
+    """Each chain with its path."""
+    chains: list[tuple[range, Array]] = []
+    room = GATHERED_KEYS * len(trie)
+    for span in spans:
+        breaks = span.start + 1 + np.flatnonzero(np.diff(trie.positions[span.start : span.stop]) != 1)
+        for start, stop in itertools.pairwise([span.start, *breaks.tolist(), span.stop]):
+            path = np.concatenate([np.flatnonzero(trie.ends[:start] > start), np.arange(start, stop)])
+            if len(path) > room:
+                yield chains
+                chains, room = [], GATHERED_KEYS * len(trie)
+            chains.append((range(start, stop), path))
+            room -= len(path)
+    yield chains
 
-    return torch.compile(flex_attention, dynamic=True)
+
+def _gathered(call: _Call, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+    return [query[call.rows], key.index_select(0, call.keys), value.index_select(0, call.keys)]
 
 
-def check_flex_attention(device: torch.device, dtype: torch.dtype = torch.bfloat16) -> float:
-    """Compares the result and gradients of `flex` with those of `sdpa`. Returns the largest relative error."""
-    prompt = np.zeros(200, np.int32)
-    trie, _ = build_trie([np.append(prompt, np.full(n, n, np.int32)) for n in (1, 90, 150, 333)], share=True)
-    spans, generator = [range(len(trie))], torch.Generator().manual_seed(0)
-    *inputs, grad = (torch.randn(len(trie), n, 64, generator=generator).to(device, dtype) for n in (4, 2, 2, 4))
-    inputs = [x.requires_grad_() for x in inputs]
-    results = []
-    for attend in (BlockedAttention(trie.ends, spans, Kernel(256), device), FlexAttention(trie.ends, spans, device)):
-        result = attend(*inputs)
-        results.append([x.detach().float() for x in (result, *torch.autograd.grad(result, inputs, grad))])
-    error = float(torch.stack([(a - b).norm() / a.norm() for a, b in zip(*results, strict=True)]).max())
-    if not error <= max(1e-3, 4 * torch.finfo(dtype).eps):
-        raise MilesError(f"flex_attention is off by {error:.1e} on this device. Set trainer.attention=sdpa.")
-    return error
+def _joined(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+class _Chained(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, plan: ChainedAttention, *inputs: Tensor) -> Tensor:
+        outputs = [plan.kernel.forward(_gathered(call, *inputs), call.offsets) for call in plan.calls]
+        ctx.plan, ctx.kept = plan, [kept for _, kept in outputs]
+        result = _joined([part for part, _ in outputs])
+        ctx.save_for_backward(*inputs, result)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, Tensor, Tensor]:
+        plan, (query, key, value, result), grad = ctx.plan, ctx.saved_tensors, grad.contiguous()
+        query_grads = []
+        key_grad, value_grad = (x.new_zeros(x.shape, dtype=torch.float32) for x in (key, value))
+        for call, kept in zip(plan.calls, ctx.kept, strict=True):
+            inputs = _gathered(call, query, key, value)
+            first, *others = plan.kernel.backward(grad[call.rows], inputs, call.offsets, result[call.rows], kept)
+            query_grads.append(first)
+            for total, taken in zip((key_grad, value_grad), others, strict=True):
+                total.index_add_(0, call.keys, taken.float())
+        return None, _joined(query_grads), key_grad.to(key.dtype), value_grad.to(value.dtype)

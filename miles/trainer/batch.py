@@ -126,6 +126,12 @@ def _share_out(lines: Sequence[Line], spec: TrainerSpec, ranks: int) -> tuple[li
         return [[] for _ in range(ranks)], 0
     trainer, keys = spec.trainer, [line.keys() for line in lines]
     assert trainer.max_tokens_per_microbatch is not None
-    by_rank = distribute(keys, trainer.share_prefix, trainer.max_tokens_per_microbatch, ranks, trainer.pp)
-    batches = [[MicroBatch([lines[i] for i in each], trainer.share_prefix) for each in bins] for bins in by_rank]
-    return batches, sum(trie_size([keys[i] for i in each], trainer.share_prefix) for bins in by_rank for each in bins)
+    share, key_cost = trainer.share_prefix, spec.model.flops_per_key / spec.model.flops_per_token
+    by_rank = distribute(keys, share, trainer.max_tokens_per_microbatch, ranks, trainer.pp, key_cost)
+    sizes = np.array([[trie_size([keys[i] for i in each], share) for each in bins] for bins in by_rank])
+    widest = sizes.max(0).tolist()
+    batches = [
+        [MicroBatch([lines[i] for i in each], share, most) for each, most in zip(bins, widest, strict=True)]
+        for bins in by_rank
+    ]
+    return batches, int(sizes.sum())

@@ -7,14 +7,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from miles.trainer.layers import add_weight_gradient
+from miles.devices.kernels.plain import Kernels, SoftmaxGradient, locate
 from miles.trainer.memory import KEPT_LOGITS
+from miles.trainer.operators import main_grad
 
 _TILE_STEP = 256
 
 
 @dataclass(frozen=True)
 class Head:
+    """A rank's part of the head. The weight is given to each call, because it may be the embedding's."""
+
+    kernels: Kernels
     vocabulary: range  # The ids of this rank's rows. Rows after them are padding, and are never read.
     temperature: float
     tile: int  # Logits computed at once.
@@ -31,24 +35,24 @@ class Head:
         kept = self.kept if torch.is_grad_enabled() else 0
         return _Logprobs.apply(self, kept, with_entropy, weight, hidden, rows, targets - self.vocabulary.start)
 
-    def tiles(self, rows: int) -> list[slice]:
-        size, width = len(self.vocabulary), max(1, self.tile // max(1, rows) // _TILE_STEP) * _TILE_STEP
-        return [slice(start, min(start + width, size)) for start in range(0, size, width)]
-
-    def logits(self, weight: Tensor, hidden: Tensor) -> Tensor:
-        logits = (hidden @ weight.T).float()
-        return logits if self.temperature == 1 else logits.div_(self.temperature)
+    def tiles(self, rows: int) -> list[range]:
+        ids, width = range(len(self.vocabulary)), max(1, self.tile // max(1, rows) // _TILE_STEP) * _TILE_STEP
+        return [ids[start : start + width] for start in ids[::width]]
 
 
-def _locate(tile: slice, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Where each target is among a tile's flattened logits, and whether it is in the tile at all."""
-    columns = targets.clamp(tile.start, tile.stop - 1)
-    return rows * (tile.stop - tile.start) + columns - tile.start, columns == targets
+def _joined(normalizers: Tensor, entropies: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """The log-sum-exp and the entropy of a whole, from those of its parts: [parts, rows]."""
+    normalizer = normalizers.logsumexp(0)
+    if entropies is None:
+        return normalizer, None
+    shares = (normalizers - normalizer).exp()
+    return normalizer, torch.where(shares > 0, shares * entropies - torch.xlogy(shares, shares), 0.0).sum(0)
 
 
-def _entropy_part(entropy: Tensor, share: Tensor) -> Tensor:
-    """What a set of tokens adds to the entropy, given its share of the probability and the entropy within it."""
-    return share * entropy - torch.xlogy(share, share)
+def _from_all(own: Tensor, group: dist.ProcessGroup) -> Tensor:
+    everyone = own.new_empty(group.size(), len(own))
+    dist.all_gather(list(everyone), own, group=group)
+    return everyone
 
 
 class _Logprobs(torch.autograd.Function):
@@ -63,60 +67,47 @@ class _Logprobs(torch.autograd.Function):
         rows: Tensor,
         targets: Tensor,
     ) -> tuple[Tensor, Tensor | None]:
-        chosen = hidden.new_zeros(len(targets), dtype=torch.float32)
-        normalizer = hidden.new_full((len(hidden),), -torch.inf, dtype=torch.float32)
-        entropy = torch.zeros_like(normalizer) if with_entropy else None  # Of the tiles so far.
+        tiles, chosen = head.tiles(len(hidden)), hidden.new_zeros(len(targets), dtype=torch.float32)
+        normalizers = chosen.new_empty(len(tiles), len(hidden))
+        entropies = torch.empty_like(normalizers) if with_entropy else None
         ctx.kept = {}
-        for tile in head.tiles(len(hidden)):
-            logits = head.logits(weight[tile], hidden)
-            places, inside = _locate(tile, rows, targets)
+        for number, tile in enumerate(tiles):
+            logits = hidden @ weight[tile.start : tile.stop].T
+            places, inside = locate(tile, rows, targets)
             chosen = torch.where(inside, logits.view(-1)[places], chosen)
-            largest = logits.amax(1)
-            exponentials = logits.sub_(largest[:, None]).exp_()
-            total, before = exponentials.sum(1), normalizer
-            normalizer = torch.logaddexp(normalizer, total.log().add_(largest))
-            if entropy is not None:
-                own = total.log() - torch.xlogy(exponentials, exponentials).sum(1) / total
-                earlier = _entropy_part(entropy, (before - normalizer).exp())
-                entropy = earlier + _entropy_part(own, total * (largest - normalizer).exp())
-            room -= exponentials.numel()
+            normalizers[number], entropy = head.kernels.softmax_tile(logits, head.temperature, with_entropy)
+            if entropies is not None and entropy is not None:
+                entropies[number] = entropy
+            room -= logits.numel()
             if room >= 0:
-                ctx.kept[tile.start] = exponentials, largest
+                ctx.kept[tile] = logits
+            del logits
+        normalizer, entropy = _joined(normalizers, entropies)
         if head.group is not None and len(hidden):
-            normalizers = normalizer.new_empty(head.group.size(), len(hidden))
-            dist.all_gather(list(normalizers), normalizer, group=head.group)
             dist.all_reduce(chosen, group=head.group)
-            before, normalizer = normalizer, normalizers.logsumexp(0)
-            if entropy is not None:
-                entropy = _entropy_part(entropy, (before - normalizer).exp())
-                dist.all_reduce(entropy, group=head.group)
+            entropies = None if entropy is None else _from_all(entropy, head.group)
+            normalizer, entropy = _joined(_from_all(normalizer, head.group), entropies)
         ctx.head, ctx.weight = head, weight
         ctx.save_for_backward(hidden, rows, targets, normalizer, entropy)
-        return chosen - normalizer[rows], None if entropy is None else entropy[rows]
+        return chosen / head.temperature - normalizer[rows], None if entropy is None else entropy[rows]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, entropy_grad: Tensor) -> tuple[Tensor | None, ...]:
         head, weight, (hidden, rows, targets, normalizer, entropy) = ctx.head, ctx.weight, ctx.saved_tensors
-        grad = grad / head.temperature
-        row_grad = torch.zeros_like(normalizer).index_add_(0, rows, grad)
+        grad, kernels, weight_grad = grad / head.temperature, head.kernels, main_grad(weight)
+        of_row, of_entropy = torch.zeros_like(normalizer).index_add_(0, rows, grad), None
         if entropy is not None:  # Its derivative by a logit is -p * (log p + entropy).
-            entropy_grad = torch.zeros_like(normalizer).index_add_(0, rows, entropy_grad / head.temperature)
-            row_grad += entropy_grad * entropy
+            of_entropy = torch.zeros_like(normalizer).index_add_(0, rows, entropy_grad / head.temperature)
+            of_row += of_entropy * entropy
+        rows, order = rows.sort(stable=True)
+        starts = torch.searchsorted(rows, torch.arange(len(hidden) + 1, device=rows.device), out_int32=True)
+        gradient = SoftmaxGradient(normalizer, of_row, of_entropy, rows, targets[order], grad[order], starts)
         hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
         for tile in head.tiles(len(hidden)):
-            exponentials, shift = ctx.kept.pop(tile.start, (None, normalizer))
-            if exponentials is None:
-                exponentials = head.logits(weight[tile], hidden).sub_(shift[:, None]).exp_()
-            scale = (shift - normalizer).exp()
-            if entropy is None:
-                logits_grad = exponentials.mul_((-row_grad * scale)[:, None])
-            else:
-                chances = exponentials.mul_(scale[:, None])
-                logits_grad = torch.xlogy(chances, chances).mul_(-entropy_grad[:, None])
-                logits_grad.addcmul_(chances, -row_grad[:, None])
-            places, inside = _locate(tile, rows, targets)
-            logits_grad.view(-1).index_add_(0, places, grad * inside)
-            logits_grad = logits_grad.to(hidden.dtype)
-            hidden_grad += logits_grad @ weight[tile]
-            add_weight_gradient(hidden, logits_grad, weight.main_grad[tile])
+            own = weight[tile.start : tile.stop]
+            logits = ctx.kept.pop(tile) if tile in ctx.kept else hidden @ own.T
+            logits = kernels.softmax_tile_backward(logits, head.temperature, tile.start, gradient)
+            kernels.add_product(hidden_grad, logits, own)
+            kernels.add_product(weight_grad[tile.start : tile.stop], logits.T, hidden)
+            del logits
         return None, None, None, None, hidden_grad.to(hidden.dtype), None, None

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from miles.devices.runtime import Device
-from miles.trainer.attention import Attend, BlockedAttention, FlexAttention
+from miles.devices.kernels.plain import Kernels
+from miles.trainer.attention import Attend, Upload, plan_attention
 from miles.trainer.micro_batch import MicroBatch
-from miles.trainer.rope import rotation
+from miles.trainer.rope import inverse_frequencies, rotation
 from miles.trainer.spec import TrainerSpec
 from miles.trainer.trie import Array
 
@@ -22,6 +22,7 @@ class Inputs:
     sin: Tensor
     attend: Attend
     experts: Tensor | None
+    expert_rows: int  # The tokens that each rank brings to the experts, with padding.
     trie_order: Tensor  # Where each node of the trie is once the context-parallel ranks' nodes are concatenated.
     head_rows: Tensor  # The nodes that predict a scored token.
     # For each of this rank's scored tokens.
@@ -42,34 +43,33 @@ def context_spans(length: int, cp: int, cp_rank: int) -> list[range]:
     return [range(part * size, (part + 1) * size) for part in (cp_rank, 2 * cp - 1 - cp_rank)]
 
 
-def rank_inputs(batch: MicroBatch, spec: TrainerSpec, device: Device, cp_rank: int) -> Inputs:
+def rank_inputs(batch: MicroBatch, spec: TrainerSpec, kernels: Kernels, upload: Upload, cp_rank: int) -> Inputs:
     def tensor(array: Array) -> Tensor:
-        return torch.tensor(array, dtype=torch.long if array.dtype.kind == "i" else None, device=device.torch_device)
+        return upload(torch.tensor(array, dtype=torch.long if array.dtype.kind == "i" else None))
 
-    cp = spec.trainer.cp
-    trie = batch.trie.padded(spec.trainer.tp * (2 * cp if cp > 1 else 1))
+    model, tp, cp = spec.model, spec.trainer.tp, spec.trainer.cp
+    multiple = tp * (2 * cp if cp > 1 else 1)
+    trie = batch.trie.padded(multiple)
+    widest = max(len(trie), batch.widest + -batch.widest % multiple) if spec.trainer.ep > 1 else len(trie)
     spans = [context_spans(len(trie), cp, rank) for rank in range(cp)]
     nodes = np.concatenate([np.arange(span.start, span.stop) for own in spans for span in own]).reshape(cp, -1)
     trie_order = nodes.argsort(axis=None)
     owners, rows = np.divmod(trie_order[batch.scored.rows], nodes.shape[1])
     scored = batch.scored.select(owners == cp_rank)
     head_rows, rows = np.unique(rows[owners == cp_rank], return_inverse=True)
-    cos, sin = rotation(spec.model.rope, spec.model.head_dim, tensor(trie.positions[nodes[cp_rank]]))
-    attend: Attend
-    if spec.trainer.attention == "flex":
-        attend = FlexAttention(trie.ends, spans[cp_rank], device.torch_device)
-    else:
-        attend = BlockedAttention(trie.ends, spans[cp_rank], device.attention, device.torch_device)
+    frequencies = upload(inverse_frequencies(model.rope, model.head_dim))
+    cos, sin = rotation(frequencies, model.rope.attention_factor, tensor(trie.positions[nodes[cp_rank]]))
     experts = None
     if spec.algorithm.replay_routing:
-        padded = batch.experts(len(trie), spec.model.num_layers, spec.model.experts_per_token)
-        experts = torch.tensor(padded[nodes[cp_rank]], device=device.torch_device)
+        padded = batch.experts(len(trie), model.num_layers, model.experts_per_token)
+        experts = upload(torch.tensor(padded[nodes[cp_rank]]))
     return Inputs(
         tokens=tensor(trie.tokens[nodes[cp_rank]]),
         cos=cos,
         sin=sin,
-        attend=attend,
+        attend=plan_attention(trie, spans[cp_rank], kernels.attention, upload),
         experts=experts,
+        expert_rows=widest // (tp * cp),
         trie_order=tensor(trie_order),
         head_rows=tensor(head_rows),
         rows=tensor(rows),

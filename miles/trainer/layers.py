@@ -1,95 +1,80 @@
-"""The small pieces of a layer that Transformer Engine or Apex would otherwise supply."""
+"""Megatron's layer, attention and norm, with forward passes that read a trie through the device's kernels."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.transformer.attention import SelfAttention
+from megatron.core.transformer.mlp import MLP, MLPSubmodules
+from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor
 
+from miles.trainer import operators
+from miles.trainer.inputs import Inputs
 
-class RMSNorm(torch.nn.RMSNorm):
+
+@dataclass(frozen=True)
+class Packed:
+    """Rides as Megatron's `packed_seq_params`: of what reaches a layer, recomputation takes only that as it is."""
+
+    inputs: Inputs
+
+
+class Layer(TransformerLayer):
+    """Hidden states are [tokens, 1, hidden_size], with the tokens divided among the tensor-parallel ranks."""
+
+    def forward(self, hidden_states: Tensor, packed_seq_params: Packed, **_: Any) -> tuple[Tensor, None]:
+        inputs = packed_seq_params.inputs
+        normed, residual = self.input_layernorm.with_residual(hidden_states, None)
+        normed, residual = self.pre_mlp_layernorm.with_residual(self.self_attention(normed, inputs), residual)
+        return residual + self.mlp(normed, inputs), None
+
+
+class RMSNorm(torch.nn.Module):
     """Megatron's own wrapper of torch's norm refuses sequence parallelism, which needs only a tag on the weight."""
 
     def __init__(self, config: Any, hidden_size: int, eps: float, **_: Any) -> None:
-        super().__init__(hidden_size, eps=eps, dtype=config.params_dtype)
+        super().__init__()
+        self._kernels, self._eps = config.kernels, eps
+        self.weight = torch.nn.Parameter(torch.ones(hidden_size, dtype=config.params_dtype))
         self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
 
-
-class UnfusedRMSNorm(RMSNorm):
-    """For a device on which torch makes the norm of small operators, each of which autograd would keep and undo."""
-
     def forward(self, x: Tensor) -> Tensor:
-        return _Norm.apply(x, self.weight, self.eps)
+        return self.with_residual(x, None)[0]
+
+    def with_residual(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The norm of their sum, and the sum."""
+        return operators.Norm.apply(self._kernels, x, residual, self.weight, self._eps)
 
 
-class _Norm(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
-        scale = length.square_().div_(len(weight)).add_(eps).rsqrt_()
-        ctx.save_for_backward(x, weight, scale)
-        return (x * scale).mul_(weight).to(x.dtype)
+class Attention(SelfAttention):
+    """Stacks Q, K and V where Megatron interleaves them, so that each Hugging Face tensor is one block of rows."""
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        x, weight, scale = ctx.saved_tensors
-        scaled = grad * scale
-        products = scaled * x
-        along = (products @ weight.float())[..., None] * scale.square() / len(weight)
-        x_grad = scaled.mul_(weight).addcmul_(x, along, value=-1)
-        return x_grad.to(x.dtype), products.flatten(0, -2).sum(0).to(weight.dtype), None
+    def forward(self, hidden: Tensor, inputs: Inputs) -> Tensor:
+        config, context_group = self.config, self.pg_collection.cp
+        projected = self.linear_qkv(hidden)[0].view(len(inputs.tokens), -1, config.kv_channels)
+        norms = (getattr(norm, "weight", None) for norm in (self.q_layernorm, self.k_layernorm))
+        kv_heads, eps = self.num_query_groups_per_partition, config.layernorm_epsilon
+        query, key, value = operators.SplitAndRotate.apply(
+            config.kernels, projected, kv_heads, eps, inputs.cos, inputs.sin, *norms
+        )
+        if context_group.size() > 1:
+            both = torch.stack([key, value], 1)
+            both = tensor_parallel.gather_from_sequence_parallel_region(both, group=context_group)
+            key, value = both.index_select(0, inputs.trie_order).unbind(1)
+        return self.linear_proj(inputs.attend(query, key, value).flatten(1).unsqueeze(1))[0]
 
 
-class SwiGLU(torch.nn.Module):
-    """Keeps only its input for the backward pass: half of what autograd would."""
+class DenseMLP(MLP):
+    """The feed-forward part of a layer that has no experts."""
 
     def __init__(self, config: Any) -> None:
-        super().__init__()
+        linears = MLPSubmodules(
+            linear_fc1=tensor_parallel.ColumnParallelLinear, linear_fc2=tensor_parallel.RowParallelLinear
+        )
+        group = parallel_state.get_tensor_model_parallel_group()
+        super().__init__(config, linears, ffn_hidden_size=config.ffn_hidden_size, tp_group=group)
 
-    def forward(self, gate_and_up: Tensor) -> Tensor:
-        return _SwiGLU.apply(gate_and_up)
-
-
-class _SwiGLU(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, gate_and_up: Tensor) -> Tensor:
-        ctx.save_for_backward(gate_and_up)
-        gate, up = gate_and_up.chunk(2, -1)
-        return F.silu(gate).mul_(up)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        (gate_and_up,) = ctx.saved_tensors
-        result = torch.empty_like(gate_and_up)
-        (gate, up), (gate_grad, up_grad) = gate_and_up.chunk(2, -1), result.chunk(2, -1)
-        torch.mul(grad, F.silu(gate), out=up_grad)
-        torch.ops.aten.silu_backward.grad_input(grad * up, gate, grad_input=gate_grad)
-        return result
-
-
-def add_weight_gradient(inputs: Tensor, output_grad: Tensor, main_grad: Tensor) -> None:
-    """Adds a linear layer's weight gradient straight to Megatron's float32 buffer."""
-    if inputs.dtype == main_grad.dtype:
-        main_grad.addmm_(output_grad.T, inputs)
-    else:
-        main_grad.add_(output_grad.T @ inputs)
-
-
-def embed(weight: Tensor, ids: Tensor) -> Tensor:
-    """The rows `ids` of `weight`, and zeros for ids that it does not have."""
-    return _Embed.apply(weight, ids)
-
-
-class _Embed(torch.autograd.Function):
-    """torch's embedding would make a gradient as large as the vocabulary for each micro-batch."""
-
-    @staticmethod
-    def forward(ctx: Any, weight: Tensor, ids: Tensor) -> Tensor:
-        ctx.weight, ctx.rows = weight, ids.clamp(0, len(weight) - 1)
-        ctx.held = (ctx.rows == ids)[:, None]
-        return weight[ctx.rows] * ctx.held
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:
-        ctx.weight.main_grad.index_add_(0, ctx.rows, grad.float() * ctx.held)
-        return None, None
+    def forward(self, hidden: Tensor, _: Inputs) -> Tensor:
+        return self.linear_fc2(operators.SwiGLU.apply(self.config.kernels, self.linear_fc1(hidden)[0]))[0]

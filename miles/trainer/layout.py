@@ -29,7 +29,7 @@ def layout_for(model: ModelSpec, trainer: TrainerConfig) -> TrainerConfig:
     return trainer if model.num_experts else replace(trainer, ep=1)
 
 
-def layout_problems(model: ModelSpec, trainer: TrainerConfig, world_size: int, device: str | None = None) -> list[str]:
+def layout_problems(model: ModelSpec, trainer: TrainerConfig, world_size: int) -> list[str]:
     tp, pp, cp, ep = trainer.tp, trainer.pp, trainer.cp, trainer.ep
     problems = []
     split = {"attention heads": model.num_heads, "key-value heads": model.num_kv_heads, "MLP units": model.mlp_size}
@@ -54,8 +54,6 @@ def layout_problems(model: ModelSpec, trainer: TrainerConfig, world_size: int, d
                 f"or placement.trainer_devices a multiple of {tp * pp * size}."
             )
             break
-    if trainer.attention == "flex" and device == "cpu":
-        problems.append("trainer.attention=flex has no backward pass on a CPU. Use sdpa.")
     return problems
 
 

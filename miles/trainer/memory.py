@@ -12,6 +12,9 @@ from miles.trainer.spec import DTYPE_BYTES
 
 # The LM head keeps this many logits of a micro-batch for the backward pass, and computes the rest again.
 KEPT_LOGITS = 2**26
+HEAD_TILE = {"cpu": 2**21, "cuda": 2**27}  # Logits in one of its matrix products.
+GATHERED_KEYS = 2  # One call of flash attention gathers at most this many keys for each node of the trie.
+_EXPERT_CHUNK = 2**30  # Numbers in the experts' buffers, for the tokens that go through them at once.
 # Freed blocks leave holes between the activations. This is what glibc needs for them.
 _FRAGMENTATION = 1.4
 
@@ -58,6 +61,10 @@ def estimate_memory(
         host=state if optim.cpu_offload else 0,
         activations_per_token=math.ceil(activations * width * _FRAGMENTATION),
     )
+
+
+def expert_chunk_tokens(hidden_size: int, units: int, rows_per_token: int) -> int:
+    return max(1, _EXPERT_CHUNK // (rows_per_token * (hidden_size + 3 * units)))
 
 
 def checkpoint_bytes(

@@ -26,7 +26,7 @@ class Scored:
     def arrays(self) -> list[Array]:
         return [getattr(self, field.name) for field in dataclasses.fields(self)]
 
-    def select(self, which: Array | slice) -> "Scored":
+    def select(self, which: Array) -> "Scored":
         return Scored(*(array[which] for array in self.arrays()))
 
 
@@ -78,6 +78,7 @@ def _digest_factors(count: int) -> Array:
 class MicroBatch:
     lines: list[Line]
     share_prefix: bool
+    widest: int  # The nodes of the largest trie that any replica computes at the same time.
 
     @property
     def trie(self) -> Trie:

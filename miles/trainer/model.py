@@ -1,7 +1,6 @@
 """Builds this rank's part of a Megatron GPTModel that reads tries."""
 
 import types
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,65 +9,21 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.transformer import TransformerConfig
-from megatron.core.transformer.attention import SelfAttention
-from megatron.core.transformer.moe import moe_utils
+from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 from torch import Tensor
 
-from miles.devices.runtime import Device
+from miles.devices.kernels.plain import Kernels
 from miles.models import ModelSpec
 from miles.models.families import FAMILIES, QK_NORM, QKV_BIAS
+from miles.trainer.experts import Experts
 from miles.trainer.head import Head
 from miles.trainer.inputs import Inputs
-from miles.trainer.layers import RMSNorm, SwiGLU, UnfusedRMSNorm, add_weight_gradient, embed
+from miles.trainer.layers import Attention, DenseMLP, Layer, Packed, RMSNorm
 from miles.trainer.layout import stage_layers
-from miles.trainer.replay import replay_routing
-from miles.trainer.rope import rotate
+from miles.trainer.memory import HEAD_TILE
+from miles.trainer.operators import Embed, Float32Linear
 from miles.trainer.spec import TrainerSpec
-
-# megatron-core 0.16.1 leaves this name undefined when Transformer Engine is missing.
-vars(moe_utils).setdefault("te_general_gemm", None)
-# megatron-core 0.16.1 adds weight gradients in place only through this extension of Apex.
-vars(tensor_parallel.layers).update(
-    _grad_accum_fusion_available=True,
-    fused_weight_gradient_mlp_cuda=types.SimpleNamespace(wgrad_gemm_accum_fp32=add_weight_gradient),
-)
-
-
-@dataclass(frozen=True)
-class _Packed:
-    """Rides as Megatron's `packed_seq_params`: of what reaches attention, recomputation takes only that as it is."""
-
-    inputs: Inputs
-    qkv_format: str = "sbhd"
-
-
-class _CoreAttention(torch.nn.Module):
-    def __init__(self, pg_collection: Any, **_: Any) -> None:
-        super().__init__()
-        self._context_group = pg_collection.cp
-
-    def forward(
-        self, query: Tensor, key: Tensor, value: Tensor, _: None, packed_seq_params: _Packed, **__: Any
-    ) -> Tensor:
-        inputs = packed_seq_params.inputs
-        query, key = (rotate(x.squeeze(1), inputs.cos, inputs.sin) for x in (query, key))
-        value = value.squeeze(1).contiguous()  # A view would keep the whole projection alive.
-        if self._context_group.size() > 1:
-            both = torch.stack([key, value], 1)
-            both = tensor_parallel.gather_from_sequence_parallel_region(both, group=self._context_group)
-            key, value = both.index_select(0, inputs.trie_order).unbind(1)
-        return inputs.attend(query, key, value).flatten(1).unsqueeze(1)
-
-
-class _SelfAttention(SelfAttention):
-    """Stacks Q, K and V where Megatron interleaves them, so that each Hugging Face tensor is one block of rows."""
-
-    def get_query_key_value_tensors(self, hidden_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor, Tensor]:
-        heads, kv_heads = self.num_attention_heads_per_partition, self.num_query_groups_per_partition
-        projected = self.linear_qkv(hidden_states)[0].unflatten(-1, (heads + 2 * kv_heads, -1))
-        query, key, value = projected.split([heads, kv_heads, kv_heads], 2)
-        return self.q_layernorm(query), self.k_layernorm(key), value
 
 
 class TrieModel(GPTModel):
@@ -83,13 +38,13 @@ class TrieModel(GPTModel):
         """
         group, hidden = self.pg_collection.tp, None
         if self.pre_process:
-            hidden = embed(self.embedding.word_embeddings.weight, inputs.tokens - self.head.vocabulary.start)
+            hidden = Embed.apply(self.embedding.word_embeddings.weight, inputs.tokens - self.head.vocabulary.start)
             hidden = tensor_parallel.reduce_scatter_to_sequence_parallel_region(hidden.unsqueeze(1), group=group)
-        hidden = self.decoder(hidden, attention_mask=None, packed_seq_params=_Packed(inputs))
+        hidden = self.decoder(hidden, attention_mask=None, packed_seq_params=Packed(inputs))
         if not self.post_process:
             return hidden
         if self.is_critic:
-            values = F.linear(hidden.float(), self.value_head.float())
+            values = Float32Linear.apply(self.config.kernels, hidden.squeeze(1), self.value_head)
             values = tensor_parallel.gather_from_sequence_parallel_region(values, False, group=group)
             return values.flatten()[inputs.head_rows[inputs.rows]], None
         hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, group=group).squeeze(1)
@@ -99,15 +54,16 @@ class TrieModel(GPTModel):
         return self.head.score(weight, hidden, inputs.rows, inputs.targets, with_entropy)
 
 
-def build_model(spec: TrainerSpec, device: Device, critic: bool = False) -> TrieModel:
+def build_model(spec: TrainerSpec, device: torch.device, kernels: Kernels, critic: bool = False) -> TrieModel:
     """Its weights are zeros. A critic has a value head in place of the LM head."""
     model, tp = spec.model, spec.trainer.tp
-    config = _transformer_config(spec)
+    config = _transformer_config(spec, device, kernels)
+    _add_weight_gradients_with(kernels)
     rows = -(-model.vocab_size // tp)
     first = rows * parallel_state.get_tensor_model_parallel_rank()
     module = TrieModel(
         config,
-        _block_spec(config, RMSNorm if device.fuses_norm else UnfusedRMSNorm),
+        _block_spec(config),
         vocab_size=rows * tp,
         max_sequence_length=model.context_length,
         pre_process=parallel_state.is_pipeline_first_stage(),
@@ -116,34 +72,42 @@ def build_model(spec: TrainerSpec, device: Device, critic: bool = False) -> Trie
         position_embedding_type="none",
     )
     group = parallel_state.get_tensor_model_parallel_group() if tp > 1 else None
-    module.head = Head(range(first, min(first + rows, model.vocab_size)), spec.temperature, device.head_tile, group)
+    vocabulary = range(first, min(first + rows, model.vocab_size))
+    module.head = Head(kernels, vocabulary, spec.temperature, HEAD_TILE[spec.device], group)
     module.has_entropy_bonus, module.is_critic = bool(spec.algorithm.entropy_coef), critic
     if critic and module.post_process:
         del module.output_layer
         module.value_head = torch.nn.Parameter(torch.zeros(1, model.hidden_size, dtype=config.params_dtype))
         module.value_head.sequence_parallel = config.sequence_parallel
-    if spec.algorithm.replay_routing:
-        replay_routing(module.decoder.layers)
-    return module.to(device.torch_device)
+    return module.to(device)
 
 
-def _block_spec(config: TransformerConfig, norm: type[RMSNorm]) -> TransformerBlockSubmodules:
-    spec = get_gpt_layer_local_spec(num_experts=config.num_moe_experts, normalization="RMSNorm")
+def _add_weight_gradients_with(kernels: Kernels) -> None:
+    """megatron-core 0.16.1 adds them in place only through this extension of Apex."""
+
+    def add(inputs: Tensor, output_grad: Tensor, main_grad: Tensor) -> None:
+        kernels.add_product(main_grad, output_grad.T, inputs)
+
+    extension = types.SimpleNamespace(wgrad_gemm_accum_fp32=add)
+    vars(tensor_parallel.layers).update(_grad_accum_fusion_available=True, fused_weight_gradient_mlp_cuda=extension)
+
+
+def _block_spec(config: TransformerConfig) -> TransformerBlockSubmodules:
+    spec = get_gpt_layer_local_spec(normalization="RMSNorm")
     layer, attention = spec.submodules, spec.submodules.self_attention
-    layer.input_layernorm = layer.pre_mlp_layernorm = norm
-    attention.module, attention.submodules.core_attention = _SelfAttention, _CoreAttention
+    spec.module, layer.input_layernorm, layer.pre_mlp_layernorm = Layer, RMSNorm, RMSNorm
+    attention.module, attention.submodules.core_attention = Attention, IdentityOp
     if config.qk_layernorm:
-        attention.submodules.q_layernorm = attention.submodules.k_layernorm = norm
-    mlp = layer.mlp.submodules.experts if config.num_moe_experts else layer.mlp
-    mlp.submodules.activation_func = SwiGLU
-    return TransformerBlockSubmodules([spec] * get_num_layers_to_build(config), norm)
+        attention.submodules.q_layernorm = attention.submodules.k_layernorm = RMSNorm
+    layer.mlp = Experts if config.num_moe_experts else DenseMLP
+    return TransformerBlockSubmodules([spec] * get_num_layers_to_build(config), RMSNorm)
 
 
-def _transformer_config(spec: TrainerSpec) -> TransformerConfig:
+def _transformer_config(spec: TrainerSpec, device: torch.device, kernels: Kernels) -> TransformerConfig:
     model, trainer, dtype = spec.model, spec.trainer, getattr(torch, spec.dtype)
     rows = FAMILIES[model.family].layer
     recompute = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
-    return TransformerConfig(
+    config = TransformerConfig(
         num_layers=model.num_layers,
         hidden_size=model.hidden_size,
         ffn_hidden_size=model.mlp_size,
@@ -154,7 +118,6 @@ def _transformer_config(spec: TrainerSpec) -> TransformerConfig:
         layernorm_epsilon=model.norm_eps,
         activation_func=F.silu,
         gated_linear_unit=True,
-        use_te_activation_func=True,  # This only makes the MLP take its activation from the layer spec.
         add_bias_linear=False,
         add_qkv_bias=QKV_BIAS[0] in rows,
         qk_layernorm=QK_NORM[0] in rows,
@@ -170,7 +133,7 @@ def _transformer_config(spec: TrainerSpec) -> TransformerConfig:
         gradient_accumulation_fusion=True,
         calculate_per_token_loss=True,  # Gradients are then summed over micro-batches and ranks, not averaged.
         variable_seq_lengths=True,
-        moe_token_dispatcher_type="alltoall",
+        moe_token_dispatcher_type="alltoall",  # Not used, but the default is refused with `variable_seq_lengths`.
         tensor_model_parallel_size=trainer.tp,
         sequence_parallel=trainer.tp > 1,
         context_parallel_size=trainer.cp,
@@ -179,6 +142,8 @@ def _transformer_config(spec: TrainerSpec) -> TransformerConfig:
         **_expert_settings(model),
         **(recompute if trainer.recompute else {}),
     )
+    config.kernels, config.device = kernels, device  # Megatron hands its config to every module.
+    return config
 
 
 def _pipeline_settings(model: ModelSpec, pp: int) -> dict[str, Any]:
@@ -199,5 +164,4 @@ def _expert_settings(model: ModelSpec) -> dict[str, Any]:
         "moe_router_topk": model.experts_per_token,
         "moe_router_pre_softmax": not model.normalize_routing,
         "moe_router_load_balancing_type": "none",
-        "moe_router_dtype": "fp32",
     }

@@ -22,7 +22,9 @@ class Network:
     def __init__(self, spec: TrainerSpec, device: Device, critic: bool = False) -> None:
         model, trainer = spec.model, spec.trainer
         self.spec, self.device, self.shapes = spec, device, model.tensors()
-        self.module = build_model(spec, device, critic)
+        heads = model.num_heads // trainer.tp, model.num_kv_heads // trainer.tp, model.head_dim
+        self.kernels = device.kernels(spec.dtype, heads, masked=trainer.attention == "sdpa")
+        self.module = build_model(spec, device.torch_device, self.kernels, critic)
         self.parameters: dict[str, torch.nn.Parameter] = dict(self.module.named_parameters())
         layers = stage_layers(model.num_layers, trainer.pp)[parallel_state.get_pipeline_model_parallel_rank()]
         count, ep_rank = model.num_experts // trainer.ep, parallel_state.get_expert_model_parallel_rank()

@@ -34,9 +34,10 @@ class Optimizer:
         self._distributed = replicas > 1 or spec.dtype != "float32" or optim.cpu_offload
         self._on_host, self._clip = optim.cpu_offload, optim.clip_grad
         ddp_config = DistributedDataParallelConfig(
-            use_distributed_optimizer=self._distributed, grad_reduce_in_fp32=True
+            use_distributed_optimizer=self._distributed, grad_reduce_in_fp32=True, overlap_grad_reduce=replicas > 1
         )
         self.ddp = DistributedDataParallel(module.config, ddp_config, module)
+        module.config.no_sync_func = self.ddp.no_sync  # Only the last micro-batch's backward pass reduces.
         # The loss comes normalised, so Megatron gets no token count to divide by.
         module.config.finalize_model_grads_func = lambda model, _, **kwargs: finalize_model_grads(model, **kwargs)
         config = OptimizerConfig(
@@ -68,12 +69,20 @@ class Optimizer:
     def step(self) -> float:
         """Returns the gradient's norm, the same on all ranks. If it is not finite, the update is skipped."""
         self._megatron.prepare_grads()
-        norm = float(self._megatron.get_grad_norm())
+        norm = float(sum(map(self._squared_norm, self._megatron.chained_optimizers))) ** 0.5
         if math.isfinite(norm):
             if 0 < self._clip < norm + 1e-6:
                 self.ddp.scale_gradients(self._clip / (norm + 1e-6))
             self._megatron.step_with_ready_grads()
         return norm
+
+    def _squared_norm(self, part: Any) -> Tensor:
+        """Without Apex, Megatron's own makes the host wait for the device once for each parameter."""
+        total = self.gradients()[0].new_zeros((), dtype=torch.float64)
+        if grads := part.get_main_grads_for_grad_norm():
+            total += torch.stack(torch._foreach_norm(grads)).double().square().sum()
+        torch.distributed.all_reduce(total, group=part.get_grad_stats_parallel_group())
+        return total
 
     def advance_schedule(self) -> None:
         """Once for each batch, however many updates it made."""

@@ -36,7 +36,7 @@ def whole_column(network: Network, micro_batches: Sequence[MicroBatch], name: st
     found = np.zeros(tokens, np.float32)
     for batch in micro_batches:
         found[batch.scored.places] = getattr(batch.scored, name)
-    whole = torch.tensor(found, device=network.device.torch_device)
+    whole = network.device.upload(torch.tensor(found))
     dist.all_reduce(whole, group=parallel_state.get_data_parallel_group())
     return whole
 
@@ -66,7 +66,7 @@ def _run(network: Network, model: Any, batches: Sequence[MicroBatch], finish: _F
     """The second result of `finish` for each micro-batch, on one rank of those that compute the same ones."""
     if not batches:
         return []
-    cp_rank = parallel_state.get_context_parallel_rank()
+    cp_rank, upload = parallel_state.get_context_parallel_rank(), network.device.upload
 
     def forward(source: Iterator[Inputs], model: Any) -> tuple[Any, Callable[[Any], Any]]:
         inputs = next(source)
@@ -80,7 +80,7 @@ def _run(network: Network, model: Any, batches: Sequence[MicroBatch], finish: _F
     with torch.set_grad_enabled(backward):
         results = get_forward_backward_func()(
             forward_step_func=forward,
-            data_iterator=(rank_inputs(batch, network.spec, network.device, cp_rank) for batch in batches),
+            data_iterator=(rank_inputs(each, network.spec, network.kernels, upload, cp_rank) for each in batches),
             model=[model],
             num_microbatches=len(batches),
             seq_length=1,  # Not used with `variable_seq_lengths`.

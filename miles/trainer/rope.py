@@ -1,7 +1,6 @@
 """Rotary embeddings at given positions. Megatron's own assume that a row's position is its index."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,32 +33,7 @@ def _yarn_range(rope: Rope, head_dim: int) -> tuple[float, float]:
     return max(first, 0), min(last, head_dim - 1)
 
 
-def rotation(rope: Rope, head_dim: int, positions: Tensor) -> tuple[Tensor, Tensor]:
+def rotation(frequencies: Tensor, factor: float, positions: Tensor) -> tuple[Tensor, Tensor]:
     """Cosines [tokens, 1, head_dim] and sines [tokens, 1, head_dim / 2]."""
-    angles = positions[:, None, None].float() * inverse_frequencies(rope, head_dim).to(positions.device)
-    return angles.cos().repeat(1, 1, 2) * rope.attention_factor, angles.sin() * rope.attention_factor
-
-
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """`x` is [tokens, heads, head_dim]."""
-    return _Rotate.apply(x, cos, sin)
-
-
-class _Rotate(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        ctx.save_for_backward(cos, sin)
-        return _turn(x, cos, sin, 1)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        cos, sin = ctx.saved_tensors
-        return _turn(grad, cos, sin, -1), None, None
-
-
-def _turn(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
-    result = x * cos
-    (first, second), (new_first, new_second) = x.chunk(2, -1), result.chunk(2, -1)
-    new_first.addcmul_(second, sin, value=-direction)
-    new_second.addcmul_(first, sin, value=direction)
-    return result.to(x.dtype)
+    angles = positions[:, None, None].float() * frequencies
+    return angles.cos().repeat(1, 1, 2) * factor, angles.sin() * factor

@@ -20,7 +20,7 @@ from miles.trainer.passes import forward_backward, predict, whole_column
 def train_step(models: Models, loss: PolicyLoss, batch: RankBatch) -> dict[str, float]:
     policy, critic = models.policy, models.critic
     config, known = policy.network.spec.algorithm, _before_updates(models, batch)
-    device, from_engine = policy.network.device.torch_device, config.off_policy_correction == "clip"
+    device, from_engine = policy.network.device, config.off_policy_correction == "clip"
     metrics: dict[str, float] = {}
     if loss.importance and batch.has_gradient:
         old, engine = (list(known[name].split(batch.lengths.tolist())) for name in ("old", "engine"))
@@ -34,7 +34,7 @@ def train_step(models: Models, loss: PolicyLoss, batch: RankBatch) -> dict[str, 
         # A pass of its own, because a trajectory's tokens may be in several micro-batches and on several ranks.
         base = known["engine" if from_engine else "old"]
         log_ratios = predict(policy.network, batch.updates[number], len(base)) - base
-        lengths = torch.tensor(batch.lengths, device=device)
+        lengths = device.upload(torch.tensor(batch.lengths))
         return own | {"trajectory_log_ratio": trajectory_means(log_ratios, lengths)}
 
     metrics |= _update(policy, "train", loss, batch, for_policy)
@@ -46,7 +46,7 @@ def train_step(models: Models, loss: PolicyLoss, batch: RankBatch) -> dict[str, 
 def _before_updates(models: Models, batch: RankBatch) -> dict[str, Tensor]:
     """Plain GRPO needs nothing."""
     policy, tokens = models.policy.network, int(batch.lengths.sum())
-    config, device = policy.spec.algorithm, policy.device.torch_device
+    config, device = policy.spec.algorithm, policy.device
     everything = list(itertools.chain(*batch.updates))
     others = {
         "reference": models.reference,
@@ -63,7 +63,7 @@ def _before_updates(models: Models, batch: RankBatch) -> dict[str, Tensor]:
         known["engine"] = whole_column(policy, everything, "engine_logprobs", tokens)
     if reshapes_advantages(config):
         scores = whole_column(policy, everything, "advantages", tokens)
-        lengths = torch.tensor(batch.lengths, device=device)
+        lengths = device.upload(torch.tensor(batch.lengths))
         known["advantages"], known["returns"] = token_advantages(config, scores, lengths, known)
     return known
 

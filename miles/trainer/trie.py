@@ -5,8 +5,8 @@ array stands for the whole attention mask.
 """
 
 import bisect
-import heapq
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -51,29 +51,46 @@ def build_trie(sequences: Sequence[Array], share: bool) -> tuple[Trie, list[Arra
     return Trie(tokens, positions, ends), [paths[index] for index in range(len(sequences))]
 
 
+@dataclass(frozen=True)
+class _Run:
+    """Sequences that share a prefix and stay together: their indices, their trie's size, and its cost."""
+
+    members: list[int]
+    size: int
+    cost: float
+
+
 def trie_size(sequences: Sequence[Array], share: bool) -> int:
     return sum(map(len, sequences)) - sum(_sort(sequences, share)[1])
 
 
-def distribute(sequences: Sequence[Array], share: bool, budget: int, ranks: int, stages: int) -> list[list[list[int]]]:
+def distribute(
+    sequences: Sequence[Array], share: bool, budget: int, ranks: int, stages: int, key_cost: float = 0.0
+) -> list[list[list[int]]]:
     """The indices of the sequences in each micro-batch of each rank. Every rank gets as many micro-batches.
 
     A micro-batch's trie has at most `budget` nodes, unless it is one longer path. The batch is cut finer if that
-    is needed to give every rank, and every stage of its pipeline, something to do.
+    is needed to give every rank, and every stage of its pipeline, something to do. A node costs 1, and `key_cost` for
+    each node that it attends to. Ranks get equal costs, and so do micro-batches that run at the same time.
     """
     order, shared = _sort(sequences, share)
     lengths = [len(sequences[index]) for index in order]
     longest, total = max(lengths, default=0), sum(lengths) - sum(shared)
     limit = min(budget, longest + -(-(total - longest) // (ranks * stages)))
-    loads = [(0, rank) for rank in range(ranks)]
-    runs_by_rank: list[list[tuple[int, list[int]]]] = [[] for _ in range(ranks)]
-    for size, start, stop in sorted(_runs(lengths, shared, limit), reverse=True):
-        load, rank = heapq.heappop(loads)
-        runs_by_rank[rank].append((size, order[start:stop]))
-        heapq.heappush(loads, (load + size, rank))
-    packed = [_best_fit(runs, budget if stages == 1 else limit) for runs in runs_by_rank]
+    runs = []
+    for size, start, stop in _runs(lengths, shared, limit):
+        keys = (sum(n * n for n in lengths[start:stop]) - sum(n * n for n in shared[start + 1 : stop])) / 2
+        runs.append(_Run(order[start:stop], size, size + key_cost * keys))
+    runs_by_rank = _balanced(runs, ranks, math.inf)
+    assert runs_by_rank
+    limit = budget if stages == 1 else limit
+    packed = [_best_fit(own, limit) for own in runs_by_rank]
     count = max(1, *map(len, packed))
-    return [bins + [[] for _ in range(count - len(bins))] for bins in packed]
+    if ranks > 1:  # With experts, each layer waits for the slowest rank.
+        packed = [_balanced(own, count, limit) or bins for own, bins in zip(runs_by_rank, packed, strict=True)]
+    by_rank = [sorted(bins, key=lambda own: -sum(run.cost for run in own)) for bins in packed]
+    by_rank = [bins + [[] for _ in range(count - len(bins))] for bins in by_rank]
+    return [[[index for run in own for index in run.members] for own in bins] for bins in by_rank]
 
 
 def _sort(sequences: Sequence[Array], share: bool) -> tuple[list[int], list[int]]:
@@ -103,14 +120,28 @@ def _runs(lengths: list[int], shared: list[int], limit: int) -> list[tuple[int, 
     return list(by_start.values())
 
 
-def _best_fit(runs: list[tuple[int, list[int]]], limit: int) -> list[list[int]]:
-    bins: list[list[int]] = []
+def _balanced(runs: list[_Run], count: int, limit: float) -> list[list[_Run]] | None:
+    """The dearest run first, each into the cheapest of `count` bins that has room. None if one finds no room."""
+    bins: list[list[_Run]] = [[] for _ in range(count)]
+    loads = [(0.0, 0, index) for index in range(count)]  # Cost, size and index, in order.
+    for run in sorted(runs, key=lambda run: -run.cost):
+        place = next((i for i, (_, size, _) in enumerate(loads) if not size or size + run.size <= limit), None)
+        if place is None:
+            return None
+        cost, size, index = loads.pop(place)
+        bins[index].append(run)
+        bisect.insort(loads, (cost + run.cost, size + run.size, index))
+    return bins
+
+
+def _best_fit(runs: list[_Run], limit: int) -> list[list[_Run]]:
+    bins: list[list[_Run]] = []
     rooms: list[tuple[int, int]] = []  # What each bin has left, and its index, in order.
-    for size, members in runs:
-        place = bisect.bisect_left(rooms, (size, 0))
+    for run in sorted(runs, key=lambda run: -run.size):
+        place = bisect.bisect_left(rooms, (run.size, 0))
         left, index = rooms.pop(place) if place < len(rooms) else (limit, len(bins))
         if index == len(bins):
             bins.append([])
-        bins[index] += members
-        bisect.insort(rooms, (left - size, index))
+        bins[index].append(run)
+        bisect.insort(rooms, (left - run.size, index))
     return bins

@@ -33,6 +33,7 @@ class SendingWorker(TrainerWorker):
         """Takes its pages while the engines start, so that the first sync does not wait for them."""
         for flat in self._buffers.host.values():
             flat.zero_()
+        self._cleanup.enter_context(self.device.pinned(self._buffers.host.values()))
 
     def stage(self, index: int, sharing: frozenset[int], broadcasting: frozenset[int]) -> str | None:
         """Gathers a bucket on the ranks that send or keep it. Gives a handle if an engine here is to map it."""
@@ -42,22 +43,25 @@ class SendingWorker(TrainerWorker):
         buffers, names = self._buffers, list(self._buckets[index].shapes)
         for group in self._groups.values():
             group.wait(keep=1)
-        sends = self.rank in sharing | broadcasting
-        flat = buffers.outgoing(index) if sends else buffers.host.get(index)
+        flat = buffers.outgoing(index) if self.rank in sharing | broadcasting or index in buffers.host else None
         with on_half_the_threads() if index else nullcontext():  # An engine is copying the bucket before.
             self.gather(names, None if flat is None else list(buffers.tensors(index, flat).values()))
         if flat is None:
             return None
+        handle = buffers.handle(index, flat) if self.rank in sharing else None  # It waits for the work queued so far.
         if index in buffers.host and flat is not buffers.host[index]:
-            buffers.host[index].copy_(flat)
-        return buffers.handle(index, flat) if self.rank in sharing else None
+            buffers.host[index].copy_(flat, non_blocking=True)
+        return handle
 
     def broadcast(self, index: int, group: str) -> None:
         self._groups[group].send(self._buffers.outgoing(index))
 
     def finish_sync(self) -> None:
+        from miles.devices.sharing import finish_queued_work
+
         for group in self._groups.values():
             group.wait()
+        finish_queued_work()  # The host copy is whole only now.
         self._buffers.free_device_slots()
 
     def host_handles(self, readings: int) -> dict[int, str]:

@@ -24,14 +24,13 @@ from miles.trainer.shards import Box, Shard
         (4, 3, {"ep": 3}, "trainer.ep=3 does not divide the model's 4 experts. Use 1, 2 or 4."),
         (4, 2, {"tp": 2, "ep": 2}, "trainer.ep=2 does not divide the trainer's 2 devices"),
         (0, 3, {"cp": 2}, "placement.trainer_devices a multiple of 2"),
-        (0, 1, {"attention": "flex"}, "trainer.attention=flex has no backward pass on a CPU"),
     ],
 )
 def test_an_impossible_layout_names_its_key_and_what_works(tiny_model, experts, world_size, layout, problem):
     model = dataclasses.replace(read_model_spec(tiny_model), num_experts=experts)
-    [found] = layout_problems(model, TrainerConfig(**layout), world_size, "cpu")
+    [found] = layout_problems(model, TrainerConfig(**layout), world_size)
     assert problem in found
-    assert layout_problems(model, TrainerConfig(), world_size, "cpu") == []
+    assert layout_problems(model, TrainerConfig(), world_size) == []
 
 
 def test_spare_layers_go_to_the_first_stages():

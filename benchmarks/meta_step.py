@@ -1,0 +1,120 @@
+"""The CUDA branch of a whole step at a real model's shape, on meta tensors, as the first of several ranks.
+
+It replaces what Megatron takes for a GPU, so it needs a process that has not imported Megatron.
+"""
+
+import contextlib
+import gc
+import tempfile
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
+
+import torch
+import torch.testing._internal.distributed.fake_pg
+
+from benchmarks.meta_trace import TRITON_FLOPS, Trace, stored_bytes, tensors_in
+from miles.devices import megatron_cpu, runtime
+from miles.devices.kernels.fused import FusedKernels
+from miles.trainer import prepare_batch
+from miles.trainer.worker import TrainerWorker
+
+_BY_ROWS_IN_USE = ("take_rows", "sum_rows", "add_grouped_product")
+
+
+class MetaGpu(runtime.Cuda):
+    """A Hopper GPU that computes nothing, among ranks that do not exist."""
+
+    backend, generation, torch_device = "fake", 9, torch.device("meta")
+
+    def __init__(self):
+        megatron_cpu.install("meta")
+
+    def upload(self, tensor):
+        return tensor.to(self.torch_device, non_blocking=True)
+
+    def empty_cache(self):
+        pass
+
+    def offloader(self, scratch):
+        return mock.Mock()
+
+
+@dataclass(frozen=True)
+class Launch:
+    program: object
+    arguments: tuple  # With each tensor's type in its place.
+    constants: dict
+
+
+@dataclass(frozen=True)
+class Step:
+    trace: Trace  # Its seconds are those of the forward and backward passes.
+    micro_batches: int
+    state_bytes: int
+    leftover_bytes: int  # What the step added to that for good.
+    launches: list[Launch]  # One for each way in which a Triton program was called.
+
+
+def run_step(spec, groups, world_size, flash="FA4"):
+    model, launches = spec.model, {}
+    own = model.num_experts // spec.trainer.ep
+    used = model.experts_per_token / spec.trainer.ep / min(own, model.experts_per_token) if own else 1.0
+    trace, batch = Trace(used, flash), prepare_batch(groups, spec, world_size, 0)[0]
+
+    def launch(_, program, grid, *arguments, **constants):
+        kinds = tuple(getattr(each, "dtype", type(each)) for each in arguments)
+        stand_ins = tuple(each.dtype if torch.is_tensor(each) else each for each in arguments)
+        launches.setdefault((program, kinds, *constants.items()), Launch(program, stand_ins, constants))
+        _charge_launch(trace, program, arguments)
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.enter_context(mock.patch.multiple(runtime, Cuda=MetaGpu, choose_flash=lambda *_: flash))
+        stack.enter_context(mock.patch.object(FusedKernels, "launch", launch))
+        worker = stack.enter_context(contextlib.closing(TrainerWorker(spec, 0, world_size)))
+        worker.start(Path(stack.enter_context(tempfile.TemporaryDirectory()), "store"))
+        from miles.trainer import models, network, passes
+
+        stack.enter_context(mock.patch.multiple(models, read_weights=mock.Mock(), Checkpointer=mock.Mock()))
+        stack.enter_context(mock.patch.object(network.Network, "_find_holders"))
+        stack.enter_context(mock.patch.object(passes, "_run", _timed(trace, passes._run)))
+        worker.onload()
+        with trace:
+            with torch.device("meta"):
+                worker.load(None)
+            for optimizer in worker._state.models.optimizers:
+                optimizer.zero_grad()
+            gc.collect()
+            trace.start_again()
+            state = trace.held
+            worker.train(batch)
+            leftover = trace.held - state
+    return Step(trace, sum(map(len, batch.updates)), state, leftover, list(launches.values()))
+
+
+def _timed(trace, function):
+    def timed(*arguments, **options):
+        with trace.timing():
+            return function(*arguments, **options)
+
+    return timed
+
+
+def _charge_launch(trace, program, arguments):
+    """Each tensor is read or written once, but for those that a program rewrites or picks from."""
+    name, tensors = program.__name__, tensors_in(arguments)
+    sizes = list(map(stored_bytes, tensors))
+    has_count = name in _BY_ROWS_IN_USE or (name.startswith("swiglu") and any(x.dtype == torch.int32 for x in tensors))
+    share = trace.used_share if has_count else 1
+    if name == "add_grouped_product":
+        _, left, right, _ = tensors
+        flops = 2 * left.numel() * right.shape[1] * share
+        trace.charge("products", 2 * sizes[0] + share * sum(sizes[1:]), flops, TRITON_FLOPS)
+    elif name == "take_rows":
+        trace.charge("the rest", 2 * share * sizes[-1])
+    elif name == "sum_rows":
+        trace.charge("the rest", share * sizes[0] + sum(sizes[1:]))
+    else:
+        trace.charge("the rest", share * sum(sizes) + sizes[0] * (name == "softmax_tile_backward"))
