@@ -59,8 +59,8 @@ class Step:
 
 def run_step(spec, groups, world_size, flash="FA4"):
     model, launches = spec.model, {}
-    own = model.num_experts // spec.trainer.ep
-    used = model.experts_per_token / spec.trainer.ep / min(own, model.experts_per_token) if own else 1.0
+    own = model.num_experts // spec.layout.ep
+    used = model.experts_per_token / spec.layout.ep / min(own, model.experts_per_token) if own else 1.0
     trace, batch = Trace(used, flash), prepare_batch(groups, spec, world_size, 0)[0]
 
     def launch(_, program, grid, *arguments, **constants):

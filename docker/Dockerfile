@@ -3,12 +3,12 @@
 ARG BASE=docker.io/nvidia/cuda:13.0.1-devel-ubuntu24.04
 FROM ${BASE}
 
-# Debian 12's Python is the right one. Elsewhere, setup.sh gets one through pip.
+# Without libibverbs and its providers, NCCL between nodes falls back to TCP.
 # The base decides the versions, and its archive drops old ones.
 # hadolint ignore=DL3008
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
-        bubblewrap ca-certificates g++ libnuma1 python3-dev python3-pip python3-venv tini \
+        bubblewrap ca-certificates g++ ibverbs-providers libibverbs1 libnuma1 python3-dev python3-pip python3-venv tini \
     && rm -rf /var/lib/apt/lists/*
 
 # The dependencies, and an editable install of empty packages. A change to the code leaves this layer cached.

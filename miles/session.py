@@ -19,7 +19,9 @@ from miles.files import new_folder
 from miles.job import Job
 from miles.rollout.evaluation import eval_settings
 from miles.run.checkpoints import TRAINER_FOLDER, find_checkpoint, read_state
+from miles.run.describe import describe_layout
 from miles.run.directory import RunDirectory
+from miles.run.fit import as_overrides
 from miles.run.inputs import fingerprint
 from miles.run.journal import eval_rewards, read_records
 from miles.run.plan import Plan, make_plan
@@ -28,7 +30,7 @@ from miles.run.stop import Stop
 from miles.run.workers import holding_devices, running_agent
 from miles.scheduler.joining import pool_nodes
 from miles.tracking.console import logging_to_file, size
-from miles.trainer import checkpoint_bytes
+from miles.trainer import Layout, checkpoint_bytes
 from miles.trainer.group import TrainerLost
 
 log = logging.getLogger(__name__)
@@ -101,6 +103,9 @@ def _has_finished(config: Config, directory: RunDirectory) -> bool:
 async def _run_and_explain(plan: Plan, directory: RunDirectory, began: float) -> None:
     config, stop = plan.config, Stop(plan.config.run.grace_s)
     log.info("Run folder: %s", directory.path)
+    if config.run.device == "cuda" or plan.fit.layout != Layout():
+        chosen = f" (chosen by the plan: {as_overrides(plan.chosen)})" * bool(plan.chosen)
+        log.info("Layout: %s%s", describe_layout(plan), chosen)
     needed = checkpoint_bytes(plan.model, config.model.dtype or "", config.algorithm, bool(config.run.fork_from))
     if (free := shutil.disk_usage(directory.path).free) < needed:
         log.warning("A checkpoint takes %s, and the run's disk has %s free.", size(needed), size(free))

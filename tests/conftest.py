@@ -1,5 +1,9 @@
+import json
+
 import pytest
 from hypothesis import settings
+
+from miles.errors import ConfigError
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
@@ -31,3 +35,18 @@ def stack(_shared_stack):
     """A real trainer and a real engine on one device, shared by all tests. Each test leaves them serving."""
     yield _shared_stack
     assert _shared_stack.job.pool.router.failure is None
+
+
+@pytest.fixture
+def published_configs(monkeypatch, tmp_path_factory):
+    """In place of the hub, it gives a Qwen3 model's config.json and nothing else."""
+    from benchmarks.shapes import CONFIGS
+
+    def download(name, revision, patterns, quiet):
+        if (config := CONFIGS.get(name.removeprefix("Qwen/"))) is None or patterns != ["config.json"]:
+            raise ConfigError(f"model.path={name} is not on the hub.")
+        (folder := tmp_path_factory.mktemp("config") / "commit").mkdir()
+        (folder / "config.json").write_text(json.dumps(config))
+        return folder
+
+    monkeypatch.setattr("miles.models.folder.download", download)

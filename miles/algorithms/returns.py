@@ -49,8 +49,8 @@ def generalized_advantages(rewards: Tensor, values: Tensor, following: Tensor, g
 def discounted_sums(terms: Tensor, following: Tensor, discount: float) -> Tensor:
     """From each token to its trajectory's end. Each round doubles the span that is summed, so there are few."""
     span = 1
-    while (reaches := following >= span).any():
-        terms = terms + torch.where(reaches, discount**span * terms.roll(-span), 0.0)
+    while span < len(terms):  # To stop at the longest trajectory, the host would have to wait for the device.
+        terms = terms + torch.where(following >= span, discount**span * terms.roll(-span), 0.0)
         span *= 2
     return terms
 

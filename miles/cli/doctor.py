@@ -8,6 +8,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from miles.doctor import examine
+    from miles.doctor.examine import examine
 
     examine(arguments.overrides)

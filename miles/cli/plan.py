@@ -8,11 +8,20 @@ from miles.tracking.console import logging_to_terminal, printable, write
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser, "RECIPE", "a packaged recipe or a YAML file")
+    parser.usage = f"{parser.usage} [--on GPUS]"
+    # It takes the words after it, because argparse allows no option in the middle of a list of words.
+    parser.add_argument(
+        "--on",
+        nargs="+",
+        metavar="GPUS",
+        help="plan for other hardware, from the model's config alone: 8xH100, 4x8xH100 for four nodes, or 2x48GiB",
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
     from miles.api import read_request
-    from miles.run.describe import describe_plan, try_reward
+    from miles.run.describe import describe_hardware_plan, describe_plan, try_reward
+    from miles.run.hardware import plan_on, read_hardware
     from miles.run.stop import run_to_end
     from miles.session import planned
 
@@ -23,4 +32,13 @@ def run(arguments: argparse.Namespace) -> None:
             write(printable(await try_reward(plan)) + "\n")
 
     with logging_to_terminal():
-        run_to_end(show())
+        if arguments.on:
+            hardware, request = (
+                read_hardware(arguments.on[0]),
+                read_request(*split_words(arguments.words + arguments.on[1:])),
+            )
+            write(
+                printable(describe_hardware_plan(plan_on(hardware, request.config, request.problems), hardware)) + "\n"
+            )
+        else:
+            run_to_end(show())

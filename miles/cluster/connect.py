@@ -15,7 +15,7 @@ from miles.cluster.link import Link
 from miles.cluster.node import LOOPBACK, PRIVATE_AUTH, QUIET, start_node
 from miles.cluster.placement import Node, Placement
 from miles.config.schema import ClusterConfig
-from miles.devices.host import socket_environment
+from miles.devices.host import allocator_environment, socket_environment
 from miles.errors import ConfigError, MilesError
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ async def cluster_nodes(config: ClusterConfig, device: str) -> AsyncIterator[lis
 @asynccontextmanager
 async def hold_devices(config: ClusterConfig, placement: Placement, device: str, logs: Path) -> AsyncIterator[Cluster]:
     if config.backend == "in_process":
-        with _environment(socket_environment(LOOPBACK)):
+        with _environment(socket_environment(LOOPBACK) | allocator_environment(os.environ)):
             yield InProcessCluster(placement)
         return
     async with AsyncExitStack() as stack:

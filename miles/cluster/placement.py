@@ -41,6 +41,10 @@ class Placement:
     def devices(self) -> list[Device]:
         return sorted({*self.trainer, *itertools.chain(*self.engines)})
 
+    @property
+    def engine_tp(self) -> int:
+        return len(self.engines[0]) if self.engines else 1
+
     def is_shared(self, engine: int) -> bool:
         """Whether an engine sleeps while the trainer trains."""
         return not set(self.engines[engine]).isdisjoint(self.trainer)

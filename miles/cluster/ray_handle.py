@@ -14,7 +14,7 @@ from ray.exceptions import ActorDiedError, RayError, RayTaskError
 from miles.cluster.handle import R, W, WorkerHandle
 from miles.cluster.in_process import guarded
 from miles.cluster.processes import ProcessId, own_processes
-from miles.devices.host import collect_garbage_rarely, socket_environment
+from miles.devices.host import allocator_environment, collect_garbage_rarely, socket_environment
 from miles.errors import MilesError, WorkerError, WorkerUnreachable
 
 _PROBE_S = 1.0
@@ -29,6 +29,7 @@ class _Actor:
     def start(self, name: str, create: Callable[[], Any], env: Mapping[str, str], log: Path) -> Any:
         # Here and not in a runtime_env, which Ray puts on a command line and in its logs.
         os.environ.update(env)
+        os.environ.update(allocator_environment(os.environ))
         collect_garbage_rarely()
         os.environ.update(socket_environment(ray.util.get_node_ip_address()))
         with log.open("ab") as file:

@@ -84,7 +84,7 @@ class RolloutConfig:
 
 @dataclass
 class EngineConfig:
-    tp: int = option(1, "Devices for each engine.", at_least=1, may_change=True)
+    tp: int | None = option(None, "Devices for each engine. By default the plan chooses.", at_least=1, may_change=True)
     args: dict[str, Any] = option(
         {}, "Any SGLang server option, such as `{chunked_prefill_size: 4096}`.", may_change=True
     )

@@ -12,6 +12,11 @@ class SlurmConfig:
         None, "Nodes that `miles submit` asks for. By default, `cluster.nodes`.", at_least=1, may_change=True
     )
     gpus_per_node: int = option(0, "GPUs on each. None are asked for if `run.device=cpu`.", at_least=0, may_change=True)
+    gpu: str | None = option(
+        None,
+        "Their kind, such as `H100` or `48GiB`, to check memory before the queue. By default, as Slurm names them.",
+        may_change=True,
+    )
     cpus_per_node: int | None = option(
         None, "CPUs on each. By default, the job takes whole nodes and all their memory.", at_least=1, may_change=True
     )

@@ -76,16 +76,18 @@ class OptimConfig:
 
 @dataclass
 class TrainerConfig:
-    tp: int = option(1, "Tensor parallel size.", at_least=1, may_change=True)
-    pp: int = option(1, "Pipeline parallel size.", at_least=1, may_change=True)
-    cp: int = option(1, "Context parallel size.", at_least=1, may_change=True)
-    ep: int = option(1, "Expert parallel size.", at_least=1, may_change=True)
+    tp: int | None = option(None, "Tensor parallel size. By default the plan chooses.", at_least=1, may_change=True)
+    pp: int | None = option(None, "Pipeline parallel size. By default the plan chooses.", at_least=1, may_change=True)
+    cp: int | None = option(None, "Context parallel size. By default the plan chooses.", at_least=1, may_change=True)
+    ep: int | None = option(None, "Expert parallel size. By default the plan chooses.", at_least=1, may_change=True)
     max_tokens_per_microbatch: int | None = option(
         None, "Tokens computed in one forward pass. By default, from the free memory.", at_least=1, may_change=True
     )
     share_prefix: bool = option(True, "Compute tokens that samples share only once.", may_change=True)
-    recompute: bool = option(
-        False, "Compute each layer again in the backward pass, and keep only its input.", may_change=True
+    recompute: bool | None = option(
+        None,
+        "Compute each layer again in the backward pass, and keep only its input. By default the plan chooses.",
+        may_change=True,
     )
     attention: str = option(
         "auto",

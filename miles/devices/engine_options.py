@@ -8,6 +8,7 @@ from typing import Any
 from miles.devices.sglang_cpu import PLATFORM
 
 _LARGEST_PAGE = 128
+PREFILL_TOKENS = 4096  # At a time on a GPU, which keeps activations within what the plan leaves for them.
 
 
 def engine_options(device: str, cache_tokens: int) -> dict[str, Any]:
@@ -20,7 +21,7 @@ def engine_options(device: str, cache_tokens: int) -> dict[str, Any]:
     if device == "cuda":
         return common | {
             "max_total_tokens": cache_tokens + 2 * _LARGEST_PAGE,  # Some kernels round it down to whole pages.
-            "chunked_prefill_size": 4096,  # Keeps activations within what the plan leaves for them.
+            "chunked_prefill_size": PREFILL_TOKENS,
             "stream_interval": 256,  # A few seconds of tokens: each piece costs the driver time.
         }
     return common | {

@@ -1,8 +1,8 @@
 """Chooses the FlashAttention behind torch's operators: the newest that is installed and proves right on this GPU."""
 
-import importlib.util
 import logging
 import sys
+from importlib.util import find_spec
 
 import torch
 from torch.nn import attention as registry
@@ -24,7 +24,7 @@ def choose_flash(device: torch.device, generation: int, heads: Heads) -> str:
     if sys.modules.get("flash_attn", True) is None:  # It was hidden from Megatron.
         del sys.modules["flash_attn"]
     for name, package, generations in _NEWER:
-        if generation in generations and importlib.util.find_spec(package):
+        if generation in generations and find_spec(package):
             try:
                 registry.activate_flash_attention_impl(name)
                 check_flash(FlashKernel(), device, heads)

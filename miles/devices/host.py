@@ -7,11 +7,12 @@ import shutil
 import socket
 import subprocess
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
 
+from miles.devices import toolchain
 from miles.errors import ConfigError
 
 _MIB = 1 << 20
@@ -31,7 +32,10 @@ class Host:
     shared_bytes: int
     gpus: int = 0
     device_bytes: int = 0
-    can_build_kernels: bool = True
+    gpu_name: str = ""
+    lacks_to_train: str = ""
+    lacks_to_generate: str = ""
+    has_unusable_rdma: bool = False
 
 
 def resolve_device(device: str) -> str:
@@ -50,25 +54,22 @@ def collective_backend(device: str) -> str:
 
 
 def describe_host(device: str) -> Host:
-    free = _free_gpu_bytes(os.environ.get("CUDA_VISIBLE_DEVICES")) if device == "cuda" else []
-    return Host(
-        name=socket.gethostname(),
-        cores=len(os.sched_getaffinity(0)),
-        free_bytes=_free_host_bytes(),
-        shared_bytes=shutil.disk_usage("/dev/shm").free,
-        gpus=len(free),
-        device_bytes=min(free, default=0),
-        can_build_kernels=device == "cpu" or _has_cuda_compiler(),
+    host = Host(
+        socket.gethostname(), len(os.sched_getaffinity(0)), _free_host_bytes(), shutil.disk_usage("/dev/shm").free
     )
-
-
-def _has_cuda_compiler() -> bool:
-    """SGLang 0.5.23 compiles some kernels as it starts, and looks for nvcc in these places."""
-    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
-    nvcc = (
-        shutil.which(f"{home}/bin/nvcc") if home else shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
+    if device != "cuda":
+        return host
+    gpus = _visible_gpus(os.environ.get("CUDA_VISIBLE_DEVICES"))
+    least, name = min(gpus)
+    return replace(
+        host,
+        gpus=len(gpus),
+        device_bytes=least,
+        gpu_name=name,
+        lacks_to_train=toolchain.lacks_to_train(),
+        lacks_to_generate=toolchain.lacks_to_generate(),
+        has_unusable_rdma=toolchain.has_unusable_rdma(),
     )
-    return bool(nvcc and shutil.which(os.environ.get("CXX", "c++")))
 
 
 def _free_host_bytes() -> int:
@@ -80,11 +81,12 @@ def _free_host_bytes() -> int:
     return free
 
 
-def _free_gpu_bytes(visible: str | None) -> list[int]:
-    query = ["nvidia-smi", "--query-gpu=index,uuid,memory.free", "--format=csv,noheader,nounits"]
+def _visible_gpus(visible: str | None) -> list[tuple[int, str]]:
+    """Each one's free bytes and name."""
+    query = ["nvidia-smi", "--query-gpu=index,uuid,memory.free,name", "--format=csv,noheader,nounits"]
     try:
         lines = subprocess.run(query, capture_output=True, text=True, check=True, timeout=60).stdout.splitlines()
-        gpus = [(index, uuid, int(free)) for index, uuid, free in (line.split(", ") for line in lines)]
+        gpus = [(index, uuid, int(free), kind) for index, uuid, free, kind in (line.split(", ", 3) for line in lines)]
     except (OSError, ValueError, subprocess.SubprocessError) as error:
         raise ConfigError(f"run.device=cuda, but nvidia-smi finds no usable GPU ({error}). {_NO_GPU}") from None
     if visible is not None:
@@ -92,7 +94,7 @@ def _free_gpu_bytes(visible: str | None) -> list[int]:
         gpus = [gpu for gpu in gpus if any(name == gpu[0] or gpu[1].startswith(name) for name in names)]
     if not gpus:
         raise ConfigError(f"run.device=cuda, but no GPU is visible (CUDA_VISIBLE_DEVICES={visible}). {_NO_GPU}")
-    return [free * _MIB for _, _, free in gpus]
+    return [(free * _MIB, kind) for _, _, free, kind in gpus]
 
 
 def collect_garbage_rarely() -> None:
@@ -134,6 +136,17 @@ def worker_environment(device: str, gpu_ids: list[str], threads: int) -> dict[st
     }
 
 
+def allocator_environment(env: Mapping[str, str]) -> dict[str, str]:
+    """The user's settings for torch's allocator, without expandable segments.
+
+    SGLang's memory saver refuses them, and a trainer could share such memory only with a process that may trace it.
+    """
+    names = env.keys() & {"PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"}
+    return {
+        name: ",".join(each for each in env[name].split(",") if "expandable_segments" not in each) for name in names
+    }
+
+
 def adopt_threads(env: Mapping[str, str]) -> None:
     """For a worker on a thread of the driver. How a product's sums are split, and so its bits, depends on the count."""
     if threads := env.get("OMP_NUM_THREADS"):
@@ -154,4 +167,4 @@ def resident_bytes(device: str, pids: list[int], gpus: str | None) -> int:
     if device == "cpu":
         return sum(info.rss - info.shared for info in (psutil.Process(pid).memory_info() for pid in pids))
     # Not by process: in a container, nvidia-smi reports the host's process ids.
-    return -sum(_free_gpu_bytes(gpus))
+    return -sum(free for free, _ in _visible_gpus(gpus))

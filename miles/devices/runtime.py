@@ -54,6 +54,13 @@ class Device(abc.ABC):
         """The device's memory that this process holds."""
 
     @abc.abstractmethod
+    def restart_peak(self) -> None: ...
+
+    @abc.abstractmethod
+    def peak_bytes(self) -> int:
+        """The most that this process has added to what it held at `restart_peak`."""
+
+    @abc.abstractmethod
     def offloader(self, scratch: Path) -> Offloader: ...
 
 
@@ -78,11 +85,23 @@ class Cpu(Device):
         self._libc.malloc_trim(0)
 
     def resident_bytes(self) -> int:
-        sizes = re.findall(rb"^(?:RssAnon|VmSwap):\s+(\d+) kB", Path("/proc/self/status").read_bytes(), re.MULTILINE)
-        return 1024 * sum(map(int, sizes))
+        return _process_bytes("RssAnon") + _process_bytes("VmSwap")
+
+    def restart_peak(self) -> None:
+        self.empty_cache()
+        Path("/proc/self/clear_refs").write_text("5")
+        self._floor = _process_bytes("VmRSS")
+
+    def peak_bytes(self) -> int:
+        return _process_bytes("VmHWM") - self._floor
 
     def offloader(self, scratch: Path) -> Offloader:
         return Offloader(FileStore(scratch))
+
+
+def _process_bytes(field: str) -> int:
+    sizes = re.findall(rf"^{field}:\s+(\d+) kB", Path("/proc/self/status").read_text("latin-1"), re.MULTILINE)
+    return 1024 * sum(map(int, sizes))
 
 
 class Cuda(Device):
@@ -134,6 +153,15 @@ class Cuda(Device):
 
     def resident_bytes(self) -> int:
         return torch.cuda.memory_reserved(self.torch_device)
+
+    def restart_peak(self) -> None:
+        self.empty_cache()
+        torch.cuda.reset_peak_memory_stats(self.torch_device)
+        self._floor = self.resident_bytes()
+
+    def peak_bytes(self) -> int:
+        """Of what is allocated. The cache around it grows for as long as the device has room."""
+        return torch.cuda.max_memory_allocated(self.torch_device) - self._floor
 
     def offloader(self, scratch: Path) -> Offloader:
         return Offloader(HostStore(pinned=True))

@@ -1,6 +1,6 @@
 """The routes of SGLang 0.5.23 that miles uses."""
 
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,7 +11,7 @@ from miles.engine.request import Attempt, RequestRefused
 from miles.engine.worker import Keys
 from miles.errors import MilesError, WorkerUnreachable
 
-_LONGEST_LINE = 64 << 20
+_READ_BYTES = 4 << 20
 # Generation has no limit of its own: the pool watches for an engine that goes silent.
 _NO_LIMIT = aiohttp.ClientTimeout(total=None)
 
@@ -27,7 +27,7 @@ class EngineClient:
         # aiohttp ignores proxy variables. It must not reuse connections, which the server closes after 5 idle seconds.
         connector = aiohttp.TCPConnector(limit=0, force_close=True)
         self._session = aiohttp.ClientSession(
-            url, connector=connector, read_bufsize=_LONGEST_LINE // 2, json_serialize=_to_json
+            url, connector=connector, read_bufsize=_READ_BYTES, json_serialize=_to_json
         )
 
     async def close(self) -> None:
@@ -56,7 +56,7 @@ class EngineClient:
                 if not response.ok:
                     error = EngineLost if response.status >= 500 else RequestRefused
                     raise error(f"{self._name} refused a request: {await response.text()}")
-                async for line in response.content:
+                async for line in read_lines(response.content.iter_any()):
                     if line.startswith(b"data: {"):
                         chunk = msgspec.json.decode(line[6:])
                         if "error" in chunk:
@@ -86,6 +86,17 @@ class EngineClient:
             ) from None
         except aiohttp.ClientError as error:
             raise EngineLost(f"{self._name} dropped {route} ({type(error).__name__}).") from None
+
+
+async def read_lines(pieces: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
+    """A reply's routed experts are one line of many MiB. aiohttp's reader limits it, and copies it for each piece."""
+    begun: list[bytes] = []
+    async for piece in pieces:
+        *ends, rest = piece.split(b"\n")
+        for end in ends:
+            yield b"".join([*begun, end])
+            begun = []
+        begun.append(rest)
 
 
 def generate_body(attempts: Sequence[Attempt], urgent: bool) -> dict[str, Any]:

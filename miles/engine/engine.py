@@ -34,9 +34,12 @@ class EngineSetup:
     logs: Path
     env: Mapping[str, str]
     threads: int
-    timeout_s: float
     weight_bytes: int
     cache_bytes_per_token: int
+
+    @property
+    def timeout_s(self) -> float:
+        return self.spec.timeout_s
 
 
 class Engine:

@@ -45,6 +45,7 @@ class EngineSpec:
     context: int
     cache_tokens: int
     max_running: int
+    timeout_s: float
     releases_memory: bool = False
     returns_routing: bool = False
     version: int | None = None
@@ -67,6 +68,8 @@ def server_options(spec: EngineSpec) -> dict[str, Any]:
         "default_priority_value": 0,
         "sampling_defaults": "openai",  # Never the model's generation_config.json.
         "skip_server_warmup": True,  # It would run in the background, and could meet released weights.
+        # A first batch on a GPU compiles kernels, which can outlast SGLang's own 300 s. The pool's limit comes first.
+        "watchdog_timeout": 2 * spec.timeout_s,
         "log_level_http": "warning",
     }
     return options | normalized(spec.args)

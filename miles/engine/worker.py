@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from miles.cluster.guard import Guarded
-from miles.devices.host import resident_bytes, socket_environment
+from miles.devices.host import allocator_environment, resident_bytes, socket_environment
 from miles.engine.launch import SERVER, EngineSpec, as_flags, server_environment, server_options
 from miles.engine.server import KEY_VARIABLES
 
@@ -41,6 +41,7 @@ class EngineWorker:
         scratch, port = Path(tempfile.mkdtemp(prefix="engine-")), self.reserve_port()
         options = server_options(self._spec) | {"host": self._host, "port": port}
         env = {**os.environ, **socket_environment(self._host), **self._env, **server_environment(self._spec)}
+        env |= allocator_environment(env)
         env |= dict(zip(KEY_VARIABLES.values(), (self._keys.inference, self._keys.admin), strict=True))
         env["SGLANG_HOST_IP"] = self._host  # Otherwise it looks for a route to a public address.
         if nodes > 1:

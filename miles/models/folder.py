@@ -1,6 +1,7 @@
 """Finds or downloads a model's folder, and checks what is in it."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,10 +35,17 @@ SIDE_FILES = (
 def find_model(name_or_folder: str, revision: str | None = None) -> tuple[ModelSpec, str | None]:
     """The model, and its commit on the hub if it came from there. Downloads only the config and the tokenizer."""
     folder, commit = find_folder(name_or_folder, revision)
-    return _read_config(folder, name_or_folder) if commit else read_model_spec(folder), commit
+    return read_config(folder, name_or_folder) if commit else read_model_spec(folder), commit
 
 
-def find_folder(name_or_folder: str, revision: str | None) -> tuple[Path, str | None]:
+def find_shape(name_or_folder: str, revision: str | None = None) -> ModelSpec:
+    """From config.json alone."""
+    return read_config(find_folder(name_or_folder, revision, ["config.json"])[0], name_or_folder)
+
+
+def find_folder(
+    name_or_folder: str, revision: str | None, files: Sequence[str] = (*SIDE_FILES, INDEX)
+) -> tuple[Path, str | None]:
     path = Path(name_or_folder).expanduser()
     if path.is_dir():
         return path.resolve(), None
@@ -45,7 +53,7 @@ def find_folder(name_or_folder: str, revision: str | None) -> tuple[Path, str | 
         raise ConfigError(
             f"model.path={name_or_folder} is not a folder. Name a folder with config.json, or a hub model."
         )
-    folder = download(name_or_folder, revision, [*SIDE_FILES, INDEX], quiet=True)
+    folder = download(name_or_folder, revision, list(files), quiet=True)
     return folder, folder.name
 
 
@@ -58,7 +66,7 @@ def fetch_model(name_or_folder: str, revision: str | None = None) -> tuple[Path,
 
 
 def read_model_spec(folder: Path) -> ModelSpec:
-    spec = _read_config(folder, str(folder))
+    spec = read_config(folder, str(folder))
     expected = spec.tensors()
     found = {name: shape for shapes in weight_files(folder).values() for name, shape in shapes.items()}
     unused = [name for name in found if name not in expected and name != HEAD.hf and not name.endswith(".inv_freq")]
@@ -103,7 +111,7 @@ def _weight_names(folder: Path) -> list[str]:
     return sorted(set(_read_json(folder / INDEX).get("weight_map", {}).values()))
 
 
-def _read_config(folder: Path, source: str) -> ModelSpec:
+def read_config(folder: Path, source: str) -> ModelSpec:
     if not (folder / "config.json").is_file():
         raise ConfigError(f"model.path={source} has no config.json. Name a model in Hugging Face's format.")
     generation = folder / "generation_config.json"

@@ -1,11 +1,12 @@
 """A model's shape, and the names of its tensors on both sides."""
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from miles.models.families import EMBEDDING, FAMILIES, FINAL_NORM, HEAD, Row
+from miles.models.families import EMBEDDING, FAMILIES, FINAL_NORM, HEAD, QK_NORM, Row
 
 
 @dataclass(frozen=True)
@@ -63,9 +64,13 @@ class ModelSpec:
     def kv_size(self) -> int:
         return self.num_kv_heads * self.head_dim
 
-    @property
+    @functools.cached_property
     def num_parameters(self) -> int:
         return sum(map(math.prod, self.tensors().values()))
+
+    @property
+    def has_qk_norm(self) -> bool:
+        return QK_NORM[0] in FAMILIES[self.family].layer
 
     @property
     def flops_per_token(self) -> int:

@@ -7,10 +7,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from miles.agents.attempts import as_input
-from miles.algorithms.catalog import has_reference
+from miles.algorithms.catalog import algorithm_of, has_reference
+from miles.config.schema import Config
 from miles.errors import ConfigError
+from miles.models import ModelSpec
 from miles.rewards.grader import NoReward
 from miles.rollout.batches import group_of
+from miles.run.fit import Fit, as_overrides
+from miles.run.hardware import AMPLE_BYTES, Hardware, HardwarePlan
+from miles.run.memory import typical_prompt
 from miles.run.plan import Plan
 from miles.sample import Status
 from miles.tracking.console import size
@@ -20,17 +25,38 @@ from miles.trainer.spec import DTYPE_BYTES
 from miles.weights.routes import plan_feeds
 
 _SHOWN_CHARACTERS = 2000
+_SHOWN_DEVICES = 16
 
 
 def describe_plan(plan: Plan) -> str:
     sections = {
-        "Run": _run,
-        "Devices": _devices,
-        "Memory, estimated": _memory,
-        "Disk, estimated": _disk,
-        **({"Agent": _agent} if plan.agent else {"First prompt": _prompt}),
+        "Run": _run(plan),
+        **_on_devices(plan),
+        "Disk, estimated": _disk(plan),
+        **({"Agent": _agent(plan)} if plan.agent else {"First prompt": _prompt(plan)}),
     }
-    return "\n".join(_section(title, list(lines(plan))) for title, lines in sections.items())
+    return "\n".join(_section(title, list(lines)) for title, lines in sections.items())
+
+
+def describe_hardware_plan(plan: HardwarePlan, hardware: Hardware) -> str:
+    sections = {f"On {hardware}": _workload(plan.config, plan.model), **_on_devices(plan)}
+    note = "The prompts, the reward and the hosts were not checked. `miles plan` without --on does that."
+    return "\n".join([*(_section(title, list(lines)) for title, lines in sections.items()), note])
+
+
+def describe_layout(plan: Plan | HardwarePlan) -> str:
+    layout, placement = plan.fit.layout, plan.fit.placement
+    dp = data_parallel_size(layout, len(placement.trainer))
+    return (
+        f"{plan.config.placement.mode}: trainer DP {dp} x TP {layout.tp} x PP {layout.pp} x CP {layout.cp}, EP "
+        f"{layout.ep}{', recomputing' * layout.recompute}; "
+        f"{f'engine TP {placement.engine_tp}' if placement.engines else 'no engine'}"
+    )
+
+
+def _on_devices(plan: Plan | HardwarePlan) -> dict[str, Iterator[str]]:
+    time = {"A step's time, estimated": _time(plan.config, plan.fit)} if plan.config.run.device == "cuda" else {}
+    return {"Devices": _devices(plan), "Memory, estimated": _memory(plan.fit), **time}
 
 
 async def try_reward(plan: Plan) -> str:
@@ -57,19 +83,23 @@ def _section(title: str, lines: list[str]) -> str:
     return f"{title}\n" + textwrap.indent("\n".join(lines), "  ")
 
 
-def _run(plan: Plan) -> Iterator[str]:
-    config, model, prompts = plan.config, plan.model, plan.prompts
-    assert prompts.training
+def _workload(config: Config, model: ModelSpec) -> Iterator[str]:
     yield f"{config.model.path}: {model.family}, {model.num_parameters / 1e6:,.1f}M parameters, {config.model.dtype}"
     rollout = config.rollout
-    steps = f"{config.run.steps} steps of {rollout.prompts_per_step}"
-    if plan.algorithm.supervised:
+    steps = f"{'' if config.data.epochs else f'{config.run.steps} '}steps of {rollout.prompts_per_step}"
+    if algorithm_of(config.algorithm).supervised:
         yield f"{config.algorithm.name}: {steps} conversations"
     else:
         yield (
             f"{config.algorithm.name}, {rollout.mode}: {steps} "
             f"prompts x {rollout.samples_per_prompt} samples x up to {rollout.max_new_tokens} tokens"
         )
+
+
+def _run(plan: Plan) -> Iterator[str]:
+    config, prompts = plan.config, plan.prompts
+    assert prompts.training
+    yield from _workload(config, plan.model)
     others = ["a critic"] * plan.algorithm.critic + ["a reference model"] * has_reference(config.algorithm)
     if plan.teacher:
         others.append(f"the teacher {config.algorithm.teacher} ({plan.teacher.num_parameters / 1e6:,.1f}M parameters)")
@@ -80,40 +110,53 @@ def _run(plan: Plan) -> Iterator[str]:
         yield f'{len(each.prompts):,} prompts in the evaluation set "{each.name}"'
 
 
-def _devices(plan: Plan) -> Iterator[str]:
-    config, placement, sizes = plan.config, plan.placement, plan.config.trainer
-    dp = data_parallel_size(sizes, len(placement.trainer))
-    yield (
-        f"{config.placement.mode}: trainer DP {dp} x TP {sizes.tp} x PP {sizes.pp} x CP {sizes.cp}, EP "
-        f"{sizes.ep}; {f'engine TP {config.engine.tp}' if placement.engines else 'no engine'}"
-    )
-    feeds = plan_feeds(placement, config.weights.transport)
-    for device in placement.devices:
+def _devices(plan: Plan | HardwarePlan) -> Iterator[str]:
+    config, placement = plan.config, plan.fit.placement
+    yield describe_layout(plan)
+    if plan.chosen:
+        yield f"chosen by the plan: {as_overrides(plan.chosen)}"
+    feeds, devices = plan_feeds(placement, config.weights.transport), placement.devices
+    shown = devices if len(devices) <= _SHOWN_DEVICES else [*devices[:2], *devices[-2:]]
+    for device in shown:
+        if shown is not devices and device == devices[-2]:
+            yield f"[{len(devices) - len(shown)} more]"
         users = [f"trainer rank {placement.trainer.index(device)}"] if device in placement.trainer else []
-        for index, devices in enumerate(placement.engines):
-            if device in devices:
+        for index, own in enumerate(placement.engines):
+            if device in own:
                 sleeps = "sleeps while training" if placement.is_shared(index) else "stays awake"
                 users.append(f"engine {index} ({sleeps}; weights by {feeds[index].transport})")
         yield f"{placement.nodes[device.node].address} {config.run.device}:{device.index}  {' + '.join(users)}"
 
 
-def _memory(plan: Plan) -> Iterator[str]:
-    memory, host = plan.memory, plan.placement.nodes[0].host
+def _memory(fit: Fit) -> Iterator[str]:
+    memory, host = fit.memory, fit.placement.nodes[0].host
     yield (
-        f"each trainer rank: {size(memory.trainer_bytes)}, and {size(memory.activation_bytes)} of activations; "
-        f"micro-batches of {memory.microbatch_tokens:,} tokens"
+        f"each trainer rank: {size(memory.trainer_bytes)}, {size(memory.activation_bytes)} of activations and "
+        f"{size(memory.overhead_bytes)} of overhead; micro-batches of {memory.microbatch_tokens:,} tokens"
     )
-    if plan.placement.engines:
+    if fit.placement.engines:
         yield (
             f"each engine rank: {size(memory.engine_weight_bytes)}, and "
             f"{size(memory.cache_tokens * memory.cache_bytes_per_token)} "
             f"of cache for {memory.cache_tokens:,} tokens; a sample may have {memory.context:,}"
         )
     yield f"host: {size(memory.host_bytes)} more on each node"
-    yield f"free: {size(host.free_bytes)} on the host" + (
-        f", {size(host.device_bytes)} on each GPU" if host.gpus else ""
-    )
+    on_host = [f"{size(host.free_bytes)} on the host"] * (host.free_bytes < AMPLE_BYTES)
+    yield f"free: {', '.join(on_host + [f'{size(host.device_bytes)} on each GPU'] * bool(host.gpus))}"
     yield f"offloaded at each switch: {memory.offload}"
+
+
+def _time(config: Config, fit: Fit) -> Iterator[str]:
+    if fit.card is None:
+        yield "not known, because the speed of this GPU is not"
+        return
+    overlap = config.rollout.mode == "async" and config.placement.mode == "split"
+    total = max(fit.generation_s, fit.training_s) if overlap else fit.generation_s + fit.training_s
+    yield f"about {total:,.0f} s: {fit.generation_s:,.0f} s to generate, and {fit.training_s:,.0f} s to train"
+    yield (
+        f"from the {fit.card.name}'s peak rates, if prompts have {typical_prompt(config)} tokens and every reply "
+        f"{config.rollout.max_new_tokens:,}; no GPU has checked this estimate"
+    )
 
 
 def _disk(plan: Plan) -> Iterator[str]:

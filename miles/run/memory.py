@@ -1,23 +1,27 @@
 """Sizes the engines' caches and the micro-batch, and decides what must leave a shared device. Pure functions."""
 
+import collections
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from miles.cluster.placement import Placement
 from miles.config.schema import Config
+from miles.devices.engine_options import PREFILL_TOKENS
 from miles.errors import ConfigError
 from miles.models import ModelSpec
 from miles.rollout.episodes import INPUT_MARGIN
 from miles.rollout.evaluation import eval_settings
 from miles.tracking.console import size
-from miles.trainer import TrainerMemory, checkpoint_bytes
+from miles.trainer import Layout, TrainerMemory, checkpoint_bytes
 from miles.trainer.spec import DTYPE_BYTES
 from miles.weights.buckets import bucket_limit
 
 _GIB = 1 << 30
 _TYPICAL_PROMPT = 512
 _SMALLEST_MICROBATCH = 256
+_NCCL_GROUP = _GIB // 2  # Assumed: the buffers of one communicator on each of its GPUs.
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,14 @@ _DEFAULTS = {
     "cpu": _Defaults(1536, 8192, 128, 0.7 * _GIB, 1.0 * _GIB),
     "cuda": _Defaults(16384, 32768, 256, 2.0 * _GIB, 4.0 * _GIB),
 }
+
+
+class DoesNotFit(ConfigError):
+    """A device is short of `lacking` bytes. Another layout may fit."""
+
+    def __init__(self, lacking: float, problem: str) -> None:
+        super().__init__(problem)
+        self.lacking = lacking
 
 
 @dataclass(frozen=True)
@@ -67,6 +79,7 @@ class MemoryPlan:
     microbatch_tokens: int
     trainer_bytes: int
     activation_bytes: int
+    overhead_bytes: int  # Of a trainer rank's process and its collectives.
     engine_weight_bytes: int
     cache_bytes_per_token: int
     host_bytes: int
@@ -80,6 +93,7 @@ class _Space:
     ranks: int
     shared: int  # Engine ranks that can make way for the trainer.
     apart: int
+    reserve: float  # What an engine rank takes while it generates, beyond its overhead.
 
 
 @dataclass(frozen=True)
@@ -89,23 +103,23 @@ class _Sizes:
     trainer: TrainerMemory
     engine_weights: int
     cache_per_token: int
-    sync_buffers: int
+    bucket: int
 
-    @property
-    def trainer_state(self) -> int:
-        return self.trainer.parameters + self.trainer.gradients + self.trainer.optimizer
-
-    def phases(self, spaces: Sequence[_Space], offload: Offload, tokens: int) -> Iterator[tuple[float, int]]:
+    def phases(self, spaces: Iterable[_Space], offload: Offload, tokens: int) -> Iterator[tuple[float, int]]:
         """For training, syncing and generating in each space: the bytes left for caches, and how many there are."""
+        trainer = self.trainer
         for space in spaces:
             awake, caches = space.apart + space.shared, space.apart + space.shared * (not offload.cache)
-            training = space.ranks * (self.trainer_state + tokens * self.trainer.activations_per_token)
+            # SGLang receives a broadcast in one bucket, and then cuts another out of it.
+            free = space.free - space.apart * (space.reserve + 2 * self.bucket)
+            training = space.ranks * (trainer.state + trainer.activations(tokens))
             training += self.engine_weights * (space.apart + space.shared * (not offload.engine_weights))
-            syncing = self.sync_buffers + (self.trainer.parameters if offload.trainer else self.trainer_state)
-            generating = self.trainer_state * (not offload.trainer)
-            yield space.free - training, caches
-            yield space.free - space.ranks * syncing - awake * self.engine_weights, caches
-            yield space.free - space.ranks * generating - awake * self.engine_weights, awake
+            # Two slots, and the pieces that a bucket is gathered from.
+            syncing = 3 * self.bucket + (trainer.parameters if offload.trainer else trainer.state)
+            generating = space.ranks * trainer.state * (not offload.trainer) + space.shared * space.reserve
+            yield free - training, caches
+            yield free - space.ranks * syncing - awake * self.engine_weights, caches
+            yield free - generating - awake * self.engine_weights, awake
 
 
 @dataclass(frozen=True)
@@ -120,13 +134,14 @@ class _Tokens:
 
 
 def plan_memory(
-    config: Config, model: ModelSpec, placement: Placement, trainer: TrainerMemory, samples: int
+    config: Config, model: ModelSpec, placement: Placement, layout: Layout, trainer: TrainerMemory, samples: int
 ) -> MemoryPlan:
     """`samples` is how many may be in flight at once."""
     defaults = _DEFAULTS[config.run.device]
     sizes, needs = _sizes(config, model, placement, trainer), _tokens(config, model, placement, samples)
     host = _host_bytes(config, model, placement, trainer)
-    spaces = _spaces(placement, config.run.device, host, _neighbours(config))
+    overhead = defaults.trainer_overhead + _collective_bytes(config, placement, layout)
+    spaces = _spaces(config, placement, host, overhead)
 
     def cache_room(offload: Offload, tokens: int) -> float:
         return min(
@@ -144,11 +159,14 @@ def plan_memory(
     if (room := cache_room(offload, tokens)) < needs.least_cache:
         phases = sizes.phases(spaces, offload, tokens)
         lacking = max(count * needs.least_cache * sizes.cache_per_token - left for left, count in phases)
-        raise ConfigError(_does_not_fit(config, model, lacking, sizes, tokens * trainer.activations_per_token))
-    # A save copies a rank's weights and moments to the host, and an offload its parameters and optimizer.
+        raise DoesNotFit(lacking, _does_not_fit(config, model, lacking, sizes, trainer.activations(tokens)))
+    # A save copies a rank's weights and moments to the host, where the pages of its offloads are kept all the while.
     staged = checkpoint_bytes(model, config.model.dtype or "", config.algorithm) // max(1, len(placement.trainer))
-    moved = max(staged, (trainer.parameters + trainer.optimizer) * offload.trainer)
-    _check_hosts(config, model, placement, [kept + moved * _ranks_on(placement, n) for n, kept in enumerate(host)])
+    moved = staged * (config.checkpoint.background or not config.optim.cpu_offload)
+    moved += (trainer.parameters + trainer.optimizer) * offload.trainer
+    if config.run.device == "cuda":
+        host = [kept + moved * ranks for kept, ranks in zip(host, _ranks_by_node(placement), strict=True)]
+    _check_hosts(config, model, placement, host)
     cache = int(min(room, needs.wanted_cache))
     return MemoryPlan(
         offload=offload,
@@ -156,8 +174,9 @@ def plan_memory(
         cache_tokens=cache,
         max_running=defaults.max_running,
         microbatch_tokens=config.trainer.max_tokens_per_microbatch or min(tokens, defaults.microbatch),
-        trainer_bytes=sizes.trainer_state,
-        activation_bytes=tokens * trainer.activations_per_token,
+        trainer_bytes=trainer.state,
+        activation_bytes=trainer.activations(tokens),
+        overhead_bytes=int(overhead),
         engine_weight_bytes=sizes.engine_weights,
         cache_bytes_per_token=sizes.cache_per_token,
         host_bytes=max(host),
@@ -169,34 +188,38 @@ def default_longest_prompt(config: Config) -> int | None:
     return None if _is_open_ended(config) else _DEFAULTS[config.run.device].longest_prompt
 
 
+def typical_prompt(config: Config) -> int:
+    """Its tokens are assumed, because the plan comes before the data."""
+    return min(config.data.max_prompt_tokens or _TYPICAL_PROMPT, _TYPICAL_PROMPT)
+
+
 def _is_open_ended(config: Config) -> bool:
     return bool(config.rollout.generate or config.rollout.function or config.agent.is_set)
 
 
 def _sizes(config: Config, model: ModelSpec, placement: Placement, trainer: TrainerMemory) -> _Sizes:
-    tp, width = config.engine.tp, DTYPE_BYTES[config.model.dtype or ""]
+    tp, width = placement.engine_tp, DTYPE_BYTES[config.model.dtype or ""]
     whole = model.num_parameters * width
     bucket = min(
         whole, max(bucket_limit(config.weights.bucket_mib, whole), model.vocab_size * model.hidden_size * width)
     )
     per_token = 2 * model.num_layers * max(1, model.num_kv_heads // tp) * model.head_dim * width
-    # Two slots, and the pieces that a bucket is gathered from.
-    return _Sizes(trainer, whole // tp, per_token, 3 * bucket if placement.engines else 0)
+    return _Sizes(trainer, whole // tp, per_token, bucket if placement.engines else 0)
 
 
 def _tokens(config: Config, model: ModelSpec, placement: Placement, samples: int) -> _Tokens:
     defaults, rollout, limit = _DEFAULTS[config.run.device], config.rollout, config.data.max_prompt_tokens
     longest_prompt = limit or defaults.longest_prompt
-    typical_prompt = min(longest_prompt, _TYPICAL_PROMPT)
     budgets = [each.max_new_tokens or 0 for each in eval_settings(config.eval, rollout.max_new_tokens).values()]
     after_prompt = max([rollout.max_new_tokens, *budgets]) + INPUT_MARGIN
     is_open_ended = _is_open_ended(config) or not placement.engines
     context = model.context_length if is_open_ended else min(model.context_length, longest_prompt + after_prompt)
     running = min(defaults.max_running, math.ceil(samples / max(1, len(placement.engines))))
-    per_sample = min(context, rollout.max_new_tokens + typical_prompt // rollout.samples_per_prompt)
+    per_sample = min(context, rollout.max_new_tokens + typical_prompt(config) // rollout.samples_per_prompt)
     chosen = config.trainer.max_tokens_per_microbatch
     # A sample longer than a micro-batch runs alone, so there must be room for one.
-    least_microbatch = max(chosen or _SMALLEST_MICROBATCH, min(context, typical_prompt + rollout.max_new_tokens))
+    longest_sample = (limit or _TYPICAL_PROMPT) + rollout.max_new_tokens
+    least_microbatch = max(chosen or _SMALLEST_MICROBATCH, min(context, longest_sample))
     return _Tokens(
         context=context,
         least_cache=min(context, (limit or _TYPICAL_PROMPT) + after_prompt),
@@ -206,21 +229,40 @@ def _tokens(config: Config, model: ModelSpec, placement: Placement, samples: int
     )
 
 
-def _ranks_on(placement: Placement, node: int) -> int:
-    return sum(device.node == node for device in placement.trainer)
+def _ranks_by_node(placement: Placement) -> list[int]:
+    counts = collections.Counter(device.node for device in placement.trainer)
+    return [counts[node] for node in range(len(placement.nodes))]
 
 
-def _host_copy_bytes(config: Config, model: ModelSpec, placement: Placement, node: int) -> int:
-    if not (placement.engines and placement.trainer):
-        return 0
-    whole = model.num_parameters * DTYPE_BYTES[config.model.dtype or ""]
-    return whole * _ranks_on(placement, node) // len(placement.trainer)
+def _host_copy_bytes(config: Config, model: ModelSpec, placement: Placement) -> list[int]:
+    """Each node's part."""
+    whole = model.num_parameters * DTYPE_BYTES[config.model.dtype or ""] * bool(placement.engines)
+    return [whole * ranks // max(1, len(placement.trainer)) for ranks in _ranks_by_node(placement)]
 
 
 def _host_bytes(config: Config, model: ModelSpec, placement: Placement, trainer: TrainerMemory) -> list[int]:
     """What each node keeps in host memory whatever the device: its part of the host copy, and offloaded state."""
-    nodes = range(len(placement.nodes))
-    return [_host_copy_bytes(config, model, placement, n) + trainer.host * _ranks_on(placement, n) for n in nodes]
+    parts = zip(_host_copy_bytes(config, model, placement), _ranks_by_node(placement), strict=True)
+    return [copy + trainer.host * ranks for copy, ranks in parts]
+
+
+def _collective_bytes(config: Config, placement: Placement, layout: Layout) -> int:
+    """NCCL's buffers on a trainer rank: for each group in which it has company, and each engine that it sends to."""
+    ranks, replica = len(placement.trainer), layout.tp * layout.pp
+    if config.run.device != "cuda" or not ranks:
+        return 0
+    sizes = [ranks, ranks // replica, replica, layout.tp, layout.cp, layout.pp]
+    if layout.ep > 1:
+        sizes += [layout.tp * layout.ep, replica * layout.ep, ranks // (replica * layout.ep)]
+    own = set(placement.trainer)
+    apart = sum(own.isdisjoint(devices) for devices in placement.engines)
+    return _NCCL_GROUP * (sum(size > 1 for size in sizes) + math.ceil(apart / ranks))
+
+
+def _engine_reserve(device_bytes: int, tp: int) -> float:
+    """What SGLang 0.5.23's own rule leaves beside the weights and the cache, with our options."""
+    mib = 512 + 1.5 * PREFILL_TOKENS + 128 * tp + 2 * _DEFAULTS["cuda"].max_running
+    return max(mib * 2**20, 10 * _GIB * (device_bytes > 60 * _GIB))
 
 
 def _neighbours(config: Config) -> int:
@@ -228,37 +270,31 @@ def _neighbours(config: Config) -> int:
     return config.pool.jobs_per_device - 1 if config.pool.is_used and config.run.device == "cuda" else 0
 
 
-def _spaces(placement: Placement, device: str, host: Sequence[int], neighbours: int) -> list[_Space]:
-    defaults, trainer = _DEFAULTS[device], set(placement.trainer)
-    engines = {each for devices in placement.engines for each in devices}
-    by_node = [[each for each in placement.devices if each.node == node] for node in range(len(placement.nodes))]
-    spaces = []
-    for devices in filter(None, by_node) if device == "cpu" else ([each] for each in placement.devices):
-        node = devices[0].node
-        machine = placement.nodes[node].host
-        ranks, serving = len(trainer.intersection(devices)), len(engines.intersection(devices))
-        shared = len(trainer.intersection(engines, devices))
-        free = machine.free_bytes - host[node] if device == "cpu" else machine.device_bytes
-        overhead = ranks * defaults.trainer_overhead + serving * defaults.engine_overhead
-        overhead += neighbours * (defaults.trainer_overhead + defaults.engine_overhead)
-        spaces.append(_Space(free - overhead, ranks, shared, serving - shared))
+def _spaces(config: Config, placement: Placement, host: Sequence[int], trainer_overhead: float) -> set[_Space]:
+    on_gpu, defaults, trainer = config.run.device == "cuda", _DEFAULTS[config.run.device], set(placement.trainer)
+    engines, tp = {each for devices in placement.engines for each in devices}, placement.engine_tp
+    engine_overhead = defaults.engine_overhead + _NCCL_GROUP * (on_gpu and tp > 1)
+    spaces = set()
+    for (node, *_), group in itertools.groupby(placement.devices, lambda each: (each.node, on_gpu and each.index)):
+        devices, machine = set(group), placement.nodes[node].host
+        ranks, serving, shared = len(devices & trainer), len(devices & engines), len(devices & trainer & engines)
+        free = machine.device_bytes if on_gpu else machine.free_bytes - host[node]
+        overhead = ranks * trainer_overhead + serving * engine_overhead
+        overhead += _neighbours(config) * (defaults.trainer_overhead + defaults.engine_overhead)
+        reserve = max(0, _engine_reserve(machine.device_bytes, tp) - engine_overhead) * on_gpu
+        spaces.add(_Space(free - overhead, ranks, shared, serving - shared, reserve))
     return spaces
 
 
 def _check_hosts(config: Config, model: ModelSpec, placement: Placement, needs: Sequence[int]) -> None:
-    for number, (node, needed) in enumerate(zip(placement.nodes, needs, strict=True)):
-        if placement.engines and not node.host.can_build_kernels:
-            raise ConfigError(
-                f"{node.host.name} lacks nvcc or a C++ compiler, with which SGLang builds its kernels. "
-                "Install the CUDA 13 toolkit and g++ and set CUDA_HOME, or use run.device=cpu."
-            )
+    for node, needed, shared in zip(placement.nodes, needs, _host_copy_bytes(config, model, placement), strict=True):
         if config.run.device == "cuda" and needed > node.host.free_bytes:
             raise ConfigError(
-                f"{node.host.name} needs {size(needed)} of host memory for offloaded state and the weights' host copy, "
-                f"and has {size(node.host.free_bytes)}. Use more nodes, placement.mode=split or "
+                f"{node.host.name} needs {size(needed)} of host memory for offloaded state, a save and the weights' "
+                f"host copy, and has {size(node.host.free_bytes)}. Use more nodes, placement.mode=split or "
                 "optim.cpu_offload=false."
             )
-        if (shared := _host_copy_bytes(config, model, placement, number)) > node.host.shared_bytes:
+        if shared > node.host.shared_bytes:
             raise ConfigError(
                 f"{node.host.name} needs {size(shared)} in /dev/shm for the weights, and has "
                 f"{size(node.host.shared_bytes)}. Enlarge it; in Docker, pass "
@@ -267,21 +303,9 @@ def _check_hosts(config: Config, model: ModelSpec, placement: Placement, needs: 
 
 
 def _does_not_fit(config: Config, model: ModelSpec, lacking: float, sizes: _Sizes, activations: int) -> str:
-    static, weights = sizes.trainer_state, sizes.engine_weights
-    on_gpu = config.run.device == "cuda"
-    fixes = {
-        "placement.offload=auto": config.placement.offload == "never",
-        "a lower pool.jobs_per_device": _neighbours(config),
-        "optim.cpu_offload=true": on_gpu and static and not config.optim.cpu_offload,
-        "trainer.recompute=true": activations > lacking and not config.trainer.recompute,
-        "a lower trainer.max_tokens_per_microbatch": config.trainer.max_tokens_per_microbatch,
-        "a lower rollout.max_new_tokens": activations > lacking,
-        "more devices with a higher trainer.tp, trainer.pp or engine.tp": on_gpu,
-        "a smaller model.path": True,
-    }
+    where = "a GPU" if config.run.device == "cuda" else "in memory"
     return (
-        f"The model ({model.num_parameters / 1e9:.2f}B parameters) does not fit {'a GPU' if on_gpu else 'in memory'}: "
-        f"{size(lacking)} more is needed. A trainer rank takes {size(static)} and {size(activations)} of activations, "
-        f"and an engine rank {size(weights)} and its cache. Try "
-        f"{', '.join(fix for fix, helps in fixes.items() if helps)}."
+        f"The model ({model.num_parameters / 1e9:.2f}B parameters) does not fit {where}: {size(lacking)} more is "
+        f"needed. A trainer rank takes {size(sizes.trainer.state)} and {size(activations)} of activations, "
+        f"and an engine rank {size(sizes.engine_weights)} and its cache."
     )

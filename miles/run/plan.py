@@ -2,8 +2,7 @@
 
 import functools
 import logging
-import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,9 +11,9 @@ from miles.agents.program import load_program
 from miles.algorithms.catalog import Algorithm, algorithm_of
 from miles.algorithms.checks import algorithm_problems
 from miles.algorithms.plugins import check_plugins, plugin_names, shipped
-from miles.cluster.placement import Node, Placement, plan_placement
+from miles.cluster.placement import Node, Placement
 from miles.config.checks import common_problems, training_problems
-from miles.config.load import saved_values
+from miles.config.load import saved_values, set_value
 from miles.config.schema import Config
 from miles.data import Tokenizer, load_tokenizer
 from miles.data.loading import RecordCheck
@@ -24,16 +23,15 @@ from miles.errors import Problems
 from miles.models import ModelSpec, fetch_model, find_model, read_model_spec
 from miles.plugins import share_config, shared_config
 from miles.rewards import Grader
-from miles.rollout.pacing import batches_ahead
 from miles.rollout.plugins import RolloutPlugins, load_rollout_plugins
+from miles.run.fit import Fit, fit_model, layout_keys, place
 from miles.run.inputs import Prompts, check_sources, make_grader, read_prompts
-from miles.run.memory import MemoryPlan, plan_memory
+from miles.run.memory import MemoryPlan
 from miles.run.replay import leave_out_generation, replay_function
 from miles.run.teacher import fetch_teacher, find_teacher
 from miles.run.versions import version_problems
 from miles.scheduler.nodes import pool_problems
-from miles.trainer import TrainerMemory, TrainerSpec, estimate_memory, layout_problems
-from miles.trainer.layout import layout_for
+from miles.trainer import TrainerSpec
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +40,7 @@ _SMALL_MODEL = 10_000_000  # Below this, threads spend longer waiting for each o
 
 @dataclass(frozen=True)
 class Plan:
-    """`config` has its device, dtype and revisions filled in, and what its algorithm implies."""
+    """`config` has its device, dtype, revisions and layout filled in, and what its algorithm implies."""
 
     config: Config
     model: ModelSpec
@@ -50,10 +48,18 @@ class Plan:
     prompts: Prompts
     grader: Grader
     plugins: RolloutPlugins
-    placement: Placement
-    memory: MemoryPlan
+    fit: Fit
+    chosen: dict[str, int]  # The keys of the layout that the user left open.
     teacher: ModelSpec | None = None
     agent: Agent | None = None
+
+    @property
+    def placement(self) -> Placement:
+        return self.fit.placement
+
+    @property
+    def memory(self) -> MemoryPlan:
+        return self.fit.memory
 
     @property
     def algorithm(self) -> Algorithm:
@@ -72,7 +78,7 @@ class Plan:
 
     @property
     def engine_spec(self) -> EngineSpec:
-        return _engine_spec(self.config, self.model, self.memory)
+        return _engine_spec(self.config, self.model, self.fit)
 
     def trainer_spec(self, scratch: Path) -> TrainerSpec:
         config, algorithm = self.config, self.config.algorithm
@@ -111,20 +117,18 @@ def make_plan(config: Config, nodes: Sequence[Node] | None, problems: Problems, 
     """Raises one ConfigError with `problems` and all that it finds itself. Without `training`, plans only engines."""
     config.model.dtype = config.model.dtype or default_dtype(config.run.device)
     if training:
-        _settle_training(config)
+        settle_training(config)
     share_config(saved_values(config))
     problems.add(*common_problems(config), *pool_problems(config), *version_problems(config.cluster.backend == "ray"))
     if training:
         problems.add(*training_problems(config), *algorithm_problems(config))
         check_plugins(config.algorithm, problems)
-    grader = placement = model = memory = tokenizer = teacher = None
+    grader = model = fit = tokenizer = teacher = None
     with problems.collect():
         grader = make_grader(config, training)
     plugins = load_rollout_plugins(config.rollout, problems)
     program = load_program(config, problems)
     check_sources(config, training, problems)
-    with problems.collect():
-        placement = _place(config, nodes, training) if nodes else None
     if config.model.path:
         with problems.collect():
             model, config.model.revision = find_model(config.model.path, config.model.revision)
@@ -132,27 +136,33 @@ def make_plan(config: Config, nodes: Sequence[Node] | None, problems: Problems, 
             teacher = (
                 find_teacher(config.algorithm, model, tokenizer) if training and config.algorithm.teacher else None
             )
-    if model and placement:
+    if nodes:
         with problems.collect():
-            memory = _fit(config, model, teacher, placement)
-            problems.add(*argument_problems(_engine_spec(config, model, memory)))
+            problems.add(*placement_problems(config, model, place(config, nodes, training)))
+        with problems.collect():
+            fit = fit_model(config, model, teacher, nodes, training) if model else None
+    if model and fit:
+        problems.add(*argument_problems(_engine_spec(config, model, fit)))
     if model and tokenizer is not None:
         with problems.collect():
-            context = memory.context if memory else model.context_length
+            context = fit.memory.context if fit else model.context_length
             checks: list[RecordCheck] = [each.check_record for each in (grader, program) if each]
             prompts = read_prompts(config, model, tokenizer, checks, context, training)
     problems.raise_any()
-    assert model and grader and placement and memory
+    assert model and grader and fit
+    chosen = adopt_layout(config, fit)
+    shared_config().update({section: saved_values(config)[section] for section in ("trainer", "engine")})
     if config.data.epochs and prompts.training:
         _count_steps(config, len(prompts.training))
     if training and config.run.replay_from:
         plugins.function = replay_function(config)
     _warn_of_long_prompts(prompts)
+    _warn_of_slow_links(fit.placement)
     agent = Agent(program, config, tokenizer) if program else None
-    return Plan(config, model, tokenizer, prompts, grader, plugins, placement, memory, teacher, agent)
+    return Plan(config, model, tokenizer, prompts, grader, plugins, fit, chosen, teacher, agent)
 
 
-def _settle_training(config: Config) -> None:
+def settle_training(config: Config) -> None:
     """What a replay and the algorithm imply. It comes before any plug-in can read the config."""
     if config.run.replay_from:
         leave_out_generation(config)
@@ -179,57 +189,49 @@ def _warn_of_long_prompts(prompts: Prompts) -> None:
             )
 
 
-def _place(config: Config, nodes: Sequence[Node], training: bool) -> Placement:
-    sizes = config.trainer
-    unit = sizes.tp * sizes.pp * math.lcm(sizes.cp, sizes.ep) if training else 0
-    has_samples = algorithm_of(config.algorithm).supervised or config.run.replay_from
-    generates = not (training and has_samples) or bool(config.eval.path)
-    return plan_placement(config.placement, config.engine.tp, unit, nodes, has_engines=generates)
+def adopt_layout(config: Config, fit: Fit) -> dict[str, int]:
+    """Fills in the keys that the user left open, and returns them."""
+    chosen = {key: fit.keys[key] for key, given in layout_keys(config).items() if given is None}
+    for key, value in chosen.items():
+        set_value(config, key, value)
+    return chosen
 
 
-def _fit(config: Config, model: ModelSpec, teacher: ModelSpec | None, placement: Placement) -> MemoryPlan:
-    problems, ranks, tp, rollout = Problems(), len(placement.trainer), config.engine.tp, config.rollout
-    sizes = [n for n in range(1, model.num_heads + 1) if _engine_can_split(model, n)]
-    if placement.engines and tp not in sizes:
-        problems.add(f"engine.tp={tp} does not divide the model's heads, MLP or vocabulary. Use one of {sizes}.")
-    if placement.engines and model.num_experts and model.tied_embeddings:
-        problems.add("model.path: SGLang 0.5.23 ignores tie_word_embeddings in a model with experts. Untie them first.")
-    if ranks:
-        problems.add(*layout_problems(model, config.trainer, ranks))
-    if ranks and teacher and not problems:
-        found = layout_problems(teacher, layout_for(teacher, config.trainer), ranks)
-        problems.add(*(f"For algorithm.teacher, which has the same layout: {problem}" for problem in found))
-    if ranks and config.algorithm.replay_routing and not model.num_experts:
-        problems.add("algorithm.replay_routing=true needs a model with experts. Remove it.")
+def placement_problems(config: Config, model: ModelSpec | None, placement: Placement) -> Iterator[str]:
+    """Those that no layout would mend."""
+    ranks = len(placement.trainer)
+    if model and placement.engines and model.num_experts and model.tied_embeddings:
+        yield "model.path: SGLang 0.5.23 ignores tie_word_embeddings in a model with experts. Untie them first."
+    if model and ranks and config.algorithm.replay_routing and not model.num_experts:
+        yield "algorithm.replay_routing=true needs a model with experts. Remove it."
     if ranks > 1 and config.cluster.backend == "in_process":
-        problems.add(f"cluster.backend=in_process runs one trainer rank, not {ranks}. Set placement.trainer_devices=1.")
-    problems.raise_any()
-    trainer = TrainerMemory(0, 0, 0, 0, 0)
-    if ranks:
-        trainer = estimate_memory(
-            model, config.trainer, config.optim, config.algorithm, config.model.dtype or "", ranks, teacher
+        yield f"cluster.backend=in_process runs one trainer rank, not {ranks}. Set placement.trainer_devices=1."
+    for host in (node.host for node in placement.nodes):
+        if lacking := host.lacks_to_generate if placement.engines else host.lacks_to_train:
+            yield f"{host.name} lacks what GPU kernels need: {lacking}. Install that, or use run.device=cpu."
+
+
+def _warn_of_slow_links(placement: Placement) -> None:
+    hosts = [placement.nodes[number].host for number in sorted({device.node for device in placement.devices})]
+    if len(hosts) > 1 and (slow := [host.name for host in hosts if host.has_unusable_rdma]):
+        log.warning(
+            "NCCL will use TCP, because it cannot open the RDMA adapters of %s. Install libibverbs and its providers. "
+            "A container also needs /dev/infiniband.",
+            ", ".join(slow),
         )
-    batches = 1 + batches_ahead(rollout)
-    samples = (batches * rollout.prompts_per_step + rollout.over_sampling) * rollout.samples_per_prompt
-    return plan_memory(config, model, placement, trainer, samples)
 
 
-def _engine_can_split(model: ModelSpec, tp: int) -> bool:
-    """SGLang pads the vocabulary to a multiple of 64, and copies KV heads when there are fewer than ranks."""
-    kv_heads_fit = model.num_kv_heads % tp == 0 or tp % model.num_kv_heads == 0
-    sizes = (model.num_heads, model.mlp_size, math.ceil(model.vocab_size / 64) * 64)
-    return kv_heads_fit and not any(each % tp for each in sizes)
-
-
-def _engine_spec(config: Config, model: ModelSpec, memory: MemoryPlan) -> EngineSpec:
+def _engine_spec(config: Config, model: ModelSpec, fit: Fit) -> EngineSpec:
+    memory = fit.memory
     return EngineSpec(
         model=model.folder,
         dtype=config.model.dtype or "",
         device=config.run.device,
-        tp=config.engine.tp,
+        tp=fit.placement.engine_tp,
         context=memory.context,
         cache_tokens=memory.cache_tokens,
         max_running=memory.max_running,
+        timeout_s=config.engine.timeout_s,
         releases_memory=memory.offload.cache,
         args=config.engine.args,
         returns_routing=config.algorithm.replay_routing,

@@ -11,7 +11,7 @@ from miles.models import ModelSpec, fetch_model, find_model, read_model_spec
 
 def find_teacher(config: AlgorithmConfig, student: ModelSpec, tokenizer: Tokenizer) -> ModelSpec:
     """Fills in `teacher_revision`. The teacher scores the student's ids, so each must mean the same to it."""
-    with _about_the_teacher():
+    with about_the_teacher():
         teacher, config.teacher_revision = find_model(config.teacher or "", config.teacher_revision)
         ids = load_tokenizer(teacher.folder).get_vocab()
     fix = "Use a teacher with the same vocabulary as model.path."
@@ -30,12 +30,12 @@ def find_teacher(config: AlgorithmConfig, student: ModelSpec, tokenizer: Tokeniz
 
 
 def fetch_teacher(config: AlgorithmConfig) -> None:
-    with _about_the_teacher():
+    with about_the_teacher():
         read_model_spec(fetch_model(config.teacher or "", config.teacher_revision)[0])
 
 
 @contextmanager
-def _about_the_teacher() -> Iterator[None]:
+def about_the_teacher() -> Iterator[None]:
     try:
         yield
     except ConfigError as error:

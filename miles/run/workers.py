@@ -51,9 +51,8 @@ def make_pool(plan: Plan, cluster: Cluster, logs: Path, version: int | None = No
         logs=logs,
         env=passed_variables(plan),
         threads=plan.threads,
-        timeout_s=config.timeout_s,
-        weight_bytes=memory.engine_weight_bytes * config.tp,
-        cache_bytes_per_token=memory.cache_bytes_per_token * config.tp,
+        weight_bytes=memory.engine_weight_bytes * plan.placement.engine_tp,
+        cache_bytes_per_token=memory.cache_bytes_per_token * plan.placement.engine_tp,
     )
     return EnginePool(
         [Engine(index, setup, cluster) for index in range(len(plan.placement.engines))], config.max_restarts

@@ -1,5 +1,6 @@
 """Checks a run on the login node, where a mistake costs no wait in the queue, and hands it to sbatch."""
 
+import copy
 import logging
 import os
 import re
@@ -17,21 +18,27 @@ from miles.config.checks import common_problems, training_problems
 from miles.config.option import walk
 from miles.config.schema import Config
 from miles.config.tracking import TrackingConfig
-from miles.devices.host import Host
+from miles.devices.host import Host, default_dtype
 from miles.errors import ConfigError
 from miles.files import new_folder, write_text
+from miles.models import ModelSpec
+from miles.models.folder import find_folder, read_config
+from miles.run.describe import describe_layout
 from miles.run.directory import RunDirectory
+from miles.run.hardware import AMPLE_BYTES, Hardware, check_on
+from miles.run.plan import make_plan, settle_training
+from miles.run.teacher import about_the_teacher
 from miles.slurm.folder import open_slurm_folder
+from miles.slurm.gpus import expected_card
 from miles.slurm.script import Launch, batch_script, script_problems
 
 log = logging.getLogger(__name__)
 
-_AMPLE_BYTES = 1 << 50
-
 
 def preview(request: Request, words: Sequence[str]) -> str:
-    """The batch script. Reads nothing but the config, and writes nothing."""
+    """The batch script. Reads nothing but the config and the model's, and writes nothing but the hub's cache."""
     launch = _check_config(request, words)
+    _check_layout(request)
     request.problems.raise_any()
     return batch_script(request.config.slurm, launch)
 
@@ -45,8 +52,9 @@ def submit(request: Request, words: Sequence[str]) -> None:
     if config.run.dir and (directory := RunDirectory(config.run.dir)).exists and "dependency" not in config.slurm.args:
         with problems.collect(), directory.owned():
             pass  # No driver is at work in it.
+    hardware = _check_layout(request)
     if not config.slurm.container:  # A container has packages and files of its own.
-        _check_inputs(request)
+        _check_inputs(request, hardware)
     problems.raise_any()
     if not config.run.dir:
         launch = _launch(request, words, new_folder(request.name))
@@ -110,14 +118,46 @@ def _override_problems(config: Config, words: Sequence[str]) -> Iterator[str]:
         yield "cluster.address is set by the job, which forms a cluster of its own. Remove it."
 
 
-def _check_inputs(request: Request) -> None:
-    """The model, prompts, plug-ins and layout, as `miles plan` checks them. The nodes' memory is not known yet."""
-    from miles.run.plan import make_plan
+def _check_layout(request: Request) -> Hardware | None:
+    """What `miles plan --on` checks, for the job's GPUs. Returns them, if it asks for any."""
+    config, problems, model, teacher, card = copy.deepcopy(request.config), request.problems, None, None, None
+    if not config.slurm.gpus_per_node:
+        return None
+    with problems.collect():
+        card = expected_card(config.slurm)
+        if not card:
+            log.warning("The kind of GPU is not known, so its memory is not checked. Set slurm.gpu, such as H100.")
+    with problems.collect():
+        model = _shape(config.model.path, config.model.revision)
+        with about_the_teacher():
+            teacher = _shape(config.algorithm.teacher, config.algorithm.teacher_revision)
+    hardware = Hardware(config.cluster.nodes, config.slurm.gpus_per_node, card)
+    config.run.device, config.model.dtype = "cuda", config.model.dtype or default_dtype("cuda")
+    settle_training(config)
+    with problems.collect():
+        check_on(hardware, config, model, teacher)
+    return hardware
 
+
+def _shape(name: str | None, revision: str | None) -> ModelSpec | None:
+    """The job may be able to read a model that the login node cannot, as in a container."""
+    if not name:
+        return None
+    try:
+        folder, _ = find_folder(name, revision, ["config.json"])
+    except ConfigError as error:
+        log.warning("The layout is not checked against the model. %s", error)
+        return None
+    return read_config(folder, name)
+
+
+def _check_inputs(request: Request, hardware: Hardware | None) -> None:
+    """The model, prompts and plug-ins, as `miles plan` checks them."""
     log.info("Checking the config, the model and the data")
-    config, gpus = request.config, request.config.slurm.gpus_per_node
-    host = Host("node", 1, _AMPLE_BYTES, _AMPLE_BYTES, gpus, _AMPLE_BYTES)
-    nodes = [Node(str(n), "", host, gpus or None) for n in range(config.cluster.nodes if gpus else 1)]
+    config, gpus = copy.deepcopy(request.config), request.config.slurm.gpus_per_node
+    nodes = (
+        hardware.nodes if hardware else [Node("0", "", Host("node", 1, AMPLE_BYTES, AMPLE_BYTES, 0, AMPLE_BYTES), None)]
+    )
     device = "cuda" if gpus or config.run.device == "cuda" else "cpu"
     resumed = RunDirectory(config.run.dir) if config.run.dir else None
     if resumed and resumed.config.exists() and (saved := resumed.saved_config().model).path == config.model.path:
@@ -130,5 +170,7 @@ def _check_inputs(request: Request) -> None:
         resumed.check_unchanged(plan.config, {})
     if (used := len(plan.placement.devices)) < (asked := gpus * config.cluster.nodes):
         log.warning("The job asks for %d GPUs, and its `placement` uses %d.", asked, used)
+    if hardware and hardware.card:
+        log.info("Layout on %s: %s", hardware, describe_layout(plan))
     if not gpus:
         log.info("The job asks for no GPUs. To have some, set slurm.gpus_per_node.")

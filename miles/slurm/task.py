@@ -20,13 +20,13 @@ from miles.api import Request
 from miles.cluster.base import local_node
 from miles.cluster.guard import Guarded
 from miles.cluster.node import LOOPBACK, start_node
-from miles.cluster.placement import plan_placement
 from miles.config.load import quoted_override
 from miles.config.schema import Config
 from miles.devices.host import address_towards, resolve_device
 from miles.errors import ConfigError, Interrupted, MilesError
 from miles.files import write_text
 from miles.run.directory import RunDirectory
+from miles.run.fit import place
 from miles.slurm.folder import check_progress, forget_cluster, open_slurm_folder, slurm_folder
 from miles.slurm.notices import NOTICES
 
@@ -85,9 +85,7 @@ def run(request: Request, words: Sequence[str]) -> None:
 
 def _cpu_devices(config: Config, nodes: int) -> int:
     """For each node of a job without GPUs: the fewest that the layout needs, as more would divide the same cores."""
-    sizes = config.trainer
-    unit = sizes.tp * sizes.pp * math.lcm(sizes.cp, sizes.ep)
-    return math.ceil(len(plan_placement(config.placement, config.engine.tp, unit, [local_node("cpu")]).devices) / nodes)
+    return math.ceil(len(place(config, [local_node("cpu")], training=True).devices) / nodes)
 
 
 class _Task:

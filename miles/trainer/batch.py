@@ -35,7 +35,7 @@ def prepare_batch(groups: list[Group], spec: TrainerSpec, world_size: int, versi
     updates, lengths = _plan_updates(score_trajectories(groups, spec), spec, version)
     if not (has_gradient := any(updates)):
         updates[0] = _probe(groups, version, spec)
-    ranks = data_parallel_size(spec.trainer, world_size)
+    ranks = data_parallel_size(spec.layout, world_size)
     shares, computed = zip(*(_share_out(update, spec, ranks) for update in updates), strict=True)
     metrics: dict[str, float] = {"train/computed_tokens": sum(computed)}
     lines = itertools.chain(*updates)
@@ -43,7 +43,7 @@ def prepare_batch(groups: list[Group], spec: TrainerSpec, world_size: int, versi
         metrics["train/replayed_routing"] = float(np.concatenate(routed).mean())
     common = has_gradient, np.array(lengths, np.int64), metrics
     batches = [RankBatch([update[rank] for update in shares], *common) for rank in range(ranks)]
-    return [batches[data_parallel_rank(spec.trainer, world_size, rank)] for rank in range(world_size)]
+    return [batches[data_parallel_rank(spec.layout, world_size, rank)] for rank in range(world_size)]
 
 
 def _plan_updates(
@@ -127,7 +127,7 @@ def _share_out(lines: Sequence[Line], spec: TrainerSpec, ranks: int) -> tuple[li
     trainer, keys = spec.trainer, [line.keys() for line in lines]
     assert trainer.max_tokens_per_microbatch is not None
     share, key_cost = trainer.share_prefix, spec.model.flops_per_key / spec.model.flops_per_token
-    by_rank = distribute(keys, share, trainer.max_tokens_per_microbatch, ranks, trainer.pp, key_cost)
+    by_rank = distribute(keys, share, trainer.max_tokens_per_microbatch, ranks, spec.layout.pp, key_cost)
     sizes = np.array([[trie_size([keys[i] for i in each], share) for each in bins] for bins in by_rank])
     widest = sizes.max(0).tolist()
     batches = [

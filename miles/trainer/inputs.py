@@ -47,10 +47,10 @@ def rank_inputs(batch: MicroBatch, spec: TrainerSpec, kernels: Kernels, upload: 
     def tensor(array: Array) -> Tensor:
         return upload(torch.tensor(array, dtype=torch.long if array.dtype.kind == "i" else None))
 
-    model, tp, cp = spec.model, spec.trainer.tp, spec.trainer.cp
+    model, tp, cp = spec.model, spec.layout.tp, spec.layout.cp
     multiple = tp * (2 * cp if cp > 1 else 1)
     trie = batch.trie.padded(multiple)
-    widest = max(len(trie), batch.widest + -batch.widest % multiple) if spec.trainer.ep > 1 else len(trie)
+    widest = max(len(trie), batch.widest + -batch.widest % multiple) if spec.layout.ep > 1 else len(trie)
     spans = [context_spans(len(trie), cp, rank) for rank in range(cp)]
     nodes = np.concatenate([np.arange(span.start, span.stop) for own in spans for span in own]).reshape(cp, -1)
     trie_order = nodes.argsort(axis=None)

@@ -1,20 +1,42 @@
 """How a model is divided among ranks, and which divisions are possible."""
 
 import itertools
+import math
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from miles.config.training import TrainerConfig
 from miles.models import ModelSpec
 
 
-def data_parallel_size(trainer: TrainerConfig, world_size: int) -> int:
-    return world_size // (trainer.tp * trainer.pp * trainer.cp)
+@dataclass(frozen=True)
+class Layout:
+    """The keys of `trainer` that the plan chooses where the user has not."""
+
+    tp: int = 1
+    pp: int = 1
+    cp: int = 1
+    ep: int = 1
+    recompute: bool = False
+
+    @classmethod
+    def of(cls, trainer: TrainerConfig) -> "Layout":
+        """With the least for each key that is not set."""
+        return cls(trainer.tp or 1, trainer.pp or 1, trainer.cp or 1, trainer.ep or 1, bool(trainer.recompute))
+
+    @property
+    def unit(self) -> int:
+        """The trainer's devices must be a multiple of this."""
+        return self.tp * self.pp * math.lcm(self.cp, self.ep)
 
 
-def data_parallel_rank(trainer: TrainerConfig, world_size: int, rank: int) -> int:
+def data_parallel_size(layout: Layout, world_size: int) -> int:
+    return world_size // (layout.tp * layout.pp * layout.cp)
+
+
+def data_parallel_rank(layout: Layout, world_size: int, rank: int) -> int:
     """Megatron numbers ranks with TP varying fastest, then CP, DP and PP."""
-    return rank // (trainer.tp * trainer.cp) % data_parallel_size(trainer, world_size)
+    return rank // (layout.tp * layout.cp) % data_parallel_size(layout, world_size)
 
 
 def stage_layers(num_layers: int, pp: int) -> list[range]:
@@ -24,13 +46,13 @@ def stage_layers(num_layers: int, pp: int) -> list[range]:
     return [range(start, stop) for start, stop in itertools.pairwise(starts)]
 
 
-def layout_for(model: ModelSpec, trainer: TrainerConfig) -> TrainerConfig:
+def layout_for(model: ModelSpec, layout: Layout) -> Layout:
     """The policy's layout for another model, which may have no experts to divide."""
-    return trainer if model.num_experts else replace(trainer, ep=1)
+    return layout if model.num_experts else replace(layout, ep=1)
 
 
-def layout_problems(model: ModelSpec, trainer: TrainerConfig, world_size: int) -> list[str]:
-    tp, pp, cp, ep = trainer.tp, trainer.pp, trainer.cp, trainer.ep
+def layout_problems(model: ModelSpec, layout: Layout, world_size: int) -> list[str]:
+    tp, pp, cp, ep = layout.tp, layout.pp, layout.cp, layout.ep
     problems = []
     split = {"attention heads": model.num_heads, "key-value heads": model.num_kv_heads, "MLP units": model.mlp_size}
     if undivided := [f"{size} {what}" for what, size in split.items() if size % tp]:

@@ -1,13 +1,14 @@
 """What training will need, worked out from the shapes alone."""
 
+import functools
 import math
 from dataclasses import dataclass, replace
 
 from miles.algorithms.catalog import algorithm_of, has_reference
-from miles.config.training import AlgorithmConfig, OptimConfig, TrainerConfig
+from miles.config.training import AlgorithmConfig, OptimConfig
 from miles.models import ModelSpec
 from miles.models.families import HEAD
-from miles.trainer.layout import layout_for, stage_layers
+from miles.trainer.layout import Layout, layout_for, stage_layers
 from miles.trainer.spec import DTYPE_BYTES
 
 # The LM head keeps this many logits of a micro-batch for the backward pass, and computes the rest again.
@@ -15,51 +16,67 @@ KEPT_LOGITS = 2**26
 HEAD_TILE = {"cpu": 2**21, "cuda": 2**27}  # Logits in one of its matrix products.
 GATHERED_KEYS = 2  # One call of flash attention gathers at most this many keys for each node of the trie.
 _EXPERT_CHUNK = 2**30  # Numbers in the experts' buffers, for the tokens that go through them at once.
-# Freed blocks leave holes between the activations. This is what glibc needs for them.
-_FRAGMENTATION = 1.4
+# Freed blocks leave holes between the activations. This is what glibc needs for them, and is assumed of CUDA's.
+_FRAGMENTATION = {"cpu": 1.4, "cuda": 1.15}
 
 
 @dataclass(frozen=True)
 class TrainerMemory:
     """Bytes on the fullest rank. `host` is what `optim.cpu_offload` keeps off the device at all times."""
 
-    parameters: int
-    gradients: int
-    optimizer: int
-    host: int
-    activations_per_token: int
+    parameters: int = 0
+    gradients: int = 0
+    optimizer: int = 0
+    host: int = 0
+    per_token: float = 0
+    buffers: tuple[tuple[float, float], ...] = ()  # Used one at a time: bytes for each token, and the most.
+
+    @property
+    def state(self) -> int:
+        return self.parameters + self.gradients + self.optimizer
+
+    def activations(self, tokens: int) -> int:
+        """The peak of a micro-batch."""
+        return math.ceil(
+            tokens * self.per_token + max((min(tokens * each, most) for each, most in self.buffers), default=0)
+        )
 
 
 def estimate_memory(
     model: ModelSpec,
-    trainer: TrainerConfig,
+    layout: Layout,
     optim: OptimConfig,
     algorithm: AlgorithmConfig,
     dtype: str,
+    device: str,
     world_size: int,
     teacher: ModelSpec | None = None,
 ) -> TrainerMemory:
     """With the reference model, the teacher and the critic. They run in turn, so their activations do not add up."""
     width, frozen_models = DTYPE_BYTES[dtype], filter(None, [model if has_reference(algorithm) else None, teacher])
-    learners = [_stage_parameters(model, trainer, world_size)]
+    learners = [_stage_parameters(model, layout, world_size)]
     if algorithm_of(algorithm).critic:
-        learners.append(_stage_parameters(model, trainer, world_size, with_head=False))
-    frozen = [_stage_parameters(each, layout_for(each, trainer), world_size) for each in frozen_models]
+        learners.append(_stage_parameters(model, layout, world_size, with_head=False))
+    frozen = [_stage_parameters(each, layout_for(each, layout), world_size) for each in frozen_models]
     held, trained, updated = max(
         (sum(each[n][0] for each in learners + frozen), *(sum(each[n][i] for each in learners) for i in (0, 1)))
-        for n in range(trainer.pp)
+        for n in range(layout.pp)
     )
     has_masters = dtype != "float32" or optim.cpu_offload
     state = math.ceil(updated * (12 if has_masters else 8))
-    activations = _activations(model, trainer, len(stage_layers(model.num_layers, trainer.pp)[0]))
+    activations = _activations(model, layout, len(stage_layers(model.num_layers, layout.pp)[0]))
+    buffers = [_logits(model, layout, device), _expert_rows(model, layout)]
     if teacher:  # A forward pass keeps no layer's activations.
-        activations = max(activations, _activations(teacher, trainer, 0))
+        activations = max(activations, _activations(teacher, layout_for(teacher, layout), 0))
+        buffers.append(_expert_rows(teacher, layout_for(teacher, layout)))
+    scale = width * _FRAGMENTATION[device]
     return TrainerMemory(
         parameters=math.ceil(held * width),
         gradients=math.ceil(trained * 4),
         optimizer=0 if optim.cpu_offload else state,
         host=state if optim.cpu_offload else 0,
-        activations_per_token=math.ceil(activations * width * _FRAGMENTATION),
+        per_token=activations * scale,
+        buffers=tuple((each * scale, most * scale) for each, most in buffers),
     )
 
 
@@ -80,28 +97,52 @@ def checkpoint_bytes(
 
 
 def _stage_parameters(
-    model: ModelSpec, trainer: TrainerConfig, world_size: int, with_head: bool = True
+    model: ModelSpec, layout: Layout, world_size: int, with_head: bool = True
 ) -> list[tuple[float, float]]:
     """For each stage, the parameters that one of its ranks holds, and those that it updates."""
-    stages, replicas = [], max(1, world_size // (trainer.tp * trainer.pp))
-    for layers in stage_layers(model.num_layers, trainer.pp):
-        held = updated = 0.0
-        for weight in model.weights(layers, range(model.num_experts // trainer.ep)):
+    replicas, own_experts = max(1, world_size // (layout.tp * layout.pp)), model.num_experts // layout.ep
+    return [
+        (dense + own_experts * expert, dense / replicas + own_experts * expert / max(1, replicas // layout.ep))
+        for dense, expert in _stage_sizes(model, layout.tp, layout.pp, with_head)
+    ]
+
+
+@functools.cache
+def _stage_sizes(model: ModelSpec, tp: int, pp: int, with_head: bool) -> list[list[float]]:
+    """For each stage, a rank's parameters outside the experts, and those for each expert that it has."""
+    stages = []
+    for layers in stage_layers(model.num_layers, pp):
+        stages.append(sizes := [0.0, 0.0])
+        for weight in model.weights(layers, range(min(1, model.num_experts))):
             if with_head or weight.megatron != HEAD.megatron:
-                size = math.prod(weight.shape) / (1 if weight.split is None else trainer.tp)
-                held += size
-                updated += size / max(1, replicas // trainer.ep if weight.expert else replicas)
-        stages.append((held, updated))
+                sizes[weight.expert] += math.prod(weight.shape) / (1 if weight.split is None else tp)
     return stages
 
 
-def _activations(model: ModelSpec, trainer: TrainerConfig, layers: int) -> float:
-    """Numbers kept for each token of a micro-batch on the first stage, which has `pp` micro-batches in flight."""
-    attention = 4 * model.hidden_size + 4 * model.query_size + (2 + 2 * trainer.cp) * model.kv_size
-    mlp = 3 * model.mlp_size
+def _activations(model: ModelSpec, layout: Layout, layers: int) -> float:
+    """Numbers for each token of a micro-batch on the first stage, which has `pp` micro-batches in flight."""
+    hidden, queries, keys = model.hidden_size, model.query_size, model.kv_size
+    attention = 4 * hidden + 2 * queries + 2 * keys * layout.cp + (queries + 2 * keys) * model.has_qk_norm
+    mlp = mlp_backward = 3 * model.mlp_size
     if model.num_experts:
-        mlp = model.experts_per_token * (4 * model.mlp_size + 3 * model.hidden_size * trainer.tp)
-    layer = attention + mlp
-    kept = trainer.pp * layers * (model.hidden_size if trainer.recompute else layer)
-    working = 2 * layer + 4 * model.hidden_size * trainer.tp
-    return (kept + working) / (trainer.tp * trainer.cp)
+        sharers, choices = layout.tp * layout.ep, model.experts_per_token
+        routing = 10 * choices * sharers + 2 * model.num_experts
+        mlp, mlp_backward = routing + 2 * choices * model.mlp_size * (layout.ep == 1), 3 * hidden * sharers
+    attention_backward = 3 * queries + GATHERED_KEYS * (8 * keys + queries) * layout.cp
+    kept = layout.pp * layers * (hidden if layout.recompute else attention + mlp)
+    working = (attention + mlp) * (layout.recompute or not layers) + max(attention_backward, mlp_backward)
+    return (kept + working + 3 * hidden * layout.tp) / (layout.tp * layout.cp)
+
+
+def _logits(model: ModelSpec, layout: Layout, device: str) -> tuple[float, float]:
+    """Numbers for each token, and the most."""
+    return model.vocab_size / (layout.tp * layout.cp), KEPT_LOGITS + HEAD_TILE[device]
+
+
+def _expert_rows(model: ModelSpec, layout: Layout) -> tuple[float, float]:
+    """The buffers of one chunk in the backward pass: numbers for each token, and the most."""
+    if not model.num_experts:
+        return 0, 0
+    units, rows = model.mlp_size // layout.tp, min(model.experts_per_token, model.num_experts // layout.ep)
+    each = rows * max(2 * model.hidden_size + 3 * units, model.hidden_size + 5 * units)
+    return each * layout.ep / layout.cp, each * expert_chunk_tokens(model.hidden_size, units, rows)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from miles.devices.kernels.plain import Kernels
 from miles.models import ModelSpec
-from miles.models.families import FAMILIES, QK_NORM, QKV_BIAS
+from miles.models.families import FAMILIES, QKV_BIAS
 from miles.trainer.experts import Experts
 from miles.trainer.head import Head
 from miles.trainer.inputs import Inputs
@@ -56,7 +56,7 @@ class TrieModel(GPTModel):
 
 def build_model(spec: TrainerSpec, device: torch.device, kernels: Kernels, critic: bool = False) -> TrieModel:
     """Its weights are zeros. A critic has a value head in place of the LM head."""
-    model, tp = spec.model, spec.trainer.tp
+    model, tp = spec.model, spec.layout.tp
     config = _transformer_config(spec, device, kernels)
     _add_weight_gradients_with(kernels)
     rows = -(-model.vocab_size // tp)
@@ -104,7 +104,7 @@ def _block_spec(config: TransformerConfig) -> TransformerBlockSubmodules:
 
 
 def _transformer_config(spec: TrainerSpec, device: torch.device, kernels: Kernels) -> TransformerConfig:
-    model, trainer, dtype = spec.model, spec.trainer, getattr(torch, spec.dtype)
+    model, layout, dtype = spec.model, spec.layout, getattr(torch, spec.dtype)
     rows = FAMILIES[model.family].layer
     recompute = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
     config = TransformerConfig(
@@ -120,7 +120,7 @@ def _transformer_config(spec: TrainerSpec, device: torch.device, kernels: Kernel
         gated_linear_unit=True,
         add_bias_linear=False,
         add_qkv_bias=QKV_BIAS[0] in rows,
-        qk_layernorm=QK_NORM[0] in rows,
+        qk_layernorm=model.has_qk_norm,
         hidden_dropout=0.0,
         attention_dropout=0.0,
         # With `perform_initialization=False`, megatron-core 0.16.1 also skips the tags that the gradient norm needs.
@@ -134,13 +134,13 @@ def _transformer_config(spec: TrainerSpec, device: torch.device, kernels: Kernel
         calculate_per_token_loss=True,  # Gradients are then summed over micro-batches and ranks, not averaged.
         variable_seq_lengths=True,
         moe_token_dispatcher_type="alltoall",  # Not used, but the default is refused with `variable_seq_lengths`.
-        tensor_model_parallel_size=trainer.tp,
-        sequence_parallel=trainer.tp > 1,
-        context_parallel_size=trainer.cp,
-        expert_model_parallel_size=trainer.ep,
-        **_pipeline_settings(model, trainer.pp),
+        tensor_model_parallel_size=layout.tp,
+        sequence_parallel=layout.tp > 1,
+        context_parallel_size=layout.cp,
+        expert_model_parallel_size=layout.ep,
+        **_pipeline_settings(model, layout.pp),
         **_expert_settings(model),
-        **(recompute if trainer.recompute else {}),
+        **(recompute if layout.recompute else {}),
     )
     config.kernels, config.device = kernels, device  # Megatron hands its config to every module.
     return config

@@ -72,7 +72,7 @@ class Models:
         return all(writer.finish(block) for writer in self._writers.values())
 
     def _frozen(self, model: ModelSpec, checkpoint: Path | None) -> Network:
-        trainer = replace(layout_for(model, self._spec.trainer), recompute=False)
+        trainer = replace(self._spec.trainer, ep=layout_for(model, self._spec.layout).ep, recompute=False)
         network = Network(replace(self._spec, model=model, trainer=trainer, algorithm=AlgorithmConfig()), self._device)
         network.module.requires_grad_(False)
         return _filled(network, checkpoint)

@@ -20,17 +20,17 @@ VALUE_HEAD = "value_head"
 
 class Network:
     def __init__(self, spec: TrainerSpec, device: Device, critic: bool = False) -> None:
-        model, trainer = spec.model, spec.trainer
+        model, layout = spec.model, spec.layout
         self.spec, self.device, self.shapes = spec, device, model.tensors()
-        heads = model.num_heads // trainer.tp, model.num_kv_heads // trainer.tp, model.head_dim
-        self.kernels = device.kernels(spec.dtype, heads, masked=trainer.attention == "sdpa")
+        heads = model.num_heads // layout.tp, model.num_kv_heads // layout.tp, model.head_dim
+        self.kernels = device.kernels(spec.dtype, heads, masked=spec.trainer.attention == "sdpa")
         self.module = build_model(spec, device.torch_device, self.kernels, critic)
         self.parameters: dict[str, torch.nn.Parameter] = dict(self.module.named_parameters())
-        layers = stage_layers(model.num_layers, trainer.pp)[parallel_state.get_pipeline_model_parallel_rank()]
-        count, ep_rank = model.num_experts // trainer.ep, parallel_state.get_expert_model_parallel_rank()
+        layers = stage_layers(model.num_layers, layout.pp)[parallel_state.get_pipeline_model_parallel_rank()]
+        count, ep_rank = model.num_experts // layout.ep, parallel_state.get_expert_model_parallel_rank()
         experts = range(count * ep_rank, count * (ep_rank + 1))
         tp_rank = parallel_state.get_tensor_model_parallel_rank()
-        self.shards = rank_shards(model, layers, experts, trainer.tp, tp_rank)
+        self.shards = rank_shards(model, layers, experts, layout.tp, tp_rank)
         if critic:
             self.shapes[VALUE_HEAD] = (1, model.hidden_size)
             head = Shard(VALUE_HEAD, Box((0, 0), (1, model.hidden_size)), VALUE_HEAD, 0, False, is_copy=tp_rank > 0)

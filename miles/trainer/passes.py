@@ -87,4 +87,5 @@ def _run(network: Network, model: Any, batches: Sequence[MicroBatch], finish: _F
             micro_batch_size=1,
             forward_only=not backward,
         )
+    parallel_state.get_global_memory_buffer().buffer.clear()  # Or it would stay on the device after an offload.
     return results if parallel_state.get_tensor_model_parallel_rank() == 0 else []

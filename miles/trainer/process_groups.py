@@ -20,12 +20,13 @@ def join(spec: TrainerSpec, backend: str, rank: int, world_size: int, store_file
         # Gloo listens even when it has no peer, by default at the address of the host's name.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     store = dist.FileStore(str(store_file), world_size)
+    store.set_timeout(_BACKSTOP)  # torch gives its timeout only to a store that it makes itself.
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=_BACKSTOP)
     parallel_state.initialize_model_parallel(
-        tensor_model_parallel_size=spec.trainer.tp,
-        pipeline_model_parallel_size=spec.trainer.pp,
-        context_parallel_size=spec.trainer.cp,
-        expert_model_parallel_size=spec.trainer.ep,
+        tensor_model_parallel_size=spec.layout.tp,
+        pipeline_model_parallel_size=spec.layout.pp,
+        context_parallel_size=spec.layout.cp,
+        expert_model_parallel_size=spec.layout.ep,
         create_gloo_process_groups=False,
         distributed_timeout_minutes=_BACKSTOP // timedelta(minutes=1),
     )

@@ -7,6 +7,7 @@ from typing import Any
 from miles.config.training import AlgorithmConfig, OptimConfig, TrainerConfig
 from miles.models import ModelSpec
 from miles.plugins import shared_config
+from miles.trainer.layout import Layout
 
 DTYPE_BYTES = {"float32": 4, "bfloat16": 2}
 
@@ -26,3 +27,7 @@ class TrainerSpec:
     scratch: Path  # A folder on disk, where a CPU rank offloads to.
     teacher: ModelSpec | None = None
     run_config: dict[str, Any] = field(default_factory=shared_config)  # For plug-ins that run on a rank.
+
+    @property
+    def layout(self) -> Layout:
+        return Layout.of(self.trainer)

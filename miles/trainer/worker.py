@@ -90,6 +90,12 @@ class TrainerWorker:
         """Writes whole Hugging Face tensors into `outs`, on the ranks that give them."""
         self._loaded("gather").network.gather(names, outs)
 
+    def master_weights(self) -> dict[str, Tensor]:
+        """Of a lone rank: each Hugging Face tensor as the optimizer has it, in float32."""
+        policy = self._loaded("master_weights", needs_optimizer=True).models.policy
+        owned, parameters = policy.optimizer.owned(), policy.network.parameters
+        return {each.name: each.view(owned[parameters[each.parameter]].state.weight) for each in policy.network.shards}
+
     def export_hf(self, folder: Path) -> None:
         self._loaded("export_hf").export(folder)
 

@@ -44,7 +44,7 @@ def worker_class():
         def share_of_the_cores(self):
             import torch
 
-            return torch.get_num_threads(), os.nice(0)
+            return torch.get_num_threads(), os.nice(0), os.environ["PYTORCH_CUDA_ALLOC_CONF"]
 
         def exit(self):
             os._exit(1)
@@ -91,8 +91,11 @@ def test_calls_errors_deadlines_and_death(backend, tmp_path):
 
 
 @pytest.mark.parametrize("backend", ["in_process", "ray"])
-def test_a_worker_has_its_planned_threads_and_the_drivers_priority(backend, tmp_path):
+def test_a_worker_has_its_planned_threads_the_drivers_priority_and_no_expandable_segments(
+    backend, tmp_path, monkeypatch
+):
     """On Intel's processors, a trainer with other threads gives other bits."""
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     placement, env = plan_placement(PlacementConfig(), 1, 1, [local_node("cpu")]), worker_environment("cpu", [], 1)
 
     async def ask():
@@ -101,7 +104,7 @@ def test_a_worker_has_its_planned_threads_and_the_drivers_priority(backend, tmp_
             handle = cluster.spawn("w", create, placement.trainer[0], env, tmp_path / "w.log", 60)
             return await handle.call(Worker.share_of_the_cores)
 
-    assert asyncio.run(ask()) == (1, os.nice(0))
+    assert asyncio.run(ask()) == (1, os.nice(0), "")
 
 
 def test_relays_keep_order_and_errors_and_arrays_come_through_the_object_store(tmp_path):

@@ -5,6 +5,7 @@ import json
 import datasets
 import pytest
 
+from benchmarks.shapes import CONFIGS
 from miles.api import read_request
 from miles.cluster.placement import Node
 from miles.config.recipe import PACKAGED
@@ -13,35 +14,8 @@ from miles.run.plan import make_plan
 from tests.support.models import write_tokenizer
 
 GIB = 1 << 30
-QWEN3 = {
-    "model_type": "qwen3",
-    "architectures": ["Qwen3ForCausalLM"],
-    "vocab_size": 151936,
-    "head_dim": 128,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 40960,
-    "rope_theta": 1000000,
-    "rms_norm_eps": 1e-6,
-    "tie_word_embeddings": True,
-    "eos_token_id": 151645,
-}
-SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
-EXPERTS = {
-    "model_type": "qwen3_moe",
-    "architectures": ["Qwen3MoeForCausalLM"],
-    "num_key_value_heads": 4,
-    "num_experts": 128,
-    "num_experts_per_tok": 8,
-    "moe_intermediate_size": 768,
-    "norm_topk_prob": True,
-    "tie_word_embeddings": False,
-}
-# Each model's config.json, and the billions of parameters that its card gives.
-MODELS = {
-    "Qwen/Qwen3-0.6B": (QWEN3 | dict(zip(SIZES, (1024, 3072, 28, 16), strict=True)), 0.6),
-    "Qwen/Qwen3-4B": (QWEN3 | dict(zip(SIZES, (2560, 9728, 36, 32), strict=True)), 4.0),
-    "Qwen/Qwen3-30B-A3B": (QWEN3 | dict(zip(SIZES, (2048, 6144, 48, 32), strict=True)) | EXPERTS, 30.5),
-}
+# The billions of parameters that each model's card gives.
+SIZES = {"Qwen/Qwen3-0.6B": 0.6, "Qwen/Qwen3-4B": 4.0, "Qwen/Qwen3-30B-A3B": 30.5}
 DATA_SETS = {
     ("openai/gsm8k", "main"): lambda i: {"question": f"{i} + 1?", "answer": f"Add one.\n#### {i + 1}"},
     ("open-r1/DAPO-Math-17k-Processed", "en"): lambda i: {"prompt": f"{i} + 1?", "solution": f"{i + 1}"},
@@ -58,7 +32,7 @@ LAYOUTS = {
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
     def download(name, *_, **__):
-        (tmp_path / "config.json").write_text(json.dumps(MODELS[name][0]))
+        (tmp_path / "config.json").write_text(json.dumps(CONFIGS[name.removeprefix("Qwen/")]))
         write_tokenizer(tmp_path, 64)
         return tmp_path
 
@@ -78,7 +52,7 @@ def test_a_recipe_fits_the_gpus_that_it_asks_for(recipe, hub):
     plan = make_plan(config, [Node(f"{n}", f"{n}", host, gpus) for n in range(config.cluster.nodes)], request.problems)
     placement, memory, engines = plan.placement, plan.memory, range(len(plan.placement.engines))
 
-    assert round(plan.model.num_parameters / 1e9, 1) == MODELS[config.model.path][1]
+    assert round(plan.model.num_parameters / 1e9, 1) == SIZES[config.model.path]
     assert [len(placement.trainer), len(engines), sum(map(placement.is_shared, engines))] == layout
     assert len(placement.devices) == gpus * config.cluster.nodes
     assert memory.trainer_bytes + memory.activation_bytes < gpu_gib * GIB

@@ -35,13 +35,14 @@ request = GenerateReqInput(**asyncio.run(body()))
 request.normalize_batch_and_arguments()
 SamplingParams(**request[0].sampling_params).verify(16)
 found = [parsed.device, parsed.tp_size, parsed.enable_memory_saver, parsed.nnodes, parsed.chunked_prefill_size]
+assert parsed.watchdog_timeout > 900
 print(json.dumps(found))
 """
 
 
 def test_sglang_accepts_our_cuda_options_variables_and_requests():
     spec = EngineSpec(
-        Path("/model"), "bfloat16", "cuda", 16, 4096, 100_000, 256, True, args={"chunked-prefill-size": 512}
+        Path("/model"), "bfloat16", "cuda", 16, 4096, 100_000, 256, 900, True, args={"chunked-prefill-size": 512}
     )
     wide = {"nnodes": 2, "node_rank": 1, "dist_init_addr": "127.0.0.1:1", "host": "127.0.0.1", "port": 1}
     ours = json.dumps([as_flags(server_options(spec) | wide), server_environment(spec)])

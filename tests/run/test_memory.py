@@ -2,13 +2,14 @@
 
 import pytest
 
+from benchmarks.shapes import CONFIGS
 from miles.api import read_request
-from miles.cluster.placement import Node, plan_placement
+from miles.cluster.placement import Node
 from miles.devices.host import Host
 from miles.errors import ConfigError
 from miles.models.hf_config import parse_config
+from miles.run.fit import fit_model
 from miles.run.memory import Offload
-from miles.run.plan import _fit
 
 GIB = 1 << 30
 QWEN3 = {"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"], "vocab_size": 151936, "num_key_value_heads": 8}
@@ -27,12 +28,7 @@ def fit(shape, gpu_gib, *overrides, gpus=1, host_gib=128, shared_gib=32):
         None, ["run.device=cuda", "model.dtype=bfloat16", "rollout.max_new_tokens=1024", *overrides]
     ).config
     node = Node("n", "n", Host("box", 16, host_gib * GIB, shared_gib * GIB, gpus, gpu_gib * GIB), gpus)
-    return _fit(
-        config,
-        parse_config(None, "model", shape, {}),
-        None,
-        plan_placement(config.placement, config.engine.tp, 1, [node]),
-    )
+    return fit_model(config, parse_config(None, "model", shape, {}), None, [node], training=True).memory
 
 
 def test_whatever_fits_stays_resident():
@@ -74,3 +70,36 @@ def test_a_small_host_or_shared_memory_is_refused():
         fit(MEDIUM, 22, "optim.cpu_offload=true", host_gib=16)
     with pytest.raises(ConfigError, match="--shm-size"):
         fit(SMALL, 80, shared_gib=1)
+
+
+def test_the_host_holds_a_save_and_the_offloaded_state_at_once():
+    plan = fit(MEDIUM, 80, "placement.offload=always")
+    parameters = plan.engine_weight_bytes // 2
+    assert plan.host_bytes == parameters * (2 + 12 + 14)  # The host copy, a save, and the offload.
+
+
+def test_an_engine_of_its_own_leaves_what_sglang_would_and_room_for_a_broadcast():
+    plan = fit(
+        CONFIGS["Qwen3-4B"],
+        79,
+        "placement.mode=split",
+        "rollout.prompts_per_step=512",
+        "rollout.max_new_tokens=8192",
+        "engine.tp=1",
+        gpus=8,
+        host_gib=999,
+    )
+    left = 79 * GIB - plan.engine_weight_bytes - plan.cache_tokens * plan.cache_bytes_per_token
+    assert left == pytest.approx(10 * GIB + 2 * 151936 * 2560 * 2, rel=1e-3)
+
+
+def test_each_of_nccls_groups_is_counted():
+    one, replicas, divided = (fit(SMALL, 80, f"trainer.tp={tp}", gpus=gpus) for gpus, tp in [(1, 1), (4, 1), (4, 2)])
+    assert one.overhead_bytes < replicas.overhead_bytes < divided.overhead_bytes
+
+
+def test_there_is_room_for_the_longest_prompt_that_the_user_allows():
+    short, long = (
+        fit(SMALL, 80, "trainer.max_tokens_per_microbatch=1", f"data.max_prompt_tokens={n}") for n in (512, 8192)
+    )
+    assert long.activation_bytes > 4 * short.activation_bytes

@@ -71,3 +71,11 @@ def test_memory_counts_a_grandchild_in_another_session_and_passes_on_the_exit_st
     result = run("memory.py", sys.executable, "-c", spawn)
     assert result.returncode == 3
     assert 0.25 <= float(re.search(r"PSS ([\d.]+) GiB", result.stderr)[1]) < 0.35
+
+
+@pytest.mark.slow
+def test_the_gpu_benchmark_times_both_trainers_on_a_cpu_too():
+    shape = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 64, "eos_token_id": 2}
+    code = f"from benchmarks.trainer_gpu import *; measure(CONFIGS['Qwen3-0.6B'] | {shape}, 'cpu', 16)"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=BENCHMARKS.parent)
+    assert re.search(r"\| 1 \| transformers \|.*\| 1.00x", result.stdout), result.stderr

@@ -46,3 +46,7 @@ def test_the_image_has_no_pins_of_its_own_and_copies_the_code_after_its_dependen
 @pytest.mark.skipif(not shutil.which("hadolint"), reason="needs hadolint")
 def test_the_dockerfile_is_clean_under_hadolint():
     subprocess.run(["hadolint", ROOT / "docker" / "Dockerfile"], check=True)
+
+
+def test_the_image_has_what_nccl_needs_for_rdma():
+    assert {"libibverbs1", "ibverbs-providers"} < set((ROOT / "docker" / "Dockerfile").read_text().split())

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from benchmarks.shapes import CONFIGS
 from miles.api import read_request
 from miles.cluster.placement import Node
 from miles.devices.host import Host
@@ -15,7 +16,7 @@ from miles.run.plan import make_plan
 from slime_bridge.flags.parse import parse
 from slime_bridge.flags.upstream import sglang_flags
 from slime_bridge.shape import shape_problems
-from tests.config.test_recipes import GIB, MODELS
+from tests.config.test_recipes import GIB
 from tests.slime_bridge.flag_sets import FLAG_SETS
 from tests.support.models import write_tokenizer
 
@@ -52,7 +53,7 @@ def test_the_flags_read_from_sglangs_source_are_those_of_its_parser():
     ],
 )
 def test_shape_flags_are_checked_against_the_model(tmp_path, name, flags, wrong):
-    (tmp_path / "config.json").write_text(json.dumps(MODELS[f"Qwen/{name}"][0]))
+    (tmp_path / "config.json").write_text(json.dumps(CONFIGS[name]))
     problems = shape_problems(parse(f"{FLAG_SETS[name]} {flags}".split()), str(tmp_path))
     assert [problem.split()[0] for problem in problems] == wrong
 
@@ -61,9 +62,9 @@ def test_shape_flags_are_checked_against_the_model(tmp_path, name, flags, wrong)
     ("name", "engines", "steps"), [("Qwen3-4B", 4, 3000), ("Qwen3-30B-A3B", 1, 3000), ("SFT", 0, 6)]
 )
 def test_a_full_size_recipe_plans_on_a_simulated_node_of_8_gpus(convert, tmp_path, monkeypatch, name, engines, steps):
-    (tmp_path / "config.json").write_text(json.dumps(MODELS[f"Qwen/{name.replace('SFT', 'Qwen3-4B')}"][0]))
+    (tmp_path / "config.json").write_text(json.dumps(CONFIGS[name.replace("SFT", "Qwen3-4B")]))
     write_tokenizer(tmp_path, 64)
-    monkeypatch.setattr("miles.models.folder._download", lambda *_, **__: tmp_path)
+    monkeypatch.setattr("miles.models.folder.download", lambda *_, **__: tmp_path)
     messages = [{"role": "user", "content": "t5"}, {"role": "assistant", "content": "t6"}]
     (data := tmp_path / "data.jsonl").write_text(
         f"{json.dumps({'prompt': 't5', 'label': 1, 'messages': messages})}\n" * 400

@@ -15,9 +15,16 @@ from miles.slurm.script import SUPERVISION, Launch, batch_script, time_limit_s
 from tests.support import runs
 from tests.support.scripts import ROOT
 
+SINFO = """#!/bin/sh
+echo 'big* gpu:h100:8(S:0-1)'; echo 'small gpu:l4:8'; echo 'mixed gpu:l4:8'; echo 'mixed gpu:h100:8'; echo 'cpu (null)'
+"""
+
 
 @pytest.fixture
-def dry_run(tmp_path, monkeypatch, capsys):
+def dry_run(tmp_path, monkeypatch, capsys, published_configs, tmp_path_factory):
+    (programs := tmp_path_factory.mktemp("bin")).joinpath("sinfo").write_text(SINFO)
+    (programs / "sinfo").chmod(0o755)
+    monkeypatch.setenv("PATH", str(programs), prepend=":")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_HOME", "/models/my cache")
 
@@ -146,3 +153,21 @@ def test_times_are_read_as_slurm_reads_them():
     seconds = {"90": 5400, "2:30": 150, "1:02:03": 3723, "1-2": 93600, "1-0:05": 86700, "0-0:0:7": 7, "1:2:3:4": None}
     assert {text: time_limit_s(text) for text in seconds} == seconds
     assert time_limit_s("0") == time_limit_s("UNLIMITED") == float("inf")
+
+
+@pytest.mark.parametrize("words", [[], ["slurm.container=miles.sif"], ["model.path=/only/in/the/job"]])
+def test_a_layout_that_does_not_divide_the_gpus_is_refused(dry_run, words):
+    assert "use only 6 of the 8 GPUs" in dry_run("qwen3-4b", "trainer.tp=3", *words, status=2)
+
+
+@pytest.mark.parametrize("small", ["slurm.gpu=24GiB", "slurm.partition=small", "slurm.args.gres=gpu:l4:8"])
+def test_memory_is_checked_on_the_gpus_that_the_job_will_get(dry_run, small):
+    large = ["qwen3-4b", "model.path=Qwen/Qwen3-32B", "slurm.nodes=2"]
+    assert "does not fit a GPU" in dry_run(*large, small, status=2)
+    assert dry_run(*large).startswith("#!")
+
+
+def test_an_unknown_gpu_is_said_and_stays_out_of_the_script(dry_run, capsys):
+    assert main(["submit", "qwen3-4b", "slurm.partition=mixed", "--dry-run"]) == 0
+    script, warning = capsys.readouterr()
+    assert script.startswith("#!") and "Set slurm.gpu" in warning

@@ -2,12 +2,18 @@
 
 import contextlib
 import dataclasses
+import functools
+import gc
 import random
 from pathlib import Path
+from unittest import mock
 
 import torch
 
 from miles.config.training import AlgorithmConfig, OptimConfig, TrainerConfig
+from miles.devices.attention import VarlenKernel
+from miles.devices.kernels.plain import Kernels
+from miles.devices.runtime import Cpu
 from miles.models import read_model_spec
 from miles.sample import Group, Sample, Status
 from miles.trainer import TrainerSpec, prepare_batch
@@ -140,3 +146,55 @@ def run_steps(rank, world_size, store_file, spec, steps, resume=None, save=None,
             worker.export_hf(export)
         worker.offload_optimizer()
         return metrics, weights(worker, bucket=3 if world_size == 2 else 1000)
+
+
+def run_steps_as_on_a_gpu(*arguments):
+    """With attention in chains, experts in several chunks, and gradients in several buckets. Also gives, for each
+    reduction of a bucket, whether it began inside a backward pass."""
+    from megatron.core.distributed import DistributedDataParallelConfig, param_and_grad_buffer
+
+    group, early = param_and_grad_buffer._ParamAndGradBucketGroup, []
+    start = group.start_grad_sync
+
+    def noted_start(*args, **kwargs):
+        early.append(torch._C._current_graph_task_id() >= 0)
+        start(*args, **kwargs)
+
+    with (
+        mock.patch.object(Cpu, "kernels", lambda *_, **__: Kernels(VarlenKernel())),
+        mock.patch("miles.trainer.experts.expert_chunk_tokens", lambda *_: 11),
+        mock.patch(
+            "miles.trainer.optimizer.DistributedDataParallelConfig",
+            functools.partial(DistributedDataParallelConfig, bucket_size=10_000),
+        ),
+        mock.patch.object(group, "start_grad_sync", noted_start),
+    ):
+        return *run_steps(*arguments), early
+
+
+def gradients(rank, world_size, store_file, spec, groups):
+    with loaded_worker(spec, rank, world_size, store_file) as worker:
+        train(worker, groups)
+        return torch.cat(worker._state.models.policy.optimizer.gradients())
+
+
+def rendezvous_seconds(rank, world_size, store_file, spec):
+    with contextlib.closing(TrainerWorker(spec, rank, world_size)) as worker:
+        worker.start(store_file)
+        return torch.distributed.distributed_c10d._get_default_store().timeout.total_seconds()
+
+
+def tensors_left_by_a_step(rank, world_size, store_file, spec, groups):
+    """After an offload: the bytes that tensors have gained since before the model, and how many hold a graph."""
+
+    def filled():
+        gc.collect()
+        storages = {x.untyped_storage() for x in gc.get_objects() if issubclass(type(x), torch.Tensor)}
+        return sum(storage.nbytes() for storage in storages)
+
+    before = filled()
+    with loaded_worker(spec, rank, world_size, store_file) as worker:
+        train(worker, groups)
+        worker.offload(move=True)
+        graphs = [x for x in gc.get_objects() if issubclass(type(x), torch.Tensor) and x.grad_fn and x._base is None]
+        return filled() - before, len(graphs)

@@ -7,9 +7,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from miles.config.training import AlgorithmConfig, OptimConfig, TrainerConfig
+from miles.config.training import AlgorithmConfig, OptimConfig
 from miles.models import read_model_spec
-from miles.trainer import estimate_memory, layout_problems
+from miles.trainer import Layout, estimate_memory, layout_problems
 from miles.trainer.layout import stage_layers
 from miles.trainer.shards import Box, Shard
 
@@ -28,9 +28,9 @@ from miles.trainer.shards import Box, Shard
 )
 def test_an_impossible_layout_names_its_key_and_what_works(tiny_model, experts, world_size, layout, problem):
     model = dataclasses.replace(read_model_spec(tiny_model), num_experts=experts)
-    [found] = layout_problems(model, TrainerConfig(**layout), world_size)
+    [found] = layout_problems(model, Layout(**layout), world_size)
     assert problem in found
-    assert layout_problems(model, TrainerConfig(), world_size) == []
+    assert layout_problems(model, Layout(), world_size) == []
 
 
 def test_spare_layers_go_to_the_first_stages():
@@ -40,7 +40,7 @@ def test_spare_layers_go_to_the_first_stages():
 def test_replicas_share_the_optimizer_and_cpu_offload_moves_it_to_the_host(tiny_model):
     model = read_model_spec(tiny_model)
     plain, offloaded = (
-        estimate_memory(model, TrainerConfig(), OptimConfig(cpu_offload=host), AlgorithmConfig(), "bfloat16", 4)
+        estimate_memory(model, Layout(), OptimConfig(cpu_offload=host), AlgorithmConfig(), "bfloat16", "cpu", 4)
         for host in (False, True)
     )
     count = model.num_parameters

@@ -6,7 +6,16 @@ import pytest
 import torch
 
 from miles.trainer.export import export_checkpoint
-from tests.support.batches import OPTIM, TEMPERATURE, as_rows, make_groups, make_spec, run_steps
+from tests.support.batches import (
+    OPTIM,
+    TEMPERATURE,
+    as_rows,
+    gradients,
+    make_groups,
+    make_spec,
+    run_steps,
+    run_steps_as_on_a_gpu,
+)
 from tests.support.models import write_model
 from tests.support.reference import load_model, replay
 
@@ -135,3 +144,33 @@ def test_bfloat16_gradients_follow_float32(ranks, case, layout):
     [(metrics, weights), _] = ranks.run(2, run_steps, make_spec(folder, dtype="bfloat16", **layout), STEPS)
     assert [step["train/grad_norm"] for step in metrics] == pytest.approx(norms, rel=0.03)
     assert {weight.dtype for weight in weights.values()} == {torch.bfloat16}
+
+
+@pytest.mark.parametrize(
+    ("name", "world_size", "layout"),
+    [
+        ("llama", 4, {"pp": 2}),
+        ("qwen3", 4, {"tp": 2, "cp": 2}),
+        ("qwen3_moe", 4, {"ep": 2, "recompute": True}),
+        ("mixtral", 2, {}),
+    ],
+    ids=describe,
+)
+def test_the_gpus_ways_give_the_same_steps_and_reduce_during_the_backward_pass(
+    ranks, case, tmp_path, name, world_size, layout
+):
+    folder, expected, norms = case(name)
+    arguments = make_spec(folder, **layout), STEPS, None, None, tmp_path / "hf"
+    [(metrics, _, early), *_] = ranks.run(world_size, run_steps_as_on_a_gpu, *arguments)
+    assert [step["train/grad_norm"] for step in metrics] == pytest.approx(norms, rel=2e-5)
+    assert_same_model(tmp_path / "hf", expected)
+    buckets = len(early) // len(STEPS)  # Megatron's first step only counts how often each gradient comes.
+    assert buckets > 2 and early == [False] * buckets + [True] * 2 * buckets
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_moe"])
+def test_in_bfloat16_no_micro_batchs_weight_gradient_is_rounded(ranks, case, name):
+    """With one micro-batch, a rounded gradient would be a number that bfloat16 has."""
+    spec = make_spec(case(name)[0], dtype="bfloat16", max_tokens_per_microbatch=1000, optim={"clip_grad": 0})
+    [found] = ranks.run(1, gradients, spec, STEPS[0])
+    assert (found == found.bfloat16())[found != 0].float().mean() < 0.1

@@ -62,3 +62,25 @@ def test_ranks_get_equal_shares_even_of_one_group():
 
 def test_a_pipeline_gets_a_micro_batch_for_each_stage():
     assert sizes(groups(4, 40, 4, 10), 10_000, 1, 2) == [[160, 160]]
+
+
+def slowest_and_mean(sequences, key_cost, seen_as):
+    """A step's cost if all ranks wait for each micro-batch, and if none ever waited."""
+    ranks = distribute(sequences, True, 16384, 8, 1, key_cost)
+    tries = [[build_trie([sequences[i] for i in members], True)[0] for members in bins] for bins in ranks]
+    costs = np.array([[len(trie) + seen_as * trie.positions.sum() for trie in own] for own in tries])
+    return costs.max(0).sum(), costs.mean(0).sum()
+
+
+def test_micro_batches_that_run_together_cost_alike():
+    rng, key_cost = np.random.default_rng(0), 1 / 7700  # Qwen3-30B-A3B's.
+    lengths = np.minimum(8192, rng.lognormal(8, 0.7, (32, 8))).astype(int)
+    sequences = arrays([g] * 200 + [r] * length for g, group in enumerate(lengths) for r, length in enumerate(group))
+    slowest, mean = slowest_and_mean(sequences, key_cost, key_cost)
+    assert slowest < 1.15 * mean and slowest < slowest_and_mean(sequences, 0, key_cost)[0]
+
+
+def test_a_long_path_weighs_more_than_its_tokens():
+    sequences = arrays([[0] * 800, *([n] * 100 for n in range(1, 17))])
+    assert sizes(sequences, 10_000, 2, 1) == [[1200], [1200]]
+    assert sizes(sequences, 10_000, 2, 1, 0.01) == [[800], [1600]]

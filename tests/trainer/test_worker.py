@@ -21,7 +21,9 @@ from tests.support.batches import (
     loaded_worker,
     make_groups,
     make_spec,
+    rendezvous_seconds,
     run_steps,
+    tensors_left_by_a_step,
     train,
     weights,
 )
@@ -191,7 +193,7 @@ def test_offload_moves_what_was_estimated_and_changes_nothing(start, dtype):
     for move in (False, True):
         with start(dtype=dtype) as worker:
             spec = worker.spec
-            memory = estimate_memory(spec.model, spec.trainer, spec.optim, spec.algorithm, dtype, 1)
+            memory = estimate_memory(spec.model, spec.layout, spec.optim, spec.algorithm, dtype, "cpu", 1)
             train(worker, make_groups(0))
             assert worker.offload(move) == pytest.approx(move * (memory.parameters + memory.optimizer), rel=0.01)
             worker.onload()
@@ -269,3 +271,13 @@ def test_a_large_export_is_sharded_and_loads_in_transformers(start, tiny_model, 
     assert read_model_spec(tmp_path / "hf").tensors() == worker.spec.model.tensors()
     assert AutoTokenizer.from_pretrained(tmp_path / "hf").chat_template
     assert_matches(load_model(tmp_path / "hf").state_dict(), load_model(tiny_model).bfloat16().float())
+
+
+def test_the_ranks_wait_for_each_other_longer_than_any_call_may_take_by_default(ranks, tiny_model):
+    assert min(ranks.run(2, rendezvous_seconds, make_spec(tiny_model))) > 3600
+
+
+def test_an_offloaded_model_with_experts_keeps_no_graph_and_no_buffer(ranks, tmp_path):
+    spec = make_spec(write_model(tmp_path / "model", "qwen3_moe"), tp=2)
+    for left, graphs in ranks.run(2, tensors_left_by_a_step, spec, make_groups(0)):
+        assert graphs == 0 and left < 16_000  # The generators' states.

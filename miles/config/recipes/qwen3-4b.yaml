@@ -16,8 +16,6 @@ reward:
   function: math
 algorithm:
   clip_high: 0.28
-trainer:
-  tp: 2
 eval:
   holdout: 256
   temperature: 0.6  # Greedy decoding makes a thinking Qwen3 repeat itself.

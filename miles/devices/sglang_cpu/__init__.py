@@ -6,6 +6,7 @@ SGLang imports this through its entry points in every process that it starts, so
 import os
 
 PLATFORM = "miles_cpu"
+SPAWN = "MILES_ENGINE_SPAWNS"  # If set, an engine starts its processes as it does on CUDA.
 
 
 def activate() -> str | None:

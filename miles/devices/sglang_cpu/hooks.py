@@ -2,6 +2,7 @@
 
 import gc
 import multiprocessing
+import os
 import time
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,7 @@ from sglang.srt.arg_groups.choices import add_attention_backend_choices
 from sglang.srt.layers.attention.attention_registry import register_attention_backend
 from sglang.srt.plugins.hook_registry import HookType, plugin_hook
 
+from miles.devices.sglang_cpu import SPAWN
 from miles.devices.sglang_cpu.memory import CpuMemorySaver
 
 _memory_saver = CpuMemorySaver()
@@ -26,8 +28,9 @@ def create_attention_backend(runner: Any) -> Any:
 @plugin_hook("sglang.srt.entrypoints.engine._set_envs_and_config", HookType.AFTER)
 def fork_subprocesses(*_: Any) -> None:
     """CUDA needs `spawn`. A fork spares each subprocess the imports: most of an engine's start-up and memory."""
-    multiprocessing.set_start_method("fork", force=True)
-    gc.freeze()  # A collection in a child would otherwise copy every page that it shares.
+    if not os.environ.get(SPAWN):
+        multiprocessing.set_start_method("fork", force=True)
+        gc.freeze()  # A collection in a child would otherwise copy every page that it shares.
 
 
 @plugin_hook("sglang.srt.utils.torch_memory_saver_adapter.TorchMemorySaverAdapter.create", HookType.AROUND)

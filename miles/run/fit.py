@@ -1,0 +1,221 @@
+"""Fits a model onto devices: checks the user's layout, chooses what they left open, and says what would fit."""
+
+import copy
+import itertools
+import math
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+
+from miles.algorithms.catalog import algorithm_of
+from miles.cluster.placement import Node, Placement, plan_placement
+from miles.config.load import set_value
+from miles.config.schema import Config
+from miles.devices.cards import Card, find_card
+from miles.errors import ConfigError, Problems
+from miles.models import ModelSpec
+from miles.rollout.pacing import batches_ahead
+from miles.run.memory import DoesNotFit, MemoryPlan, plan_memory
+from miles.run.timing import generation_seconds, training_seconds
+from miles.trainer import Layout, TrainerMemory, estimate_memory, layout_problems
+from miles.trainer.layout import layout_for
+
+# The estimate leaves out much that dividing a model costs, so each doubling has to gain this much. A pipeline also
+# stalls on micro-batches of unequal cost.
+_TRAINER_DOUBLING, _PIPELINE_DOUBLING, _ENGINE_DOUBLING = 1.05, 1.15, 1.15
+_MOST_STAGES = _MOST_CONTEXT_RANKS = 16
+_TRAINER_KEYS = {f"trainer.{name}": name for name in asdict(Layout())}
+
+
+@dataclass(frozen=True)
+class Fit:
+    """A layout on its devices. The seconds are estimates for one step, and only good for ranking if `card` is None."""
+
+    layout: Layout
+    placement: Placement
+    memory: MemoryPlan
+    card: Card | None
+    training_s: float
+    generation_s: float
+
+    @property
+    def keys(self) -> dict[str, int]:
+        trainer = {key: getattr(self.layout, name) for key, name in _TRAINER_KEYS.items()}
+        return trainer | {"engine.tp": self.placement.engine_tp}
+
+
+def layout_keys(config: Config) -> dict[str, int | None]:
+    """The user's values. None leaves a key to the plan."""
+    return {key: getattr(config.trainer, name) for key, name in _TRAINER_KEYS.items()} | {"engine.tp": config.engine.tp}
+
+
+def as_overrides(keys: Mapping[str, object]) -> str:
+    return " ".join(f"{key}={str(value).lower()}" for key, value in keys.items())
+
+
+def place(config: Config, nodes: Sequence[Node], training: bool) -> Placement:
+    """With the least for each key that is not set."""
+    unit = Layout.of(config.trainer).unit if training else 0
+    return _place(config, nodes, unit, config.engine.tp or 1)
+
+
+def fit_model(
+    config: Config, model: ModelSpec, teacher: ModelSpec | None, nodes: Sequence[Node], training: bool
+) -> Fit:
+    """The fastest, by the estimate, of the layouts that fit and that keep the user's values."""
+    try:
+        return _Search(config, model, teacher, nodes, training).fastest()
+    except ConfigError as error:
+        advice = _advice(config, model, teacher, nodes, training)
+        if not advice and isinstance(error, DoesNotFit):
+            advice = f"No layout fits. Try {', '.join(_other_ways(config))}."
+        raise ConfigError(*error.problems, *filter(None, [advice])) from None
+
+
+def _advice(config: Config, model: ModelSpec, teacher: ModelSpec | None, nodes: Sequence[Node], training: bool) -> str:
+    """The overrides that would fit, if any would."""
+    trial = copy.deepcopy(config)
+    for key in layout_keys(config):
+        set_value(trial, key, None)
+    steps: list[dict[str, object]] = [{}] * (trial != config)  # Each adds to those before.
+    steps += [{"placement.offload": "auto"}] * (config.placement.offload == "never")
+    steps += [{"optim.cpu_offload": True}] * (config.run.device == "cuda" and not config.optim.cpu_offload)
+    for changes in itertools.accumulate(steps, operator.or_):
+        for key, value in changes.items():
+            set_value(trial, key, value)
+        with suppress(ConfigError):
+            found = _Search(trial, model, teacher, nodes, training).fastest().keys
+            return f"These values would fit: {as_overrides(found | changes)}"
+    return ""
+
+
+def _other_ways(config: Config) -> list[str]:
+    on_gpu = config.run.device == "cuda"
+    ways = {
+        "a lower pool.jobs_per_device": on_gpu and config.pool.is_used and config.pool.jobs_per_device > 1,
+        "a lower trainer.max_tokens_per_microbatch": config.trainer.max_tokens_per_microbatch,
+        "a lower rollout.max_new_tokens or data.max_prompt_tokens": True,
+        "more GPUs": on_gpu,
+        "a smaller model.path": True,
+    }
+    return [way for way, helps in ways.items() if helps]
+
+
+def _place(config: Config, nodes: Sequence[Node], trainer_unit: int, engine_tp: int) -> Placement:
+    has_samples = algorithm_of(config.algorithm).supervised or config.run.replay_from
+    generates = not (trainer_unit and has_samples) or bool(config.eval.path)
+    return plan_placement(config.placement, engine_tp, trainer_unit, nodes, has_engines=generates)
+
+
+class _Search:
+    """Starts from the least layout, whose mistakes are the user's. The others must use all of its devices."""
+
+    def __init__(
+        self, config: Config, model: ModelSpec, teacher: ModelSpec | None, nodes: Sequence[Node], training: bool
+    ) -> None:
+        self._config, self._model, self._teacher, self._nodes = config, model, teacher, nodes
+        self._least, self._card = place(config, nodes, training), find_card(nodes[0].host.gpu_name)
+        self._ranks, self._on_gpu = len(self._least.trainer), config.run.device == "cuda"
+        problems = Problems()
+        problems.add(*self._engine_problems(self._least.engine_tp), *self._trainer_problems(Layout.of(config.trainer)))
+        problems.raise_any()
+
+    def fastest(self) -> Fit:
+        layouts = [(layout, self._trainer_memory(layout)) for layout in self._layouts()]
+        if self._on_gpu:  # Most are hopeless, which spares the full check.
+            tokens, room = self._config.rollout.max_new_tokens, self._nodes[0].host.device_bytes
+            needs = [trainer.state + trainer.activations(tokens) for _, trainer in layouts]
+            layouts = [each for each, need in zip(layouts, needs, strict=True) if need <= max(room, min(needs))]
+        layouts.sort(key=lambda each: self._training_cost(*each))
+        fits: list[Fit] = []
+        misses = []
+        for placement in self._placements():
+            for layout, trainer in layouts:
+                try:
+                    fits.append(self._fit(placement, layout, trainer))
+                    break
+                except DoesNotFit as miss:
+                    misses.append(miss)
+        if not fits:
+            raise min(misses, key=lambda miss: miss.lacking)
+        return min(fits, key=_cost)
+
+    def _layouts(self) -> Iterator[Layout]:
+        given, ranks = self._config.trainer, max(1, self._ranks)
+        node = max(node.devices or 1 for node in self._nodes)
+
+        def sizes(value: int | None, most: int) -> list[int]:
+            """On a CPU, more ranks would only divide the same cores and memory."""
+            return [value] if value else [n for n in range(1, 1 + (most if self._on_gpu else 1)) if ranks % n == 0]
+
+        choices = itertools.product(
+            sizes(given.tp, node),
+            sizes(given.pp, _MOST_STAGES),
+            sizes(given.cp, _MOST_CONTEXT_RANKS),
+            sizes(given.ep, self._model.num_experts or 1),
+            [False, True] if given.recompute is None else [given.recompute],
+        )
+        return (layout for layout in itertools.starmap(Layout, choices) if not any(self._trainer_problems(layout)))
+
+    def _placements(self) -> Iterator[Placement]:
+        """One for each size of engine that leaves the trainer its ranks, and no device idle."""
+        least = self._least
+        yield least
+        if self._on_gpu and least.engines and not self._config.engine.tp:
+            counts = replace(self._config.placement, trainer_devices=self._ranks, rollout_devices=len(least.engines))
+            for tp in range(2, len(least.engines) + 1):
+                if not any(self._engine_problems(tp)) and len(least.engines) % tp == 0:
+                    with suppress(ConfigError):
+                        yield plan_placement(counts, tp, min(1, self._ranks), self._nodes)
+
+    def _fit(self, placement: Placement, layout: Layout, trainer: TrainerMemory) -> Fit:
+        config, model, rollout = self._config, self._model, self._config.rollout
+        groups = (1 + batches_ahead(rollout)) * rollout.prompts_per_step + rollout.over_sampling
+        memory = plan_memory(config, model, placement, layout, trainer, groups * rollout.samples_per_prompt)
+        card = self._card or Card("", 0)
+        training_s = training_seconds(config, model, card, placement, layout, trainer, memory.microbatch_tokens)
+        generation_s = generation_seconds(config, model, card, placement, memory)
+        return Fit(layout, placement, memory, card if card.name else None, training_s, generation_s)
+
+    def _training_cost(self, layout: Layout, trainer: TrainerMemory) -> float:
+        """With micro-batches of one longest reply, since their real size is not known yet."""
+        config, card = self._config, self._card or Card("", 0)
+        tokens = max(config.rollout.max_new_tokens, 4096)
+        return training_seconds(config, self._model, card, self._least, layout, trainer, tokens) * _handicap(layout)
+
+    def _trainer_memory(self, layout: Layout) -> TrainerMemory:
+        config = self._config
+        if not self._ranks:
+            return TrainerMemory()
+        settings = config.optim, config.algorithm, config.model.dtype or "", config.run.device
+        return estimate_memory(self._model, layout, *settings, self._ranks, self._teacher)
+
+    def _trainer_problems(self, layout: Layout) -> list[str]:
+        if not self._ranks:
+            return []
+        if (problems := layout_problems(self._model, layout, self._ranks)) or not self._teacher:
+            return problems
+        found = layout_problems(self._teacher, layout_for(self._teacher, layout), self._ranks)
+        return [f"For algorithm.teacher, which has the same layout: {problem}" for problem in found]
+
+    def _engine_problems(self, tp: int) -> Iterator[str]:
+        if not _engine_can_split(self._model, tp):
+            sizes = [n for n in range(1, self._model.num_heads + 1) if _engine_can_split(self._model, n)]
+            yield f"engine.tp={tp} does not divide the model's heads, MLP or vocabulary. Use one of {sizes}."
+
+
+def _handicap(layout: Layout) -> float:
+    return _TRAINER_DOUBLING ** math.log2(layout.tp * layout.cp) * _PIPELINE_DOUBLING ** math.log2(layout.pp)
+
+
+def _cost(fit: Fit) -> float:
+    engine_handicap = _ENGINE_DOUBLING ** math.log2(fit.placement.engine_tp)
+    return fit.training_s * _handicap(fit.layout) + fit.generation_s * engine_handicap
+
+
+def _engine_can_split(model: ModelSpec, tp: int) -> bool:
+    """SGLang pads the vocabulary to a multiple of 64, and copies KV heads when there are fewer than ranks."""
+    kv_heads_fit = model.num_kv_heads % tp == 0 or tp % model.num_kv_heads == 0
+    sizes = (model.num_heads, model.mlp_size, math.ceil(model.vocab_size / 64) * 64)
+    return kv_heads_fit and not any(each % tp for each in sizes)

@@ -1,0 +1,80 @@
+"""`miles plan --on`, and the layouts that the plan chooses."""
+
+import json
+import re
+
+import pytest
+
+from benchmarks.shapes import CONFIGS
+from miles.cli import main
+
+LONG = ["qwen3-4b", "model.path=Qwen/Qwen3-8B", "rollout.max_new_tokens=16384"]
+
+
+@pytest.fixture
+def plan(published_configs, capsys):
+    def run(*words, status=0):
+        assert main(["plan", *words]) == status
+        return capsys.readouterr()[bool(status)]
+
+    return run
+
+
+def test_a_layout_that_fits_is_chosen_and_shown_with_a_labelled_time(plan):
+    shown = plan(*LONG, "--on", "8xH100")
+    chosen = re.search("chosen by the plan: (.*)", shown)[1].split()
+    assert [word.partition("=")[0] for word in chosen] == [
+        *(f"trainer.{key}" for key in ("tp", "pp", "cp", "ep", "recompute")),
+        "engine.tp",
+    ]
+    assert re.search(r"A step's time, estimated\n  about [\d,]+ s", shown) and shown.count("trainer rank ") == 8
+    assert plan(*LONG, "--on", "8xH100", *chosen) == re.sub("  chosen by.*\n", "", shown)
+
+
+def test_the_users_values_are_kept_and_the_rest_is_chosen(plan):
+    shown = plan(*LONG, "trainer.tp=1", "engine.tp=2", "--on", "8xH100")
+    assert "TP 1 x" in shown and "engine TP 2" in shown and not re.search("chosen.*tp=", shown)
+
+
+def test_a_layout_that_does_not_fit_gets_the_values_that_do(plan):
+    given = ["trainer.tp=2", "trainer.pp=1", "trainer.cp=1", "trainer.recompute=false"]
+    refusal = plan(*LONG, *given, "--on", "8xH100", status=2)
+    assert "GiB more is needed" in refusal
+    plan(*LONG, *given, *re.search("would fit: (.*)", refusal)[1].split(), "--on", "8xH100")
+
+
+def test_what_fits_plainly_is_not_divided(plan):
+    assert "DP 8 x TP 1 x PP 1 x CP 1, EP 1; engine TP 1" in plan(
+        "qwen3-4b", "model.path=Qwen/Qwen3-0.6B", "--on", "8xH100"
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "title"), [("4x8xH100", "4x8xH100"), ("2 X 8 x h200", "2x8xH200"), ("4*8*80GB", "4x8x80GiB")]
+)
+def test_nodes_and_sizes_are_read_as_people_write_them(plan, text, title):
+    shown = plan("qwen3-30b-a3b", "--on", text)
+    assert shown.startswith(f"On {title}\n") and f"node-{int(title[0]) - 1} cuda:7" in shown
+    assert ("not known, because" in shown) == title.endswith("GiB")
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["model.path=Qwen/Qwen3-32B", "--on", "RTX4090"], "No layout fits"),
+        (["--on", "A100-40GB"], "optim.cpu_offload=true"),
+        (["trainer.tp=3", "--on", "8xH100"], "use only 6 of the 8 GPUs"),
+        (["--on", "8xV100"], "or a size such as 48GiB"),
+        (["--on", "32xH100"], "does not say how many nodes"),
+        (["--on", "0xH100"], "Give 1 to 4096"),
+        (["--on", "9999x8xH100"], "Give 1 to 4096"),
+        (["rollout.temperature=0", "--on", "8xH100"], "rollout.temperature=0"),
+    ],
+)
+def test_what_cannot_run_exits_2_with_its_cause(plan, words, cause):
+    assert cause in plan("qwen3-4b", *words, status=2)
+
+
+def test_a_folder_needs_only_its_config(plan, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIGS["Qwen3-0.6B"]))
+    assert "596.0M parameters" in plan(f"model.path={tmp_path}", "--on", "L4")

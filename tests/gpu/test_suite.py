@@ -1,0 +1,54 @@
+"""The checks of `miles doctor`. With `-m gpu` they run on one GPU, and otherwise they are rehearsed on a CPU.
+
+They download nothing. Each test reports all of its checks, and none depends on another.
+"""
+
+import importlib.util
+
+import pytest
+
+from miles.devices.sglang_cpu import SPAWN
+from miles.doctor.kernels import CASES
+from miles.doctor.probe import PROBES, run_probe
+from miles.doctor.runs import check_colocated, check_experts
+
+GPU = pytest.param("cuda", marks=pytest.mark.gpu)
+
+
+def assert_all_pass(findings, count):
+    report = "\n".join(map(str, findings := list(findings)))
+    print(report)
+    assert all(finding.passed for finding in findings) and len(findings) == count, report
+
+
+@pytest.fixture
+def overrides(device, monkeypatch):
+    words = [f"run.device={device}", "placement.trainer_devices=1"]
+    if device == "cpu":  # The engine then starts and schedules as it does on CUDA.
+        monkeypatch.setenv(SPAWN, "1")
+        return [*words, "engine.args.disable_overlap_schedule=false"]
+    if not importlib.util.find_spec("flashinfer"):  # As on a host that could not install SGLang's kernels.
+        words += ["engine.args.attention_backend=triton", "engine.args.sampling_backend=pytorch"]
+    return words
+
+
+@pytest.mark.parametrize("name", PROBES)
+@pytest.mark.parametrize("device", [GPU, "cpu"])
+def test_a_probe(name, device, tmp_path):
+    if device == "cuda":
+        findings = run_probe(name, device, "bfloat16", tmp_path)
+    elif name == "memory":
+        findings = run_probe(name, device, "float32", tmp_path)
+    else:  # The interpreter of Triton 3.7 cannot multiply matrices of bfloat16.
+        findings = run_probe(name, device, "float32", tmp_path, "tests.support.interpreted")
+    assert_all_pass(findings, 1 + len(CASES) * (name == "kernels"))
+
+
+@pytest.mark.parametrize("device", [GPU, "cpu"])
+def test_a_colocated_run_offloads_syncs_learns_and_resumes(overrides, tmp_path):
+    assert_all_pass(check_colocated(tmp_path, overrides), 7)
+
+
+@pytest.mark.parametrize("device", [GPU, pytest.param("cpu", marks=pytest.mark.slow)])
+def test_a_run_with_experts_replays_their_routing(overrides, tmp_path):
+    assert_all_pass(check_experts(tmp_path, overrides), 1)
