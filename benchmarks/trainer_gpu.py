@@ -16,6 +16,7 @@ import time
 from pathlib import Path
 
 import torch
+from torch.nn import attention as registry
 
 from benchmarks.meta_trace import PEAK_FLOPS
 from benchmarks.shapes import CONFIGS
@@ -117,6 +118,9 @@ def time_miles(model, groups, tokens, device):
 def time_transformers(folder, groups, device):
     from transformers import AutoModelForCausalLM
 
+    if registry.current_flash_attention_impl():  # As torch comes, without what the trainer has changed in it.
+        registry.restore_flash_attention_impl()
+    torch.backends.cuda.enable_cudnn_sdp(True)
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, attn_implementation="sdpa").to(device)
 
     def passes():

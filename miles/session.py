@@ -104,7 +104,7 @@ async def _run_and_explain(plan: Plan, directory: RunDirectory, began: float) ->
     config, stop = plan.config, Stop(plan.config.run.grace_s)
     log.info("Run folder: %s", directory.path)
     if config.run.device == "cuda" or plan.fit.layout != Layout():
-        chosen = f" (chosen by the plan: {as_overrides(plan.chosen)})" * bool(plan.chosen)
+        chosen = f" (chosen by the plan: {as_overrides(plan.fit.chosen)})" * bool(plan.fit.chosen)
         log.info("Layout: %s%s", describe_layout(plan), chosen)
     needed = checkpoint_bytes(plan.model, config.model.dtype or "", config.algorithm, bool(config.run.fork_from))
     if (free := shutil.disk_usage(directory.path).free) < needed:

@@ -91,8 +91,9 @@ class TrainerConfig:
     )
     attention: str = option(
         "auto",
-        "`auto` is FlashAttention wherever it runs. `sdpa` is torch's attention under a mask: slower on a GPU.",
-        choices=["auto", "sdpa"],
+        "On a GPU, `auto` is the newest FlashAttention that works there, and `flash2` is torch's own. "
+        "`sdpa` runs under a mask, and is much slower.",
+        choices=["auto", "flash2", "sdpa"],
         may_change=True,
     )
     max_logprob_diff: float | None = option(

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 
 _MIB, _GIB = 1 << 20, 1 << 30
+_SIZE = re.compile(r"(?<![\w.])(\d+(?:\.\d+)?) ?gi?b?\b")
 _PCIE, _NVLINK = 20e9, 350e9
 
 
@@ -42,7 +43,10 @@ CARDS = (
 
 def find_card(text: str) -> Card | None:
     """By a name as people, nvidia-smi or Slurm write it, by a size such as `48GiB`, or by both."""
-    sizes = re.findall(r"(?<![\w.])(\d+(?:\.\d+)?) ?gi?b?\b", text.lower().replace("_", " "))
+    text = text.lower().replace("_", " ")
+    if part := re.search(r"\b\dg\.(\d+)gb", text):  # A MIG instance, whose speed is not its card's.
+        return Card("", int(part[1]) * _GIB)
+    sizes = _SIZE.findall(text)
     words = _words(text)
     named = [card for card in CARDS if _words(card.name) <= words]
     card = max(named, key=lambda card: len(card.name), default=None)
@@ -51,6 +55,12 @@ def find_card(text: str) -> Card | None:
         return Card("", size) if size else None
     is_its_size = not size or abs(size - card.memory_bytes) < 0.1 * size
     return card if is_its_size else Card(card.name, size, card.flops, card.memory_rate, card.link_rate)
+
+
+def is_only_a_card(text: str, card: Card) -> bool:
+    """Whether `text` has no count and no other card besides."""
+    rest = _words(_SIZE.sub(" ", text.lower().replace("_", " "))) - _words(card.name)
+    return not any(word.isdigit() or find_card(word) or re.match(r"\d+x|x\d", word) for word in rest)
 
 
 def _words(text: str) -> set[str]:

@@ -1,7 +1,9 @@
 """Chooses the FlashAttention behind torch's operators: the newest that is installed and proves right on this GPU."""
 
+import itertools
 import logging
 import sys
+from collections.abc import Sequence
 from importlib.util import find_spec
 
 import torch
@@ -13,18 +15,20 @@ from miles.errors import MilesError
 log = logging.getLogger(__name__)
 
 Heads = tuple[int, int, int]  # Of queries, and of keys; and their size.
+Lengths = Sequence[tuple[int, int]]  # Each sequence's queries and keys.
 
 # torch's name for each, its package, and the GPU generations that torch runs it on. FlashAttention 2 is built in.
 _NEWER = (("FA3", "flash_attn_interface", (9,)), ("FA4", "flash_attn", (9, 10)))
+_CHAINS = (200, 200), (1, 201), (149, 499)
 _TOLERANCE = 0.02  # Rounding to bfloat16 gives about 0.004, and a wrong mask over 0.1.
 
 
-def choose_flash(device: torch.device, generation: int, heads: Heads) -> str:
+def choose_flash(device: torch.device, generation: int, heads: Heads, may_be_newer: bool = True) -> str:
     """Returns its name. Call it once Megatron is imported."""
     if sys.modules.get("flash_attn", True) is None:  # It was hidden from Megatron.
         del sys.modules["flash_attn"]
     for name, package, generations in _NEWER:
-        if generation in generations and find_spec(package):
+        if may_be_newer and generation in generations and find_spec(package):
             try:
                 registry.activate_flash_attention_impl(name)
                 check_flash(FlashKernel(), device, heads)
@@ -37,11 +41,15 @@ def choose_flash(device: torch.device, generation: int, heads: Heads) -> str:
     return "FA2"
 
 
-def check_flash(kernel: VarlenKernel, device: torch.device, heads: Heads) -> float:
-    """The largest relative error of the result and its gradients, on sequences with more keys than queries."""
-    queries, keys = [0, 200, 201, 350], [0, 200, 401, 900]
-    query_starts, key_starts = torch.tensor([queries, keys], dtype=torch.int32, device=device)
-    offsets = Offsets(query_starts, key_starts, 200, 499)
+def flash_in_use() -> str:
+    return registry.current_flash_attention_impl() or "FA2"
+
+
+def check_flash(kernel: VarlenKernel, device: torch.device, heads: Heads, lengths: Lengths = _CHAINS) -> float:
+    """The largest relative error of the result and its gradients."""
+    queries, keys = (list(itertools.accumulate(each, initial=0)) for each in zip(*lengths, strict=True))
+    query_starts, key_starts = (torch.tensor(each, dtype=torch.int32, device=device) for each in (queries, keys))
+    offsets = Offsets(query_starts, key_starts, *(max(2, *each) for each in zip(*lengths, strict=True)))
     generator, (count, kv_count, size) = torch.Generator().manual_seed(0), heads
     shapes = (queries[-1], count), (queries[-1], count), (keys[-1], kv_count), (keys[-1], kv_count)
     tensors = [torch.randn(*shape, size, generator=generator).to(device, torch.bfloat16) for shape in shapes]

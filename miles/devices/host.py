@@ -15,6 +15,7 @@ import psutil
 from miles.devices import toolchain
 from miles.errors import ConfigError
 
+AMPLE_BYTES = 1 << 50  # Stands for memory whose size is not known.
 _MIB = 1 << 20
 # How long an OpenMP thread spins before it sleeps. At libgomp's 300,000 it spends its turns on a shared core waiting
 # for a thread that has none.

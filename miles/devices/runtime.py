@@ -30,8 +30,8 @@ class Device(abc.ABC):
     backend: str  # Of torch.distributed.
 
     @abc.abstractmethod
-    def kernels(self, dtype: str, heads: Heads, masked: bool = False) -> Kernels:
-        """The fastest for a model, with attention under a mask if `masked`. Call it once Megatron is imported."""
+    def kernels(self, dtype: str, heads: Heads, attention: str = "auto") -> Kernels:
+        """The fastest for a model, and `trainer.attention`. Call it once Megatron is imported."""
 
     def upload(self, tensor: Tensor) -> Tensor:
         """A host tensor on this device, without a wait for the work that is queued there."""
@@ -75,7 +75,7 @@ class Cpu(Device):
         self._libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
         self._libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
-    def kernels(self, dtype: str, heads: Heads, masked: bool = False) -> Kernels:
+    def kernels(self, dtype: str, heads: Heads, attention: str = "auto") -> Kernels:
         return Kernels(CpuKernel(128))
 
     def synchronize(self) -> None:
@@ -117,15 +117,16 @@ class Cuda(Device):
         # cuDNN builds a plan for every shape that it meets, and hardly two blocks of a trie have the same.
         torch.backends.cuda.enable_cudnn_sdp(False)
 
-    def kernels(self, dtype: str, heads: Heads, masked: bool = False) -> Kernels:
+    def kernels(self, dtype: str, heads: Heads, attention: str = "auto") -> Kernels:
         if dtype != "bfloat16" or self.generation < _AMPERE:
             return Kernels(MaskedKernel(1024))
         from miles.devices.kernels.fused import FusedKernels
 
         *_, size = heads
-        if masked or size % 8 or size > 256:
+        if attention == "sdpa" or size % 8 or size > 256:
             return FusedKernels(MaskedKernel(1024))
-        print(f"Attention runs on {choose_flash(self.torch_device, self.generation, heads)}.", flush=True)
+        chosen = choose_flash(self.torch_device, self.generation, heads, attention == "auto")
+        print(f"Attention runs on {chosen}.", flush=True)
         return FusedKernels(FlashKernel())
 
     def upload(self, tensor: Tensor) -> Tensor:

@@ -40,7 +40,11 @@ def _findings(config: Config, overrides: Sequence[str], devices: int, folder: Pa
     device = config.run.device
     yield Finding("versions", True, ", ".join(f"{name} {version}" for name, version in installed_versions().items()))
     yield Finding("devices", True, f"{devices} x {device}")
-    for name in PROBES[device == "cpu" :]:  # A CPU's kernels are the twins themselves.
+    probes = PROBES[1:] if device == "cpu" else PROBES  # A CPU's kernels are the twins themselves.
+    if device == "cuda" and config.cluster.address and resolve_device("auto") == "cpu":
+        write("        This machine has no GPU. Run this on a node that has one, to check kernels and memory too.\n")
+        probes = ()
+    for name in probes:
         yield from run_probe(name, device, config.model.dtype or default_dtype(device), folder)
     everywhere = [f"placement.trainer_devices={devices}", *overrides, "placement.mode=colocate"]
     runs = {"colocate": (check_colocated, everywhere), "experts": (check_experts, everywhere)}

@@ -10,13 +10,15 @@ import torch
 from torch import Tensor
 
 from miles.devices.attention import VarlenKernel
-from miles.devices.flash import check_flash
+from miles.devices.flash import check_flash, flash_in_use
 from miles.devices.kernels.plain import Kernels, SoftmaxGradient
 from miles.devices.runtime import Device
 from miles.doctor.findings import Finding, attempt, require
 
 HEADS = 6, 2, 96
 _ROWS, _WIDTH, _USED = 21, 328, 13
+# FlashAttention 4 builds another kernel for each of these: long chains, one short one, and very many.
+_CHAINS = [(200, 200), (1, 201), (149, 499)], [(1, 5)], [(3, 20)] * 300
 _TOLERANCE = {"bfloat16": 0.01, "float32": 1e-5}  # Of a result's norm.
 
 _Random = Callable[..., Tensor]
@@ -29,7 +31,8 @@ def check_kernels(device: Device, dtype: str) -> Iterator[Finding]:
     def attention() -> str:
         if not isinstance(kernel := kernels().attention, VarlenKernel):
             return "it runs under a mask here, through torch's SDPA"
-        return f"within {check_flash(kernel, device.torch_device, HEADS):.1e} of its twin"
+        error = max(check_flash(kernel, device.torch_device, HEADS, lengths) for lengths in _CHAINS)
+        return f"{flash_in_use()} is within {error:.1e} of its twin"
 
     def compare(case: Callable[[Kernels, _Random], _Results]) -> str:
         sides = (kernels(), getattr(torch, dtype)), (Kernels(VarlenKernel()), torch.float32)

@@ -12,7 +12,7 @@ from pathlib import Path
 from miles.doctor.findings import Finding, attempt
 from miles.run.journal import read_records
 
-PROBES = ("kernels", "dense update", "experts update", "memory")
+PROBES: tuple[str, ...] = ("kernels", "dense update", "experts update", "memory")
 _PROBE_S = 600
 
 

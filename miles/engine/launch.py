@@ -104,13 +104,17 @@ def as_flags(options: dict[str, Any]) -> list[str]:
     return flags
 
 
-def argument_problems(spec: EngineSpec) -> list[str]:
-    """What is wrong with `engine.args`, by SGLang's own parser."""
-    ours = [
+def reserved_argument_problems(args: dict[str, Any]) -> list[str]:
+    return [
         f"engine.args.{name} is set by miles. " + (f"Use {_OURS[name]}." if _OURS[name] else "Remove it.")
-        for name in normalized(spec.args)
+        for name in normalized(args)
         if name in _OURS
     ]
+
+
+def argument_problems(spec: EngineSpec) -> list[str]:
+    """What is wrong with `engine.args`, by SGLang's own parser."""
+    ours = reserved_argument_problems(spec.args)
     if ours or not spec.args:
         return ours
     command = [*SERVER, "--check", *as_flags(server_options(spec))]

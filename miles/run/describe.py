@@ -9,12 +9,13 @@ from pathlib import Path
 from miles.agents.attempts import as_input
 from miles.algorithms.catalog import algorithm_of, has_reference
 from miles.config.schema import Config
+from miles.devices.host import AMPLE_BYTES
 from miles.errors import ConfigError
 from miles.models import ModelSpec
 from miles.rewards.grader import NoReward
 from miles.rollout.batches import group_of
 from miles.run.fit import Fit, as_overrides
-from miles.run.hardware import AMPLE_BYTES, Hardware, HardwarePlan
+from miles.run.hardware import Hardware, HardwarePlan
 from miles.run.memory import typical_prompt
 from miles.run.plan import Plan
 from miles.sample import Status
@@ -113,8 +114,8 @@ def _run(plan: Plan) -> Iterator[str]:
 def _devices(plan: Plan | HardwarePlan) -> Iterator[str]:
     config, placement = plan.config, plan.fit.placement
     yield describe_layout(plan)
-    if plan.chosen:
-        yield f"chosen by the plan: {as_overrides(plan.chosen)}"
+    if plan.fit.chosen:
+        yield f"chosen by the plan: {as_overrides(plan.fit.chosen)}"
     feeds, devices = plan_feeds(placement, config.weights.transport), placement.devices
     shown = devices if len(devices) <= _SHOWN_DEVICES else [*devices[:2], *devices[-2:]]
     for device in shown:
@@ -152,11 +153,18 @@ def _time(config: Config, fit: Fit) -> Iterator[str]:
         return
     overlap = config.rollout.mode == "async" and config.placement.mode == "split"
     total = max(fit.generation_s, fit.training_s) if overlap else fit.generation_s + fit.training_s
-    yield f"about {total:,.0f} s: {fit.generation_s:,.0f} s to generate, and {fit.training_s:,.0f} s to train"
+    parts = {"generate": fit.generation_s, "train": fit.training_s, "offload and return": fit.switch_s}
+    yield f"about {_seconds(total + fit.switch_s)}: " + ", ".join(
+        f"{_seconds(n)} to {verb}" for verb, n in parts.items() if n
+    )
     yield (
         f"from the {fit.card.name}'s peak rates, if prompts have {typical_prompt(config)} tokens and every reply "
         f"{config.rollout.max_new_tokens:,}; no GPU has checked this estimate"
     )
+
+
+def _seconds(value: float) -> str:
+    return f"{value:,.0f} s" if value >= 10 else f"{value:.1g} s" if value < 1 else f"{value:.1f} s"
 
 
 def _disk(plan: Plan) -> Iterator[str]:

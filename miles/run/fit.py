@@ -13,17 +13,18 @@ from miles.cluster.placement import Node, Placement, plan_placement
 from miles.config.load import set_value
 from miles.config.schema import Config
 from miles.devices.cards import Card, find_card
+from miles.devices.host import AMPLE_BYTES
 from miles.errors import ConfigError, Problems
 from miles.models import ModelSpec
-from miles.rollout.pacing import batches_ahead
 from miles.run.memory import DoesNotFit, MemoryPlan, plan_memory
-from miles.run.timing import generation_seconds, training_seconds
+from miles.run.timing import generation_seconds, switch_seconds, training_seconds
 from miles.trainer import Layout, TrainerMemory, estimate_memory, layout_problems
 from miles.trainer.layout import layout_for
 
 # The estimate leaves out much that dividing a model costs, so each doubling has to gain this much. A pipeline also
 # stalls on micro-batches of unequal cost.
 _TRAINER_DOUBLING, _PIPELINE_DOUBLING, _ENGINE_DOUBLING = 1.05, 1.15, 1.15
+_COMPARED = 8  # Layouts that fit, for each size of engine. The one that trains fastest may have to offload more.
 _MOST_STAGES = _MOST_CONTEXT_RANKS = 16
 _TRAINER_KEYS = {f"trainer.{name}": name for name in asdict(Layout())}
 
@@ -38,11 +39,8 @@ class Fit:
     card: Card | None
     training_s: float
     generation_s: float
-
-    @property
-    def keys(self) -> dict[str, int]:
-        trainer = {key: getattr(self.layout, name) for key, name in _TRAINER_KEYS.items()}
-        return trainer | {"engine.tp": self.placement.engine_tp}
+    switch_s: float
+    chosen: dict[str, int]  # The keys that the user left open.
 
 
 def layout_keys(config: Config) -> dict[str, int | None]:
@@ -50,8 +48,12 @@ def layout_keys(config: Config) -> dict[str, int | None]:
     return {key: getattr(config.trainer, name) for key, name in _TRAINER_KEYS.items()} | {"engine.tp": config.engine.tp}
 
 
+def _values(layout: Layout, placement: Placement) -> dict[str, int]:
+    return {key: getattr(layout, name) for key, name in _TRAINER_KEYS.items()} | {"engine.tp": placement.engine_tp}
+
+
 def as_overrides(keys: Mapping[str, object]) -> str:
-    return " ".join(f"{key}={str(value).lower()}" for key, value in keys.items())
+    return " ".join(f"{key}={'null' if value is None else str(value).lower()}" for key, value in keys.items())
 
 
 def place(config: Config, nodes: Sequence[Node], training: bool) -> Placement:
@@ -67,27 +69,40 @@ def fit_model(
     try:
         return _Search(config, model, teacher, nodes, training).fastest()
     except ConfigError as error:
-        advice = _advice(config, model, teacher, nodes, training)
-        if not advice and isinstance(error, DoesNotFit):
-            advice = f"No layout fits. Try {', '.join(_other_ways(config))}."
-        raise ConfigError(*error.problems, *filter(None, [advice])) from None
+        ways = advice(config, model, teacher, nodes, training)
+        if not ways and isinstance(error, DoesNotFit):
+            ways = [f"No layout fits. Try {', '.join(_other_ways(config))}."]
+        raise ConfigError(*error.problems, *ways) from None
 
 
-def _advice(config: Config, model: ModelSpec, teacher: ModelSpec | None, nodes: Sequence[Node], training: bool) -> str:
+def advice(
+    config: Config, model: ModelSpec, teacher: ModelSpec | None, nodes: Sequence[Node], training: bool
+) -> list[str]:
     """The overrides that would fit, if any would."""
-    trial = copy.deepcopy(config)
-    for key in layout_keys(config):
-        set_value(trial, key, None)
-    steps: list[dict[str, object]] = [{}] * (trial != config)  # Each adds to those before.
-    steps += [{"placement.offload": "auto"}] * (config.placement.offload == "never")
-    steps += [{"optim.cpu_offload": True}] * (config.run.device == "cuda" and not config.optim.cpu_offload)
-    for changes in itertools.accumulate(steps, operator.or_):
-        for key, value in changes.items():
+    if nodes[0].host.device_bytes >= AMPLE_BYTES:
+        return ["Leave the parallel sizes out, and the job will choose ones that fit its GPUs."]
+    for changes in _changes_to_try(config, sum(node.devices or 0 for node in nodes)):
+        trial = copy.deepcopy(config)
+        for key, value in (dict.fromkeys(layout_keys(config)) | changes).items():
             set_value(trial, key, value)
         with suppress(ConfigError):
-            found = _Search(trial, model, teacher, nodes, training).fastest().keys
-            return f"These values would fit: {as_overrides(found | changes)}"
-    return ""
+            found = _Search(trial, model, teacher, nodes, training).fastest().chosen
+            return [f"These values would fit: {as_overrides(found | changes)}"]
+    return []
+
+
+def _changes_to_try(config: Config, devices: int) -> Iterator[dict[str, object]]:
+    """Besides opening the layout, the mildest first. Each keeps those before it."""
+    counts, on_gpu = config.placement, config.run.device == "cuda"
+    steps: list[dict[str, object]] = [{}] * any(value is not None for value in layout_keys(config).values())
+    steps += [{"placement.offload": "auto"}] * (counts.offload == "never")
+    if on_gpu and not config.pool.is_used:
+        trainer = devices - max(1, devices // 4) if counts.mode == "split" else None
+        if (counts.trainer_devices, counts.rollout_devices) != (trainer, None):
+            unset = {"placement.rollout_devices": None} if counts.rollout_devices else {}
+            steps.append({"placement.trainer_devices": trainer, **unset})
+    steps += [{"optim.cpu_offload": True}] * (on_gpu and not config.optim.cpu_offload)
+    return itertools.accumulate(steps, operator.or_)
 
 
 def _other_ways(config: Config) -> list[str]:
@@ -115,42 +130,68 @@ class _Search:
         self, config: Config, model: ModelSpec, teacher: ModelSpec | None, nodes: Sequence[Node], training: bool
     ) -> None:
         self._config, self._model, self._teacher, self._nodes = config, model, teacher, nodes
-        self._least, self._card = place(config, nodes, training), find_card(nodes[0].host.gpu_name)
+        self._least, self._card = place(config, nodes, training), find_card(nodes[0].host.gpu_name) or Card("", 0)
+        self._node_size = max(node.devices or 1 for node in nodes)
         self._ranks, self._on_gpu = len(self._least.trainer), config.run.device == "cuda"
         problems = Problems()
         problems.add(*self._engine_problems(self._least.engine_tp), *self._trainer_problems(Layout.of(config.trainer)))
         problems.raise_any()
 
     def fastest(self) -> Fit:
+        """Of those with room for the longest sample that the config allows, if there are any."""
         layouts = [(layout, self._trainer_memory(layout)) for layout in self._layouts()]
         if self._on_gpu:  # Most are hopeless, which spares the full check.
             tokens, room = self._config.rollout.max_new_tokens, self._nodes[0].host.device_bytes
             needs = [trainer.state + trainer.activations(tokens) for _, trainer in layouts]
             layouts = [each for each, need in zip(layouts, needs, strict=True) if need <= max(room, min(needs))]
         layouts.sort(key=lambda each: self._training_cost(*each))
-        fits: list[Fit] = []
-        misses = []
-        for placement in self._placements():
-            for layout, trainer in layouts:
-                try:
-                    fits.append(self._fit(placement, layout, trainer))
+        misses: list[DoesNotFit] = []
+        for for_the_longest in True, False:
+            fits: list[Fit] = []
+            for placement in self._placements():
+                if fits and placement.engine_tp > self._node_size:  # An engine spans nodes only if it must.
                     break
-                except DoesNotFit as miss:
-                    misses.append(miss)
-        if not fits:
-            raise min(misses, key=lambda miss: miss.lacking)
-        return min(fits, key=_cost)
+                fitting = self._fitting(placement, layouts, for_the_longest, misses)
+                fits += itertools.islice(fitting, _COMPARED if self._on_gpu else 1)
+            if fits:
+                return min(fits, key=_cost)
+        raise min(misses, key=lambda miss: miss.lacking)
+
+    def _fitting(
+        self,
+        placement: Placement,
+        layouts: Sequence[tuple[Layout, TrainerMemory]],
+        for_the_longest: bool,
+        misses: list[DoesNotFit],
+    ) -> Iterator[Fit]:
+        config, model, card = self._config, self._model, self._card
+        for layout, trainer in layouts:
+            try:
+                memory = plan_memory(config, model, placement, layout, trainer, for_the_longest)
+            except DoesNotFit as miss:
+                misses.append(miss)
+                continue
+            values = _values(layout, placement)
+            yield Fit(
+                layout=layout,
+                placement=placement,
+                memory=memory,
+                card=card if card.name else None,
+                training_s=training_seconds(config, model, card, placement, layout, trainer, memory.microbatch_tokens),
+                generation_s=generation_seconds(config, model, card, placement, memory),
+                switch_s=switch_seconds(memory, trainer),
+                chosen={key: values[key] for key, given in layout_keys(config).items() if given is None},
+            )
 
     def _layouts(self) -> Iterator[Layout]:
         given, ranks = self._config.trainer, max(1, self._ranks)
-        node = max(node.devices or 1 for node in self._nodes)
 
         def sizes(value: int | None, most: int) -> list[int]:
             """On a CPU, more ranks would only divide the same cores and memory."""
             return [value] if value else [n for n in range(1, 1 + (most if self._on_gpu else 1)) if ranks % n == 0]
 
         choices = itertools.product(
-            sizes(given.tp, node),
+            sizes(given.tp, self._node_size),
             sizes(given.pp, _MOST_STAGES),
             sizes(given.cp, _MOST_CONTEXT_RANKS),
             sizes(given.ep, self._model.num_experts or 1),
@@ -169,18 +210,9 @@ class _Search:
                     with suppress(ConfigError):
                         yield plan_placement(counts, tp, min(1, self._ranks), self._nodes)
 
-    def _fit(self, placement: Placement, layout: Layout, trainer: TrainerMemory) -> Fit:
-        config, model, rollout = self._config, self._model, self._config.rollout
-        groups = (1 + batches_ahead(rollout)) * rollout.prompts_per_step + rollout.over_sampling
-        memory = plan_memory(config, model, placement, layout, trainer, groups * rollout.samples_per_prompt)
-        card = self._card or Card("", 0)
-        training_s = training_seconds(config, model, card, placement, layout, trainer, memory.microbatch_tokens)
-        generation_s = generation_seconds(config, model, card, placement, memory)
-        return Fit(layout, placement, memory, card if card.name else None, training_s, generation_s)
-
     def _training_cost(self, layout: Layout, trainer: TrainerMemory) -> float:
         """With micro-batches of one longest reply, since their real size is not known yet."""
-        config, card = self._config, self._card or Card("", 0)
+        config, card = self._config, self._card
         tokens = max(config.rollout.max_new_tokens, 4096)
         return training_seconds(config, self._model, card, self._least, layout, trainer, tokens) * _handicap(layout)
 
@@ -211,7 +243,7 @@ def _handicap(layout: Layout) -> float:
 
 def _cost(fit: Fit) -> float:
     engine_handicap = _ENGINE_DOUBLING ** math.log2(fit.placement.engine_tp)
-    return fit.training_s * _handicap(fit.layout) + fit.generation_s * engine_handicap
+    return fit.training_s * _handicap(fit.layout) + fit.generation_s * engine_handicap + fit.switch_s
 
 
 def _engine_can_split(model: ModelSpec, tp: int) -> bool:

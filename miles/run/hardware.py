@@ -3,20 +3,22 @@
 import re
 from dataclasses import dataclass, replace
 
+from miles.algorithms.catalog import algorithm_of
 from miles.algorithms.checks import algorithm_problems
 from miles.cluster.placement import Node
 from miles.config.checks import common_problems, training_problems
 from miles.config.schema import Config
-from miles.devices.cards import CARDS, Card, find_card
-from miles.devices.host import Host, default_dtype
+from miles.devices.cards import CARDS, Card, find_card, is_only_a_card
+from miles.devices.host import AMPLE_BYTES, Host, default_dtype
+from miles.engine.launch import reserved_argument_problems
 from miles.errors import ConfigError, Problems
 from miles.models import ModelSpec, find_shape
-from miles.run.fit import Fit, fit_model, place
-from miles.run.plan import adopt_layout, placement_problems, settle_training
+from miles.run.fit import Fit, advice, fit_model, place
+from miles.run.inputs import prompt_room
+from miles.run.plan import placement_problems, settle_training, warn_of_long_samples
 from miles.run.teacher import about_the_teacher
-from miles.scheduler.nodes import pooled
+from miles.scheduler.nodes import pool_problems, pooled
 
-AMPLE_BYTES = 1 << 50
 _DRIVER_BYTES = 600 << 20  # Of an idle GPU.
 _MOST_GPUS = 4096
 _KINDS = f"{', '.join(card.name for card in CARDS)}, or a size such as 48GiB"
@@ -46,7 +48,6 @@ class HardwarePlan:
     config: Config
     model: ModelSpec
     fit: Fit
-    chosen: dict[str, int]
 
 
 def read_hardware(text: str) -> Hardware:
@@ -62,9 +63,11 @@ def read_hardware(text: str) -> Hardware:
 
 
 def read_card(where: str, text: str) -> Card:
-    if card := find_card(text):
-        return card
-    raise ConfigError(f'{where}: the GPU "{text.strip()}" is not known. Use one of {_KINDS}.')
+    if (card := find_card(text)) is None:
+        raise ConfigError(f'{where}: the GPU "{text.strip()}" is not known. Use one of {_KINDS}.')
+    if not is_only_a_card(text, card):
+        raise ConfigError(f"{where} is not clear. Name one kind of GPU, and in --on put counts first, as in 2x8xH100.")
+    return card
 
 
 def plan_on(hardware: Hardware, config: Config, problems: Problems) -> HardwarePlan:
@@ -73,7 +76,7 @@ def plan_on(hardware: Hardware, config: Config, problems: Problems) -> HardwareP
     config.cluster = replace(config.cluster, nodes=hardware.node_count, address="head:0", backend="ray")
     config.run.env = []  # They are set where it runs.
     settle_training(config)
-    problems.add(*common_problems(config), *training_problems(config), *algorithm_problems(config))
+    problems.add(*common_problems(config), *training_problems(config))
     model = teacher = fit = None
     with problems.collect():
         model = find_shape(config.model.path, config.model.revision) if config.model.path else None
@@ -84,12 +87,13 @@ def plan_on(hardware: Hardware, config: Config, problems: Problems) -> HardwareP
         fit = check_on(hardware, config, model, teacher)
     problems.raise_any()
     assert model and fit
-    return HardwarePlan(config, model, fit, adopt_layout(config, fit))
+    return HardwarePlan(config, model, fit)
 
 
 def check_on(hardware: Hardware, config: Config, model: ModelSpec | None, teacher: ModelSpec | None) -> Fit | None:
-    """Without a model, it checks only that the layout divides the GPUs."""
+    """What the config and the model's shape can show. Without a model, only that the layout divides the GPUs."""
     problems, fit, counts = Problems(), None, config.placement
+    problems.add(*algorithm_problems(config), *pool_problems(config), *reserved_argument_problems(config.engine.args))
     nodes = pooled(hardware.nodes, config.pool.devices) if config.pool.is_used else hardware.nodes
     with problems.collect():
         least, gpus = place(config, nodes, training=True), sum(node.devices or 0 for node in nodes)
@@ -97,9 +101,14 @@ def check_on(hardware: Hardware, config: Config, model: ModelSpec | None, teache
         if len(least.devices) < gpus and not (counts.trainer_devices or counts.rollout_devices):
             problems.add(
                 f"The parallel sizes of `trainer` and engine.tp use only {len(least.devices)} of the {gpus} GPUs. "
-                "Make them divide that number, leave them to the plan, or set placement.trainer_devices."
+                "Make them divide that number, leave them to the plan, or set placement.trainer_devices.",
+                *(advice(config, model, teacher, nodes, training=True) if model else []),
             )
     with problems.collect():
         fit = fit_model(config, model, teacher, nodes, training=True) if model else None
+        if fit and not algorithm_of(config.algorithm).supervised:
+            prompt_room(config, "rollout.max_new_tokens", config.rollout.max_new_tokens, fit.memory.context, False)
     problems.raise_any()
+    if fit:
+        warn_of_long_samples(fit.memory)
     return fit

@@ -55,6 +55,19 @@ def check_sources(config: Config, training: bool, problems: Problems) -> None:
                     resolve_sources("eval.path", settings.path)
 
 
+def prompt_room(config: Config, budget_key: str, budget: int, context: int, supervised: bool) -> int:
+    """The tokens that a context leaves for a prompt, beside a reply of `budget`."""
+    room, limit = context - max(budget + OUTPUT_MARGIN, INPUT_MARGIN), config.data.max_prompt_tokens
+    if room < 1:
+        raise ConfigError(f"{budget_key}={budget} leaves no room for a prompt in a context of {context}. Lower it.")
+    if (limit or 0) > room and not supervised:
+        raise ConfigError(
+            f"data.max_prompt_tokens={limit} and {budget_key}={budget} do not fit a "
+            f"context of {context} tokens. Lower one, such as the first to {room}."
+        )
+    return room
+
+
 def read_prompts(
     config: Config, model: ModelSpec, tokenizer: Tokenizer, checks: list[RecordCheck], context: int, training: bool
 ) -> Prompts:
@@ -67,14 +80,7 @@ def read_prompts(
         return None
 
     def read(key: str, path: object, budget_key: str, budget: int) -> PromptSet:
-        room = context - max(budget + OUTPUT_MARGIN, INPUT_MARGIN)
-        if room < 1:
-            raise ConfigError(f"{budget_key}={budget} leaves no room for a prompt in a context of {context}. Lower it.")
-        if (limit or 0) > room and not supervised:
-            raise ConfigError(
-                f"data.max_prompt_tokens={limit} and {budget_key}={budget} do not fit a "
-                f"context of {context} tokens. Lower one, such as the first to {room}."
-            )
+        room = prompt_room(config, budget_key, budget, context, supervised)
         return load_prompts(
             config.data,
             tokenizer,

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from miles.algorithms.catalog import algorithm_of
 from miles.cluster.placement import Placement
 from miles.config.schema import Config
 from miles.devices.engine_options import PREFILL_TOKENS
@@ -13,6 +14,7 @@ from miles.errors import ConfigError
 from miles.models import ModelSpec
 from miles.rollout.episodes import INPUT_MARGIN
 from miles.rollout.evaluation import eval_settings
+from miles.rollout.pacing import batches_ahead
 from miles.tracking.console import size
 from miles.trainer import Layout, TrainerMemory, checkpoint_bytes
 from miles.trainer.spec import DTYPE_BYTES
@@ -77,6 +79,8 @@ class MemoryPlan:
     cache_tokens: int
     max_running: int
     microbatch_tokens: int
+    longest_sample: int  # That the trainer has been given room for.
+    allowed_sample: int  # That it may be given, as far as the config says.
     trainer_bytes: int
     activation_bytes: int
     overhead_bytes: int  # Of a trainer rank's process and its collectives.
@@ -127,6 +131,7 @@ class _Tokens:
     """The least that a run can do with, and what it would use."""
 
     context: int
+    allowed_sample: int
     least_cache: int
     wanted_cache: int
     least_microbatch: int
@@ -134,11 +139,16 @@ class _Tokens:
 
 
 def plan_memory(
-    config: Config, model: ModelSpec, placement: Placement, layout: Layout, trainer: TrainerMemory, samples: int
+    config: Config,
+    model: ModelSpec,
+    placement: Placement,
+    layout: Layout,
+    trainer: TrainerMemory,
+    for_the_longest: bool,
 ) -> MemoryPlan:
-    """`samples` is how many may be in flight at once."""
+    """The trainer gets room for the longest sample that the config allows, or else for a typical prompt's."""
     defaults = _DEFAULTS[config.run.device]
-    sizes, needs = _sizes(config, model, placement, trainer), _tokens(config, model, placement, samples)
+    sizes, needs = _sizes(config, model, placement, trainer), _tokens(config, model, placement, for_the_longest)
     host = _host_bytes(config, model, placement, trainer)
     overhead = defaults.trainer_overhead + _collective_bytes(config, placement, layout)
     spaces = _spaces(config, placement, host, overhead)
@@ -174,6 +184,8 @@ def plan_memory(
         cache_tokens=cache,
         max_running=defaults.max_running,
         microbatch_tokens=config.trainer.max_tokens_per_microbatch or min(tokens, defaults.microbatch),
+        longest_sample=tokens,
+        allowed_sample=needs.allowed_sample,
         trainer_bytes=trainer.state,
         activation_bytes=trainer.activations(tokens),
         overhead_bytes=int(overhead),
@@ -207,21 +219,31 @@ def _sizes(config: Config, model: ModelSpec, placement: Placement, trainer: Trai
     return _Sizes(trainer, whole // tp, per_token, bucket if placement.engines else 0)
 
 
-def _tokens(config: Config, model: ModelSpec, placement: Placement, samples: int) -> _Tokens:
+def _tokens(config: Config, model: ModelSpec, placement: Placement, for_the_longest: bool) -> _Tokens:
     defaults, rollout, limit = _DEFAULTS[config.run.device], config.rollout, config.data.max_prompt_tokens
     longest_prompt = limit or defaults.longest_prompt
     budgets = [each.max_new_tokens or 0 for each in eval_settings(config.eval, rollout.max_new_tokens).values()]
     after_prompt = max([rollout.max_new_tokens, *budgets]) + INPUT_MARGIN
     is_open_ended = _is_open_ended(config) or not placement.engines
     context = model.context_length if is_open_ended else min(model.context_length, longest_prompt + after_prompt)
+    groups = (1 + batches_ahead(rollout)) * rollout.prompts_per_step + rollout.over_sampling
+    samples = groups * rollout.samples_per_prompt
     running = min(defaults.max_running, math.ceil(samples / max(1, len(placement.engines))))
     per_sample = min(context, rollout.max_new_tokens + typical_prompt(config) // rollout.samples_per_prompt)
     chosen = config.trainer.max_tokens_per_microbatch
+    allowed = typical = min(context, typical_prompt(config) + rollout.max_new_tokens)
+    if config.run.device == "cuda" and placement.trainer:  # A CPU can borrow from the system for a rare long one.
+        if algorithm_of(config.algorithm).supervised:
+            allowed = min(model.context_length, limit or model.context_length)
+        else:
+            allowed = (
+                context if _is_open_ended(config) else min(context, (limit or _TYPICAL_PROMPT) + rollout.max_new_tokens)
+            )
     # A sample longer than a micro-batch runs alone, so there must be room for one.
-    longest_sample = (limit or _TYPICAL_PROMPT) + rollout.max_new_tokens
-    least_microbatch = max(chosen or _SMALLEST_MICROBATCH, min(context, longest_sample))
+    least_microbatch = max(chosen or _SMALLEST_MICROBATCH, allowed if for_the_longest else min(allowed, typical))
     return _Tokens(
         context=context,
+        allowed_sample=allowed,
         least_cache=min(context, (limit or _TYPICAL_PROMPT) + after_prompt),
         wanted_cache=max(context, running * per_sample),
         least_microbatch=least_microbatch,
@@ -289,10 +311,11 @@ def _spaces(config: Config, placement: Placement, host: Sequence[int], trainer_o
 def _check_hosts(config: Config, model: ModelSpec, placement: Placement, needs: Sequence[int]) -> None:
     for node, needed, shared in zip(placement.nodes, needs, _host_copy_bytes(config, model, placement), strict=True):
         if config.run.device == "cuda" and needed > node.host.free_bytes:
-            raise ConfigError(
+            raise DoesNotFit(
+                0,  # Of all the layouts that miss, this comes nearest: it fits the GPUs.
                 f"{node.host.name} needs {size(needed)} of host memory for offloaded state, a save and the weights' "
-                f"host copy, and has {size(node.host.free_bytes)}. Use more nodes, placement.mode=split or "
-                "optim.cpu_offload=false."
+                f"host copy, and has {size(node.host.free_bytes)}. Use more nodes or placement.mode=split"
+                f"{', or set optim.cpu_offload=false' * config.optim.cpu_offload}.",
             )
         if shared > node.host.shared_bytes:
             raise ConfigError(

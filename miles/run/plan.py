@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from miles.agents.attempts import Agent
@@ -13,7 +13,7 @@ from miles.algorithms.checks import algorithm_problems
 from miles.algorithms.plugins import check_plugins, plugin_names, shipped
 from miles.cluster.placement import Node, Placement
 from miles.config.checks import common_problems, training_problems
-from miles.config.load import saved_values, set_value
+from miles.config.load import saved_values
 from miles.config.schema import Config
 from miles.data import Tokenizer, load_tokenizer
 from miles.data.loading import RecordCheck
@@ -24,7 +24,7 @@ from miles.models import ModelSpec, fetch_model, find_model, read_model_spec
 from miles.plugins import share_config, shared_config
 from miles.rewards import Grader
 from miles.rollout.plugins import RolloutPlugins, load_rollout_plugins
-from miles.run.fit import Fit, fit_model, layout_keys, place
+from miles.run.fit import Fit, fit_model, place
 from miles.run.inputs import Prompts, check_sources, make_grader, read_prompts
 from miles.run.memory import MemoryPlan
 from miles.run.replay import leave_out_generation, replay_function
@@ -40,7 +40,7 @@ _SMALL_MODEL = 10_000_000  # Below this, threads spend longer waiting for each o
 
 @dataclass(frozen=True)
 class Plan:
-    """`config` has its device, dtype, revisions and layout filled in, and what its algorithm implies."""
+    """`config` has its device, dtype and revisions filled in, and what its algorithm implies."""
 
     config: Config
     model: ModelSpec
@@ -49,7 +49,6 @@ class Plan:
     grader: Grader
     plugins: RolloutPlugins
     fit: Fit
-    chosen: dict[str, int]  # The keys of the layout that the user left open.
     teacher: ModelSpec | None = None
     agent: Agent | None = None
 
@@ -88,7 +87,9 @@ class Plan:
             model=self.model,
             dtype=config.model.dtype or "",
             device=config.run.device,
-            trainer=replace(config.trainer, max_tokens_per_microbatch=self.memory.microbatch_tokens),
+            trainer=replace(
+                config.trainer, max_tokens_per_microbatch=self.memory.microbatch_tokens, **asdict(self.fit.layout)
+            ),
             optim=config.optim,
             algorithm=algorithm,
             temperature=1.0 if self.algorithm.supervised else config.rollout.temperature,
@@ -150,16 +151,18 @@ def make_plan(config: Config, nodes: Sequence[Node] | None, problems: Problems, 
             prompts = read_prompts(config, model, tokenizer, checks, context, training)
     problems.raise_any()
     assert model and grader and fit
-    chosen = adopt_layout(config, fit)
-    shared_config().update({section: saved_values(config)[section] for section in ("trainer", "engine")})
+    for key, value in fit.chosen.items():  # Plug-ins see them. The saved config does not, so a resume chooses again.
+        section, name = key.split(".")
+        shared_config()[section][name] = value
     if config.data.epochs and prompts.training:
         _count_steps(config, len(prompts.training))
     if training and config.run.replay_from:
         plugins.function = replay_function(config)
     _warn_of_long_prompts(prompts)
     _warn_of_slow_links(fit.placement)
+    warn_of_long_samples(fit.memory)
     agent = Agent(program, config, tokenizer) if program else None
-    return Plan(config, model, tokenizer, prompts, grader, plugins, fit, chosen, teacher, agent)
+    return Plan(config, model, tokenizer, prompts, grader, plugins, fit, teacher, agent)
 
 
 def settle_training(config: Config) -> None:
@@ -189,12 +192,14 @@ def _warn_of_long_prompts(prompts: Prompts) -> None:
             )
 
 
-def adopt_layout(config: Config, fit: Fit) -> dict[str, int]:
-    """Fills in the keys that the user left open, and returns them."""
-    chosen = {key: fit.keys[key] for key, given in layout_keys(config).items() if given is None}
-    for key, value in chosen.items():
-        set_value(config, key, value)
-    return chosen
+def warn_of_long_samples(memory: MemoryPlan) -> None:
+    if memory.longest_sample < memory.allowed_sample:
+        log.warning(
+            "A sample may have %s tokens, and the trainer is sure of room only for %s. A longer one may end the run. "
+            "To be safe, lower data.max_prompt_tokens, leave the layout to the plan, or use more GPUs.",
+            f"{memory.allowed_sample:,}",
+            f"{memory.longest_sample:,}",
+        )
 
 
 def placement_problems(config: Config, model: ModelSpec | None, placement: Placement) -> Iterator[str]:

@@ -14,6 +14,7 @@ from miles.trainer.spec import DTYPE_BYTES
 # Assumed: the shares of a card's peaks that kernels reach, and what the rest costs.
 _COMPUTE_SHARE, _MEMORY_SHARE = 0.5, 0.7
 _NETWORK_RATE = 40e9  # Bytes a second for each GPU, between nodes.
+_HOST_RATE = 20e9  # Between a GPU and pinned memory.
 _LAYER_S, _ALL_REDUCE_S = 50e-6, 20e-6  # In one step of decoding.
 
 
@@ -67,3 +68,8 @@ def generation_seconds(config: Config, model: ModelSpec, card: Card, placement: 
     all_reduce = _ALL_REDUCE_S * _NETWORK_RATE / min(link, _NETWORK_RATE) + 4 * running * model.hidden_size / link
     waiting = model.num_layers * (_LAYER_S + 2 * all_reduce * (placement.engine_tp > 1))
     return samples / running * reply * (max(reading, computing) + waiting)
+
+
+def switch_seconds(memory: MemoryPlan, state: TrainerMemory) -> float:
+    """To the host and back. An engine's weights are not moved: the sync brings them anyway."""
+    return 2 * (state.parameters + state.optimizer) * memory.offload.trainer / _HOST_RATE

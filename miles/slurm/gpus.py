@@ -16,7 +16,8 @@ def expected_card(slurm: SlurmConfig) -> Card | None:
     if slurm.gpu:
         return read_card(f"slurm.gpu={slurm.gpu}", slurm.gpu)
     asked = [str(slurm.args.get(name) or "") for name in ("gres", "gpus_per_node", "gpus-per-node", "constraint")]
-    if cards := {card for text in asked for kind in text.split("|") if (card := find_card(kind))}:
+    features = (feature for text in asked for feature in re.split(r"[|&,]", text))
+    if cards := {card for each in features if (card := find_card(each)) and (card.name or each.startswith("gpu:"))}:
         return _only(cards)
     return _only(map(find_card, _partition_kinds(slurm.args.get("partition") or slurm.partition)))
 

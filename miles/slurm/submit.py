@@ -18,14 +18,14 @@ from miles.config.checks import common_problems, training_problems
 from miles.config.option import walk
 from miles.config.schema import Config
 from miles.config.tracking import TrackingConfig
-from miles.devices.host import Host, default_dtype
+from miles.devices.host import AMPLE_BYTES, Host, default_dtype
 from miles.errors import ConfigError
 from miles.files import new_folder, write_text
 from miles.models import ModelSpec
 from miles.models.folder import find_folder, read_config
 from miles.run.describe import describe_layout
 from miles.run.directory import RunDirectory
-from miles.run.hardware import AMPLE_BYTES, Hardware, check_on
+from miles.run.hardware import Hardware, check_on
 from miles.run.plan import make_plan, settle_training
 from miles.run.teacher import about_the_teacher
 from miles.slurm.folder import open_slurm_folder

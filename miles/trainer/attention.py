@@ -126,7 +126,8 @@ class ChainedAttention:
         for chains in _chains_by_call(trie, spans):
             queries, keys = np.array([(len(chain), len(path)) for chain, path in chains]).T
             query_starts, key_starts = (upload(torch.tensor(np.r_[0, x.cumsum()]).int()) for x in (queries, keys))
-            offsets = Offsets(query_starts, key_starts, int(queries.max()), int(keys.max()))
+            # A bound of one query would send FlashAttention 2 down its route for decoding.
+            offsets = Offsets(query_starts, key_starts, max(2, int(queries.max())), max(2, int(keys.max())))
             paths = upload(torch.tensor(np.concatenate([path for _, path in chains])))
             self.calls.append(_Call(slice(row, row := row + int(queries.sum())), paths, offsets))
 

@@ -23,7 +23,7 @@ class Network:
         model, layout = spec.model, spec.layout
         self.spec, self.device, self.shapes = spec, device, model.tensors()
         heads = model.num_heads // layout.tp, model.num_kv_heads // layout.tp, model.head_dim
-        self.kernels = device.kernels(spec.dtype, heads, masked=spec.trainer.attention == "sdpa")
+        self.kernels = device.kernels(spec.dtype, heads, spec.trainer.attention)
         self.module = build_model(spec, device.torch_device, self.kernels, critic)
         self.parameters: dict[str, torch.nn.Parameter] = dict(self.module.named_parameters())
         layers = stage_layers(model.num_layers, layout.pp)[parallel_state.get_pipeline_model_parallel_rank()]

@@ -37,7 +37,6 @@ class Optimizer:
             use_distributed_optimizer=self._distributed, grad_reduce_in_fp32=True, overlap_grad_reduce=replicas > 1
         )
         self.ddp = DistributedDataParallel(module.config, ddp_config, module)
-        module.config.no_sync_func = self.ddp.no_sync  # Only the last micro-batch's backward pass reduces.
         # The loss comes normalised, so Megatron gets no token count to divide by.
         module.config.finalize_model_grads_func = lambda model, _, **kwargs: finalize_model_grads(model, **kwargs)
         config = OptimizerConfig(

@@ -77,6 +77,8 @@ def _run(network: Network, model: Any, batches: Sequence[MicroBatch], finish: _F
 
         return model(inputs), on_last_stage
 
+    # Only the last micro-batch reduces. Without a backward pass, a pipeline would enter this and never leave it.
+    network.module.config.no_sync_func = model.no_sync if backward else None
     with torch.set_grad_enabled(backward):
         results = get_forward_backward_func()(
             forward_step_func=forward,

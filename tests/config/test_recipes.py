@@ -44,7 +44,7 @@ def hub(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("recipe", sorted(path.stem for path in PACKAGED.glob("*.yaml") if path.stem != "quickstart"))
-def test_a_recipe_fits_the_gpus_that_it_asks_for(recipe, hub):
+def test_a_recipe_fits_the_gpus_that_it_asks_for(recipe, hub, tmp_path):
     gpu_gib, host_gib, *layout = LAYOUTS[recipe]
     request = read_request(recipe, ["run.device=cuda", "cluster.address=head:6379"])
     config, gpus = request.config, request.config.slurm.gpus_per_node
@@ -58,3 +58,5 @@ def test_a_recipe_fits_the_gpus_that_it_asks_for(recipe, hub):
     assert memory.trainer_bytes + memory.activation_bytes < gpu_gib * GIB
     assert memory.cache_tokens >= config.rollout.samples_per_prompt * config.rollout.max_new_tokens
     assert plan.prompts.evaluation
+    assert plan.trainer_spec(tmp_path).layout == plan.fit.layout
+    assert plan.config.trainer.tp is plan.config.engine.tp is None  # As saved, so that a resume chooses again.

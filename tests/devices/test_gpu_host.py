@@ -54,6 +54,7 @@ def test_a_host_names_its_gpu_and_all_that_kernels_lack_there(program, monkeypat
         ("NVIDIA GeForce RTX 4090", "RTX-4090", 24),
         ("rtx4090", "RTX-4090", 24),
         ("gpu:l40s:8", "L40S", 45),
+        ("gpu:nvidia_h100_80gb_hbm3_3g.40gb:1", "", 40),
         ("48 GiB", "", 48),
         ("V100-32GB", "", 32),
     ],

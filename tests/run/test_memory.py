@@ -103,3 +103,25 @@ def test_there_is_room_for_the_longest_prompt_that_the_user_allows():
         fit(SMALL, 80, "trainer.max_tokens_per_microbatch=1", f"data.max_prompt_tokens={n}") for n in (512, 8192)
     )
     assert long.activation_bytes > 4 * short.activation_bytes
+
+
+def test_a_small_host_gets_a_layout_that_offloads_less():
+    words = ["rollout.max_new_tokens=8192", "rollout.prompts_per_step=32", "data.max_prompt_tokens=2048"]
+    assert fit(CONFIGS["Qwen3-4B"], 79, *words, gpus=8, host_gib=64).offload == Offload(cache=True)
+
+
+@pytest.mark.parametrize("words", [["algorithm.name=sft"], ["agent.command=agent"]])
+def test_conversations_and_episodes_get_room_for_the_whole_context_if_any_layout_has_it(words):
+    assert fit(CONFIGS["Qwen3-8B"], 79, *words, gpus=8, host_gib=999).longest_sample == 40960
+    fixed = fit(
+        CONFIGS["Qwen3-8B"],
+        79,
+        *words,
+        "trainer.tp=2",
+        "trainer.pp=1",
+        "trainer.cp=1",
+        "trainer.recompute=false",
+        gpus=8,
+        host_gib=999,
+    )
+    assert fixed.longest_sample < fixed.allowed_sample == 40960

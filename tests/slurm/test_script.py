@@ -171,3 +171,13 @@ def test_an_unknown_gpu_is_said_and_stays_out_of_the_script(dry_run, capsys):
     assert main(["submit", "qwen3-4b", "slurm.partition=mixed", "--dry-run"]) == 0
     script, warning = capsys.readouterr()
     assert script.startswith("#!") and "Set slurm.gpu" in warning
+
+
+def test_a_feature_that_names_no_gpu_is_not_taken_for_its_size(dry_run):
+    large = ["qwen3-4b", "model.path=Qwen/Qwen3-32B", "slurm.args.constraint='l4&ram_512gb&ib_200g'"]
+    assert "does not fit a GPU" in dry_run(*large, status=2)
+
+
+def test_no_values_are_advised_for_a_gpu_whose_memory_is_not_known(dry_run):
+    refusal = dry_run("qwen3-4b", "slurm.partition=mixed", "trainer.tp=3", status=2)
+    assert "Leave the parallel sizes out" in refusal and "would fit" not in refusal

@@ -227,7 +227,7 @@ def test_a_fork_keeps_its_parents_critic(ranks, spec, tmp_path):
 
 def test_every_model_is_in_the_estimate_and_moves_with_the_offload(ranks, spec):
     own = spec("everything")
-    memory = estimate_memory(own.model, own.trainer, own.optim, own.algorithm, own.dtype, 1, own.teacher)
+    memory = estimate_memory(own.model, own.layout, own.optim, own.algorithm, own.dtype, "cpu", 1, own.teacher)
     assert memory.parameters == 4 * (3 * own.model.num_parameters + own.teacher.num_parameters)
     [(metrics, _)] = ranks.run(1, run_steps, own, steps([0]))
     assert metrics[0]["moved"] == pytest.approx(memory.parameters + memory.optimizer, rel=0.01)
