@@ -16,5 +16,6 @@ trap 'rm -rf "$scratch"' EXIT
 python "$root/benchmarks/against_trl.py" --device "$device" "$@"
 cd "$root"
 python benchmarks/memory.py miles train quickstart "run.dir=$scratch/quickstart"
+python -m benchmarks.trainer_gpu
 python -m benchmarks.growth --device "$device"
 python -m benchmarks.scale

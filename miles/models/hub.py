@@ -25,20 +25,14 @@ def download(name: str, revision: str | None, patterns: list[str], *, quiet: boo
     """The folder of the model's commit in the cache, with the files that match `patterns`."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # The hub's client reads it on import.
     import httpx
-    from huggingface_hub.errors import RevisionNotFoundError
 
     revision, pauses = revision or default_revision(name), list(_PAUSES_S)
     while True:
         try:
             return _snapshot(name, revision, patterns, quiet)
-        except RevisionNotFoundError:
-            raise ConfigError(
-                f"model.path={name} has no revision {revision or 'main'} on the hub. "
-                "Set model.revision to one of its branches, tags or commits."
-            ) from None
         except (OSError, ValueError, httpx.HTTPError) as error:
-            if not (_is_rate_limit(error) and pauses):
-                raise ConfigError(_explanation(name, error)) from None
+            if not (_has_status(error, 429) and pauses):
+                raise ConfigError(_explanation(name, revision, error)) from None
         log.warning("The hub is limiting this address's requests. Trying %s again in %d s.", name, pauses[0])
         time.sleep(pauses.pop(0))
 
@@ -69,25 +63,27 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__
 
 
-def _is_rate_limit(error: Exception) -> bool:
-    """The client reports it as a file that its cache lacks."""
-    return any(getattr(getattr(each, "response", None), "status_code", None) == 429 for each in _causes(error))
+def _has_status(error: Exception, status: int) -> bool:
+    """The client reports most refusals as a file that its cache lacks."""
+    return any(getattr(getattr(each, "response", None), "status_code", None) == status for each in _causes(error))
 
 
-def _explanation(name: str, error: Exception) -> str:
+def _explanation(name: str, revision: str | None, error: Exception) -> str:
     from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
     if isinstance(error, GatedRepoError):
         return f"model.path={name} is gated. Accept its terms on its page on the hub, and set HF_TOKEN to your token."
     if isinstance(error, RepositoryNotFoundError):
         return f"model.path={name} is neither a folder nor on the hub. Check the name. If it is private, set HF_TOKEN."
-    if _is_rate_limit(error):
+    if _has_status(error, 404):  # A mirror of the hub gives no more than that.
+        return (
+            f"model.path={name} has no revision {revision or 'main'} on the hub. "
+            "Check the name, and set model.revision to one of its branches, tags or commits."
+        )
+    if _has_status(error, 429):
         return (
             f"model.path={name}: the hub's rate limit still holds after {sum(_PAUSES_S)} s. "
             "Set HF_TOKEN, which has a limit of its own, or try again later."
         )
     cause = str(error).strip().partition("\n")[0]
-    return (
-        f"model.path={name} is not a folder, and the hub did not give it ({cause}). "
-        "Check the network, and the name and model.revision."
-    )
+    return f"model.path={name} is not a folder, and the hub did not give it ({cause}). Check the name and the network."

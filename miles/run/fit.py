@@ -21,9 +21,9 @@ from miles.run.timing import generation_seconds, switch_seconds, training_second
 from miles.trainer import Layout, TrainerMemory, estimate_memory, layout_problems
 from miles.trainer.layout import layout_for
 
-# The estimate leaves out much that dividing a model costs, so each doubling has to gain this much. A pipeline also
-# stalls on micro-batches of unequal cost.
-_TRAINER_DOUBLING, _PIPELINE_DOUBLING, _ENGINE_DOUBLING = 1.05, 1.15, 1.15
+# The estimate leaves out much that dividing a model costs, so each doubling has to gain a share of the time, and some
+# seconds. Stages of a pipeline, and context-parallel ranks, also wait on each other's unequal parts.
+_TP_DOUBLING, _OTHER_DOUBLING, _DOUBLING_S = 1.05, 1.15, 0.5
 _COMPARED = 8  # Layouts that fit, for each size of engine. The one that trains fastest may have to offload more.
 _MOST_STAGES = _MOST_CONTEXT_RANKS = 16
 _TRAINER_KEYS = {f"trainer.{name}": name for name in asdict(Layout())}
@@ -214,7 +214,8 @@ class _Search:
         """With micro-batches of one longest reply, since their real size is not known yet."""
         config, card = self._config, self._card
         tokens = max(config.rollout.max_new_tokens, 4096)
-        return training_seconds(config, self._model, card, self._least, layout, trainer, tokens) * _handicap(layout)
+        seconds = training_seconds(config, self._model, card, self._least, layout, trainer, tokens)
+        return _handicapped(seconds, layout.tp, layout.pp * layout.cp)
 
     def _trainer_memory(self, layout: Layout) -> TrainerMemory:
         config = self._config
@@ -237,13 +238,14 @@ class _Search:
             yield f"engine.tp={tp} does not divide the model's heads, MLP or vocabulary. Use one of {sizes}."
 
 
-def _handicap(layout: Layout) -> float:
-    return _TRAINER_DOUBLING ** math.log2(layout.tp * layout.cp) * _PIPELINE_DOUBLING ** math.log2(layout.pp)
+def _handicapped(seconds: float, tp: int, others: int) -> float:
+    share = _TP_DOUBLING ** math.log2(tp) * _OTHER_DOUBLING ** math.log2(others)
+    return seconds * share + _DOUBLING_S * math.log2(tp * others)
 
 
 def _cost(fit: Fit) -> float:
-    engine_handicap = _ENGINE_DOUBLING ** math.log2(fit.placement.engine_tp)
-    return fit.training_s * _handicap(fit.layout) + fit.generation_s * engine_handicap + fit.switch_s
+    training = _handicapped(fit.training_s, fit.layout.tp, fit.layout.pp * fit.layout.cp)
+    return training + _handicapped(fit.generation_s, 1, fit.placement.engine_tp) + fit.switch_s
 
 
 def _engine_can_split(model: ModelSpec, tp: int) -> bool:

@@ -16,6 +16,7 @@ _COMPUTE_SHARE, _MEMORY_SHARE = 0.5, 0.7
 _NETWORK_RATE = 40e9  # Bytes a second for each GPU, between nodes.
 _HOST_RATE = 20e9  # Between a GPU and pinned memory.
 _LAYER_S, _ALL_REDUCE_S = 50e-6, 20e-6  # In one step of decoding.
+_TRAINER_LAYER_S, _COLLECTIVE_S = 500e-6, 50e-6  # The host's time to launch them, however small the micro-batch.
 
 
 def training_seconds(
@@ -49,7 +50,11 @@ def training_seconds(
     talk += 5 * hidden * (sharers - 1) / link(sharers) * bool(model.num_experts)
     passes = in_all / ranks * (flops / (card.flops * _COMPUTE_SHARE) + model.num_layers * talk)
     passes += micro_batches * 2 * (state.parameters + state.gradients) / card.memory_rate
-    reduction = (state.parameters + state.gradients) / link(ranks // layout.pp) * (ranks > layout.unit)
+    collectives = 10 * (layout.tp > 1) + 2 * (layout.cp > 1) + 5 * (layout.ep > 1)
+    passes = max(
+        passes, micro_batches * model.num_layers / layout.pp * (_TRAINER_LAYER_S + collectives * _COLLECTIVE_S)
+    )
+    reduction = (state.parameters + state.gradients) / link(ranks // layout.pp) * (ranks > layout.tp * layout.pp)
     return passes * (1 + (layout.pp - 1) / micro_batches) + reduction
 
 

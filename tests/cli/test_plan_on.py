@@ -43,10 +43,10 @@ def test_a_layout_that_does_not_fit_gets_the_values_that_do(plan):
     plan(*LONG, *given, *re.search("would fit: (.*)", refusal)[1].split(), "--on", "8xH100")
 
 
-def test_what_fits_plainly_is_not_divided(plan):
-    assert "DP 8 x TP 1 x PP 1 x CP 1, EP 1; engine TP 1" in plan(
-        "qwen3-4b", "model.path=Qwen/Qwen3-0.6B", "--on", "8xH100"
-    )
+@pytest.mark.parametrize("recipe", ["qwen3-4b", "quickstart"])
+def test_what_fits_plainly_is_not_divided(plan, recipe):
+    shown = plan(recipe, "model.path=Qwen/Qwen3-0.6B", "--on", "8xH100")
+    assert "DP 8 x TP 1 x PP 1 x CP 1, EP 1; engine TP 1" in shown
 
 
 @pytest.mark.parametrize(

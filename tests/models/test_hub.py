@@ -64,6 +64,7 @@ def download(name="org/model", revision=None):
         ("/resolve/", (401, "GatedRepo"), None, "is gated. Accept its terms"),
         ("/", (404, "RevisionNotFound"), "v9", "has no revision v9"),
         ("/", (404, "RevisionNotFound"), COMMIT, f"has no revision {COMMIT}"),
+        ("/", (404, ""), "v9", "has no revision v9"),
         ("/", (404, "RepoNotFound"), None, "neither a folder nor on the hub"),
         ("/", (429, ""), None, "rate limit still holds"),
     ],

@@ -95,7 +95,8 @@ class Kernels:
 
     def softmax_tile_backward(self, logits: Tensor, temperature: float, first: int, grad: SoftmaxGradient) -> Tensor:
         """The gradient of the logits of the ids from `first`. It may take their place."""
-        logprobs = torch.add(-grad.normalizer[:, None], logits, alpha=1 / temperature)
+        logprobs = logits.float()
+        torch.add(-grad.normalizer[:, None], logprobs, alpha=1 / temperature, out=logprobs)
         if grad.of_entropy is None:
             result = logprobs.exp_().mul_(-grad.of_row[:, None])
         else:
