@@ -3,8 +3,12 @@
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 
+# The GPU suite needs neither the other tests' programs nor the linters.
+is_gpu_suite=false
+[[ " $* " != *" -m gpu "* ]] || is_gpu_suite=true
+
 options=(--dev)
-if [[ " $* " != *" -m gpu "* ]]; then # The GPU suite needs none of this.
+if ! $is_gpu_suite; then
     bash "$root/scripts/test_packages.sh"
     ! command -v npm >/dev/null || options+=(--claude-code)
 fi
@@ -13,6 +17,7 @@ bash "$root/scripts/setup.sh" "${options[@]}"
 source "${MILES_VENV:-$root/.venv}/bin/activate"
 cd "$root"
 
+! $is_gpu_suite || exec pytest -rPfE "$@"
 set -x
 ruff check .
 ruff format --check .

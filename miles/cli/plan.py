@@ -33,12 +33,9 @@ def run(arguments: argparse.Namespace) -> None:
 
     with logging_to_terminal():
         if arguments.on:
-            hardware, request = (
-                read_hardware(arguments.on[0]),
-                read_request(*split_words(arguments.words + arguments.on[1:])),
-            )
-            write(
-                printable(describe_hardware_plan(plan_on(hardware, request.config, request.problems), hardware)) + "\n"
-            )
+            text, *words = arguments.on
+            hardware, request = read_hardware(text), read_request(*split_words(arguments.words + words))
+            plan = plan_on(hardware, request.config, request.problems)
+            write(printable(describe_hardware_plan(plan, hardware)) + "\n")
         else:
             run_to_end(show())

@@ -155,9 +155,8 @@ def _check_inputs(request: Request, hardware: Hardware | None) -> None:
     """The model, prompts and plug-ins, as `miles plan` checks them."""
     log.info("Checking the config, the model and the data")
     config, gpus = copy.deepcopy(request.config), request.config.slurm.gpus_per_node
-    nodes = (
-        hardware.nodes if hardware else [Node("0", "", Host("node", 1, AMPLE_BYTES, AMPLE_BYTES, 0, AMPLE_BYTES), None)]
-    )
+    ample = Host("node", 1, AMPLE_BYTES, AMPLE_BYTES, 0, AMPLE_BYTES)
+    nodes = hardware.nodes if hardware else [Node("0", "", ample, None)]
     device = "cuda" if gpus or config.run.device == "cuda" else "cpu"
     resumed = RunDirectory(config.run.dir) if config.run.dir else None
     if resumed and resumed.config.exists() and (saved := resumed.saved_config().model).path == config.model.path:

@@ -36,7 +36,7 @@ class Checkpointer:
     """Writes one model. Every method is collective, except `finish`, and so is loading."""
 
     def __init__(self) -> None:
-        self._group = dist.new_group(backend="gloo")  # The writer's own: training goes on beside it.
+        self._group: Any = dist.new_group(backend="gloo")  # The writer's own: training goes on beside it.
         self._pending: Future[None] | None = None
 
     def save(self, folder: Path, network: Network, optimizer: Optimizer, counters: dict[str, int], copy: bool) -> None:

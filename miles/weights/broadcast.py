@@ -4,6 +4,7 @@ import contextlib
 import os
 import socket
 from datetime import timedelta
+from typing import Any
 from unittest import mock
 
 import torch
@@ -19,8 +20,8 @@ class BroadcastGroup:
         self._store = dist.TCPStore(
             host, self.port, size, True, self._timeout, wait_for_workers=False, master_listen_fd=listener.detach()
         )
-        self._group: dist.ProcessGroup | None = None
-        self._sending: list[dist.Work] = []
+        self._group: Any = None
+        self._sending: list[Any] = []
 
     def connect(self, backend: str) -> None:
         """As SGLang 0.5.23 does on its side: torch has no public way to make a group with outsiders."""
