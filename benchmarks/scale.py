@@ -115,7 +115,7 @@ def plan_for(devices, folder):
         "weights": {"verify_every": 0},
     }
     request, host = read_request(settings, []), Host("simulated", 128, 2000 * GIB, 1000 * GIB, 8, 139 * GIB)
-    with mock.patch("miles.models.folder._download", return_value=folder / "model"):
+    with mock.patch("miles.models.folder.download", return_value=folder / "model"):
         return make_plan(request.config, [Node(f"{n}", f"{n}", host, 8) for n in range(devices // 8)], request.problems)
 
 
