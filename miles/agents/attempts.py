@@ -15,12 +15,15 @@ from typing import Any
 from miles.agents.chat import Chat
 from miles.agents.gateway import Gateway, Session
 from miles.agents.host import RunnerHost, allow_all_descriptors
+from miles.agents.limits import OPTIONS
 from miles.agents.markers import Markers
 from miles.agents.node import Node
 from miles.agents.program import Program, Setting
 from miles.agents.runner import Exit, Runner
-from miles.agents.sandbox import SandboxFailure
+from miles.agents.sandbox import GIB, SandboxFailure
 from miles.agents.sandboxes import Call, Sandboxes
+from miles.agents.trace import Trace
+from miles.agents.trace_folder import FOLDER, TraceFolder
 from miles.cluster.base import Cluster
 from miles.cluster.handle import gather
 from miles.config.schema import Config
@@ -62,6 +65,7 @@ class Agent:
         config, self._folder = self._config, folder
         log.info("Starting the agent's gateway, and trying its sandbox")
         allow_all_descriptors()
+        self._traces = await asyncio.to_thread(TraceFolder, folder, int(config.agent.max_traces_gib * GIB))
         devices = list({device.node: device for device in cluster.placement.devices}.values())
         self._gateway = Gateway(Chat(self._tokenizer, config.data.chat_template_args, normalized(config.engine.args)))
         async with AsyncExitStack() as stack:
@@ -115,16 +119,20 @@ class Agent:
             session.failure = session.failure or str(failure)
         ending = "failed" if session.failure else ended.cut or session.ending or "finished"
         facts = {"ending": ending, "exit_status": None if ended.cut or ended.status < 0 else ended.status}
-        trace = Path("traces", attempt[:2], f"{attempt}.json")
+        trace = Path(FOLDER, attempt[:2], f"{attempt}.json")
         summary = (
             facts | {"trace": str(trace), "calls": len(session.trace.calls)} | ({"rewards": rewards} if rewards else {})
         )
         pieces = [] if session.failure else session.trace.samples(sample)
         texts = {"stdout": ended.stdout, "stderr": ended.stderr, "tests": tests, "error": session.failure}
         about = {"attempt": attempt, "epoch": sample.epoch, "row": sample.row, "index": sample.index}
-        (self._folder / "traces").mkdir(exist_ok=True)
-        await asyncio.to_thread(session.trace.seal, self._folder / trace, self._tokenizer, about | facts | texts)
+        await asyncio.to_thread(self._seal, session.trace, self._folder / trace, about | facts | texts)
         return self._finished(pieces or [replace(sample)], session.failure, ended.stdout, summary)
+
+    def _seal(self, trace: Trace, path: Path, facts: dict[str, Any]) -> None:
+        (self._folder / FOLDER).mkdir(exist_ok=True)  # The user may have deleted it.
+        trace.seal(path, self._tokenizer, facts)
+        self._traces.add(path)
 
     async def _run(self, call: Call, session: Session, setting: Setting, sample: Sample) -> Exit:
         agent = self._config.agent
@@ -168,5 +176,7 @@ def _why_no_call(session: Session, ended: Exit) -> str:
     cause = (
         f"The gateway told it: {session.refusal}" if session.refusal else "It sees only its script and agent.mounts."
     )
+    if ended.cut in OPTIONS:
+        cause = f"Raise {OPTIONS[ended.cut]}."
     output = (ended.stderr or ended.stdout)[-_SHOWN:]
     return f"The agent {how} before it had a reply from the model. {cause}\n{output}".strip()

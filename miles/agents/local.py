@@ -3,6 +3,8 @@
 import contextlib
 import json
 import os
+import re
+import resource
 import shutil
 import signal
 import subprocess
@@ -16,7 +18,10 @@ from urllib.parse import quote
 import psutil
 
 from miles.agents import relay
-from miles.agents.sandbox import Sandbox, SandboxFailure
+from miles.agents.disk import folder_bytes
+from miles.agents.limits import FIRST_TO_BE_KILLED, Measured, hard_bytes, hard_processes
+from miles.agents.processes import descendants, listed_in, start_time
+from miles.agents.sandbox import SandboxFailure
 from miles.cluster import guard
 
 SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
@@ -31,10 +36,11 @@ _OWN_SETTINGS = {
 _EXIT_S = 30.0
 
 
-class _Local(Sandbox):
+class _Local(Measured):
     """Each command has one process whose end takes all the others with it. A file names those, for `remove`."""
 
     ending: signal.Signals
+    _keeper = 0, ""  # That of the latest command: its id, and when it started.
 
     def halt(self) -> None:
         for process in self._keepers():
@@ -43,6 +49,21 @@ class _Local(Sandbox):
 
     def remove(self) -> None:
         self._end_all()
+
+    def stored_bytes(self) -> int:
+        return folder_bytes(self.spec.scratch)
+
+    def _restrain(self, pid: int) -> None:
+        """Sets the kernel's limits on a keeper, for its command to inherit."""
+        self._keeper = pid, start_time(pid)
+        _lower_limit(pid, resource.RLIMIT_FSIZE, hard_bytes(self.spec.max_disk_bytes))
+        with contextlib.suppress(OSError):
+            Path(f"/proc/{pid}/oom_score_adj").write_text(str(FIRST_TO_BE_KILLED))
+
+    def _keeper_now(self) -> int | None:
+        """Once it has ended, its id may be another's."""
+        pid, started = self._keeper
+        return pid if started and start_time(pid) == started else None
 
     def _end_all(self) -> None:
         self.halt()
@@ -76,6 +97,17 @@ def _identity(process: psutil.Process) -> str:
     return f"{process.pid} {process.create_time() - psutil.boot_time():.2f}"
 
 
+def _lower_limit(pid: int, kind: int, limit: int) -> None:
+    with contextlib.suppress(OSError):  # It has ended, or bwrap is setuid.
+        soft, hard = (limit if old < 0 else min(old, limit) for old in resource.prlimit(pid, kind))
+        resource.prlimit(pid, kind, (soft, hard))
+
+
+def _counts_processes_by_namespace() -> bool:
+    """Before Linux 5.14, RLIMIT_NPROC counts all of the user's processes, those of the trainer too."""
+    return [int(number) for number in re.findall(r"\d+", os.uname().release)[:2]] >= [5, 14]
+
+
 class Unconfined(_Local):
     """A fresh home and working folder, and the guard to end what is left. It hides nothing."""
 
@@ -93,8 +125,12 @@ class Unconfined(_Local):
             start_new_session=True,
             **streams,
         )
+        self._restrain(process.pid)
         self._note(process.pid)
         return process
+
+    def process_folders(self) -> list[str]:
+        return descendants(pid) if (pid := self._keeper_now()) else []
 
 
 class Bubblewrap(_Local):
@@ -118,24 +154,34 @@ class Bubblewrap(_Local):
         options = self._options
         if self._relay and relay.URL in env.values():  # The agent, and not what prepares or tests its work.
             options, command = [*options, *_binds(self._relay.mounts)], [*self._relay.command, *command]
-        reading, writing = os.pipe()
-        with open(reading, "rb") as info:
-            with open(writing, "wb"):
+        (reading, writing), (blocked, release) = os.pipe(), os.pipe()
+        options = [*options, "--remount-ro", "/", "--info-fd", str(writing), "--block-fd", str(blocked)]
+        with open(reading, "rb") as info, open(release, "wb"):  # The command starts once this is closed.
+            with open(writing, "wb"), open(blocked, "rb"):
                 process = subprocess.Popen(
-                    [*options, "--remount-ro", "/", "--info-fd", str(writing), "--", *command],
+                    [*options, "--", *command],
                     env={"HOME": _HOME, **env},
-                    pass_fds=[writing],
+                    pass_fds=[writing, blocked],
                     start_new_session=True,
                     **streams,
                 )
             if facts := info.read():
-                self._note(json.loads(facts)["child-pid"])
+                self._note(pid := json.loads(facts)["child-pid"])
+                self._restrain(pid)
         return process
+
+    def process_folders(self) -> list[str]:
+        return listed_in(f"/proc/{pid}/root/proc") if (pid := self._keeper_now()) else []
 
     def remove(self) -> None:
         if self._relay:
             self._relay.close()
         super().remove()
+
+    def _restrain(self, pid: int) -> None:
+        super()._restrain(pid)
+        if _counts_processes_by_namespace():
+            _lower_limit(pid, resource.RLIMIT_NPROC, hard_processes(self.spec.max_processes))
 
     def _isolation(self) -> list[str]:
         return [

@@ -12,7 +12,7 @@ from typing import Any
 from miles.agents import claude_code
 from miles.agents.command import Command, read_mount, resolve_command, split_command
 from miles.agents.kinds import IN_AN_IMAGE, ON_THE_HOST, sandbox_type
-from miles.agents.sandbox import Mount, SandboxSpec
+from miles.agents.sandbox import GIB, Mount, SandboxSpec
 from miles.agents.task import FOLDERS, Task, read_task
 from miles.config.agent import AgentConfig
 from miles.config.inputs import plain_name
@@ -99,16 +99,20 @@ class Program:
         return Setting(self._command(in_image=bool(image or build)), task, image, build)
 
     def spec(self, setting: Setting, name: str, temporary: str, gateway: str) -> SandboxSpec:
+        agent, task = self.config, setting.task
         return SandboxSpec(
             name=name,
             scratch=f"{temporary}/{name}",
             gateway=gateway,
-            network=self.config.network,
+            network=agent.network,
             image=setting.image,
             build=setting.build,
-            workdir=setting.task.workdir if setting.task else None,
+            workdir=task.workdir if task else None,
             mounts=[*setting.command.mounts, *self._mounts],
-            folders=FOLDERS if setting.task else [],
+            folders=FOLDERS if task else [],
+            max_memory_bytes=max(int(agent.max_memory_gib * GIB), task.memory_bytes if task else 0),
+            max_processes=agent.max_processes,
+            max_disk_bytes=max(int(agent.max_disk_gib * GIB), task.disk_bytes if task else 0),
         )
 
     def environment(self, setting: Setting, context: int, max_new_tokens: int) -> dict[str, str]:

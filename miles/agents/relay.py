@@ -46,7 +46,10 @@ def _loop() -> asyncio.AbstractEventLoop:
 
 
 class Relay:
-    """Give the sandbox `mounts`, and put `command` before one command. `opened` is set once that has run."""
+    """Give the sandbox `mounts`, and put `command` before one command. `opened` is set once that has run.
+
+    A container's first process also sends descriptors, which are then in `handed`, for the sandbox to close.
+    """
 
     _starting = threading.Lock()
 
@@ -56,6 +59,7 @@ class Relay:
         self.mounts = [*mounts, (f"{spec.scratch}/relay", f"{_INSIDE}/relay", True)]
         self.command = [*python, f"{_INSIDE}/door.py", str(_PORT), f"{_INSIDE}/relay"]
         self.opened = threading.Event()
+        self.handed: list[int] = []
         self._gateway = urlsplit(spec.gateway)
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         folder = os.open(spec.scratch, os.O_PATH)
@@ -77,8 +81,9 @@ class Relay:
                 await handed.wait()
             finally:
                 self._loop.remove_reader(self._socket)
-            [descriptor] = socket.recv_fds(self._socket, 1, 1, socket.MSG_CMSG_CLOEXEC)[1]
-        os.set_inheritable(descriptor, False)
+            descriptor, *self.handed = socket.recv_fds(self._socket, 1, 3, socket.MSG_CMSG_CLOEXEC)[1]
+        for each in (descriptor, *self.handed):
+            os.set_inheritable(each, False)
         room = asyncio.Semaphore(_MAX_CONNECTIONS)  # One agent must not use up the descriptors of all.
         with socket.socket(fileno=descriptor) as listener:
             listener.setblocking(False)

@@ -4,18 +4,20 @@ import contextlib
 import math
 import os
 import selectors
+import signal
 import subprocess
 import tarfile
 import tempfile
 import threading
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO
 from urllib.parse import urlsplit
 
 from miles.agents.kinds import sandbox_type
+from miles.agents.limits import DISK, OPTIONS, Watch, watch_over
 from miles.agents.sandbox import SandboxFailure, SandboxSpec
 from miles.agents.task import Task, read_rewards
 
@@ -23,6 +25,7 @@ KEPT_BYTES = 2**20
 MAX_OUTPUT_BYTES = 2**26
 _POLL_S, _TERM_S = 0.05, 5.0
 _KILLED, _CANNOT_RUN = 137, 125  # From the second up, a status is the shell's or the sandbox's, and not the script's.
+_FILE_TOO_LARGE = 128 + signal.SIGXFSZ
 # The agent could have left a reward or tests of its own.
 _INSTALL_TESTS = (
     "chmod -R u+rwX /tests /logs; rm -rf /logs/verifier /tests/* /tests/.[!.]* && mkdir /logs/verifier "
@@ -42,6 +45,14 @@ class Exit:
     cut: str | None = None
 
 
+class _OverLimit(SandboxFailure):
+    """The sandbox passed a limit during a command of ours. Once the agent has run, that is the agent's doing."""
+
+    def __init__(self, ending: str) -> None:
+        super().__init__(f"The sandbox has passed {OPTIONS[ending]}. Raise it.")
+        self.ending = ending
+
+
 class Runner:
     """Its methods run in turn on one thread, which lives as long as the attempt: bubblewrap dies with it."""
 
@@ -50,6 +61,7 @@ class Runner:
         self._is_creating = False
         self._is_cancelled = False
         self._timed_out = threading.Event()
+        self._watch, self._has_passed_limit = Watch(), False
 
     def create(self, task: Task | None, env: Mapping[str, str]) -> None:
         self._env, self._is_creating = dict(env), True
@@ -58,6 +70,7 @@ class Runner:
                 raise SandboxFailure("The attempt was cancelled.")
             os.mkdir(self._spec.scratch, 0o700)
             self._url = self._sandbox.create()
+            self._watch = watch_over(self._sandbox)
         finally:
             self._is_creating = False
         self._copies = task.copies if task else []
@@ -74,20 +87,33 @@ class Runner:
             self._copy_in(self._copies, "tar -xmof -")
         with tempfile.TemporaryFile() as stdin:
             stdin.write(prompt.encode(errors="replace"))
-            ended = self._execute(command, gateway, stdin, until=self._timed_out)
+            ended = self._settled(self._execute(command, gateway, stdin, until=self._timed_out))
         if (ended.status < 0 or ended.status == _KILLED) and not ended.cut:
             raise SandboxFailure(f"The agent was killed (status {ended.status}), perhaps for want of memory.")
-        if ended.status:  # Either the agent failed, or its sandbox did.
-            self._must(["sh", "-c", ":"])
+        if ended.status and ended.cut not in OPTIONS:  # Either the agent failed, or its sandbox did.
+            try:
+                self._must(["sh", "-c", ":"])
+            except _OverLimit as over:
+                ended = replace(ended, cut=ended.cut or over.ending)
+        self._has_passed_limit = ended.cut in OPTIONS
         return ended
 
     def test(self, task: Task) -> tuple[dict[str, float], str]:
-        """The rewards, and the tests' output. Tests that hang score 0, because the agent's code can hang them."""
+        """The rewards, and the tests' output. Tests that hang or pass a limit score 0: the agent can cause both."""
+        self._watch.make_room_for_tests()
+        try:
+            if self._has_passed_limit and (passed := self._watch.settle()):  # By files, which halting does not free.
+                raise _OverLimit(passed)
+            return self._test(task)
+        except _OverLimit as over:
+            return {"reward": 0.0}, f"[The tests were ended: {over.ending}]"
+
+    def _test(self, task: Task) -> tuple[dict[str, float], str]:
         self._copy_in([(task.folder / "tests", ".")], _INSTALL_TESTS)
         ended = self._execute(["sh", "-c", "/tests/test.sh 2>&1"], task.tests_env, seconds=task.tests_timeout_s)
-        if ended.cut:
+        if (ended := self._settled(ended)).cut:
             return {"reward": 0.0}, f"{ended.stdout}\n[The tests were ended: {ended.cut}]"
-        written = self._execute(["sh", "-c", _READ_REWARD], {}).stdout
+        written = self._execute_ours(["sh", "-c", _READ_REWARD]).stdout
         if not written and 0 < ended.status < _CANNOT_RUN:  # As with `set -e`. Leaving it out would hide every failure.
             return {"reward": 0.0}, ended.stdout
         try:
@@ -98,6 +124,7 @@ class Runner:
             raise SandboxFailure(f"The tests of {task.folder} left {found} in /logs/verifier:\n{output}") from None
 
     def remove(self) -> None:
+        self._watch.close()
         self._sandbox.remove()
         scratch = self._spec.scratch
         if subprocess.run(["rm", "-rf", "--", scratch], stderr=subprocess.DEVNULL).returncode:
@@ -124,8 +151,23 @@ class Runner:
             self._must(["sh", "-c", unpack], archive)
 
     def _must(self, command: Sequence[str], stdin: IO[bytes] | None = None) -> None:
-        if (ended := self._execute(command, {}, stdin)).status:
+        if (ended := self._execute_ours(command, stdin)).status:
             raise SandboxFailure(f"The sandbox cannot run `{command[-1][:40]}`: {ended.stderr[-2000:].strip()}")
+
+    def _execute_ours(self, command: Sequence[str], stdin: IO[bytes] | None = None) -> Exit:
+        """What the agent has left in a container can starve it."""
+        ended = self._execute(command, {}, stdin)
+        if ended.status and (ended := self._settled(ended)).cut in OPTIONS:
+            raise _OverLimit(ended.cut)
+        return ended
+
+    def _settled(self, ended: Exit) -> Exit:
+        """A command may have ended because it met one of the kernel's limits, or before it was measured."""
+        if passed := self._watch.settle():
+            self._sandbox.halt()
+        elif ended.status == _FILE_TOO_LARGE:
+            passed = DISK
+        return replace(ended, cut=ended.cut or passed)
 
     def _execute(
         self,
@@ -148,8 +190,9 @@ class Runner:
                         raise SandboxFailure("The attempt was cancelled.")
                     is_late = time.monotonic() > deadline or (until and until.is_set())
                     cut = "timeout" if is_late else "output_limit" if output.total > MAX_OUTPUT_BYTES else None
+                    cut = cut or self._watch.poll()
             finally:
-                if process.poll() is None:
+                if process.poll() is None or cut in OPTIONS:
                     self._end(process)
             # Not to their end: a server that the agent has left running may hold the pipes.
             while not cut and output.total <= MAX_OUTPUT_BYTES and output.read(0):

@@ -6,6 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from miles.config.agent import AgentConfig
+
+GIB = 2**30
+_DEFAULTS = AgentConfig()
+
 Mount = tuple[str, str, bool]  # Source, target, and whether it is writable.
 
 
@@ -26,6 +31,9 @@ class SandboxSpec:
     workdir: str | None = None
     mounts: list[Mount] = field(default_factory=list)
     folders: list[str] = field(default_factory=list)  # To be empty and writable.
+    max_memory_bytes: int = int(_DEFAULTS.max_memory_gib * GIB)
+    max_processes: int = _DEFAULTS.max_processes  # Each thread counts.
+    max_disk_bytes: int = int(_DEFAULTS.max_disk_gib * GIB)
 
 
 class Sandbox(abc.ABC):

@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from miles.agents.kinds import FIXES
+from miles.agents.limits import OPTIONS
 from miles.agents.markers import LEFT_BEHIND, Markers, Record
 from miles.agents.node import Node
 from miles.agents.program import Program, Setting
@@ -91,6 +92,8 @@ class Sandboxes:
             async with self.open(secrets.token_hex(8), setting, env, node) as call:
                 programs = [setting.command.words[0], *TASK_PROGRAMS * bool(setting.task)]
                 ended: Exit = await self.in_time("tried", call(Runner.run, ["sh", "-c", _FIND, "-", *programs], "", ""))
+                if ended.cut in OPTIONS:
+                    raise ConfigError(f"{OPTIONS[ended.cut]} is too low for a sandbox that does nothing. Raise it.")
                 if ended.status:
                     raise SandboxFailure(ended.stderr.strip())
         except SandboxFailure as failure:

@@ -23,6 +23,7 @@ _UNSUPPORTED = {
 }
 _PLAIN_SYSTEM = re.compile(r"(docker\.io/)?(library/)?(ubuntu|debian|python|buildpack-deps)([:@]\S+)?")
 _DOWNLOADS = re.compile(rb"(?m)^[^#\n]*\b(apt-get|apt install|pip3? install|npm (install|ci)|uvx|(curl|wget) .*https:)")
+_UNITS = {"K": 2**10, "M": 2**20, "G": 2**30}
 _NEEDS_IMAGE = "Use agent.sandbox=docker."
 
 
@@ -38,6 +39,8 @@ class Task:
     build: str | None = None
     copies: list[tuple[Path, str]] = field(default_factory=list)  # Source, and target from the working folder.
     downloads: bool = False  # Its tests seem to.
+    memory_bytes: int = 0  # What it declares that it needs.
+    disk_bytes: int = 0
 
 
 def read_task(folder: Path, allowed: Mapping[str, str], *, has_images: bool) -> Task:
@@ -55,6 +58,8 @@ def read_task(folder: Path, allowed: Mapping[str, str], *, has_images: bool) -> 
             workdir=environment.get("workdir"),
             image=environment.get("docker_image"),
             downloads=bool(_DOWNLOADS.search((folder / "tests" / "test.sh").read_bytes())),
+            memory_bytes=_declared_bytes(environment, "memory"),
+            disk_bytes=_declared_bytes(environment, "storage"),
         )
         if task.image and not has_images:
             raise ValueError(f"it needs the image {task.image}. {_NEEDS_IMAGE}")
@@ -101,6 +106,19 @@ def _seconds(value: Any) -> float:
     if type(value) not in (int, float) or value <= 0:
         raise ValueError(f"task.toml has timeout_sec = {value!r}. Give a number above 0.")
     return float(value)
+
+
+def _declared_bytes(environment: Mapping[str, Any], name: str) -> int:
+    """From `memory_mb = 2048`, or the older `memory = "2G"`, which Harbor reads only if it is text."""
+    if (key := f"{name}_mb") in environment:
+        size = f"{environment[key]}M"
+    elif isinstance(environment.get(name), str):
+        key, size = name, environment[name].strip().upper()
+    else:
+        return 0
+    if not (found := re.fullmatch(r"(\d+\.?\d*|\.\d+) *([KMG])", size)):
+        raise ValueError(f"task.toml has {key} = {environment[key]!r}. Give MiB, as in {name}_mb = 2048.")
+    return int(float(found[1]) * _UNITS[found[2]])
 
 
 def _variables(declared: Mapping[str, str], allowed: Mapping[str, str]) -> dict[str, str]:

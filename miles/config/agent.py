@@ -25,6 +25,14 @@ class AgentConfig:
     sandbox_timeout_s: float = option(
         600.0, "Seconds to make a sandbox, with its image, or to remove it.", above=0, may_change=True
     )
+    max_memory_gib: float = option(
+        8.0, "Memory of one attempt. A task that declares more gets that.", above=0, may_change=True
+    )
+    max_processes: int = option(4096, "Processes and threads of one attempt.", at_least=1, may_change=True)
+    max_disk_gib: float = option(
+        16.0, "Files that one attempt writes. A task that declares more gets that.", above=0, may_change=True
+    )
+    max_traces_gib: float = option(10.0, "The run's traces. Beyond it, the oldest go.", above=0, may_change=True)
     retries: int = option(1, "New attempts after a failure that is not the agent's.", at_least=0, may_change=True)
 
     @property

@@ -1,6 +1,7 @@
 """Real Podman, with a store of its own and an image made of this host's shell."""
 
 import asyncio
+import os
 import re
 import shutil
 import signal
@@ -10,6 +11,7 @@ import tarfile
 
 import pytest
 
+from miles.agents import container
 from miles.cli import main
 from tests.support.chat import ASK_IN_BASH, Script, play_once, playing, until, write_task
 from tests.support.runs import wait_until
@@ -68,6 +70,36 @@ def test_a_task_is_built_and_tested_after_its_agent_has_run_out_of_time(tmp_path
     prompt = "printf 2 >> answer; sleep 1000"
     [sample] = play_once(tmp_path, Script(), settings | {"reward.function": None}, task, prompt)
     assert (sample.reward, sample.metadata["agent"]["ending"]) == (0.427, "timeout"), sample.error
+
+
+SMALL = {"agent.max_memory_gib": 1 / 16, "agent.max_processes": 20, "agent.max_disk_gib": 1 / 64, "agent.timeout_s": 60}
+WRITE = "printf %8000000s"
+HOGS = {  # Each stops by itself at a harmless size. The reward is what the tests can still give.
+    "printf -v kept %150000000s": ("memory_limit", 1),
+    f"for i in {{1..10}}; do {WRITE} > /logs/$i; done": ("memory_limit", 0),
+    "for i in {1..150}; do sleep 1000 & done": ("process_limit", 1),
+    f"{WRITE} > /a; {WRITE} > /data/b; {WRITE} > /proc/1/fd/1": ("disk_limit", 1),
+}
+
+
+@pytest.mark.parametrize("has_cgroups", [True, False])
+def test_a_container_that_passes_a_limit_is_halted_and_tested(tmp_path, settings, monkeypatch, has_cgroups):
+    monkeypatch.setattr(container, "_takes_limits", {})
+    if not has_cgroups:
+        refusal = 'case "$*" in *--memory=*) echo no cgroups >&2; exit 125;; esac'
+        (tmp_path / "podman").write_text(f'#!/bin/sh\n{refusal}\nexec {shutil.which("podman")} "$@"')
+        (tmp_path / "podman").chmod(0o755)
+        monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    dockerfile = f"FROM {IMAGE}\nVOLUME /data\n"
+    task = write_task(tmp_path / "task", "echo 1 > /logs/verifier/reward.txt", dockerfile=dockerfile)
+    hogs = HOGS if has_cgroups else dict(list(HOGS.items())[:2])
+
+    async def together():
+        async with playing(tmp_path, Script(), settings | SMALL | {"reward.function": None}, task) as play:
+            return await asyncio.gather(*(play(f"{hog}; sleep 1000") for hog in hogs))
+
+    endings = [(each.error or each.metadata["agent"]["ending"], each.reward) for [each] in asyncio.run(together())]
+    assert endings == list(hogs.values())
 
 
 def test_cancelling_while_containers_start_leaves_none(tmp_path, settings):

@@ -70,6 +70,7 @@ def test_a_mistake_is_named(plan, words, message):
         ({"settings": "[environment]\ndocker_image = 'x'"}, "needs the image x"),
         ({"settings": "[[steps]]\nname = 'a'\n[environment]\ngpus = 1"}, "steps, environment.gpus"),
         ({"settings": "[verifier.env]\nKEY = '${HOME}'"}, "name it in agent.env"),
+        ({"settings": "[environment]\nmemory = 'lots'"}, "memory = 'lots'"),
         ({"settings": "timeout = x\n"}, "line 1"),
         ({"test": "true\r"}, "Windows line ends"),
     ],
