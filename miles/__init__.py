@@ -48,9 +48,9 @@ def train(config: str | os.PathLike[str] | Mapping[str, Any] | None = None, over
 
 def export(checkpoint: str | os.PathLike[str], output: str | os.PathLike[str]) -> None:
     """Does what `miles export` does: writes a checkpoint, or a run's newest, to a new Hugging Face folder."""
-    from miles.run import checkpoints, export
+    from miles.run import export, state
 
-    export.export(checkpoints.find_checkpoint(Path(checkpoint), "miles.export"), Path(output).expanduser().absolute())
+    export.export(state.find_checkpoint(Path(checkpoint), "miles.export"), Path(output).expanduser().absolute())
 
 
 def model_folder(path: str, revision: str | None = None) -> Path:

@@ -41,8 +41,7 @@ def read_request(recipe: Recipe, overrides: Sequence[str]) -> Request:
         return read_request(None, [f"run.dir={recipe}", *overrides])
     if recipe is None:
         folder = load_config({}, overrides, Problems()).run.dir
-        saved = RunDirectory(folder) if folder else None
-        values = read_recipe(saved.config) if saved and saved.exists and saved.config.exists() else {}
+        values = RunDirectory(folder).saved_recipe() if folder else {}
         return Request(load_config(values, overrides, problems), problems, "run")
     path = find_recipe(os.fspath(recipe))
     return Request(load_config(read_recipe(path), overrides, problems, path.parent), problems, path.stem)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 
 class MilesError(Exception):
@@ -21,6 +22,14 @@ class ConfigError(MilesError):
 
     def __str__(self) -> str:
         return "\n".join(self.problems)
+
+
+class DamagedCheckpoint(ConfigError):
+    """A checkpoint is not as it was written."""
+
+    @classmethod
+    def at(cls, file: Path, cause: object) -> "DamagedCheckpoint":
+        return cls(f"The checkpoint is damaged: {file} {cause}.")
 
 
 class Interrupted(MilesError):

@@ -1,8 +1,10 @@
 """Files and folders that appear whole or not at all."""
 
+import hashlib
 import json
 import os
 import shutil
+import tempfile
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -24,6 +26,21 @@ def explaining_disk_errors(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise MilesError(f"Cannot write {path}: {error.strerror}. Free some space there, then resume.") from None
+
+
+def describe_temporary_disks() -> str:
+    """For an error that says that a disk is full, and not which."""
+    folders = dict.fromkeys([os.environ.get("TMPDIR") or tempfile.gettempdir(), "/tmp", "/dev/shm", os.getcwd()])
+    free = ", ".join(f"{shutil.disk_usage(each).free >> 20} MiB in {each}" for each in folders if os.path.isdir(each))
+    return f"Free space: {free}. Free some, or set TMPDIR to a folder with room."
+
+
+def file_digest(path: Path) -> str:
+    """Quick enough for a model's weights. It finds accidents, not forgeries."""
+    from xxhash import xxh3_128
+
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxh3_128).hexdigest()
 
 
 def json_lines(records: Iterable[Any]) -> str:

@@ -1,24 +1,28 @@
 """Wires a plan's parts into a job, and takes them apart again."""
 
+import asyncio
 import logging
 import secrets
 import time
 from collections.abc import AsyncIterator, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from typing import Any
 
 from miles.cluster.base import Cluster
 from miles.cluster.handle import gather
-from miles.errors import Interrupted, MilesError
+from miles.errors import Interrupted
 from miles.rollout.batches import Batch
 from miles.rollout.hooks import AllHooks
 from miles.run.bracket import Devices
-from miles.run.checkpoints import TRAINER_FOLDER, Checkpoints, find_checkpoint, read_state
+from miles.run.changes import rewind_changes
+from miles.run.checkpoints import Checkpoints
 from miles.run.directory import RunDirectory
 from miles.run.evaluation import Evaluation
 from miles.run.journal import Journal
 from miles.run.plan import Plan
 from miles.run.progress import Progress
+from miles.run.rosters import drawn_before
+from miles.run.state import TRAINER_FOLDER, find_checkpoint, read_state
 from miles.run.stop import Stop
 from miles.run.tracking import tracked
 from miles.run.workers import make_player, make_pool, make_rollout, spawn_trainer
@@ -38,7 +42,8 @@ class Job:
     def __init__(self, plan: Plan, cluster: Cluster, directory: RunDirectory, stop: Stop, began: float = 0) -> None:
         config, self._began = plan.config, began or time.time()
         self.plan, self.directory, self.stop = plan, directory, stop
-        self.journal = Journal(directory.path, config.run.save_samples_every)
+        changes = rewind_changes(directory, directory.last_step)
+        self.journal = Journal(directory.path, config.run.save_samples_every, [each["step"] for each in changes])
         self.stopwatch = Stopwatch()
         self.pool = make_pool(plan, cluster, directory.logs)
         spec = plan.trainer_spec(directory.scratch)
@@ -51,18 +56,19 @@ class Job:
         self.hooks = AllHooks([self.lease, *plan.plugins.hooks, Progress(config.run.steps)])
         self.pool.on_preempt = self.hooks.report_preempt
         player = make_player(plan, self.pool)
-        self.rollout = make_rollout(plan, player, self.hooks)
+        assert plan.prompts.training
+        self.rollout = make_rollout(plan, player, self.hooks, drawn_before(directory, changes, plan.prompts.training))
         self.evaluation = Evaluation(plan, player, self.pool, self.journal, self.stopwatch)
         self.devices = Devices(
             spec, plan.memory.offload, self.ranks, self.pool, self.lease, self.weights, self.journal, self.stopwatch
         )
         self.checkpoints = Checkpoints(config, directory, self.devices, self.rollout.dispatcher.state)
-        self.trained = self.checkpoints.last_step
+        self.trained = self.devices.step = self.checkpoints.last_step
         self._startup: dict[str, float] = {}
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        """Starts the workers and serves the starting version. On a signal, saves the last step that was trained."""
+        """Starts the workers and serves the starting version. On a signal or a failure, saves the last whole step."""
         async with AsyncExitStack() as stack:
             await stack.enter_async_context(tracked(self.plan, self.directory, self.journal, self.stopwatch, self.pool))
             await stack.enter_async_context(self.lease.kept())
@@ -70,14 +76,17 @@ class Job:
             stack.push_async_callback(self.rollout.dispatcher.close)
             await self.stop.within_grace(self._start_workers(), at_once=True)
             await self.stop.within_grace(self._load(), at_once=True)
+            stack.callback(asyncio.create_task(self._stop_generating_with_others()).cancel)
             try:
                 yield
             except Interrupted:
                 await self._save_and_leave()
                 raise
-            except Exception:
-                with suppress(MilesError):  # A failure must not cost a checkpoint that is being written.
-                    await self.checkpoints.finish(block=True)
+            except (Exception, SystemExit):
+                try:
+                    await self._save_and_leave()
+                except Exception as error:  # The first error is the one to report.
+                    log.warning("The last step could not be saved: %s", error)
                 raise
             await self.checkpoints.finish(block=True)
 
@@ -91,7 +100,10 @@ class Job:
 
     async def next_batch(self, step: int) -> Batch:
         with self.stopwatch.phase("rollout"), self.lease.generating():
-            return await self.stop.within_grace(self.rollout.next_batch(step))
+            batch = await self.stop.within_grace(self.rollout.next_batch(step))
+        if self.stop.reached_others.is_set():
+            self.stop.check()
+        return batch
 
     @contextmanager
     def step(self, batch: Batch) -> Iterator[None]:
@@ -113,6 +125,9 @@ class Job:
             self.journal.record |= self.hooks.extra_metrics(step, self.journal.record)
         finally:
             self.journal.end_step()
+        if self.checkpoints.lacks_best(step):
+            async with self.devices.training() as trainer:
+                await self.checkpoints.save(trainer, step)
         await self.checkpoints.finish(block=False)
 
     async def _start_workers(self) -> None:
@@ -139,7 +154,7 @@ class Job:
         if step:
             checkpoint = self.directory.checkpoint(step)
             state = read_state(checkpoint)
-            self.rollout.dispatcher.restore(state["rollout"])
+            self.rollout.dispatcher.restore(state["rollout"], afresh=step in self.journal.changed_at)
         log.info("Loading %s", checkpoint or self.plan.config.model.path)
         async with self.devices.training() as trainer:
             await trainer.load(checkpoint and checkpoint / TRAINER_FOLDER, weights_only=not step)
@@ -148,13 +163,26 @@ class Job:
             await trainer.publish(version=step)
         self.journal.rewind(step, Stopwatch().lap() | state["metrics"] if step else {})
 
+    async def _stop_generating_with_others(self) -> None:
+        await self.stop.reached_others.wait()
+        await self.rollout.dispatcher.close()
+
     async def _save_and_leave(self) -> None:
         await self.rollout.dispatcher.close()
+        if self.checkpoints.has_failed or self.ranks.lost or self.ranks.stuck:
+            return
         await self.pool.stop()
-        if self.trained > self.checkpoints.last_step:
-            async with self.devices.training() as trainer:
-                await self.checkpoints.save(trainer, self.trained)
         await self.checkpoints.finish(block=True)
+        step = self.devices.step
+        if step is None and all(await self.ranks.all(SendingWorker.is_untouched)):
+            step = self.trained
+        if step is not None and step > self.checkpoints.last_step:
+            log.info("Saving step %d", step)
+            self.rollout.dispatcher.take_back(step)
+            self.journal.return_to(step)
+            async with self.devices.training() as trainer:
+                await self.checkpoints.save(trainer, step)
+            await self.checkpoints.finish(block=True)
 
     async def _stop_workers(self) -> None:
         await gather([self.pool.stop(), self.ranks.stop()])

@@ -16,6 +16,7 @@ from typing import Any
 from miles.errors import ConfigError, MilesError
 
 _config: dict[str, Any] = {}
+loaded: dict[str, dict[str, str]] = {}  # By file and then by function, the `key=name` that asked for each plug-in.
 
 
 def run_config() -> dict[str, Any]:
@@ -43,6 +44,7 @@ def load_plugin(key: str, name: str) -> Any:
     if not callable(found):
         own = [n for n, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
         raise ConfigError(f'{key}={name}: there is no function "{attribute}". It defines: {", ".join(own) or "none"}.')
+    loaded.setdefault(getattr(module, "__file__", None) or "", {})[attribute] = f"{key}={name}"
     return found
 
 
@@ -73,15 +75,22 @@ def check_importable(key: str, name: str) -> None:
         raise ConfigError(f"{key}={name}: a worker cannot import the running script. Move it to a file of its own.")
 
 
-def plugin_digest(key: str, name: str) -> str:
-    """By which a resume notices a change: the plug-in's own `digest`, or one of its file and `run.plugin_args`."""
+def plugin_digest(key: str, name: str, arguments: Any) -> str:
+    """By which a resume notices a change: the plug-in's own `digest`, or one of its file and its `arguments`."""
     module, attribute = _import(key, name)
     if isinstance(own := getattr(getattr(module, attribute, None), "digest", None), str):
         return own
-    file, arguments = getattr(module, "__file__", None), _config.get("run", {}).get("plugin_args")
+    file = getattr(module, "__file__", None)
     content = Path(file).read_bytes() if file else b""
     content += json.dumps(arguments, sort_keys=True, default=str).encode() if arguments else b""
     return hashlib.sha256(content).hexdigest() if content else ""
+
+
+def plugin_module(key: str, name: str) -> ModuleType | None:
+    """Whose imports are part of the plug-in. One with a `digest` of its own names it in `wraps`, if there is any."""
+    module, attribute = _import(key, name)
+    plugin = getattr(module, attribute, None)
+    return getattr(plugin, "wraps", None) if isinstance(getattr(plugin, "digest", None), str) else module
 
 
 def ship_plugin(name: str, folder: Path) -> str:

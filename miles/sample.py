@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import TYPE_CHECKING, Any
 
+from miles.secrecy import masked
+
 Messages = list[dict[str, Any]]
 
 # The fields with an entry for each token of the reply, and their types as arrays.
@@ -91,7 +93,7 @@ class Sample(_Bulk):
         self.loss_mask += [0] * len(ids)
 
     def fail(self, error: str) -> None:
-        self.status, self.error, self.reward = Status.FAILED, error, None
+        self.status, self.error, self.reward = Status.FAILED, masked(str(error)), None
 
 
 @dataclass
@@ -150,10 +152,6 @@ def sample_to_json(sample: Sample) -> dict[str, Any]:
     """Its fields, and no attribute that a plug-in has added. The columns are copies."""
     names = (each.name for each in fields(Sample))
     return {name: list(column(sample, name)) if name in COLUMNS else getattr(sample, name) for name in names}
-
-
-def group_to_json(group: Group) -> dict[str, Any]:
-    return {"number": group.number, "samples": list(map(sample_to_json, group.samples))}
 
 
 def group_from_json(data: Mapping[str, Any]) -> Group:

@@ -10,26 +10,28 @@ from pathlib import Path
 from miles import loop
 from miles.cluster.base import Cluster
 from miles.cluster.connect import cluster_nodes
-from miles.config.load import quoted_override
-from miles.config.option import walk
 from miles.config.schema import Config
 from miles.devices.host import resolve_device
-from miles.errors import ConfigError, Interrupted, MilesError, Problems
+from miles.errors import ConfigError, DamagedCheckpoint, Interrupted, MilesError, Problems
 from miles.files import new_folder
 from miles.job import Job
 from miles.rollout.evaluation import eval_settings
-from miles.run.checkpoints import TRAINER_FOLDER, find_checkpoint, read_state
+from miles.run.changes import adopt, check_inputs, keep_revision
 from miles.run.describe import describe_layout
 from miles.run.directory import RunDirectory
 from miles.run.fit import as_overrides
-from miles.run.inputs import fingerprint
-from miles.run.journal import eval_rewards, read_records
+from miles.run.journal import read_records
 from miles.run.plan import Plan, make_plan
 from miles.run.preflight import check_nodes
+from miles.run.rosters import held_out_before
+from miles.run.stalls import naming_stalls
+from miles.run.state import TRAINER_FOLDER, find_checkpoint, read_state
 from miles.run.stop import Stop
+from miles.run.summary import how_to_resume, resume_command, summarize
 from miles.run.workers import holding_devices, running_agent
 from miles.scheduler.joining import pool_nodes
 from miles.tracking.console import logging_to_file, size
+from miles.tracking.scores import BASELINE, EVAL, rewards_in
 from miles.trainer import Layout, checkpoint_bytes
 from miles.trainer.group import TrainerLost
 
@@ -37,15 +39,19 @@ log = logging.getLogger(__name__)
 
 
 @asynccontextmanager
-async def planned(config: Config, problems: Problems, *, training: bool = True) -> AsyncIterator[Plan]:
+async def planned(
+    config: Config, problems: Problems, *, training: bool = True, scored_run: RunDirectory | None = None
+) -> AsyncIterator[Plan]:
     """A checked plan. If the config names a cluster, the driver stays joined to it."""
     config.run.device = resolve_device(config.run.device)
     directory = RunDirectory(config.run.dir) if config.run.dir and training else None
-    if directory:
-        with problems.collect():
+    held_out = None
+    with problems.collect():
+        if directory:
             directory.check_usable()
-            if directory.config.exists() and (saved := directory.saved_config().model).path == config.model.path:
-                config.model.revision = config.model.revision or saved.revision
+            keep_revision(directory, config)
+        if run := directory or scored_run:
+            held_out = held_out_before(run, config)
     if problems and config.cluster.address:  # Before waiting for a cluster.
         problems.raise_any()
     async with AsyncExitStack() as stack:
@@ -54,11 +60,11 @@ async def planned(config: Config, problems: Problems, *, training: bool = True) 
             nodes = await stack.enter_async_context(cluster_nodes(config.cluster, config.run.device))
             if config.pool.is_used:
                 nodes = await pool_nodes(config, nodes)
-        plan = make_plan(config, nodes, problems, training=training)
+        plan = make_plan(config, nodes, problems, training=training, held_out=held_out)
         if training and config.run.fork_from:
             _check_fork(plan, config.run.fork_from, directory)
         if directory:
-            directory.check_unchanged(config, _digests(plan))
+            check_inputs(directory, plan)
         yield plan
 
 
@@ -76,10 +82,11 @@ async def train(config: Config, problems: Problems, name: str, began: float) -> 
         directory = RunDirectory(config.run.dir or new_folder(name))
         with directory.owned():
             directory.check_can_go_on(config.run.steps)
-            directory.prepare(config, _digests(plan))
+            _find_whole_checkpoint(directory)
+            adopt(directory, plan)
             with logging_to_file(directory.logs / "driver.log"):
                 await _run_and_explain(plan, directory, began)
-            _summarize(directory)
+            summarize(directory)
     return directory.path
 
 
@@ -93,10 +100,11 @@ def _has_finished(config: Config, directory: RunDirectory) -> bool:
         or records[-1]["step"] != steps
     ):
         return False
-    unevaluated = eval_settings(config.eval, config.rollout.max_new_tokens).keys() - eval_rewards(records[-1]).keys()
+    evaluated = rewards_in(records[-1], EVAL) | rewards_in(records[-1], BASELINE)
+    unevaluated = eval_settings(config.eval, config.rollout.max_new_tokens).keys() - evaluated.keys()
     if not unevaluated:
         log.info("This run has finished. To train it further, raise run.steps.")
-        _summarize(directory)
+        summarize(directory)
     return not unevaluated
 
 
@@ -110,7 +118,7 @@ async def _run_and_explain(plan: Plan, directory: RunDirectory, began: float) ->
     if (free := shutil.disk_usage(directory.path).free) < needed:
         log.warning("A checkpoint takes %s, and the run's disk has %s free.", size(needed), size(free))
     try:
-        with stop.listening():
+        with stop.listening(), naming_stalls(config.reward.timeout_s):
             starts_ray = config.cluster.backend == "ray" and not (config.cluster.address or config.pool.is_used)
             log.info("Starting Ray" if starts_ray else "Taking devices")
             async with AsyncExitStack() as stack:
@@ -126,7 +134,7 @@ async def _run_and_explain(plan: Plan, directory: RunDirectory, began: float) ->
         if not isinstance(error, ConfigError):
             if not isinstance(error, Interrupted):
                 error.add_note(f"Logs: {directory.logs}")
-            error.add_note(f"Resume with: {_resume_command(config, directory)}")
+            error.add_note(how_to_resume(directory, resume_command(config, directory)))
         raise
 
 
@@ -135,6 +143,9 @@ async def _run_with_restarts(plan: Plan, cluster: Cluster, directory: RunDirecto
     while True:
         try:
             return await loop.run(Job(plan, cluster, directory, stop, began))
+        except DamagedCheckpoint as error:
+            _fall_back(directory, error)
+            _find_whole_checkpoint(directory)
         except TrainerLost as error:
             if stop.signal:
                 raise MilesError(f"{error}\nThe run was stopping on {stop.signal}, and could not save.") from None
@@ -146,18 +157,31 @@ async def _run_with_restarts(plan: Plan, cluster: Cluster, directory: RunDirecto
             began = time.time()
 
 
-def _digests(plan: Plan) -> dict[str, str]:
-    assert plan.prompts.training
-    agent = {"agent.command": plan.agent.program.digest} if plan.agent else {}
-    return fingerprint(plan.model, plan.prompts.training, plan.plugin_names) | agent
+def _find_whole_checkpoint(directory: RunDirectory) -> None:
+    """Damage inside the tensors shows only as the ranks read them."""
+    while step := directory.last_step:
+        try:
+            read_state(directory.checkpoint(step))
+            return
+        except DamagedCheckpoint as error:
+            _fall_back(directory, error)
+
+
+def _fall_back(directory: RunDirectory, error: DamagedCheckpoint) -> None:
+    """The only checkpoint stays where it is: without it the run would start over, and replace its results."""
+    if len(steps := directory.checkpoint_steps()) < 2:
+        fix = "The run has no earlier one. Restore it, or name a new run.dir." if steps else "Fork from another one."
+        raise DamagedCheckpoint(f"{error} {fix}") from None
+    log.warning("%s\nIt is kept as %s. Going back to step %d.", error, directory.set_aside(steps[-1]), steps[-2])
 
 
 def _check_fork(plan: Plan, source: str, directory: RunDirectory | None) -> None:
     """A fork that has a checkpoint of its own no longer needs its source."""
     if directory and directory.checkpoint_steps():
-        if not Path(directory.saved_config().run.fork_from or "").is_relative_to(source):
+        saved = directory.saved_recipe().get("run.fork_from") or ""
+        if not (Path(saved).is_relative_to(source) or "${" in saved):
             raise ConfigError(f"run.fork_from starts a new run, and {directory.path} holds one. Name a new run.dir.")
-        plan.config.run.fork_from = directory.saved_config().run.fork_from
+        plan.config.run.fork_from = source if "${" in saved else saved
         return
     from miles.trainer.export import check_checkpoint
 
@@ -165,22 +189,3 @@ def _check_fork(plan: Plan, source: str, directory: RunDirectory | None) -> None
     read_state(checkpoint)
     check_checkpoint(checkpoint / TRAINER_FOLDER, plan.model)
     plan.config.run.fork_from = str(checkpoint)
-
-
-def _summarize(directory: RunDirectory) -> None:
-    records = read_records(directory.path / "metrics.jsonl")
-    for name, after in eval_rewards(records[-1]).items():
-        first = next(record for record in records if name in eval_rewards(record))
-        before = eval_rewards(first)[name]
-        samples = read_records(directory.path / "eval" / name / f"step_{records[-1]['step']}.jsonl")
-        is_accuracy = samples and all(sample["reward"] in (0, 1, None) for sample in samples)
-        what, figures = (
-            ("accuracy", f"{before:.0%} -> {after:.0%}") if is_accuracy else ("reward", f"{before:.3f} -> {after:.3f}")
-        )
-        log.info("Held-out %s (%s), step %d to %d: %s", what, name, first["step"], records[-1]["step"], figures)
-    log.info("Model: %s", directory.hf)
-
-
-def _resume_command(config: Config, directory: RunDirectory) -> str:
-    secrets = [f"{key}=..." for key, field, value in walk(config) if field.metadata["secret"] and value]
-    return " ".join(["miles train", quoted_override("run.dir", str(directory.path)), *secrets])

@@ -62,7 +62,7 @@ async def _sweep(recipe: str | None, overrides: Sequence[str]) -> None:
             for name, own in jobs.items()
         }
         statuses = await _Launcher(at_once).run(words)
-    _conclude(statuses, _resume_command(recipe, overrides, folder))
+    _conclude(statuses, folder, _resume_command(recipe, overrides, folder))
 
 
 def _own_words(folder: Path | None, pool: str | None) -> list[str]:
@@ -158,13 +158,14 @@ async def _relay(lines: asyncio.StreamReader, label: str, is_error: bool) -> Non
         write(f"{label} | {line.decode(errors='replace').rstrip()}\n", error=is_error)
 
 
-def _conclude(statuses: dict[str, int], resume: str) -> None:
+def _conclude(statuses: dict[str, int], folder: Path, resume: str) -> None:
     if not any(statuses.values()):
         log.info("Every job has finished.")
         return
     words = {0: "finished", Interrupted.exit_status: "stopped"}
     lines = [
         f"{name}: {words.get(status) or (f'failed with status {status}' if status > 0 else 'was killed')}"
+        + f", and goes on from step {RunDirectory(folder / name).last_step}" * bool(status)
         for name, status in statuses.items()
     ]
     kind = Interrupted if set(statuses.values()) <= words.keys() else MilesError

@@ -4,6 +4,7 @@ Never rename one: saved recipes name them.
 """
 
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -65,7 +66,7 @@ def __getattr__(name: str) -> Any:
     given = ((flag, getattr(args, flag[2:].replace("-", "_"))) for flag in adapter.flags)
     flag, path = next((pair for pair in given if pair[1]), ("", None))
     plugin = adapter.make(args, path and _load(flag, path, adapter.form))
-    plugin.digest = digest(args, path)
+    plugin.digest, plugin.wraps = digest(args, path), sys.modules[path.rpartition(".")[0]] if path else None
     return plugin
 
 

@@ -1,4 +1,7 @@
 import json
+import logging
+import tarfile
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -12,6 +15,26 @@ settings.load_profile("seeded")
 def pytest_collection_modifyitems(items):
     """A process holds one trainer at a time, and the shared one lasts to the end. So its tests go last."""
     items.sort(key=lambda item: "stack" in item.fixturenames)
+
+
+@pytest.fixture(autouse=True)
+def _no_secrets_of_other_tests(monkeypatch):
+    monkeypatch.setattr("miles.secrecy._stand_ins", {})
+
+
+@pytest.fixture
+def miles_log(caplog, monkeypatch):
+    """`caplog`, although a command in an earlier test has cut miles' logger off from it."""
+    monkeypatch.setattr(logging.getLogger("miles"), "propagate", True)
+    return caplog
+
+
+@pytest.fixture
+def project(tmp_path):
+    """A user's folder, with a run of four steps in runs/first that the release with format 1 made under /project."""
+    with tarfile.open(Path(__file__).with_name("fixtures") / "format_1.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    return tmp_path / "project"
 
 
 @pytest.fixture(scope="session")

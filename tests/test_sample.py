@@ -9,7 +9,7 @@ from array import array
 import pytest
 
 from miles.run.journal import sample_lines
-from miles.sample import COLUMNS, Group, Sample, column, group_from_json, group_to_json, hold, pack
+from miles.sample import COLUMNS, Group, Sample, column, group_from_json, hold, pack
 
 
 def made(packed):
@@ -62,7 +62,6 @@ def test_columns_line_up_when_they_are_read_while_tokens_arrive():
 def test_saving_a_sample_leaves_it_packed_and_leaves_out_a_plug_ins_attributes():
     group = Group(4, [made(packed=True)])
     group.samples[0].turns = 3
-    saved = json.loads(json.dumps(group_to_json(group)))
-    assert saved["samples"] == list(map(json.loads, sample_lines([group])))
+    saved = {"number": 4, "samples": list(map(json.loads, sample_lines([group])))}
     assert group.oldest_version == 3 and is_packed(group.samples[0])
     assert group_from_json(saved) == Group(4, [made(packed=False)])

@@ -1,6 +1,7 @@
 """The command line. Each command is a module with `add_arguments` and `run`, and imports what is heavy inside `run`."""
 
 import argparse
+import errno
 import os
 import sys
 import threading
@@ -11,9 +12,11 @@ from typing import NoReturn
 from miles.cli import cleanup, doctor, evaluate, export, plan, report, status, submit, train
 from miles.devices.host import collect_garbage_rarely
 from miles.errors import MilesError
+from miles.files import describe_temporary_disks
 from miles.tracking.console import printable, write
 
 _EXIT_S = 10.0
+_FULL = (errno.ENOSPC, errno.EDQUOT)
 _COMMANDS = {
     "train": train,
     "plan": plan,
@@ -42,14 +45,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         _COMMANDS[arguments.command].run(arguments)
     except MilesError as error:
-        write(printable("\n".join([str(error), *getattr(error, "__notes__", [])])) + "\n", error=True)
+        _report("\n".join([str(error), *getattr(error, "__notes__", [])]))
         return error.exit_status
     except KeyboardInterrupt:
         return 1
-    except Exception:
-        write(printable(traceback.format_exc()), error=True)
+    except Exception as error:
+        is_full = isinstance(error, OSError) and error.errno in _FULL
+        _report("".join(traceback.format_exception_only(error) if is_full else traceback.format_exception(error)))
         return 1
     return 0
+
+
+def _report(text: str) -> None:
+    if any(os.strerror(number) in text for number in _FULL):
+        text = f"{text.rstrip()}\n{describe_temporary_disks()}"
+    write(printable(text.rstrip()) + "\n", error=True)
 
 
 def run() -> NoReturn:

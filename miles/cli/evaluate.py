@@ -30,9 +30,10 @@ def run(arguments: argparse.Namespace) -> None:
 async def _evaluate(source: str | None, overrides: list[str], scratch: Path) -> dict[str, float]:
     from miles.api import read_request
     from miles.files import new_folder
-    from miles.run.checkpoints import find_checkpoint, read_state
-    from miles.run.directory import RunDirectory, escaped
+    from miles.run.directory import RunDirectory
     from miles.run.export import export
+    from miles.run.identity import folder_digest
+    from miles.run.state import find_checkpoint, read_state
     from miles.scoring import score
     from miles.session import planned
 
@@ -40,6 +41,7 @@ async def _evaluate(source: str | None, overrides: list[str], scratch: Path) -> 
     request = read_request(None if is_folder else source, overrides)
     named = {override.partition("=")[0] for override in overrides}
     run_folder, version = source if is_folder else request.config.run.dir if "run.dir" in named else None, 0
+    run = None
     if run_folder and "model.path" in named:
         raise ConfigError(f"model.path and {run_folder} each name a model to score. Give one of them.")
     if run_folder and (Path(run_folder).expanduser() / "config.json").exists():
@@ -49,13 +51,14 @@ async def _evaluate(source: str | None, overrides: list[str], scratch: Path) -> 
         state, run = read_state(checkpoint), RunDirectory(checkpoint.parent.parent)
         version = state["step"]
         if is_folder:  # Its layout was for training, perhaps on another machine.
-            saved = escaped(state["config"])
+            saved = state["config"]
             values = {name: keys for name, keys in saved.items() if name not in ("placement", "cluster", "pool")}
             values["run"] = {key: saved["run"][key] for key in ("seed", "plugin_args")}
             values["engine"].pop("tp")
-            request = read_request(values, overrides)
+            request = read_request(run.relocated(values), overrides)
         request.problems.raise_any()
-        model = run.hf if run.facts.get("hf_step") == version and run.hf.exists() else scratch / "model"
+        is_exported = run.facts.get("hf_step") == version and run.facts.get("hf_digest") == folder_digest(run.hf)
+        model = run.hf if is_exported else scratch / "model"
         if model != run.hf:
             export(checkpoint, model)
         request.config.model.path, request.config.model.revision = str(model), None
@@ -65,7 +68,7 @@ async def _evaluate(source: str | None, overrides: list[str], scratch: Path) -> 
         if not config.data.path:
             raise ConfigError("There is nothing to evaluate on. Set eval.path.")
         log.warning("eval.path is not set, so this scores the prompts of data.path.")
-    async with planned(config, request.problems, training=False) as plan:
+    async with planned(config, request.problems, training=False, scored_run=run) as plan:
         folder = new_folder("eval").absolute()
         log.info("Samples and logs: %s", folder)
         return await score(plan, version, folder)

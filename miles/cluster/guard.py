@@ -13,7 +13,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -25,6 +25,20 @@ _POLL_S = 0.25
 _JANITORS = ("rm -f --", "multiprocessing.resource_tracker", "miles.cluster.guard")
 _JANITOR_S = 6.0
 _STOP_S = 30.0
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
+
+
+@contextlib.contextmanager
+def outlasting_signals() -> Iterator[None]:
+    """Processes started inside, and theirs, keep the stop signals blocked.
+
+    systemd and some schedulers signal every process of a job, and the workers must live until the driver has saved.
+    """
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 class Guarded:
@@ -87,7 +101,7 @@ def _kill_descendants() -> None:
 
 def _guard(owner: int, scratch: str, command: list[str]) -> int:
     watched = {signal.SIGTERM, signal.SIGCHLD}
-    # Slurm may signal every process of a job. What its nodes block stays blocked, but for the owner's own request.
+    # What was blocked at its start stays blocked, but for the owner's own request.
     blocked = signal.pthread_sigmask(signal.SIG_BLOCK, watched)
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     try:

@@ -8,6 +8,7 @@ from typing import Any
 
 from miles.cluster.handle import W, WorkerHandle
 from miles.errors import MilesError, WorkerError, WorkerUnreachable
+from miles.secrecy import masked
 
 
 def guarded(name: str, work: Callable[[], Any]) -> Any:
@@ -17,7 +18,7 @@ def guarded(name: str, work: Callable[[], Any]) -> Any:
     except MilesError:
         raise
     except Exception:
-        raise WorkerError(f"{name} failed:\n{traceback.format_exc().rstrip()}") from None
+        raise WorkerError(f"{name} failed:\n{masked(traceback.format_exc().rstrip())}") from None
 
 
 class InProcessHandle(WorkerHandle[W]):

@@ -5,6 +5,8 @@ to Ray's makers even with statistics off, and a client server on a fixed port. T
 """
 
 import argparse
+import contextlib
+import math
 import os
 import re
 import secrets
@@ -17,7 +19,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from miles.cluster.guard import Guarded
+import psutil
+
+from miles.cluster.guard import Guarded, outlasting_signals
 from miles.devices.host import describe_host, resolve_device
 
 LOOPBACK = "127.0.0.1"
@@ -34,6 +38,7 @@ QUIET = {
 }
 # Ray reads its token once in a process, so all of a driver's private clusters share one.
 PRIVATE_AUTH = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+_SAVE_S = 300.0
 _PRIVATE_STORE_BYTES = 8 << 30  # A batch takes 10 bytes a token there. Pages are taken only as they are used.
 
 
@@ -45,7 +50,8 @@ def start_node(arguments: list[str], output: Any) -> tuple[Guarded, Path]:
     env = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", **os.environ, **QUIET}
     env.pop("RAY_ADDRESS", None)
     command = [sys.executable, "-P", "-m", "miles.cluster.node", "--guarded", *arguments]
-    return Guarded(command, scratch, env, output), scratch / ADDRESS_FILE
+    with outlasting_signals():
+        return Guarded(command, scratch, env, output), scratch / ADDRESS_FILE
 
 
 def _serve(arguments: argparse.Namespace) -> None:
@@ -66,7 +72,7 @@ def _serve(arguments: argparse.Namespace) -> None:
         num_cpus=arguments.cpu_devices or host.cores,
         num_gpus=host.gpus,
         object_store_memory=max(80 << 20, min(_PRIVATE_STORE_BYTES, host.shared_bytes // 8, host.free_bytes // 4)),
-        temp_dir=str(scratch),
+        temp_dir=str(scratch / "ray"),  # Ray opens this folder to everyone. The one above it stays closed.
         include_dashboard=False,
         include_log_monitor=False,
         no_monitor=True,
@@ -105,6 +111,35 @@ def _check(arguments: argparse.Namespace) -> Iterator[str]:
         yield f"cannot listen there ({error}). Give --ip an address of this machine, and a head a free --port"
 
 
+def _run_until_signalled(node: Guarded) -> int:
+    """A SIGTERM may have gone to a driver too, which needs this node's workers to save."""
+    deadline = math.inf
+
+    def stop(number: int, _: Any) -> None:
+        nonlocal deadline
+        is_patient = number == signal.SIGTERM and deadline == math.inf
+        deadline = time.monotonic() + _SAVE_S * is_patient
+        if is_patient and _has_workers(node):
+            print(f"This node ends when its workers have, or in {_SAVE_S:g} s. Signal again to end it now.", flush=True)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, stop)
+    while node.is_running() and (deadline == math.inf or (time.monotonic() < deadline and _has_workers(node))):
+        time.sleep(0.2)
+    node.process.terminate()
+    return node.process.wait()
+
+
+def _has_workers(node: Guarded) -> bool:
+    """Ray names an actor's process after its class."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for pid in node.pids():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if psutil.Process(pid).name().startswith("ray::_Actor"):
+                    return True
+    return False
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="node.sh", description="Runs one node of a cluster, until it is signalled.")
     parser.add_argument("--ip", required=True, help="this node's address, as the others reach it")
@@ -121,9 +156,7 @@ def main() -> None:
         parser.error("\n".join(problems))
     os.environ["RAY_AUTH_MODE"] = "token"
     node, _ = start_node(sys.argv[1:], sys.stdout)
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: node.process.terminate())
-    sys.exit(node.process.wait())
+    sys.exit(_run_until_signalled(node))
 
 
 if __name__ == "__main__":

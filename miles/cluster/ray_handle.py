@@ -16,6 +16,7 @@ from miles.cluster.in_process import guarded
 from miles.cluster.processes import ProcessId, own_processes
 from miles.devices.host import allocator_environment, collect_garbage_rarely, socket_environment
 from miles.errors import MilesError, WorkerError, WorkerUnreachable
+from miles.secrecy import hidden, hide
 
 _PROBE_S = 1.0
 _CLOSE_S = 10.0
@@ -26,7 +27,10 @@ class _Actor:
 
     _worker: Any
 
-    def start(self, name: str, create: Callable[[], Any], env: Mapping[str, str], log: Path) -> Any:
+    def start(
+        self, name: str, create: Callable[[], Any], env: Mapping[str, str], log: Path, secrets: Mapping[str, str]
+    ) -> Any:
+        hide(secrets)
         # Here and not in a runtime_env, which Ray puts on a command line and in its logs.
         os.environ.update(env)
         os.environ.update(allocator_environment(os.environ))
@@ -70,7 +74,7 @@ class RayHandle(WorkerHandle[W]):
         # Ray would keep a record of each call, up to 100,000 of them.
         options = {"num_cpus": 0, "scheduling_strategy": strategy, "enable_task_events": False}
         self._actor = ray.remote(_Actor).options(**options).remote()
-        self._started = self._actor.start.remote(name, create, dict(env), log)
+        self._started = self._actor.start.remote(name, create, dict(env), log, hidden())
 
     def stored(self, value: R) -> R:
         return cast(R, ray.put(value))

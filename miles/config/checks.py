@@ -16,7 +16,8 @@ def common_problems(config: Config) -> Iterator[str]:
     for name in config.run.env:
         if name not in os.environ:
             yield f"run.env names {name.partition('=')[0]}, which is not set. Export it, and give only its name."
-    if "@" in (config.reward.url or "").partition("//")[2].partition("/")[0]:
+    has_password = "@" in (config.reward.url or "").partition("//")[2].partition("/")[0]
+    if has_password and ("reward", "url") not in config.references:
         yield "reward.url holds a password, which would be saved with the run. Use reward.token, which is not."
     if config.cluster.nodes > 1 and not config.cluster.address:
         yield f"cluster.nodes={config.cluster.nodes} needs cluster.address. scripts/node.sh forms a cluster."

@@ -39,7 +39,9 @@ class RewardConfig:
     )
     by: str | None = option(None, "A field that chooses each row's reward. `reward.function` then maps its values.")
     group_function: str | None = option(None, "A plug-in that scores a whole group. Adds to `reward.function`.")
-    timeout_s: float = option(60.0, "Seconds that one call of the reward may take.", above=0, may_change=True)
+    timeout_s: float = option(
+        60.0, "Seconds that one call of the reward may take, or wait for `reward.url`.", above=0, may_change=True
+    )
     on_timeout: float | None = option(None, "The score of a call that times out. By default its sample is left out.")
     workers: int | None = option(
         None, "The most processes that grade at once. By default one per core, up to 16.", at_least=1, may_change=True

@@ -1,9 +1,6 @@
 """Builds a typed config from a recipe's values and Hydra overrides, and finds all of their mistakes at once."""
 
-import dataclasses
 import difflib
-import glob
-import os
 import re
 import shlex
 import typing
@@ -17,15 +14,17 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from miles.config.environment import find_references
 from miles.config.option import value_problems, walk
+from miles.config.paths import anchored
 from miles.config.revisions import stale_revisions
 from miles.config.schema import Config
 from miles.errors import Problems
+from miles.secrecy import hidden, hide
 
 _DEFAULTS = {key: value for key, _, value in walk(Config())}
 _TYPES = {key: field.type for key, field, _ in walk(Config())}
 _SECTIONS = {key.rpartition(".")[0] for key in _TYPES}
-_PATHS = ("model.path", "data.path", "eval.path", "run.fork_from", "run.replay_from", "algorithm.teacher")
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", list: "a list", dict: "a map"}
 
 
@@ -35,19 +34,21 @@ def load_config(
     """A key with a bad value keeps its default, so that the checks that follow can still run."""
     tree = OmegaConf.structured(Config)
     for key, value in leaves(values):
-        _assign(tree, key, _anchored(key, value, recipe_folder), problems)
+        _assign(tree, key, anchored(key, value, recipe_folder), problems)
     given = list(_parse(overrides, problems))
     for key, value in given:
-        _assign(tree, key, _anchored(key, value, None), problems)
+        _assign(tree, key, anchored(key, value, None), problems)
     for key in stale_revisions([dict(leaves(values)), dict(given)]):
         OmegaConf.update(tree, key, None)
-    config = Config()
+    config = Config(references=find_references(tree))
     for key in _TYPES:
         try:
             value = OmegaConf.select(tree, key, throw_on_missing=True)
             set_value(config, key, OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value)
         except OmegaConfBaseException as error:
-            problems.add(f"{key}: {str(error).splitlines()[0]}. Give it a value, or write a literal ${{ as \\${{.")
+            problems.add(_unresolved(key, error))
+    if (token := (config.reward.token or "").strip()) and len(token) > 3 and token not in hidden():
+        hide({token: "${reward.token}"})
     for key, problem in list(value_problems(config)):
         problems.add(problem)
         set_value(config, key, _DEFAULTS[key])
@@ -62,16 +63,6 @@ def set_value(config: Config, key: str, value: Any) -> None:
     for part in sections:
         section = getattr(section, part)
     setattr(section, name, value)
-
-
-def saved_values(config: Config) -> dict[str, Any]:
-    """The config as plain data, without its secrets."""
-    values = dataclasses.asdict(config)
-    for key, field, _ in walk(config):
-        if field.metadata["secret"]:
-            section, name = key.split(".")
-            del values[section][name]
-    return values
 
 
 def quoted_override(key: str, text: str) -> str:
@@ -143,6 +134,13 @@ def _assign(tree: DictConfig, key: str, value: Any, problems: Problems) -> None:
         problems.add(f"{key}={value} must be {names[0]}." if names else f"{key}: {str(error).splitlines()[0]}")
 
 
+def _unresolved(key: str, error: Exception) -> str:
+    cause = str(error).splitlines()[0]
+    if variable := re.search(r"Environment variable '(.*?)' not found", cause):
+        return f"{key} comes from the environment variable {variable[1]}, which is not set. Export it."
+    return f"{key}: {cause}. Give it a value, or write a literal ${{ as \\${{."
+
+
 def _unknown(key: str) -> str:
     if key in _SECTIONS:
         return f"{key} is a section. Set its keys, such as {next(k for k in _TYPES if k.startswith(f'{key}.'))}."
@@ -150,40 +148,3 @@ def _unknown(key: str) -> str:
     close = difflib.get_close_matches(key.lower(), _TYPES, 1, 0.8) or same_name[:3]
     hint = f"Did you mean {' or '.join(close)}?" if close else "`miles train --help` lists the keys."
     return f"{key} is not a key. {hint}"
-
-
-def _anchored(key: str, value: Any, recipe_folder: Path | None) -> Any:
-    """Makes file names absolute, so that a run resumes from any folder. A recipe's own folder is tried first."""
-    if isinstance(value, Mapping):
-        return {name: _anchored(key, item, recipe_folder) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_anchored(key, item, recipe_folder) for item in value]
-    if not isinstance(value, str) or not value:
-        return value
-    if key == "agent.command":
-        return _anchored_command(value, recipe_folder)
-    if key == "agent.mounts":
-        source, colon, rest = value.partition(":")
-        return f"{_anchored('data.path', source, recipe_folder)}{colon}{rest}"
-    file, colon, name = value.rpartition(":")
-    if not file.endswith(".py"):
-        if not any(key == each or key.startswith(f"{each}.") for each in _PATHS):
-            return value
-        file, colon, name = value, "", ""
-    for folder in filter(None, (recipe_folder, Path.cwd())):
-        path = os.path.abspath(folder / os.path.expanduser(file))
-        if os.path.exists(path) or glob.glob(path):
-            return f"{path}{colon}{name}"
-    return value
-
-
-def _anchored_command(command: str, recipe_folder: Path | None) -> str:
-    """Each word that names a file. A program's bare name is for PATH to find."""
-    try:
-        words = shlex.split(command)
-    except ValueError:  # The agent's own check explains it.
-        return command
-    for number, word in enumerate(words):
-        if (number or "/" in word) and os.path.isfile(path := _anchored("data.path", word, recipe_folder)):
-            words[number] = path
-    return shlex.join(words)

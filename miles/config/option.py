@@ -34,7 +34,7 @@ def walk(section: Any, prefix: str = "") -> Iterator[tuple[str, dataclasses.Fiel
         value = getattr(section, field.name)
         if dataclasses.is_dataclass(value):
             yield from walk(value, f"{prefix}{field.name}.")
-        else:
+        elif "doc" in field.metadata:
             yield prefix + field.name, field, value
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from miles.config.agent import AgentConfig
+from miles.config.environment import Place, Reference
 from miles.config.inputs import DataConfig, RewardConfig
 from miles.config.option import option
 from miles.config.pool import PoolConfig
@@ -28,7 +29,7 @@ class RunConfig:
     replay_from: str | None = option(
         None, "A run whose saved samples this one trains on, with no engine or evaluation."
     )
-    allow_changes: bool = option(False, "Resume although the config, data or plug-ins differ.", may_change=True)
+    allow_changes: bool = option(False, "Resume although settings or inputs differ, and record that.", may_change=True)
     save_samples_every: int = option(1, "Steps between files of samples. 0 saves none.", at_least=0, may_change=True)
     env: list[str] = option([], "Names of environment variables to pass to the workers on every node.", may_change=True)
     plugin_args: dict[str, Any] = option(
@@ -157,7 +158,7 @@ class WeightsConfig:
 class CheckpointConfig:
     every: int | None = option(
         None,
-        "Steps between checkpoints. By default, every 30 minutes. Also at the last step.",
+        "Steps between checkpoints. By default, as often as 2% of the time pays for, and at least every 30 minutes.",
         at_least=1,
         may_change=True,
     )
@@ -206,3 +207,6 @@ class Config:
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
     tracking: TrackingConfig = field(default_factory=TrackingConfig)
+    references: dict[Place, Reference] = field(
+        default_factory=dict, compare=False, repr=False, metadata={"omegaconf_ignore": True}
+    )

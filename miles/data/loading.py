@@ -1,19 +1,21 @@
 """Reads and checks every record once, before any worker starts."""
 
-import zlib
 from array import array
 from collections.abc import Callable
 from typing import Any
 
 import msgspec
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
 from miles.config.inputs import DataConfig
 from miles.data.lengths import LengthCheck
 from miles.data.prompts import PromptSet, Store
 from miles.data.records import NOT_UTF8, TOO_DEEP, BadRecord, Fields, check_limits, quoted
 from miles.data.rendering import Renderer, Tokenizer
+from miles.data.roster import Roster, fingerprint
 from miles.data.sources import Source, Stream, resolve_sources
+from miles.data.tasks import TASK_FIELD
 from miles.errors import ConfigError
 
 RecordCheck = Callable[[Any, dict[str, Any]], str | None]
@@ -47,10 +49,11 @@ def load_prompts(
         shares.append((len(scan.store), source.weight or 1))
     if scan.problems:
         raise ConfigError(*scan.problems)
+    scan.store.flush()
     if all(source.weight is None for source in sources):
         shares = shares[-1:]
-    rows, fingerprints = np.array(scan.rows, np.int64), np.array(scan.fingerprints, np.uint32)
-    return PromptSet(scan.store, renderer, rows, fingerprints, shares, dropped=len(scan.store) - len(rows))
+    roster = Roster(*map(np.array, (scan.rows, scan.records, scan.fingerprints)))
+    return PromptSet(scan.store, renderer, roster, shares, dropped=len(scan.store) - len(roster))
 
 
 class _Scan:
@@ -64,6 +67,7 @@ class _Scan:
         self._labelled = False
         self.store = Store()
         self.rows = array("q")
+        self.records = array("Q")
         self.fingerprints = array("I")
         self.problems: list[str] = []
 
@@ -122,6 +126,8 @@ class _Scan:
         row = self.store.append(encoded)
         if self._lengths.fits(example):
             self.rows.append(row)
-            text = prompt if isinstance(prompt, str) else "\n".join([message["content"] for message in prompt])
-            self.fingerprints.append(zlib.crc32(text.encode()))
+            if TASK_FIELD in metadata:  # A task is the same wherever its folder lies.
+                encoded = self._encode([prompt, label, metadata | {TASK_FIELD: ""}, *example[3:]])
+            self.records.append(xxh3_64_intdigest(encoded))
+            self.fingerprints.append(fingerprint(prompt))
         self._labelled |= label is not None

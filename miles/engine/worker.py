@@ -10,10 +10,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from miles.cluster.guard import Guarded
+from miles.cluster.guard import Guarded, outlasting_signals
 from miles.devices.host import allocator_environment, resident_bytes, socket_environment
 from miles.engine.launch import SERVER, EngineSpec, as_flags, server_environment, server_options
 from miles.engine.server import KEY_VARIABLES
+from miles.secrecy import masked
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,8 @@ class EngineWorker:
             options |= {"nnodes": nodes, "node_rank": node_rank, "dist_init_addr": first_node}
         else:  # torch's TCP store would listen on every interface.
             env["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{scratch}/store"
-        self._server = Guarded([*SERVER, *as_flags(options)], scratch, env, subprocess.PIPE)
+        with outlasting_signals():
+            self._server = Guarded([*SERVER, *as_flags(options)], scratch, env, subprocess.PIPE)
         self._copier = threading.Thread(target=self._copy_log, args=[self._server], daemon=True)
         self._copier.start()
         return f"http://{self._host}:{port}"
@@ -75,4 +77,4 @@ class EngineWorker:
                 for key in (self._keys.inference, self._keys.admin):
                     line = line.replace(key.encode(), b"<key>")
                 with contextlib.suppress(OSError):  # On a full disk, the server must not block on its output.
-                    log.write(line)
+                    log.write(os.fsencode(masked(os.fsdecode(line))))

@@ -60,7 +60,7 @@ def find_folder(
 def fetch_model(name_or_folder: str, revision: str | None = None) -> tuple[Path, str | None]:
     """The model's local folder with its weights in it, and its commit."""
     model, commit = find_model(name_or_folder, revision)
-    if commit and (missing := [name for name in _weight_names(model.folder) if not (model.folder / name).exists()]):
+    if commit and (missing := [name for name in weight_names(model.folder) if not (model.folder / name).exists()]):
         download(name_or_folder, commit, missing, quiet=False)
     return model.folder, commit
 
@@ -93,7 +93,7 @@ def read_model_spec(folder: Path) -> ModelSpec:
 def weight_files(folder: Path) -> dict[Path, dict[str, tuple[int, ...]]]:
     """The name and shape of each tensor in each file."""
     files = {}
-    for path in (folder / name for name in _weight_names(folder)):
+    for path in (folder / name for name in weight_names(folder)):
         if not path.is_file():
             raise ConfigError(f"model.path={folder} has no {path.name}. Use a model whose weights are safetensors.")
         try:
@@ -105,7 +105,7 @@ def weight_files(folder: Path) -> dict[Path, dict[str, tuple[int, ...]]]:
     return files
 
 
-def _weight_names(folder: Path) -> list[str]:
+def weight_names(folder: Path) -> list[str]:
     if (folder / WEIGHTS).exists() or not (folder / INDEX).exists():
         return [WEIGHTS]
     return sorted(set(_read_json(folder / INDEX).get("weight_map", {}).values()))

@@ -16,6 +16,7 @@ from miles.rewards.terms import REMOTE, Term, read_group_term, read_sums
 from miles.sample import Sample, Status
 
 _TIMED_OUT = "timed_out"
+_SLICES = 10  # Of a deadline. While another plug-in blocks the driver, a waiting call loses only one.
 
 
 class Grader:
@@ -159,10 +160,10 @@ async def _call_async(
     # Not `wait_for`, which would wait for ever on a reward that swallows its cancellation.
     task = asyncio.create_task(guarded())
     try:
-        await asyncio.wait([task], timeout=timeout_s)
-        if not task.done():
-            raise RewardTimeout.after(timeout_s)
-        return task.result()
+        for _ in range(_SLICES):
+            if (await asyncio.wait([task], timeout=timeout_s / _SLICES))[0]:
+                return task.result()
+        raise RewardTimeout.after(timeout_s)
     finally:
         task.cancel()
 

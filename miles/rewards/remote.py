@@ -2,8 +2,11 @@
 
 import asyncio
 import functools
+import itertools
 import json
+import logging
 import random
+import time
 from typing import Any
 
 import aiohttp
@@ -11,8 +14,11 @@ import aiohttp
 from miles.rewards.scores import RewardFailure
 from miles.sample import Sample
 
-_ATTEMPTS = 4
-_FIRST_PAUSE_S = 0.5
+log = logging.getLogger(__name__)
+
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 30.0
+_CRASHES_BEFORE_BLAME = 3
+_REMIND_S = 30.0
 _MAX_IN_FLIGHT = 256  # Each takes a file descriptor, of which a process often has 1,024.
 _MAX_BODY_BYTES = 2**20
 
@@ -20,17 +26,40 @@ _MAX_BODY_BYTES = 2**20
 class _Transient(Exception):
     """A failure that another attempt may not meet."""
 
-    def __init__(self, problem: str, retry_after: str = "") -> None:
+    def __init__(self, problem: str, retry_after: str = "", status: int = 0) -> None:
         super().__init__(problem)
+        self.status = status
         self.pause_s = int(retry_after) if retry_after.isdecimal() else 0
 
 
+class _Outage:
+    """Tells the user that the run is waiting, however many calls are."""
+
+    def __init__(self, timeout_s: float) -> None:
+        self._timeout_s, self._began, self._told = timeout_s, 0.0, 0.0
+
+    def goes_on(self, cause: Exception) -> None:
+        now = time.monotonic()
+        if not self._told or now - self._told >= _REMIND_S:
+            self._began, self._told = self._began or now, now
+            log.warning("Waiting for reward.url, for up to reward.timeout_s=%g. It gives %s", self._timeout_s, cause)
+
+    def ends(self) -> None:
+        if self._began:
+            log.info("reward.url answers again, after %.0f s.", time.monotonic() - self._began)
+        self._began = 0.0
+
+
 class RemoteReward:
+    """Posts samples to the grader, and waits out its outages until each call's deadline."""
+
     def __init__(self, url: str, token: str | None, timeout_s: float) -> None:
         self._url = url
         self._headers = {"Authorization": f"Bearer {token.strip()}"} if token else {}
         self._timeout_s = timeout_s
         self._slots = asyncio.Semaphore(_MAX_IN_FLIGHT)
+        self._outage = _Outage(timeout_s)
+        self._last_scored: dict[str, Any] | None = None
 
     async def __aenter__(self) -> "RemoteReward":
         self._session = aiohttp.ClientSession(
@@ -47,20 +76,41 @@ class RemoteReward:
     async def call(self, sample: Sample) -> Any:
         """The grader's answer. Its time-out is a plain failure, since an outage must never become a score."""
         body = {name: getattr(sample, name) for name in ("prompt", "response", "label", "metadata", "status")}
-        last = ""
+        last, crashes, loop = "", 0, asyncio.get_running_loop()
         try:
-            async with self._slots, asyncio.timeout(self._timeout_s):
-                for attempt in range(1, _ATTEMPTS + 1):
+            async with asyncio.timeout(None) as deadline:
+                for attempt in itertools.count(1):
                     try:
-                        return await self._post(body)
+                        async with self._slots:  # The wait for its first turn is not the grader's time.
+                            deadline.reschedule(deadline.when() or loop.time() + self._timeout_s)
+                            return await self._attempt(body, may_blame=crashes >= _CRASHES_BEFORE_BLAME)
                     except _Transient as error:
-                        last = f" The last error: {error}"
-                        if attempt < _ATTEMPTS:
-                            backoff = _FIRST_PAUSE_S * 2**attempt * random.SystemRandom().uniform(0.25, 0.5)
-                            await asyncio.sleep(max(backoff, error.pause_s))
+                        last, crashes = f" The last error: {error}", crashes + 1 if error.status == 500 else 0
+                        if attempt > 1:
+                            self._outage.goes_on(error)
+                        await asyncio.sleep(max(self._pause(attempt), error.pause_s))
         except TimeoutError:
             raise RewardFailure(f"got no score from reward.url in {self._timeout_s:g} s.{last}") from None
-        raise RewardFailure(f"got no score from reward.url in {_ATTEMPTS} attempts.{last}")
+
+    def _pause(self, attempt: int) -> float:
+        longest = min(_FIRST_PAUSE_S * 2 ** min(attempt - 1, 16), _LONGEST_PAUSE_S, self._timeout_s / 10)
+        return float(longest * random.SystemRandom().uniform(0.5, 1))
+
+    async def _attempt(self, body: dict[str, Any], *, may_blame: bool) -> Any:
+        """A grader that crashes on one sample has no outage. It tells itself apart by scoring an earlier one again."""
+        is_up = False
+        try:
+            if may_blame and self._last_scored:
+                await self._post(self._last_scored)
+                is_up = True
+            answer = await self._post(body)
+        except _Transient as error:
+            if is_up and error.status == 500:
+                raise RewardFailure(f"keeps failing on this sample alone: reward.url gives {error}") from None
+            raise
+        self._last_scored = body
+        self._outage.ends()
+        return answer
 
     async def _post(self, body: dict[str, Any]) -> Any:
         data = b""
@@ -74,7 +124,7 @@ class RemoteReward:
             raise _Transient(f"{type(error).__name__}: {error}") from None
         answer = f"HTTP {response.status}: {data[:200].decode(errors='replace')}"
         if response.status in (408, 429) or response.status >= 500:
-            raise _Transient(answer, response.headers.get("Retry-After", ""))
+            raise _Transient(answer, response.headers.get("Retry-After", ""), response.status)
         if response.status >= 300:
             raise RewardFailure(f"was refused by reward.url with {answer}")
         try:

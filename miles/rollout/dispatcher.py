@@ -10,7 +10,8 @@ from typing import Any, Generic, TypeVar
 from miles.errors import MilesError
 from miles.rollout.ledger import Outcome, ledger_entry
 from miles.rollout.pacing import Pace
-from miles.sample import Group, Status, group_from_json, group_to_json
+from miles.rollout.saving import restore_group, save_group
+from miles.sample import Group, Status
 
 _CLEAN_UP_S = 30.0
 
@@ -52,6 +53,7 @@ class Dispatcher:
     ) -> None:
         self.pace = pace
         self._entries: list[dict[str, Any]] = []  # Since the last batch. A checkpoint has them, so none is lost.
+        self._taken: list[dict[str, Any]] = []  # Those of the last batch, which may yet fail to be trained.
         self._make_group, self.play, self._keep, self._max_dropped = make_group, play, keep, max_dropped
         self._cursor = 0
         self._step = 1  # The one whose batch is taken next.
@@ -93,8 +95,21 @@ class Dispatcher:
         self._step = step + 1
 
     def take_entries(self) -> list[dict[str, Any]]:
-        entries, self._entries = self._entries, []
-        return entries
+        self._taken, self._entries = self._entries, []
+        return self._taken
+
+    def take_back(self, step: int) -> None:
+        """Once closed, for the checkpoint of a run that ends after `step`.
+
+        Groups of a batch that was not trained start again. So do those with failures, which the end may have caused.
+        """
+        entries = self._taken * (self._step > step + 1) + self._entries
+        again = {entry["group"] for entry in entries if entry["outcome"] in (Outcome.TRAINED, Outcome.FAILED)}
+        for groups in (self._lent, self._finished):
+            for number in [number for number, group in groups.items() if len(group.usable) < len(group.samples)]:
+                again.add(groups.pop(number).number)
+        self._entries, self._step = [entry for entry in entries if entry["group"] not in again], step + 1
+        self._waiting += map(self._make_group, again)
 
     def open_gate(self, served_version: int) -> None:
         self._served = served_version
@@ -131,25 +146,27 @@ class Dispatcher:
         return {
             "cursor": self._cursor,
             "step": self._step,
-            "unfinished": [group_to_json(group) for group in unfinished],
-            "finished": [group_to_json(group) for group in self._finished.values()],
+            "unfinished": [save_group(group) for group in unfinished],
+            "finished": [save_group(group) for group in self._finished.values()],
             "unwritten": list(self._entries),
         }
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def restore(self, state: dict[str, Any], *, afresh: bool = False) -> None:
+        """`afresh` is for a run that has changed: nothing that was generated, scored or dropped before counts."""
         self._cursor, self._step = state["cursor"], state["step"]
-        self._waiting = [group_from_json(group) for group in state["unfinished"]]
-        self._finished = {group["number"]: group_from_json(group) for group in state["finished"]}
-        if not (self.pace.lag or self.pace.over_sampling):
-            # A sync step is generated again whole: in other batches, the engine's sums would round differently.
-            numbers = sorted([*(group.number for group in self._waiting), *self._finished])
-            self._waiting, self._finished = [self._make_group(number) for number in numbers], {}
-        for group in self._waiting:  # JSON does not keep every type that a reward may read.
-            fresh = self._make_group(group.number).samples[0]
-            for sample in group.samples:
-                if sample.status is Status.PENDING and sample.prompt_ids == fresh.prompt_ids:
-                    sample.label, sample.metadata = copy.deepcopy((fresh.label, fresh.metadata))
-        self._entries, self._versions = list(state["unwritten"]), _ByVersion()
+        self._entries, self._versions = [] if afresh else list(state["unwritten"]), _ByVersion()
+        numbers = [group["number"] for group in state["unfinished"] + state["finished"]]
+        numbers += [entry["group"] for entry in state["unwritten"] if afresh]
+        # A sync step is generated again whole: in other batches, the engine's sums would round differently.
+        goes_on = not afresh and bool(self.pace.lag or self.pace.over_sampling)
+        unfinished, self._finished = (
+            {group.number: group for group in map(restore_group, state[name] if goes_on else []) if group}
+            for name in ("unfinished", "finished")
+        )
+        self._waiting = [
+            _with_its_record(unfinished.get(number), self._make_group(number))
+            for number in sorted(set(numbers) - self._finished.keys())
+        ]
         for group in self._finished.values():
             version = group.oldest_version
             self._versions.add(group.number, self._step - 1 if version is None else version)
@@ -189,6 +206,15 @@ class Dispatcher:
         except asyncio.CancelledError as error:
             self._failure = self._failure or RuntimeError("A plug-in let a cancellation of its own escape.")
             self._failure.__cause__ = error
+
+
+def _with_its_record(saved: Group | None, fresh: Group) -> Group:
+    """A label or metadata that no plug-in has seen yet comes from the data, where a task's folder may have moved."""
+    first = fresh.samples[0]
+    for sample in saved.samples if saved else ():
+        if sample.status is Status.PENDING and sample.prompt_ids == first.prompt_ids:
+            sample.label, sample.metadata = copy.deepcopy((first.label, first.metadata))
+    return saved or fresh
 
 
 def _nothing_passes(group: Group, count: int) -> str:

@@ -1,6 +1,7 @@
 """Plays a group's episodes on the engines, and has them scored."""
 
 import hashlib
+import traceback
 from array import array
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -102,7 +103,13 @@ class Player:
     async def _with_plugin(self, episode: Episode, sample: Sample) -> list[Sample]:
         """On a copy, so that an episode that does not finish starts again from its prompt."""
         assert self.plugin
-        result = await self.plugin(self, episode, copy_of(sample))
+        try:
+            result = await self.plugin(self, episode, copy_of(sample))
+        except MilesError:  # The engines' trouble, or a mistake that no other episode would avoid.
+            raise
+        except (Exception, SystemExit):
+            sample.fail(f"The episode raised:\n{traceback.format_exc().rstrip()}")
+            return [sample]
         pieces = result if isinstance(result, list) else [result]
         for piece in pieces or [None]:
             check_sample(piece, "rollout.generate", self.vocab_size)

@@ -44,6 +44,7 @@ class Trainer:
         ranks, devices = self._ranks, self._devices
         with devices.stopwatch.phase("train"):
             parts = prepare_batch(batch.groups, devices.spec, len(ranks), batch.step - 1)
+            devices.step = None
             staging = asyncio.create_task(devices.journal.stage_samples(batch))
             try:  # If the samples cannot be written, the ranks still finish, so that the bracket can close.
                 metrics = (await ranks.each(SendingWorker.train, parts))[0]
@@ -55,6 +56,7 @@ class Trainer:
         if metrics["train/skipped"]:
             log.warning("Step %d had a gradient that is not finite, and changed no weight.", batch.step)
         devices.journal.add_batch(batch)
+        devices.step = batch.step
 
     async def save_model(self, folder: Path, *, background: bool) -> None:
         await self._ranks.all(SendingWorker.save_model, folder, background)
@@ -71,6 +73,8 @@ class Trainer:
 
 
 class Devices:
+    """Opens the bracket. `step` is the one that the trainer holds and the journal has, or None during an update."""
+
     def __init__(
         self,
         spec: TrainerSpec,
@@ -84,6 +88,7 @@ class Devices:
     ) -> None:
         self.spec, self.offload, self.ranks, self.publisher = spec, offload, ranks, publisher
         self.journal, self.stopwatch, self._pool, self._lease = journal, stopwatch, pool, lease
+        self.step: int | None = 0
 
     @asynccontextmanager
     async def training(self) -> AsyncIterator[Trainer]:

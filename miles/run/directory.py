@@ -1,5 +1,6 @@
-"""A run's folder: what it holds, and whether a config may go on in it."""
+"""A run's folder, and what it holds."""
 
+import itertools
 import json
 import re
 import shutil
@@ -10,21 +11,25 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from miles.config.load import load_config, saved_values
-from miles.config.option import walk
+from miles.config.load import leaves
+from miles.config.paths import found_again
 from miles.config.recipe import read_recipe
+from miles.config.saving import saved_values
 from miles.config.schema import Config
-from miles.errors import ConfigError, Problems
+from miles.errors import ConfigError
 from miles.files import PARTIAL, remove_partials, write_text
 from miles.run.lock import locked
 
-FORMAT = 1
-CHECKPOINT_STATE = "state.json"
+FORMAT = 2
 _MARKER, _LOCK = "run.json", ".lock"
-_COMPARED_BY_CONTENT = {"data.path"}
 
 
-def read_versioned(path: Path) -> dict[str, Any]:
+def check_format(path: Path, version: object) -> None:
+    if version not in range(1, FORMAT + 1):
+        raise ConfigError(f"{path} has format {version}, and this miles reads up to format {FORMAT}. Upgrade miles.")
+
+
+def _read_marker(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
         version = content["format"]
@@ -32,8 +37,7 @@ def read_versioned(path: Path) -> dict[str, Any]:
         raise ConfigError(
             f"{path} is not a file that miles wrote, or is damaged ({error}). Name another folder."
         ) from None
-    if version != FORMAT:
-        raise ConfigError(f"{path} has format {version}, and this miles reads format {FORMAT}. Upgrade miles.")
+    check_format(path, version)
     return dict(content)
 
 
@@ -42,6 +46,7 @@ class RunDirectory:
         self.path = Path(path).expanduser().absolute()
         self.config, self.logs, self.hf = self.path / "config.yaml", self.path / "logs", self.path / "hf"
         self.timeline, self.report = self.path / "timeline.json", self.path / "report.html"
+        self.metrics, self.ledger = self.path / "metrics.jsonl", self.path / "ledger.jsonl"
         self.scratch = self.path / f"{PARTIAL}scratch"
 
     @property
@@ -50,8 +55,8 @@ class RunDirectory:
 
     @property
     def facts(self) -> dict[str, Any]:
-        """`digests` of the inputs, `hf_step`: the step whose model is in hf/, and `wandb_id`."""
-        return read_versioned(self.path / _MARKER) if self.exists else {"format": FORMAT}
+        """The fields of the run's `Identity`; `hf_step` and `hf_digest`, of the model in hf/; and `wandb_id`."""
+        return _read_marker(self.path / _MARKER) if self.exists else {"format": FORMAT}
 
     def note(self, **facts: Any) -> None:
         write_text(self.path / _MARKER, json.dumps(self.facts | facts, indent=2) + "\n")
@@ -68,15 +73,30 @@ class RunDirectory:
         names = (re.fullmatch(r"step_(\d+)", path.name) for path in self.path.glob("checkpoints/step_*"))
         return sorted(int(name[1]) for name in names if name)
 
-    def saved_config(self) -> Config:
-        problems = Problems()
-        config = load_config(read_recipe(self.config), [], problems)
-        problems.raise_any()
-        return config
+    @property
+    def has_begun(self) -> bool:
+        """A run that never got as far as a sample has nothing to be inconsistent with."""
+        return bool(self.checkpoint_steps()) or self.metrics.exists()
+
+    def saved_recipe(self) -> dict[str, Any]:
+        """By dotted key, and unresolved. Empty if there is none yet."""
+        return self.relocated(read_recipe(self.config)) if self.exists and self.config.exists() else {}
+
+    def relocated(self, recipe: dict[str, Any]) -> dict[str, Any]:
+        """A recipe that this run has saved, by dotted key, with its files where they are now."""
+        return {key: found_again(key, value, self.path) for key, value in leaves(recipe)}
+
+    def set_aside(self, step: int) -> Path:
+        """Renames a damaged checkpoint, so that nothing reads or removes it."""
+        names = (f"damaged-step_{step}{f'-{number}' * (number > 1)}" for number in itertools.count(1))
+        free = next(path for name in names if not (path := self.checkpoint(step).with_name(name)).exists())
+        if self.facts.get("hf_step") == step:  # That step may come out otherwise when it is trained again.
+            self.note(hf_digest=None)
+        return self.checkpoint(step).rename(free)
 
     def check_usable(self) -> None:
         if self.exists:
-            read_versioned(self.path / _MARKER)
+            _read_marker(self.path / _MARKER)
         elif self.path.exists():
             found = [self.path] if not self.path.is_dir() else list(self.path.iterdir())
             if others := [path.name for path in found if path.name != _LOCK and not path.name.startswith(PARTIAL)]:
@@ -84,33 +104,14 @@ class RunDirectory:
                     f"run.dir={self.path} holds something other than a run ({others[0]}). Name a new folder."
                 )
 
-    def check_unchanged(self, config: Config, digests: dict[str, str]) -> None:
-        """A run that never got as far as a sample has nothing to be inconsistent with."""
-        has_begun = self.checkpoint_steps() or (self.path / "metrics.jsonl").exists()
-        if not has_begun or config.run.allow_changes:
-            return
-        before = {key: value for key, _, value in walk(self.saved_config())}
-        changes = {
-            key: f"  {key}: {before[key]} -> {value}"
-            for key, field, value in walk(config)
-            if value != before[key] and not field.metadata["may_change"] and key not in _COMPARED_BY_CONTENT
-        }
-        for key, digest in self.facts.get("digests", {}).items():
-            if digests.get(key, digest) != digest:
-                changes.setdefault(key, f"  {key}: its contents have changed")
-        if changes:
-            fix = "Undo that, name a new run.dir, or resume anyway with run.allow_changes=true."
-            raise ConfigError(
-                "\n".join([f"run.dir={self.path} was started with other settings:", *changes.values(), fix])
-            )
-
     def check_can_go_on(self, steps: int) -> None:
         last, exported = self.last_step, self.facts.get("hf_step") or 0
         if last > steps:
             raise ConfigError(
                 f"run.steps={steps}, but the run is already at step {last}. Raise it, or use run.fork_from."
             )
-        if exported > last:
+        was_damaged = last and (self.path / "checkpoints" / f"damaged-step_{exported}").exists()
+        if exported > last and not was_damaged:
             raise ConfigError(
                 f"run.dir={self.path} reached step {exported}, but that checkpoint is gone, and going on would replace "
                 f"its results. Start a new run.dir with model.path={self.hf}."
@@ -132,20 +133,11 @@ class RunDirectory:
             finally:
                 shutil.rmtree(self.scratch, ignore_errors=True)
 
-    def prepare(self, config: Config, digests: dict[str, str]) -> None:
+    def prepare(self, config: Config, facts: dict[str, Any]) -> None:
         remove_partials(self.path)
-        self.note(digests=digests)
+        self.note(format=FORMAT, **facts)
         values = saved_values(config)
         values["run"] |= {"dir": None, "allow_changes": False}  # Used as a recipe, the file starts a new run.
-        write_text(self.config, OmegaConf.to_yaml(escaped(values)))
+        write_text(self.config, OmegaConf.to_yaml(values))
         self.logs.mkdir(exist_ok=True)
         self.scratch.mkdir()
-
-
-def escaped(value: Any) -> Any:
-    """Resolved text that looks like an interpolation must read back as text."""
-    if isinstance(value, dict):
-        return {name: escaped(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return [escaped(item) for item in value]
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value

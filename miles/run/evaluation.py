@@ -8,27 +8,44 @@ from miles.rollout.evaluation import evaluate
 from miles.run.journal import Journal
 from miles.run.plan import Plan
 from miles.tracking.console import status
+from miles.tracking.scores import BASELINE, EVAL, rewards_in
 from miles.tracking.stopwatch import Stopwatch
 
 log = logging.getLogger(__name__)
 
+_CHANGE = f"{BASELINE}/change"  # The number, from 1, of the change that a baseline follows.
+
 
 class Evaluation:
+    """At the step of a change, the evaluation is the baseline for what follows, and leaves the earlier one alone."""
+
     def __init__(self, plan: Plan, player: Player, pool: EnginePool, journal: Journal, stopwatch: Stopwatch) -> None:
         self._config, self._sets = plan.config, plan.prompts.evaluation
         self._player, self._pool, self._journal, self._stopwatch = player, pool, journal, stopwatch
 
     def due(self, step: int) -> bool:
+        record, changed_at = self._journal.record, self._journal.changed_at
+        if step in changed_at:
+            return bool(self._sets) and record.get(_CHANGE) != len(changed_at)
         is_time = step % self._config.eval.every == 0 or step == self._config.run.steps
-        return is_time and any(each.name not in self._journal.evaluations.get(step, {}) for each in self._sets)
+        return is_time and any(each.name not in rewards_in(record, EVAL) for each in self._sets)
 
     async def run(self, version: int) -> None:
+        journal, is_baseline = self._journal, version in self._journal.changed_at
+        for key in [key for key in journal.record if key.startswith(f"{BASELINE}/")]:  # From before another change.
+            del journal.record[key]
         with self._stopwatch.phase("eval"):
             for each in self._sets:
                 status(f"        evaluating {len(each.prompts)} prompts of {each.name}")
                 groups, metrics = await evaluate(each, self._player, version, self._config.rollout.max_failure_rate)
-                self._journal.add_evaluation(each.name, groups, metrics)
-                log.info("step %d: %s", version, describe_evaluation(each.name, metrics))
+                if is_baseline:
+                    journal.add_evaluation(each.name, groups, metrics, BASELINE)
+                if not (is_baseline and journal.scores.has_evaluated(each.name)):
+                    journal.add_evaluation(each.name, groups, metrics)
+                log.info(
+                    "step %d: %s%s", version, "new baseline, " * is_baseline, describe_evaluation(each.name, metrics)
+                )
+            journal.record |= {_CHANGE: len(journal.changed_at)} if is_baseline else {}
             # What is cached changes how sums round, and training must not depend on whether it was evaluated.
             await self._pool.flush_caches()
 

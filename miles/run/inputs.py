@@ -1,6 +1,5 @@
 """Loads and checks all that a user brings: the model, the prompts, the reward and other plug-ins."""
 
-import hashlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,10 +8,10 @@ from miles.algorithms.catalog import algorithm_of
 from miles.config.schema import Config
 from miles.data import PromptSet, Tokenizer, load_prompts
 from miles.data.loading import RecordCheck
+from miles.data.roster import Roster
 from miles.data.sources import resolve_sources
 from miles.errors import ConfigError, Problems
 from miles.models import ModelSpec
-from miles.plugins import plugin_digest
 from miles.rewards.grader import Grader, NoReward
 from miles.rollout.episodes import INPUT_MARGIN, OUTPUT_MARGIN
 from miles.rollout.evaluation import EvalSet, eval_settings, load_eval_function
@@ -69,7 +68,13 @@ def prompt_room(config: Config, budget_key: str, budget: int, context: int, supe
 
 
 def read_prompts(
-    config: Config, model: ModelSpec, tokenizer: Tokenizer, checks: list[RecordCheck], context: int, training: bool
+    config: Config,
+    model: ModelSpec,
+    tokenizer: Tokenizer,
+    checks: list[RecordCheck],
+    context: int,
+    training: bool,
+    held_before: Roster | None,
 ) -> Prompts:
     supervised, limit = training and algorithm_of(config.algorithm).supervised, config.data.max_prompt_tokens
 
@@ -102,7 +107,7 @@ def read_prompts(
         with problems.collect():
             prompts = read("data.path", config.data.path, "rollout.max_new_tokens", config.rollout.max_new_tokens)
             if config.eval.holdout:
-                prompts, held_out = prompts.split_holdout(config.eval.holdout)
+                prompts, held_out = prompts.split_holdout(config.eval.holdout, held_before)
     for name, settings in eval_settings(config.eval, config.rollout.max_new_tokens).items():
         with problems.collect():
             key = (
@@ -115,11 +120,3 @@ def read_prompts(
                 sets.append(EvalSet(name, own, settings))
     problems.raise_any()
     return Prompts(prompts, sets)
-
-
-def fingerprint(model: ModelSpec, prompts: PromptSet, plugins: dict[str, str]) -> dict[str, str]:
-    """Digests of the contents that must not change under a resume, by the key that names each."""
-    return {key: plugin_digest(key, name) for key, name in plugins.items()} | {
-        "data.path": prompts.digest,
-        "model.path": hashlib.sha256((model.folder / "config.json").read_bytes()).hexdigest(),
-    }

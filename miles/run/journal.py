@@ -4,8 +4,6 @@ import asyncio
 import itertools
 import json
 import math
-import re
-import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -24,6 +22,8 @@ from miles.files import (
 )
 from miles.rollout.batches import Batch
 from miles.sample import COLUMNS, Group, sample_to_json
+from miles.secrecy import masked_texts
+from miles.tracking.scores import BASELINE, EVAL, Scores
 
 Record = dict[str, Any]
 
@@ -32,15 +32,12 @@ def read_records(path: Path) -> list[Record]:
     return list(stream_records(path))
 
 
-def eval_rewards(record: Record) -> dict[str, float]:
-    return {found[1]: value for key, value in record.items() if (found := re.fullmatch(r"eval/([^/]+)/reward", key))}
-
-
 def sample_lines(groups: Sequence[Group]) -> Iterator[bytes]:
     """msgspec, which is several times as fast, writes the columns. It would refuse some of users' other values."""
     for sample in (sample for group in groups for sample in group.samples):
         record = sample_to_json(sample)
         columns = msgspec.json.encode({name: record.pop(name) for name in COLUMNS}, enc_hook=lambda value: value.item())
+        record |= masked_texts({name: record[name] for name in ("response", "metadata")})
         yield b"%b, %b\n" % (json.dumps(record, default=str).encode()[:-1], columns[1:])
 
 
@@ -60,11 +57,11 @@ class JournalListener:
 class Journal:
     """`record` is the step in progress. Everything that measures something adds to it."""
 
-    def __init__(self, folder: Path, save_samples_every: int) -> None:
+    def __init__(self, folder: Path, save_samples_every: int, changed_at: Sequence[int] = ()) -> None:
         self._folder, self._save_samples_every = folder, save_samples_every
         self._metrics, self._ledger = folder / "metrics.jsonl", folder / "ledger.jsonl"
         self.record: Record = {"step": 0}
-        self.evaluations: dict[int, dict[str, float]] = {}
+        self.changed_at, self.scores, self._before = changed_at, Scores(changed_at), self.record
         self.listener = JournalListener()
         self._last_written = -1
 
@@ -76,17 +73,24 @@ class Journal:
         if self._ledger.exists():  # It can have millions of lines.
             entries = itertools.takewhile(lambda entry: entry["step"] <= step, stream_records(self._ledger))
             write_parts(self._ledger, (json_lines([entry]).encode() for entry in entries))
-        for path in [*self._folder.glob("samples/step_*.jsonl"), *self._folder.glob("eval/*/step_*.jsonl")]:
-            if (number := path.stem.removeprefix("step_")).isdecimal() and int(number) > step:
+        for path in [*self._folder.glob("samples/step_*.jsonl"), *self._folder.glob("eval/*/*_*.jsonl")]:
+            if (number := path.stem.removeprefix("step_").removeprefix(f"{BASELINE}_")).isdecimal() and int(
+                number
+            ) > step:
                 path.unlink()
         records = {record["step"]: record for record in kept}
-        self.evaluations = {number: rewards for number, record in records.items() if (rewards := eval_rewards(record))}
+        self.scores = Scores(self.changed_at, kept)
         self.record = records.get(step) or in_checkpoint | {"step": step}
         self._last_written = max(records, default=-1)
         self.listener.rewound(self.record)
 
     def begin_step(self, batch: Batch) -> None:
-        self.record = {"step": batch.step} | batch.metrics
+        self._before, self.record = self.record, {"step": batch.step} | batch.metrics
+
+    def return_to(self, step: int) -> None:
+        """Gives up the step after it, if that has begun."""
+        if self.record["step"] > step:
+            self.record = self._before
 
     async def stage_samples(self, batch: Batch) -> None:
         """While the batch is trained. It gives way after each sample, because engines may be streaming."""
@@ -102,13 +106,15 @@ class Journal:
             commit_file(path)
         self._append(self._ledger, [{"step": batch.step} | entry for entry in batch.ledger_entries])
 
-    def add_evaluation(self, name: str, groups: Sequence[Group], metrics: dict[str, float]) -> None:
-        step = self.record["step"]
-        self.record |= metrics
-        self.evaluations[step] = eval_rewards(self.record)
+    def add_evaluation(self, name: str, groups: Sequence[Group], metrics: dict[str, float], kind: str = EVAL) -> None:
+        """`metrics` are named as an evaluation's, whatever the `kind`."""
+        self.record |= {kind + key.removeprefix(EVAL): value for key, value in metrics.items()}
+        self.scores.add(self.record)
         if self._save_samples_every:
-            (self._folder / "eval").mkdir(exist_ok=True)
-            write_parts(self._folder / "eval" / name / f"step_{step}.jsonl", sample_lines(groups))
+            file = f"{'step' if kind == EVAL else kind}_{self.record['step']}.jsonl"
+            with explaining_disk_errors(self._folder / "eval"):
+                (self._folder / "eval").mkdir(exist_ok=True)
+            write_parts(self._folder / "eval" / name / file, sample_lines(groups))
 
     def end_step(self) -> None:
         # JSON has no NaN, and strict readers refuse a file that holds one.
@@ -119,10 +125,6 @@ class Journal:
             self._append(self._metrics, [record])
             self._last_written = self.record["step"]
         self.listener.ended(self.record)
-
-    def best_step(self, among: Sequence[int]) -> int | None:
-        evaluated = [step for step in among if step in self.evaluations]
-        return max(evaluated, key=lambda step: (statistics.fmean(self.evaluations[step].values()), step), default=None)
 
     def sync(self) -> None:
         self.listener.saving(self.record)

@@ -13,10 +13,11 @@ from miles.algorithms.checks import algorithm_problems
 from miles.algorithms.plugins import check_plugins, plugin_names, shipped
 from miles.cluster.placement import Node, Placement
 from miles.config.checks import common_problems, training_problems
-from miles.config.load import saved_values
+from miles.config.saving import plain_values
 from miles.config.schema import Config
 from miles.data import Tokenizer, load_tokenizer
 from miles.data.loading import RecordCheck
+from miles.data.roster import Roster
 from miles.devices.host import default_dtype
 from miles.engine.launch import EngineSpec, argument_problems
 from miles.errors import Problems
@@ -114,12 +115,22 @@ class Plan:
         return 1 if self.model.num_parameters < _SMALL_MODEL else max(1, min(shares))
 
 
-def make_plan(config: Config, nodes: Sequence[Node] | None, problems: Problems, *, training: bool = True) -> Plan:
-    """Raises one ConfigError with `problems` and all that it finds itself. Without `training`, plans only engines."""
+def make_plan(
+    config: Config,
+    nodes: Sequence[Node] | None,
+    problems: Problems,
+    *,
+    training: bool = True,
+    held_out: Roster | None = None,
+) -> Plan:
+    """Raises one ConfigError with `problems` and all that it finds itself. Without `training`, plans only engines.
+
+    `held_out` are the prompts that the run has held out so far.
+    """
     config.model.dtype = config.model.dtype or default_dtype(config.run.device)
     if training:
         settle_training(config)
-    share_config(saved_values(config))
+    share_config(plain_values(config))
     problems.add(*common_problems(config), *pool_problems(config), *version_problems(config.cluster.backend == "ray"))
     if training:
         problems.add(*training_problems(config), *algorithm_problems(config))
@@ -148,7 +159,7 @@ def make_plan(config: Config, nodes: Sequence[Node] | None, problems: Problems, 
         with problems.collect():
             context = fit.memory.context if fit else model.context_length
             checks: list[RecordCheck] = [each.check_record for each in (grader, program) if each]
-            prompts = read_prompts(config, model, tokenizer, checks, context, training)
+            prompts = read_prompts(config, model, tokenizer, checks, context, training, held_out)
     problems.raise_any()
     assert model and grader and fit
     for key, value in fit.chosen.items():  # Plug-ins see them. The saved config does not, so a resume chooses again.

@@ -4,8 +4,9 @@ import asyncio
 import contextlib
 import logging
 import signal
+import subprocess
 import threading
-from collections.abc import Awaitable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -44,10 +45,37 @@ def run_to_end(work: Coroutine[Any, Any, R]) -> R:
         loop.close()
 
 
+@contextlib.contextmanager
+def _canary(on_death: Callable[[], None]) -> Iterator[None]:
+    """A process that does nothing, and dies of any stop signal but the terminal's Ctrl-C."""
+    loop = asyncio.get_running_loop()
+    with subprocess.Popen(["sh", "-c", "trap '' INT; read _"], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as canary:
+        output = canary.stdout
+        assert output
+
+        def notice() -> None:
+            loop.remove_reader(output)
+            on_death()
+
+        loop.add_reader(output, notice)
+        try:
+            yield
+        finally:
+            loop.remove_reader(output)
+            canary.kill()  # A plug-in's fork may hold its input open.
+
+
 class Stop:
+    """A signal's request to stop.
+
+    One that has reached other processes too has ended rewards' and agents' programs, whose results would be wrong.
+    So there is no grace period then, and `reached_others` is set.
+    """
+
     def __init__(self, grace_s: float) -> None:
         self.signal: str | None = None
-        self._grace_s = grace_s
+        self.reached_others = asyncio.Event()
+        self._grace_s, self._is_canary_dead = grace_s, False
         self._deadline: float | None = None
         self._waits: dict[asyncio.Timeout, bool] = {}
         self._is_forced = False
@@ -86,7 +114,8 @@ class Stop:
         numbers = stop_signals() if is_main else []
         before = {number: signal.signal(number, handle) for number in numbers}
         try:
-            yield
+            with _canary(self._on_canary_death):
+                yield
         except asyncio.CancelledError:
             if self._is_forced:
                 raise MilesError("Stopped at once by a second Ctrl-C, without a new checkpoint.") from None
@@ -108,5 +137,18 @@ class Stop:
             number.name,
             " Press Ctrl-C again to stop at once." * (number == signal.SIGINT),
         )
+        self._shorten_waits()
+
+    def _on_canary_death(self) -> None:
+        self._is_canary_dead = True
+        if self.signal:
+            self._shorten_waits()
+
+    def _shorten_waits(self) -> None:
+        now = asyncio.get_running_loop().time()
+        if self._is_canary_dead:
+            self._deadline = now
+            self.reached_others.set()
         for wait, at_once in self._waits.items():
-            wait.reschedule(now if at_once else self._deadline)
+            if not wait.expired():
+                wait.reschedule(now if at_once else self._deadline)

@@ -12,6 +12,7 @@ from miles.cluster.base import Cluster
 from miles.cluster.connect import hold_devices
 from miles.cluster.relay import FAN_OUT, Relay
 from miles.data import PromptOrder
+from miles.data.order import Drawn
 from miles.devices.host import trainer_environment
 from miles.engine.engine import Engine, EngineSetup
 from miles.engine.pool import EnginePool
@@ -76,14 +77,14 @@ def make_player(plan: Plan, pool: EnginePool) -> Player:
     )
 
 
-def make_rollout(plan: Plan, player: Player, hooks: AllHooks) -> Rollout:
+def make_rollout(plan: Plan, player: Player, hooks: AllHooks, drawn: Drawn | None) -> Rollout:
     """Supervised samples come complete, so that playing them asks nothing of an engine."""
     config = plan.config
     assert plan.prompts.training
     return Rollout(
         config.rollout,
         config.run.steps,
-        PromptOrder(plan.prompts.training, config.run.seed, config.data.shuffle),
+        PromptOrder(plan.prompts.training, config.run.seed, config.data.shuffle, drawn),
         replace(player, grader=NoReward()) if plan.algorithm.supervised else player,
         plan.plugins,
         hooks,

@@ -17,6 +17,7 @@ from pathlib import Path
 
 from miles.cluster.base import Cluster
 from miles.cluster.connect import borrow_devices
+from miles.cluster.guard import outlasting_signals
 from miles.cluster.handle import gather
 from miles.cluster.link import Link, Message, PoolLost, connect
 from miles.cluster.placement import Node, Placement
@@ -107,7 +108,7 @@ def devices_for(config: Config, placements: Sequence[Placement]) -> int | None:
 def _start(settings: Message, log_file: Path) -> socket.socket:
     """Not as our child, since it outlives us. The socket is its standard input, and closes if it dies."""
     ours, theirs = socket.socketpair()
-    with theirs, log_file.open("ab") as output:
+    with theirs, log_file.open("ab") as output, outlasting_signals():
         command = ["setsid", "--fork", sys.executable, "-P", "-m", "miles.scheduler.process"]
         subprocess.run(command, stdin=theirs.fileno(), stdout=output, stderr=output, check=True, start_new_session=True)
     ours.sendall(json.dumps(settings).encode() + b"\n")

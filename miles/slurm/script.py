@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from miles.config.slurm import SlurmConfig
+from miles.secrecy import masked
 
 # scripts/slurm.sbatch ends with these lines too, and a test compares them.
 SUPERVISION = """\
@@ -60,7 +61,14 @@ def batch_script(slurm: SlurmConfig, launch: Launch) -> str:
     comment = "# On every node this runs Ray, and on the first also `miles train` with these arguments."
     # The head must get to name a node whose task ended at once.
     wait = f"wait_s={launch.cluster_timeout_s + 120:.0f} # Once one task has ended, the others get this long."
-    return "\n".join([*lines, *slurm.setup, "", comment, "task=(", *task, ")", wait, "", SUPERVISION])
+    return "\n".join(
+        [*lines, *map(_without_secrets, slurm.setup), "", comment, "task=(", *task, ")", wait, "", SUPERVISION]
+    )
+
+
+def _without_secrets(line: str) -> str:
+    """The job has the variables that it was submitted with, so its shell can read them."""
+    return masked(line).replace("${oc.env:", "${")
 
 
 def script_problems(slurm: SlurmConfig, launch: Launch) -> Iterator[str]:

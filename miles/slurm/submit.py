@@ -23,6 +23,7 @@ from miles.errors import ConfigError
 from miles.files import new_folder, write_text
 from miles.models import ModelSpec
 from miles.models.folder import find_folder, read_config
+from miles.run.changes import check_settings, keep_revision
 from miles.run.describe import describe_layout
 from miles.run.directory import RunDirectory
 from miles.run.hardware import Hardware, check_on
@@ -159,14 +160,12 @@ def _check_inputs(request: Request, hardware: Hardware | None) -> None:
     nodes = hardware.nodes if hardware else [Node("0", "", ample, None)]
     device = "cuda" if gpus or config.run.device == "cuda" else "cpu"
     resumed = RunDirectory(config.run.dir) if config.run.dir else None
-    if resumed and resumed.config.exists() and (saved := resumed.saved_config().model).path == config.model.path:
-        config.model.revision, config.model.dtype = (
-            config.model.revision or saved.revision,
-            config.model.dtype or saved.dtype,
-        )
+    if resumed:
+        keep_revision(resumed, config)
+        config.model.dtype = config.model.dtype or resumed.saved_recipe().get("model.dtype")
     plan = make_plan(replace(config, run=replace(config.run, device=device)), nodes, request.problems)
     if resumed:
-        resumed.check_unchanged(plan.config, {})
+        check_settings(resumed, plan.config)
     if (used := len(plan.placement.devices)) < (asked := gpus * config.cluster.nodes):
         log.warning("The job asks for %d GPUs, and its `placement` uses %d.", asked, used)
     if hardware and hardware.card:

@@ -27,6 +27,7 @@ from miles.errors import ConfigError, Interrupted, MilesError
 from miles.files import write_text
 from miles.run.directory import RunDirectory
 from miles.run.fit import place
+from miles.run.summary import how_to_resume
 from miles.slurm.folder import check_progress, forget_cluster, open_slurm_folder, slurm_folder
 from miles.slurm.notices import NOTICES
 
@@ -132,7 +133,7 @@ class _Task:
             if not (self._meeting / f"{name}.up").exists()
         ]
         if directory.config.exists():
-            lines.append(f"To resume in a new job: miles submit {quoted_override('run.dir', str(directory.path))}")
+            lines.append(how_to_resume(directory, f"miles submit {quoted_override('run.dir', str(directory.path))}"))
         return MilesError("\n".join(lines))
 
     def follow(self) -> None:

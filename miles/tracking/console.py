@@ -9,6 +9,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from miles.secrecy import masked
+
 _ERASE = "\r\x1b[K"
 
 
@@ -28,7 +30,7 @@ def printable(text: str) -> str:
 
 
 def write(text: str, *, error: bool = False) -> None:
-    stream = sys.stderr if error else sys.stdout
+    stream, text = sys.stderr if error else sys.stdout, masked(text)
     try:
         stream.write(text.encode(stream.encoding or "utf-8", "backslashreplace").decode(stream.encoding or "utf-8"))
         stream.flush()
@@ -58,6 +60,9 @@ class _Terminal(logging.Handler):
 
 
 class _File(logging.FileHandler):
+    def format(self, record: logging.LogRecord) -> str:
+        return masked(super().format(record))
+
     def handleError(self, record: logging.LogRecord) -> None:
         """A full disk is reported by the save that it fails."""
 

@@ -6,15 +6,16 @@ from typing import Any
 
 import yaml
 
+from miles.config.environment import FREE_FORM
+
 _MASK = "(hidden)"
-_FREE_FORM = [("run", "plugin_args"), ("reward", "url"), ("engine", "args"), ("slurm", "args"), ("slurm", "setup")]
 _SECRET = re.compile(r"(key|token|secret|passw|credential|auth)|://[^/]*@", re.IGNORECASE)
 
 
 def read_masked(path: Path) -> dict[str, Any]:
     """The schema knows its own secrets, which are never saved. It cannot know those in what users write freely."""
     config = dict(yaml.safe_load(path.read_bytes()))
-    for section, key in _FREE_FORM:
+    for section, key in (each.split(".") for each in FREE_FORM if each != "agent.env"):
         if key in config.get(section, {}):
             config[section][key] = _masked(config[section][key], "")
     if variables := config.get("agent", {}).get("env"):

@@ -16,16 +16,13 @@ import torch.distributed.checkpoint as dcp
 from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.strategies.base import SaveShardedStrategy
-from megatron.core.dist_checkpointing.strategies.torch import (
-    MCoreSavePlanner,
-    TorchDistLoadShardedStrategy,
-    mcore_to_pyt_state_dict,
-)
+from megatron.core.dist_checkpointing.strategies.torch import MCoreSavePlanner, mcore_to_pyt_state_dict
 from megatron.core.tensor_parallel import get_cuda_rng_tracker
 from torch import Tensor
 
 from miles.trainer.network import Network
 from miles.trainer.optimizer import Optimizer
+from miles.trainer.reading import Reader
 from miles.trainer.shards import Box, Shard
 
 _PREFIXES = {"weight": "", "exp_avg": "exp_avg.", "exp_avg_sq": "exp_avg_sq."}
@@ -78,12 +75,14 @@ class Checkpointer:
 
 
 def load_weights(folder: Path, network: Network, shards: Iterable[Shard]) -> None:
-    _load(folder, [_sharded(network, *box) for box in _weight_boxes(network, shards)])
+    _load(Reader(folder), network, _weight_boxes(network, shards))
 
 
 def load_training_state(folder: Path, network: Network, optimizer: Optimizer) -> dict[str, int]:
     """Returns the counters that were saved with it."""
-    state = _load(folder, [_sharded(network, *box) for box in _optimizer_boxes(network, optimizer, with_copies=True)])
+    reader = Reader(folder)
+    state = reader.read_common()
+    _load(reader, network, _optimizer_boxes(network, optimizer, with_copies=True))
     optimizer.set_counters(**state["optimizer"])
     # Under another layout or on another kind of device, the generators keep the state that the seed gave them.
     if len(state["random"]) == dist.get_world_size() and state["random"][0]["backend"] == dist.get_backend():
@@ -114,13 +113,15 @@ def _optimizer_boxes(network: Network, optimizer: Optimizer, with_copies: bool) 
                     yield prefix + shard.name, shard.name, box, data
 
 
-def _load(folder: Path, tensors: list[dist_checkpointing.ShardedTensor]) -> dict[str, Any]:
-    try:
-        return dist_checkpointing.load(
-            {"tensors": tensors}, str(folder), TorchDistLoadShardedStrategy(), validate_access_integrity=False
-        )
-    except dcp.CheckpointException as error:  # It is not an Exception.
-        raise RuntimeError(f"Cannot read the checkpoint {folder}: {error}") from None
+def _load(reader: Reader, network: Network, boxes: Iterable[_Part]) -> None:
+    reader.load(mcore_to_pyt_state_dict(_by_key(_sharded(network, *box) for box in boxes), is_loading=True))
+
+
+def _by_key(tensors: Iterable[dist_checkpointing.ShardedTensor]) -> dict[str, list[dist_checkpointing.ShardedTensor]]:
+    by_key: dict[str, list[dist_checkpointing.ShardedTensor]] = {}
+    for tensor in tensors:
+        by_key.setdefault(tensor.key, []).append(tensor)
+    return by_key
 
 
 class _ThreadWriter(SaveShardedStrategy):
@@ -137,9 +138,7 @@ class _ThreadWriter(SaveShardedStrategy):
         self._group = group
 
     def save(self, sharded_state_dict: dict[str, Any], checkpoint_dir: str) -> None:
-        by_key: dict[str, list[dist_checkpointing.ShardedTensor]] = {}
-        for tensor in nested_values(sharded_state_dict):
-            by_key.setdefault(tensor.key, []).append(tensor)
+        by_key = _by_key(nested_values(sharded_state_dict))
         thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self.written = thread.submit(self._write, mcore_to_pyt_state_dict(by_key), checkpoint_dir)
         thread.shutdown(wait=False)

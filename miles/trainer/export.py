@@ -8,13 +8,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 from torch import Tensor
 
 from miles.errors import ConfigError
 from miles.models import ModelSpec
 from miles.models.folder import INDEX, SIDE_FILES, WEIGHTS
+from miles.trainer.reading import Reader, verify_checkpoint
 from miles.trainer.spec import DTYPE_BYTES
 
 FILE_BYTES = 2**31
@@ -26,21 +26,15 @@ def export_checkpoint(checkpoint: Path, model: ModelSpec, dtype: str, folder: Pa
     def read(tensors: dict[str, Tensor]) -> None:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is disabled")
-            try:
-                dcp.load(tensors, storage_reader=dcp.FileSystemReader(checkpoint), no_dist=True)
-            except dcp.CheckpointException as error:  # It is not an Exception.
-                cause, _ = error.failures[0]
-                raise ConfigError(f"The checkpoint {checkpoint} is damaged ({cause}). Name another one.") from None
+            Reader(checkpoint).load(tensors, no_dist=True)
 
     check_checkpoint(checkpoint, model)
+    verify_checkpoint(checkpoint)
     write_folder(model, dtype, folder, read)
 
 
 def check_checkpoint(checkpoint: Path, model: ModelSpec) -> None:
-    if not (checkpoint / ".metadata").is_file():
-        raise ConfigError(f"{checkpoint} is not a complete checkpoint. Name a folder such as checkpoints/step_10.")
-    saved = dcp.FileSystemReader(checkpoint).read_metadata().state_dict_metadata
-    found = {name: tuple(getattr(entry, "size", ())) for name, entry in saved.items() if not name.startswith("exp_avg")}
+    found = {name: shape for name, shape in Reader(checkpoint).shapes.items() if not name.startswith("exp_avg")}
     if differences := sorted(set(found.items()) ^ set(model.tensors().items())):
         raise ConfigError(
             f"The checkpoint {checkpoint} is not of the model in {model.folder}: they differ in {differences[0][0]}. "

@@ -52,7 +52,7 @@ class Optimizer:
         self._megatron = get_megatron_optimizer(config, [self.ddp], use_gloo_process_groups=False)
         for part in self._megatron.chained_optimizers:
             part.optimizer = Adam(part.optimizer.param_groups, optim)
-        self._schedule = _schedule(self._megatron, spec)
+        self._schedule, self.steps_begun = _schedule(self._megatron, spec), 0
 
     @property
     def lr(self) -> float:
@@ -67,6 +67,7 @@ class Optimizer:
 
     def step(self) -> float:
         """Returns the gradient's norm, the same on all ranks. If it is not finite, the update is skipped."""
+        self.steps_begun += 1
         self._megatron.prepare_grads()
         norm = float(sum(map(self._squared_norm, self._megatron.chained_optimizers))) ** 0.5
         if math.isfinite(norm):

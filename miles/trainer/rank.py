@@ -27,9 +27,16 @@ class Rank:
         self.models = Models(spec, device, checkpoint, weights_only)
         self.network = self.models.policy.network
         self._skips = self.models.counters.get("skips", 0)
+        self._steps_before = 0
         device.empty_cache()
 
+    @property
+    def is_untouched(self) -> bool:
+        """Whether the last `train` ended before its first update. The policy is updated before the critic."""
+        return self.models.policy.optimizer.steps_begun == self._steps_before
+
     def train(self, batch: RankBatch) -> dict[str, float]:
+        self._steps_before = self.models.policy.optimizer.steps_begun
         metrics = train_step(self.models, self._loss, batch)
         is_finite = math.isfinite(metrics["train/grad_norm"] + metrics.get("critic/grad_norm", 0.0))
         self._skips = 0 if is_finite else self._skips + 1

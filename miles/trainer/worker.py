@@ -78,6 +78,10 @@ class TrainerWorker:
         with self._explaining_out_of_memory("trained", fix):
             return state.train(batch)
 
+    def is_untouched(self) -> bool:
+        """After `train` has raised: whether all is as it was before. It needs no bracket."""
+        return self._state is not None and self._state.is_untouched
+
     def save_model(self, folder: Path, background: bool = False) -> None:
         """In the background, it returns once the state is copied to the host. `finish_save` completes it."""
         self._loaded("save_model", needs_optimizer=True).save(folder, background)

@@ -149,4 +149,6 @@ def test_a_revision_stays_with_the_model_that_it_was_set_for(tmp_path):
 def test_a_run_that_was_saved_with_flex_attention_opens(tmp_path):
     (tmp_path / "run.json").write_text('{"format": 1}')
     (tmp_path / "config.yaml").write_text("trainer: {tp: 1, recompute: false, attention: flex}\n")
-    assert read(recipe=tmp_path).trainer.attention == RunDirectory(tmp_path).saved_config().trainer.attention == "auto"
+    assert (
+        read(recipe=tmp_path).trainer.attention == RunDirectory(tmp_path).saved_recipe()["trainer.attention"] == "auto"
+    )

@@ -141,7 +141,9 @@ def test_nothing_outlives_a_killed_launcher_or_pool(settings, pool, gate, tmp_pa
         (owner if victim == "pool" else sweep.process).kill()
         sweep.finish(1 if victim == "pool" else -signal.SIGKILL)
         assert_gone(everyone, before)
-    assert victim == "launcher" or re.search(r"(?s)has ended.*Resume with: miles train run\.dir", sweep.output)
+    assert victim == "launcher" or re.search(
+        r"(?s)has ended.*(Resume from step \d+ with: miles train run\.dir|No step is saved)", sweep.output
+    )
     assert miles("status", pool).returncode == 2
 
 

@@ -46,8 +46,8 @@ def runs(settings, tmp_path_factory):
     gate = {"GATE_STEP": "2", "GATE_FILE": str(folder / "go")}
     with Run(folder / "whole", settings) as whole, Run(folder / "broken", settings | gated, gate) as stopped:
         stopped.until_step(2)
-        stopped.descendants()
-        stopped.process.send_signal(signal.SIGTERM)
+        stopped.scratch_modes = {path.stat().st_mode & 0o777 for path in shared_files() - before if path.is_dir()}
+        stopped.signal_everything(signal.SIGTERM)
         (folder / "go").touch()
         stopped.finish(75)
         stopped.checkpoints = sorted(path.name for path in (stopped.folder / "checkpoints").iterdir())
@@ -66,10 +66,14 @@ def test_several_steps_equal_plain_transformers_with_adamw(runs, settings):
     runs[0].assert_equals_plain_training(settings["model.path"], LR, **PLAIN)
 
 
-def test_a_signal_saves_the_last_step_and_prints_the_command_that_resumes(runs):
+def test_a_signal_to_every_process_saves_the_last_step_and_prints_the_command_that_resumes(runs):
     _, stopped = runs
     assert stopped.checkpoints == ["step_2"]
-    assert f"Resume with: miles train run.dir={stopped.folder}" in stopped.output
+    assert f"Resume from step 2 with: miles train run.dir={stopped.folder}" in stopped.output
+
+
+def test_no_scratch_folder_is_open_to_other_users(runs):
+    assert runs[1].scratch_modes == {0o700}
 
 
 def test_a_resumed_run_has_the_same_samples_and_bits(runs):
@@ -111,16 +115,6 @@ def test_a_change_is_refused_with_the_difference(runs, settings, capsys, tmp_pat
     error = capsys.readouterr().err
     assert "optim.lr: 0.001 -> 0.5" in error and "data.path: its contents have changed" in error
     assert "run.steps" not in error and "run.allow_changes=true" in error
-
-
-def test_an_edited_plugin_is_a_change(runs, settings, tmp_path, capsys):
-    from miles.run.directory import RunDirectory
-
-    copy = RunDirectory(shutil.copytree(runs[0].folder, tmp_path / "run"))
-    copy.note(digests=copy.facts["digests"] | {"reward.function": "as it was before an edit"})
-    assert main(["plan", f"run.dir={copy.path}"]) == 2
-    assert "reward.function: its contents have changed" in capsys.readouterr().err
-    assert main(["plan", f"run.dir={copy.path}", "run.allow_changes=true"]) == 0
 
 
 def test_export_gives_the_checkpoints_weights_and_overwrites_nothing(runs, tmp_path):

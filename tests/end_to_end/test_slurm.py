@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from miles.run.directory import RunDirectory
+from miles.api import read_request
 from tests.support.hosts import OTHER, needs_hosts
 from tests.support.models import write_model
 from tests.support.runs import Run, shared_files, wait_until, words
@@ -90,7 +90,7 @@ def test_a_job_on_two_nodes_saves_on_a_signal_is_requeued_and_completes(slurm, f
     slurm.run("scancel", "--batch", "--signal=USR1", job.id)
     release_on("SIGUSR1", job, folder)
     run = assert_resumed_once(job.finish(), folder, settings)
-    saved = RunDirectory(run.folder).saved_config()
+    saved = read_request(run.folder, []).config
     assert saved.data.system_prompt == ODD_TEXT and saved.cluster.address is None
     again = slurm.miles("submit", run.folder, "--dry-run")
     assert "#SBATCH --nodes=2\n" in again and "run.dir=" not in again

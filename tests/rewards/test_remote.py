@@ -17,11 +17,12 @@ def short_pauses(monkeypatch):
 def grade(*answers, count=1, **options):
     """Scores against a server that gives these answers in turn, then the last for ever."""
     requests = []
-    samples = [Sample("q", 5, {"id": 1}, response="five") for _ in range(count)]
+    samples = [Sample("q", 5, {"id": 1 + i}, response="five") for i in range(count)]
 
     async def handle(request):
         requests.append((request.path, request.headers.get("Authorization"), await request.json()))
         answer = answers[min(len(requests), len(answers)) - 1]
+        answer = answer(requests[-1][2]) if callable(answer) else answer
         if answer == "hang":
             await asyncio.sleep(60)
         if answer == "drop":
@@ -56,7 +57,6 @@ def test_passing_faults_are_retried():
 @pytest.mark.parametrize(
     ("answer", "attempts", "message"),
     [
-        ((500, "down"), 4, "HTTP 500: down"),
         ((401, "who?"), 1, "HTTP 401: who?"),
         ((307, ""), 1, "HTTP 307"),
         ("<html>", 1, "not JSON"),
@@ -69,6 +69,23 @@ def test_a_lasting_fault_fails_the_sample_after_bounded_attempts(answer, attempt
     [sample], requests = grade(answer)
     assert sample.reward is None and message in sample.error
     assert [path for path, _, _ in requests] == ["/score"] * attempts
+
+
+@pytest.mark.parametrize("status", [500, 503])
+def test_an_outage_is_waited_out_and_shown_once(status, miles_log):
+    samples, _ = grade("1", *[(status, "down")] * 20, "1", count=4)
+    assert [sample.reward for sample in samples] == [1] * 4
+    assert miles_log.text.count("Waiting for reward.url") == 1
+
+
+def test_an_outage_that_outlasts_the_deadline_fails_the_sample():
+    [sample], _ = grade((503, "down"), timeout_s=0.5)
+    assert sample.reward is None and "in 0.5 s. The last error: HTTP 503: down" in sample.error
+
+
+def test_a_sample_that_crashes_the_grader_does_not_hold_the_step_until_the_deadline():
+    samples, _ = grade(lambda body: (500, "bug") if body["metadata"]["id"] == 2 else "1", count=3, timeout_s=3600)
+    assert [sample.reward for sample in samples] == [1, None, 1] and "this sample alone" in samples[1].error
 
 
 def test_an_outage_is_not_scored_even_with_on_timeout():

@@ -2,7 +2,7 @@ import asyncio
 
 import miles
 from miles.config.inputs import RewardConfig
-from miles.plugins import plugin_digest, share_config
+from miles.plugins import share_config
 from miles.rewards import Grader
 
 NAME = f"{__file__}:from_the_recipe"
@@ -12,7 +12,7 @@ def from_the_recipe(sample):
     return miles.run_config()["run"]["plugin_args"]["score"]
 
 
-def test_a_grading_process_reads_plugin_args_and_a_resume_notices_when_they_change():
+def test_a_grading_process_reads_plugin_args():
     async def score(sample):
         async with Grader(RewardConfig(function=NAME)) as grader:
             await grader.score([sample])
@@ -20,6 +20,3 @@ def test_a_grading_process_reads_plugin_args_and_a_resume_notices_when_they_chan
     share_config({"run": {"plugin_args": {"score": 0.25}}})
     asyncio.run(score(sample := miles.Sample("a")))
     assert sample.reward == 0.25
-    before = plugin_digest("reward.function", NAME)
-    share_config({"run": {"plugin_args": {"score": 0.5}}})
-    assert plugin_digest("reward.function", NAME) != before

@@ -135,12 +135,25 @@ def test_stuck_episodes_give_their_slots_back_and_are_counted():
     assert "rollout.timeout_s" in batch.groups[0].samples[3].error and batch.groups[0].samples[3].reward is None
 
 
-def test_a_plugins_own_time_out_is_its_own_error():
-    async def impatient(sample, context):
-        raise TimeoutError("the tool")
+@pytest.mark.parametrize("error", [ConnectionError, TimeoutError, SystemExit])
+def test_an_episode_that_raises_is_left_out_and_counted(error):
+    async def flaky(sample, context):
+        await context.generate(sample)
+        if (sample.row, sample.index) == (0, 1):
+            raise error("the tool is away")
+        return sample
 
-    with pytest.raises(TimeoutError, match="the tool"):
-        first_batch(impatient)
+    batch = first_batch(flaky)
+    assert batch.metrics["rollout/failed"] == 1 and [len(group.usable) for group in batch.groups] == [3, 4]
+    assert f"{error.__name__}: the tool is away" in batch.groups[0].samples[1].error
+
+
+def test_an_episode_that_always_raises_stops_the_run_with_its_traceback():
+    async def broken(sample, context):
+        return sample.metadata["no such field"]
+
+    with pytest.raises(MilesError, match=r"(?s)in broken.*KeyError: 'no such field'"):
+        first_batch(broken)
 
 
 def test_a_sample_that_does_not_line_up_is_refused():

@@ -13,8 +13,8 @@ from miles import Group, RolloutContext, RolloutHooks, Sample, Status, generate_
 from miles.errors import MilesError
 from miles.rollout.dispatcher import Dispatcher
 from miles.rollout.pacing import Pace
+from miles.rollout.saving import save_group
 from miles.rollout.summary import staleness
-from miles.sample import group_to_json
 
 
 class World:
@@ -71,7 +71,13 @@ class World:
         step, saved = 0, (0, None)
         while step < self.pace.total_steps:
             await self.step(step := step + 1)
-            if self.random.random() < 0.5:
+            if self.random.random() < crashes:  # The batch is not trained, and the run saves the step before.
+                await self.dispatcher.close()
+                self.dispatcher.take_back(step := step - 1)
+                self.version, saved = step, (step, json.dumps(self.dispatcher.state()))
+                self.ledger = [entry for entry in self.ledger if entry["step"] <= step]
+                self.restart(saved[1])
+            elif self.random.random() < 0.5:
                 saved = step, json.dumps(self.dispatcher.state())
             if self.random.random() < crashes:
                 await self.dispatcher.close()
@@ -101,7 +107,8 @@ def test_the_gate_never_deadlocks_and_every_prompt_is_accounted_for(pace, seed, 
     left = [group["number"] for group in state["unfinished"] + state["finished"]]
     settled = [entry["group"] for entry in world.ledger + state["unwritten"]]
     assert sorted(settled + left) == list(range(state["cursor"]))
-    assert len(left) <= pace.over_sampling
+    # A dropped group that is taken back may pass the second time, and leave its replacement waiting.
+    assert len(left) - len(world.dispatcher._waiting) * bool(crashes and (failing or filtered)) <= pace.over_sampling
     assert Counter(entry["outcome"] for entry in world.ledger)["trained"] == pace.total_steps * pace.groups_per_step
     assert max(world.stalenesses) <= pace.max_staleness
 
@@ -154,7 +161,7 @@ def test_a_producers_error_reaches_the_step_and_the_hooks_get_their_end():
 
 
 def test_a_saved_group_with_no_sampled_token_is_not_stale_after_a_resume():
-    group = group_to_json(Group(20, [Sample("", status=Status.COMPLETED, reward=0.0)]))
+    group = save_group(Group(20, [Sample("", status=Status.COMPLETED, reward=0.0)]))
     world = World(Pace(1, 100, lag=1, max_staleness=2))
     world.restart(json.dumps({"cursor": 21, "step": 21, "unfinished": [], "finished": [group], "unwritten": []}))
     assert world.dispatcher.acceptable(21) == 1

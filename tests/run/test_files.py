@@ -2,14 +2,18 @@
 
 import errno
 import os
+import tempfile
 import time
 
 import pytest
 
+from miles.cli import main
 from miles.errors import ConfigError, MilesError
+from miles.run.checkpoints import save_interval
 from miles.run.journal import Journal, read_records
 from miles.run.lock import EXPIRY_S, locked
 from miles.trainer.worker import TrainerWorker
+from tests.support.runs import words
 
 
 def test_a_live_owner_on_another_host_keeps_the_lock_and_a_dead_one_loses_it(tmp_path):
@@ -28,6 +32,18 @@ def test_a_step_that_only_its_checkpoint_remembers_is_written_once(tmp_path):
         journal.rewind(2, {"a": float("nan")})
         journal.end_step()
     assert read_records(tmp_path / "metrics.jsonl") == [{"step": 1, "a": 1}, {"step": 2, "a": None}]
+
+
+def test_saves_take_a_fiftieth_of_the_time_and_are_never_over_half_an_hour_apart():
+    assert [cost / (cost + save_interval(cost)) for cost in (0.1, 30)] == pytest.approx([0.02, 0.02])
+    assert save_interval(300) == 30 * 60
+
+
+def test_a_full_temporary_disk_is_named(task, monkeypatch, capsys):
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda buffering: open("/dev/full", "wb", buffering))  # noqa: SIM115
+    assert main(["plan", *words(task)]) == 1
+    error = capsys.readouterr().err
+    assert f"in {tempfile.gettempdir()}: No space left" in error and "TMPDIR" in error and "Traceback" not in error
 
 
 def test_a_full_disk_fails_the_save_plainly_and_keeps_the_last_checkpoint(stack, monkeypatch):

@@ -13,7 +13,8 @@ import torch
 
 import miles
 from miles.algorithms.plugins import plugin_advantages
-from miles.config.load import load_config, saved_values
+from miles.config.load import load_config
+from miles.config.saving import plain_values
 from miles.engine.request import RequestRefused, Sampling
 from miles.errors import Problems
 from miles.plugins import load_plugin, plugin_digest, share_config
@@ -73,7 +74,7 @@ def configure(convert, model):
         recipe, _ = convert(f"--hf-checkpoint {model} {flags}")
         problems = Problems()
         config = load_config(recipe, [], problems)
-        share_config(saved_values(config))
+        share_config(plain_values(config))
         plugins = load_rollout_plugins(config.rollout, problems)
         problems.raise_any()
         return config, plugins
@@ -374,7 +375,7 @@ def test_both_spellings_give_the_same_objects_and_shadow_nothing():
 def test_a_resume_sees_the_users_file_and_reward_flags_and_not_the_layout(configure, tmp_path, monkeypatch):
     def digest(flags=""):
         config, _ = configure(f"--custom-rm-path resumed_reward.f {flags}")
-        return plugin_digest("reward.function", config.reward.function)
+        return plugin_digest("reward.function", config.reward.function, {})
 
     monkeypatch.chdir(tmp_path)
     (file := tmp_path / "resumed_reward.py").write_text("async def f(args, sample): return 1")

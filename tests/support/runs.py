@@ -100,6 +100,12 @@ class Run:
         self.seen.update(found)
         return found
 
+    def signal_everything(self, number):
+        """As systemd stops a service."""
+        for process in [self.process, *self.descendants()]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+
     def until(self, condition, what):
         def reached():
             found = condition()

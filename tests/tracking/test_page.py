@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from miles.cli import main
+from miles.files import json_lines
 from miles.sample import Status
 
 pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
@@ -105,3 +106,17 @@ def test_text_stays_text(report, make_run):
 def test_a_run_that_has_no_step_yet_has_a_page(report, make_run):
     text = report(make_run(steps=0)).locator("main").inner_text()
     assert "0 of 1" in text and "No step has ended yet" in text and "No samples have been saved" in text
+
+
+def test_a_change_is_marked_and_no_line_or_figure_crosses_it(report, make_run):
+    run = make_run(steps=4)
+    records = [run.record(step) for step in range(5)]
+    for step, score in ((0, 0.25), (2, 0.5), (4, 7.5)):
+        records[step]["eval/test/reward"] = score
+    records[2]["baseline/test/reward"] = 7
+    (run.path / "metrics.jsonl").write_text(json_lines(records))
+    (run.path / "changes.jsonl").write_text(json_lines([{"step": 2, "differences": {"reward.function": MARKUP}}]))
+    page = report(run)
+    assert lines(page, "eval/test/reward") == [[0.25, 0.5], [7, 7.5]]
+    assert page.locator("#runs b").all_inner_texts() == ["0.3 → 0.4", "7 → 7.5"]
+    assert MARKUP in page.locator("#runs").inner_text() and page.locator(".shapelayer path").count()

@@ -22,6 +22,25 @@ function traces(run, curve) {
   return [{ ...edge, y: curve.low }, { ...edge, y: curve.high, fill: "tonexty", fillcolor: `${run.color}26` }, line];
 }
 
+// No line crosses a change. After one, an evaluation's line starts from its new baseline.
+function stretches(run, metric) {
+  const curve = run.curves[metric];
+  const baseline = metric.startsWith("eval/") && run.curves[metric.replace("eval/", "baseline/")];
+  const starts = [-1, ...new Set(run.changes.map((change) => change.step))];
+  return starts.map((start, place) => {
+    const inside = (_, i) => curve.x[i] > start && curve.x[i] <= (starts[place + 1] ?? Infinity);
+    const at = baseline ? baseline.x.indexOf(start) : -1;
+    const first = (name) => (at < 0 ? [] : [name === "x" ? start : baseline.y[at]]);
+    const cut = ([name, values]) => [name, [...first(name), ...values.filter(inside)]];
+    return Object.fromEntries(Object.entries(curve).map(cut));
+  });
+}
+
+function changeMarks(run) {
+  const line = { color: run.color, width: 1, dash: "dot" };
+  return run.changes.map(({ step }) => ({ type: "line", x0: step, x1: step, yref: "paper", y0: 0, y1: 1, line }));
+}
+
 function plot(target, runs, metric) {
   const having = runs.filter((run) => run.curves[metric]);
   const theme = (name) => getComputedStyle(document.body).getPropertyValue(name);
@@ -34,6 +53,7 @@ function plot(target, runs, metric) {
     paper_bgcolor: theme("--card"),
     plot_bgcolor: theme("--card"),
     showlegend: false,
+    shapes: having.flatMap(changeMarks),
     hovermode: "x unified",
     xaxis: {
       ...axis,
@@ -44,7 +64,7 @@ function plot(target, runs, metric) {
     },
     yaxis: { ...axis, exponentformat: "e", range: isZero ? [-0.1, 1] : undefined },
   };
-  const data = having.flatMap((run) => traces(run, run.curves[metric]));
+  const data = having.flatMap((run) => stretches(run, metric).flatMap((curve) => traces(run, curve)));
   Plotly.react(target, data, layout, { responsive: true, displayModeBar: false, doubleClick: "reset" });
 }
 

@@ -23,6 +23,14 @@ function showRuns(section, runs) {
   const titles = ["Run", "Model", "Setup", "Step", "Time in steps", "Reward"];
   titles.push(...sets.map((metric) => `Evaluation: ${metric.split("/")[1]}`));
   section.append(el("div.card", table(titles, rows)));
+  if (runs.some((run) => run.changes.length)) section.append(changesView(runs));
+}
+
+function changesView(runs) {
+  const row = (run, step) => ([key, text]) => [runName(run), figure(step), el("code", key), text];
+  const rows = runs.flatMap((run) => run.changes.flatMap((each) => Object.entries(each.differences).map(row(run, each.step))));
+  const note = "Scores from before and after a change cannot be compared. Those above count from a run's last change.";
+  return el("div.card", el("h3", "Changes"), table(["Run", "After step", "Key", "Change"], rows), el("p", el("small", note)));
 }
 
 function sharesView(title, amounts, describe) {

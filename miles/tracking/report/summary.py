@@ -1,5 +1,6 @@
 """All that the page shows of one run, as plain data."""
 
+import bisect
 import dataclasses
 import json
 import statistics
@@ -11,11 +12,13 @@ from typing import Any
 import yaml
 
 from miles.errors import ConfigError
+from miles.files import stream_records
 from miles.tracking.masking import read_masked
 from miles.tracking.report.bottleneck import PARTS, Evidence, find_bottleneck
 from miles.tracking.report.curves import Series, curve, read_series
 from miles.tracking.report.ledger import summarize_ledger
 from miles.tracking.report.samples import read_groups, sample_files
+from miles.tracking.scores import CHANGES
 from miles.tracking.timeline import START, STOP, read_timeline
 
 
@@ -23,7 +26,8 @@ def summarize(folder: Path, name: str, sample_steps: Sequence[int], sample_bytes
     config, metrics = _read_config(folder / "config.yaml"), read_series(folder / "metrics.jsonl")
     ledger, devices = summarize_ledger(folder / "ledger.jsonl"), device_use(folder / "timeline.json")
     step = int(metrics.pop("step").values[-1]) if metrics else 0
-    seconds = _seconds(metrics)
+    changes = [{key: each[key] for key in ("step", "differences")} for each in stream_records(folder / CHANGES)]
+    seconds, changed_at = _seconds(metrics), max((each["step"] for each in changes), default=-1)
     bottleneck = find_bottleneck(_evidence(config, metrics, ledger["outcomes"], devices))
     files, samples = sample_files(folder, sample_steps), []
     for title, number, path in files:
@@ -35,7 +39,8 @@ def summarize(folder: Path, name: str, sample_steps: Sequence[int], sample_bytes
         "step": step,
         "config": {key: value if isinstance(value, str) else json.dumps(value) for key, value in config.items()},
         "curves": {key: curve(series) for key, series in metrics.items()},
-        "ends": {key: [each.values[0], each.values[-1]] for key, each in metrics.items()},
+        "ends": {key: ends for key in metrics if (ends := _ends(metrics, key, changed_at))},
+        "changes": changes,
         "seconds": seconds,
         "bottleneck": bottleneck and dataclasses.asdict(bottleneck),
         "devices": devices,
@@ -60,6 +65,14 @@ def device_use(path: Path) -> dict[str, dict[str, float]]:
         workers: {kind: value / spent.total() for kind, value in spent.items()}
         for workers, spent in sorted(micros.items())
     }
+
+
+def _ends(metrics: Mapping[str, Series], key: str, changed_at: int) -> list[float]:
+    """A metric's first and last value since the last change. An evaluation's first is its baseline."""
+    baseline = metrics.get(key.replace("eval/", "baseline/", 1)) if key.startswith("eval/") else None
+    values = [baseline.values[-1]] if baseline and baseline.steps[-1] == changed_at else []
+    values += metrics[key].values[bisect.bisect(metrics[key].steps, changed_at) :]
+    return values[:1] + values[-1:]
 
 
 def _read_config(path: Path) -> dict[str, Any]:

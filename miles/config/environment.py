@@ -1,0 +1,92 @@
+"""Values that came from the environment. They are stored as the references that gave them."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from omegaconf.resolvers import oc
+
+from miles.secrecy import hide
+
+Place = tuple[Any, ...]  # The names and indices that lead to a value.
+
+# What users write freely, and so may hold a secret under any name.
+FREE_FORM = ("run.plugin_args", "reward.url", "agent.command", "agent.env", "engine.args", "slurm.args", "slurm.setup")
+_SECRET_NAME = re.compile(r"key|token(?!s|iz)|secret|passw|credential|auth", re.IGNORECASE)
+# A shorter value, such as 1 or true, would be masked wherever else it happens to occur.
+_SHORTEST_MASKED, _SHORTEST_NAMED = 8, 4
+
+
+@dataclass(frozen=True)
+class Reference:
+    """`text` gave `value`. It `is_secret` if the name of each variable, or of its own place, says so."""
+
+    text: str
+    value: Any
+    is_secret: bool
+
+
+def find_references(tree: DictConfig) -> dict[Place, Reference]:
+    """Those that read a variable through another key count too. What may be a secret is hidden from here on."""
+    texts = {place: text for place, text in _texts(OmegaConf.to_container(tree), ()) if "${" in text}
+    if not any("oc.env" in text for text in texts.values()):
+        return {}
+    read: list[str] = []
+
+    def noting(name: str, *default: Any) -> str | None:
+        read.append(name)
+        return oc.env(name, *default)
+
+    OmegaConf.register_new_resolver("miles.env", noting, replace=True)
+    watched, found = OmegaConf.create(OmegaConf.to_container(tree)), {}
+    for place, text in texts.items():
+        at(watched, place[:-1])[place[-1]] = text.replace("oc.env", "miles.env")
+    for place, text in texts.items():
+        read.clear()
+        try:
+            _resolved(watched, place)
+            names, value = list(read), _resolved(tree, place)
+        except OmegaConfBaseException:  # Reading the config reports it.
+            continue
+        if names:
+            found[place] = Reference(text, value, _hide(place, names))
+    return found
+
+
+def at(values: Any, place: Place) -> Any:
+    for name in place:
+        values = values[name]
+    return values
+
+
+def key_of(place: Place) -> str:
+    return ".".join(place[:2])
+
+
+def _resolved(tree: Any, place: Place) -> Any:
+    value = at(tree, place)
+    return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+
+
+def _hide(place: Place, names: list[str]) -> bool:
+    """Returns whether all of these variables are secrets by name."""
+    if key_of(place) not in (*FREE_FORM, "reward.token"):
+        return False
+    named = [bool(_SECRET_NAME.search(f"{name} {place[-1]}")) for name in names]
+    for name, is_named in zip(names, named, strict=True):
+        value = os.environ.get(name, "").strip()
+        if len(value) >= (_SHORTEST_NAMED if is_named else _SHORTEST_MASKED) and not os.path.exists(value):
+            hide({value: f"${{oc.env:{name}}}"})
+    return all(named)
+
+
+def _texts(value: Any, place: Place) -> Iterator[tuple[Place, str]]:
+    if isinstance(value, str):
+        yield place, value
+    elif isinstance(value, dict | list):
+        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _texts(item, (*place, name))
