@@ -5,10 +5,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
-import yaml
 
 from miles.agents.markers import FOLDER, LEFT_BEHIND, Markers, Record
 from miles.agents.runner import Runner
+from miles.config.load import load_config
+from miles.config.recipe import read_recipe
+from miles.config.saving import plain_values
+from miles.errors import Problems
 from miles.plugins import share_config
 
 
@@ -18,7 +21,7 @@ def clean_up(roots: list[Path]) -> Iterator[tuple[str, bool]]:
     for run in sorted({found.parent for root in roots for found in [*root.glob(FOLDER), *root.glob(f"*/{FOLDER}")]}):
         markers = Markers(run)
         if (config := run / "config.yaml").exists():  # For a sandbox plug-in.
-            share_config(yaml.safe_load(config.read_bytes()))
+            share_config(plain_values(load_config(read_recipe(config), [], Problems())))
         for record in markers.records():
             title = f"{run}: {record.spec.name} on {record.host} (runner {record.runner_pid})"
             if record.host != here:

@@ -16,6 +16,7 @@ from urllib.parse import urlsplit
 
 from miles.agents.runner import Runner
 from miles.agents.sandbox import SandboxFailure
+from miles.cluster.guard import STOP_SIGNALS
 from miles.plugins import share_config
 
 _CLOSE_S = 5.0
@@ -83,8 +84,8 @@ class RunnerHost:
         runner, orders = Runner(*args), queue.SimpleQueue[Order]()
 
         def serve() -> None:
-            # A Slurm job's workers block these, and an agent's `timeout` or `kill` would inherit that.
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM, signal.SIGUSR1])
+            # Workers block these, and an agent's `timeout` or `kill` would inherit that.
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
             while (order := orders.get()).method != "remove":
                 self._answer(order, getattr(runner, order.method))
             self._answer(order, runner.remove)

@@ -11,6 +11,7 @@ import numpy as np
 from miles.data import Tokenizer
 from miles.files import write_text
 from miles.sample import Sample, Status
+from miles.secrecy import masked_texts
 
 FORMAT = 1
 
@@ -88,7 +89,9 @@ class Trace:
             }
             for call in self.calls
         ]
-        content = {"format": FORMAT, **facts, "calls": calls}
+        for call in calls:
+            call |= masked_texts({name: call[name] for name in ("input", "output")})
+        content = {"format": FORMAT, **masked_texts(facts), "calls": calls}
         digest = hashlib.sha256(json.dumps(content).encode()).hexdigest()
         write_text(path, json.dumps(content | {"digest": digest}))
         self.calls, self._branches = [], {}

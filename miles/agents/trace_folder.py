@@ -10,15 +10,22 @@ from pathlib import Path
 from miles.agents.disk import BLOCK
 
 FOLDER = "traces"
+_MARK = ".bounded"
 
 
 class TraceFolder:
-    """A run's `traces/`, which loses its oldest files as it passes `max_bytes`. It is read once, and then tallied."""
+    """A run's `traces/`, which loses its oldest files as it passes `max_bytes`. It is read once, and then tallied.
+
+    Traces from a release that had no bound are older than the folder's mark. They are not counted, and stay.
+    """
 
     def __init__(self, run: Path, max_bytes: int) -> None:
         self._folder, self._max_bytes = run / FOLDER, max_bytes
         self._folder.mkdir(exist_ok=True)
-        self._oldest_first = deque((name, size) for _, name, size in sorted(self._found()))
+        if not (mark := self._folder / _MARK).exists():
+            mark.touch()
+        since = mark.stat().st_mtime_ns
+        self._oldest_first = deque((name, size) for written, name, size in sorted(self._found()) if written >= since)
         self._bytes = sum(size for _, size in self._oldest_first)
         self._lock = threading.Lock()
         self._trim()

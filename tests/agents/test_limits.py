@@ -215,6 +215,9 @@ def test_the_oldest_traces_go_first_also_those_of_an_earlier_start(tmp_path):
 
     for age, name in enumerate(["bb", "dd", "aa", "cc"]):
         write(name, 8, age)
+    TraceFolder(tmp_path, 1)
+    assert len(kept()) == 4  # They are from before there was a bound.
+    os.utime(tmp_path / "traces" / ".bounded", (0, 0))
     traces = TraceFolder(tmp_path, 24 * 1024)
     assert kept() == {"aa", "dd", "bb"}
     (tmp_path / "traces" / "aa" / "aa.json").unlink()

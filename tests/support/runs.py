@@ -128,7 +128,7 @@ class Run:
         return next(process for process in processes if process.name().startswith("sglang::sched"))
 
     def finish(self, status=0):
-        assert self.process.wait(DEADLINE_S) == status, self.output
+        assert self.process.wait(DEADLINE_S) == status, self.output[-20_000:]
         return self
 
     def assert_nothing_left(self, shared_files_before):
