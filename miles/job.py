@@ -82,7 +82,9 @@ class Job:
             except Interrupted:
                 await self._save_and_leave()
                 raise
-            except (Exception, SystemExit):
+            except (Exception, SystemExit, asyncio.CancelledError):
+                if (task := asyncio.current_task()) and task.cancelling():  # Otherwise a plug-in let its own escape.
+                    raise
                 try:
                     await self._save_and_leave()
                 except Exception as error:  # The first error is the one to report.

@@ -1,5 +1,6 @@
 """Values that must never be written or shown, and the references that stand in for them."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote
@@ -18,8 +19,8 @@ def hidden() -> dict[str, str]:
 
 
 def masked(text: str) -> str:
-    for secret in sorted(_stand_ins, key=len, reverse=True):  # One may hold another.
-        for form in (secret, quote(secret, safe="")):
+    for secret in sorted(_stand_ins, key=len, reverse=True):  # One may hold another. A message may have escaped it.
+        for form in (secret, quote(secret, safe=""), repr(secret)[1:-1], json.dumps(secret)[1:-1]):
             text = text.replace(form, _stand_ins[secret])
     return text
 

@@ -1,5 +1,6 @@
 """A training run from its config to its summary: the checks, the folder, the cluster, and restarts."""
 
+import asyncio
 import logging
 import shutil
 import time
@@ -20,6 +21,7 @@ from miles.run.changes import adopt, check_inputs, keep_revision
 from miles.run.describe import describe_layout
 from miles.run.directory import RunDirectory
 from miles.run.fit import as_overrides
+from miles.run.identity import weights_digest
 from miles.run.journal import read_records
 from miles.run.plan import Plan, make_plan
 from miles.run.preflight import check_nodes
@@ -103,6 +105,11 @@ def _has_finished(config: Config, directory: RunDirectory) -> bool:
     evaluated = rewards_in(records[-1], EVAL) | rewards_in(records[-1], BASELINE)
     unevaluated = eval_settings(config.eval, config.rollout.max_new_tokens).keys() - evaluated.keys()
     if not unevaluated:
+        if (digest := directory.facts.get("hf_digest")) and digest != weights_digest(directory.hf):
+            raise ConfigError(
+                f"The weights in {directory.hf} are not as they were written. "
+                "Move that folder away, and this command exports it again from the checkpoint."
+            )
         log.info("This run has finished. To train it further, raise run.steps.")
         summarize(directory)
     return not unevaluated
@@ -129,7 +136,7 @@ async def _run_and_explain(plan: Plan, directory: RunDirectory, began: float) ->
                 agent = running_agent(plan, cluster, directory.path, directory.logs)
                 await stop.within_grace(stack.enter_async_context(agent), at_once=True)
                 await _run_with_restarts(plan, cluster, directory, stop, began)
-    except Exception as error:
+    except (Exception, asyncio.CancelledError) as error:
         log.debug("The run ended early.", exc_info=True)
         if not isinstance(error, ConfigError):
             if not isinstance(error, Interrupted):

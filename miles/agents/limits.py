@@ -7,8 +7,11 @@ where they exist, to stop what grows faster than it is measured.
 
 import abc
 import os
+import shutil
 import threading
 import time
+
+import psutil
 
 from miles.agents.cgroup import MemoryGroup
 from miles.agents.disk import filled_bytes
@@ -22,6 +25,8 @@ _COUNT_S, _CENSUS_S, _SLOWEST_CENSUS_S, _WALK_S = 0.05, 0.25, 1.0, 2.0
 _REST = 400  # A measurement that is not urgent waits this many times as long as the last one took.
 _MAX_FAILURES = 5
 _OVERSHOOT_BYTES = 2**30
+_RESERVE_SHARE, _RESERVE_BYTES = 0.05, 4 * 2**30  # The smaller is what a host keeps free of its memory and its disk.
+_SMALL_SHARE = 32  # An attempt that takes less than this part of its limit is not what fills a host.
 
 
 def hard_bytes(limit: int) -> int:
@@ -30,6 +35,15 @@ def hard_bytes(limit: int) -> int:
 
 def hard_processes(limit: int) -> int:
     return limit + max(limit // 4, 64)
+
+
+def _is_nearly_full(total: int, free: int) -> bool:
+    return free < min(_RESERVE_SHARE * total, _RESERVE_BYTES)
+
+
+def _crowded_out(what: str) -> SandboxFailure:
+    """Attempts that each keep their limits can fill a host together. That is no fault of one, so it is not scored."""
+    return SandboxFailure(f"The node is nearly out of {what}, so this attempt was ended. Lower agent.max_concurrent.")
 
 
 class Measured(Sandbox):
@@ -115,6 +129,9 @@ class MeasuringWatch(Watch):
                 return MEMORY
         elif census.memory_exceeds(limit):
             return MEMORY
+        host = psutil.virtual_memory()
+        if _is_nearly_full(host.total, host.available) and census.memory_exceeds(limit // _SMALL_SHARE):
+            raise _crowded_out("memory")
         return PROCESSES if census.threads() > self._spec.max_processes else None
 
 
@@ -133,8 +150,13 @@ class _DiskGauge:
         self._note_growth()
         if self._walker and self._walker.is_alive():
             return None
-        is_due = self.used + self._growth > self.limit or time.monotonic() > self._walk_at or self._failures
-        if not (passed := self._passed()) and is_due:
+        is_due = self.used + self._growth > self.limit or time.monotonic() > self._walk_at or bool(self._failures)
+        passed, disk = self._passed(), shutil.disk_usage(self._sandbox.spec.scratch)
+        if not passed and _is_nearly_full(disk.total, disk.free):
+            if self.used > self.limit // _SMALL_SHARE:
+                raise _crowded_out("disk")
+            is_due = is_due or self._growth > self.limit // _SMALL_SHARE
+        if not passed and is_due:
             self._growth, self._walker = 0, threading.Thread(target=self._walk, name="disk", daemon=True)
             self._walker.start()
         return passed

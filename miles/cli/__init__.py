@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 import traceback
+from asyncio import CancelledError
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -49,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return error.exit_status
     except KeyboardInterrupt:
         return 1
-    except Exception as error:
+    except (Exception, CancelledError) as error:
         is_full = isinstance(error, OSError) and error.errno in _FULL
         _report("".join(traceback.format_exception_only(error) if is_full else traceback.format_exception(error)))
         return 1

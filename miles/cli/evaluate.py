@@ -32,7 +32,7 @@ async def _evaluate(source: str | None, overrides: list[str], scratch: Path) -> 
     from miles.files import new_folder
     from miles.run.directory import RunDirectory
     from miles.run.export import export
-    from miles.run.identity import folder_digest
+    from miles.run.identity import weights_digest
     from miles.run.state import find_checkpoint, read_state
     from miles.scoring import score
     from miles.session import planned
@@ -57,7 +57,7 @@ async def _evaluate(source: str | None, overrides: list[str], scratch: Path) -> 
             values["engine"].pop("tp")
             request = read_request(run.relocated(values), overrides)
         request.problems.raise_any()
-        is_exported = run.facts.get("hf_step") == version and run.facts.get("hf_digest") == folder_digest(run.hf)
+        is_exported = run.facts.get("hf_step") == version and run.facts.get("hf_digest") == weights_digest(run.hf)
         model = run.hf if is_exported else scratch / "model"
         if model != run.hf:
             export(checkpoint, model)

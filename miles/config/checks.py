@@ -1,6 +1,7 @@
 """Mistakes that involve more than one key."""
 
 import os
+import re
 from collections.abc import Iterator
 
 from miles.config.schema import Config
@@ -16,8 +17,10 @@ def common_problems(config: Config) -> Iterator[str]:
     for name in config.run.env:
         if name not in os.environ:
             yield f"run.env names {name.partition('=')[0]}, which is not set. Export it, and give only its name."
-    has_password = "@" in (config.reward.url or "").partition("//")[2].partition("/")[0]
-    if has_password and ("reward", "url") not in config.references:
+    reference = config.references.get(("reward", "url"))
+    typed = re.sub(r"\$\{[^}]*\}", "", reference.text) if reference else config.reward.url or ""
+    user, at, _ = typed.partition("//")[2].partition("/")[0].rpartition("@")
+    if at and user.rpartition(":")[2]:
         yield "reward.url holds a password, which would be saved with the run. Use reward.token, which is not."
     if config.cluster.nodes > 1 and not config.cluster.address:
         yield f"cluster.nodes={config.cluster.nodes} needs cluster.address. scripts/node.sh forms a cluster."

@@ -18,7 +18,7 @@ Place = tuple[Any, ...]  # The names and indices that lead to a value.
 FREE_FORM = ("run.plugin_args", "reward.url", "agent.command", "agent.env", "engine.args", "slurm.args", "slurm.setup")
 _SECRET_NAME = re.compile(r"key|token(?!s|iz)|secret|passw|credential|auth", re.IGNORECASE)
 # A shorter value, such as 1 or true, would be masked wherever else it happens to occur.
-_SHORTEST_MASKED, _SHORTEST_NAMED = 8, 4
+_SHORTEST_MASKED, _SHORTEST_NAMED, _LONGEST_WORD = 8, 4, 11
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def find_references(tree: DictConfig) -> dict[Place, Reference]:
         return oc.env(name, *default)
 
     OmegaConf.register_new_resolver("miles.env", noting, replace=True)
-    watched, found = OmegaConf.create(OmegaConf.to_container(tree)), {}
+    watched, found, variables = OmegaConf.create(OmegaConf.to_container(tree)), {}, {}
     for place, text in texts.items():
         at(watched, place[:-1])[place[-1]] = text.replace("oc.env", "miles.env")
     for place, text in texts.items():
@@ -53,7 +53,13 @@ def find_references(tree: DictConfig) -> dict[Place, Reference]:
         except OmegaConfBaseException:  # Reading the config reports it.
             continue
         if names:
-            found[place] = Reference(text, value, _hide(place, names))
+            variables[place] = names
+            found[place] = Reference(text, value, all(_is_named_secret(place, name) for name in names))
+    shown = [text for place, text in _texts(OmegaConf.to_container(tree), ()) if not _may_be_secret(place)]
+    shown += [str(each.value) for place, each in found.items() if not _may_be_secret(place)]
+    for place, names in variables.items():
+        for name in names:
+            _hide(place, name, [*shown, os.getcwd()])
     return found
 
 
@@ -72,16 +78,32 @@ def _resolved(tree: Any, place: Place) -> Any:
     return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
 
 
-def _hide(place: Place, names: list[str]) -> bool:
-    """Returns whether all of these variables are secrets by name."""
-    if key_of(place) not in (*FREE_FORM, "reward.token"):
-        return False
-    named = [bool(_SECRET_NAME.search(f"{name} {place[-1]}")) for name in names]
-    for name, is_named in zip(names, named, strict=True):
-        value = os.environ.get(name, "").strip()
-        if len(value) >= (_SHORTEST_NAMED if is_named else _SHORTEST_MASKED) and not os.path.exists(value):
-            hide({value: f"${{oc.env:{name}}}"})
-    return all(named)
+def _may_be_secret(place: Place) -> bool:
+    return key_of(place) in (*FREE_FORM, "reward.token")
+
+
+def _is_named_secret(place: Place, variable: str) -> bool:
+    is_exported = place == ("slurm", "args", "export")
+    return _may_be_secret(place) and (is_exported or bool(_SECRET_NAME.search(f"{variable} {place[-1]}")))
+
+
+def _hide(place: Place, variable: str, shown: list[str]) -> None:
+    """Unless a name says otherwise, a word, a path or a part of what other settings show is no secret."""
+    value = os.environ.get(variable, "").strip()
+    is_plain = (
+        len(value) < _SHORTEST_MASKED
+        or (value.isalpha() and len(value) <= _LONGEST_WORD)
+        or key_of(place) == "slurm.args"  # Such as an account, which the batch script needs.
+        or any(value in text for text in shown)
+    )
+    is_secret = len(value) >= _SHORTEST_NAMED if _is_named_secret(place, variable) else not is_plain
+    if _may_be_secret(place) and is_secret and not os.path.exists(value):
+        hide({value: f"${{oc.env:{variable}}}"})
+        # A server's error repeats only the path and the query of a URL.
+        parts = [part for found in re.findall(r"//[^/]*:(.*)@|(?<!/)[/=](?!/)([^/?&=]+)", value) for part in found]
+        for number, part in enumerate(parts if "://" in value else (), 1):
+            if len(part) >= _SHORTEST_MASKED and not (part.isalpha() and len(part) <= _LONGEST_WORD):
+                hide({part: f"(part {number} of {variable})"})
 
 
 def _texts(value: Any, place: Place) -> Iterator[tuple[Place, str]]:

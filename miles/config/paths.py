@@ -42,6 +42,15 @@ def found_again(key: str, value: Any, run_folder: Path) -> Any:
     return map_files(key, value, locate)
 
 
+def placeless(key: str, value: Any) -> Any:
+    """The value, less what says only where its files are. That is for those whose contents a resume compares."""
+    if key == "agent.command":
+        return map_files(key, value, lambda word: os.path.basename(word) if os.path.isfile(word) else None)
+    if key in ("model.path", "algorithm.teacher"):  # The path counts only where the contents are not known.
+        return value
+    return map_files(key, value, os.path.basename if key == "run.replay_from" else lambda _: "file")
+
+
 def map_files(key: str, value: Any, locate: Locate) -> Any:
     """The value of `key`, with each file that it names replaced."""
     if isinstance(value, Mapping):

@@ -46,17 +46,18 @@ class Trainer:
             parts = prepare_batch(batch.groups, devices.spec, len(ranks), batch.step - 1)
             devices.step = None
             staging = asyncio.create_task(devices.journal.stage_samples(batch))
-            try:  # If the samples cannot be written, the ranks still finish, so that the bracket can close.
+            try:  # If the samples cannot be written, the step still counts, so that it can be saved.
                 metrics = (await ranks.each(SendingWorker.train, parts))[0]
+                devices.journal.record |= metrics | {"train/logprob_alarm": int(_raises_alarm(metrics, devices.spec))}
+                devices.journal.add_batch(batch)
+                devices.step = batch.step
                 await staging
             finally:
                 staging.cancel()
                 await asyncio.gather(staging, return_exceptions=True)
-        devices.journal.record |= metrics | {"train/logprob_alarm": int(_raises_alarm(metrics, devices.spec))}
+        devices.journal.commit_samples(batch)
         if metrics["train/skipped"]:
             log.warning("Step %d had a gradient that is not finite, and changed no weight.", batch.step)
-        devices.journal.add_batch(batch)
-        devices.step = batch.step
 
     async def save_model(self, folder: Path, *, background: bool) -> None:
         await self._ranks.all(SendingWorker.save_model, folder, background)

@@ -6,7 +6,6 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from miles.config.environment import FREE_FORM
 from miles.config.saving import saved_values
 from miles.config.schema import Config
 from miles.errors import ConfigError
@@ -15,7 +14,7 @@ from miles.run.differences import Difference, Verdict, compare
 from miles.run.directory import RunDirectory
 from miles.run.identity import Identity, format_1_digests, identify, identify_settings
 from miles.run.plan import Plan
-from miles.run.rosters import save_rosters
+from miles.run.rosters import held_out_before, save_rosters
 from miles.secrecy import masked
 from miles.tracking.scores import CHANGES
 
@@ -45,9 +44,16 @@ def check_inputs(directory: RunDirectory, plan: Plan) -> list[Difference]:
     before = Identity.saved_in(directory)
     now = identify(plan, before)
     if directory.facts["format"] == 1:
-        now = dataclasses.replace(now, digests=format_1_digests(plan))
+        now = dataclasses.replace(now, digests=format_1_digests(plan, before))
     differences = compare(before, now)
     _refuse(directory, plan.config, differences)
+    keeps_holdout = plan.config.eval.holdout and plan.config.eval.holdout == before.settings.get("eval.holdout")
+    has_other_data = any(each.key == "data.path" for each in differences)
+    if keeps_holdout and has_other_data and directory.last_step and not held_out_before(directory, plan.config):
+        raise ConfigError(
+            f"run.dir={directory.path} has format 1 and no samples of an evaluation, so only its old data tells which "
+            "prompts it holds out. Resume it for a step with that data, and change the data after that."
+        )
     return differences
 
 
@@ -89,14 +95,9 @@ def _record(directory: RunDirectory, before: Identity, differences: list[Differe
     write_text(directory.path / config, masked(OmegaConf.to_yaml(sections)))
     change = {
         "step": directory.last_step,
-        "differences": {each.key: _shown(each) for each in differences},
+        "differences": {each.key: each.text for each in differences},
         "earlier_config": config,
         "earlier_rosters": directory.facts.get("rosters"),
         "reorders": any(each.key in _ORDER_KEYS for each in differences),
     }
     write_text(directory.path / CHANGES, json_lines([*changes, change]))
-
-
-def _shown(difference: Difference) -> str:
-    """The report shows this, and may leave the user's disk."""
-    return "changed" if difference.key in FREE_FORM and " -> " in difference.text else difference.text

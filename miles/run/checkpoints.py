@@ -16,7 +16,7 @@ from miles.errors import MilesError, WorkerError
 from miles.files import commit_folder, explaining_disk_errors, partial_name, remove_folder, start_folder
 from miles.run.bracket import Devices, Trainer
 from miles.run.directory import RunDirectory
-from miles.run.identity import folder_digest
+from miles.run.identity import weights_digest
 from miles.run.state import TRAINER_FOLDER, seal, write_state
 from miles.tracking.console import size
 from miles.trainer import checkpoint_bytes
@@ -104,7 +104,7 @@ class Checkpoints:
                 await trainer.export_hf(start_folder(path))
                 self._directory.note(hf_step=None)
                 await _off_the_loop(commit_folder, path)
-            await _off_the_loop(lambda: self._directory.note(hf_step=step, hf_digest=folder_digest(path)))
+            await _off_the_loop(lambda: self._directory.note(hf_step=step, hf_digest=weights_digest(path)))
 
     def _prune(self) -> None:
         steps = self._directory.checkpoint_steps()

@@ -8,7 +8,7 @@ from typing import Any
 
 from miles.config.environment import FREE_FORM
 from miles.config.option import walk
-from miles.config.paths import map_files
+from miles.config.paths import placeless
 from miles.config.schema import Config
 from miles.run.identity import Identity
 
@@ -52,18 +52,23 @@ def _in_settings(before: Identity, now: Identity) -> Iterator[Difference]:
         old, new = before.settings.get(key, default), now.settings[key]
         is_scoring = key.startswith("eval.") and key != "eval.every"
         verdict = Verdict.REFUSED if not field.metadata["may_change"] else Verdict.RECORDED if is_scoring else None
-        reads_variables = key in before.environment or key in now.environment
-        if (key in FREE_FORM or not reads_variables) and _placeless(key, old) != _placeless(key, new):
-            if verdict:
-                yield Difference(key, f"{old} -> {new}", verdict)
-        elif reads_variables and (verdict or old == new):
+        reads_variables = [key in each.environment for each in (before, now)]
+        if not any(reads_variables) or (key in FREE_FORM and all(reads_variables) and old != new):
+            if verdict and placeless(key, old) != placeless(key, new):
+                yield Difference(key, _described(key, old, new), verdict)
+        elif verdict or old == new:
             yield from _in_environment(key, verdict, before, now)
+
+
+def _described(key: str, old: Any, new: Any) -> str:
+    """What is written freely may hold a secret that was typed, and the report shows this."""
+    return "it has changed" if key in FREE_FORM else f"{old} -> {new}"
 
 
 def _in_environment(key: str, verdict: Verdict | None, before: Identity, now: Identity) -> Iterator[Difference]:
     """What is written freely may be a secret under any name, and rotating one must not block a resume."""
     (old, old_plain), (new, new_plain) = (
-        each.environment.get(key) or [now.hash_of(each.settings.get(key))] * 2 for each in (before, now)
+        each.environment.get(key) or [now.hash_of(key, each.settings.get(key))] * 2 for each in (before, now)
     )
     if old == new:
         return
@@ -71,7 +76,7 @@ def _in_environment(key: str, verdict: Verdict | None, before: Identity, now: Id
         steers = old_plain != new_plain and key in ("run.plugin_args", "agent.command")
         verdict = Verdict.RECORDED if steers else None
     was, is_now = before.settings.get(key), now.settings[key]
-    text = "the environment gives it another value" if was == is_now else f"{was} -> {is_now}, which is another value"
+    text = "the environment gives it another value" if was == is_now else _described(key, was, is_now)
     yield Difference(key, text, verdict or Verdict.SAID)
 
 
@@ -80,7 +85,10 @@ def _in_contents(before: Identity, now: Identity) -> Iterator[Difference]:
         key = part.partition(" ")[0]
         old, new = before.settings.get(key), now.settings.get(key)
         is_named_anew = key in ("eval.path", "eval.function") and old != new
-        yield Difference(part, "its contents have changed", Verdict.RECORDED if is_named_anew else Verdict.REFUSED)
+        has_arguments = part == key and ":" in str(new) and key not in ("data.path", "agent.command")
+        has_others = has_arguments and before.settings.get("run.plugin_args") != now.settings["run.plugin_args"]
+        text = "its contents, or run.plugin_args, have changed" if has_others else "its contents have changed"
+        yield Difference(part, text, Verdict.RECORDED if is_named_anew else Verdict.REFUSED)
 
 
 def _is_decided_by_content(key: str, before: Identity, now: Identity) -> bool:
@@ -90,10 +98,3 @@ def _is_decided_by_content(key: str, before: Identity, now: Identity) -> bool:
     old = before.settings.get(key)
     is_gone = isinstance(old, str) and os.path.isabs(old) and not os.path.exists(old)
     return key == "data.path" or is_gone or all(_DECIDED_BY[key] in each.digests for each in (before, now))
-
-
-def _placeless(key: str, value: Any) -> Any:
-    """Files whose contents are compared lose their names, and the others their folders."""
-    if key in _DECIDED_BY:
-        return value
-    return map_files(key, value, os.path.basename if key in ("agent.command", "run.replay_from") else lambda _: "file")

@@ -7,6 +7,7 @@ from miles.rollout.episodes import Player
 from miles.rollout.evaluation import evaluate
 from miles.run.journal import Journal
 from miles.run.plan import Plan
+from miles.sample import Group
 from miles.tracking.console import status
 from miles.tracking.scores import BASELINE, EVAL, rewards_in
 from miles.tracking.stopwatch import Stopwatch
@@ -31,23 +32,29 @@ class Evaluation:
         return is_time and any(each.name not in rewards_in(record, EVAL) for each in self._sets)
 
     async def run(self, version: int) -> None:
-        journal, is_baseline = self._journal, version in self._journal.changed_at
-        for key in [key for key in journal.record if key.startswith(f"{BASELINE}/")]:  # From before another change.
-            del journal.record[key]
+        is_baseline = version in self._journal.changed_at
         with self._stopwatch.phase("eval"):
+            results = {}
             for each in self._sets:
                 status(f"        evaluating {len(each.prompts)} prompts of {each.name}")
-                groups, metrics = await evaluate(each, self._player, version, self._config.rollout.max_failure_rate)
-                if is_baseline:
-                    journal.add_evaluation(each.name, groups, metrics, BASELINE)
-                if not (is_baseline and journal.scores.has_evaluated(each.name)):
-                    journal.add_evaluation(each.name, groups, metrics)
-                log.info(
-                    "step %d: %s%s", version, "new baseline, " * is_baseline, describe_evaluation(each.name, metrics)
-                )
-            journal.record |= {_CHANGE: len(journal.changed_at)} if is_baseline else {}
+                results[each.name] = await evaluate(each, self._player, version, self._config.rollout.max_failure_rate)
+                description = describe_evaluation(each.name, results[each.name][1])
+                log.info("step %d: %s%s", version, "new baseline, " * is_baseline, description)
+            self._record(results, is_baseline)  # Only all sets together can be ranked against another step's.
             # What is cached changes how sums round, and training must not depend on whether it was evaluated.
             await self._pool.flush_caches()
+
+    def _record(self, results: dict[str, tuple[list[Group], dict[str, float]]], is_baseline: bool) -> None:
+        journal = self._journal
+        for key in [key for key in journal.record if key.startswith(f"{BASELINE}/")]:  # From before another change.
+            del journal.record[key]
+        for name, (groups, metrics) in results.items():
+            if is_baseline:
+                journal.add_evaluation(name, groups, metrics, BASELINE)
+            if not (is_baseline and journal.scores.has_evaluated(name)):
+                journal.add_evaluation(name, groups, metrics)
+        journal.record |= {_CHANGE: len(journal.changed_at)} if is_baseline else {}
+        journal.scores.add(journal.record)
 
 
 def describe_evaluation(name: str, metrics: dict[str, float]) -> str:

@@ -1,24 +1,26 @@
 """All that decides what a run learns and how it is scored, in a form that a resume can compare."""
 
+import copy
 import functools
 import hashlib
 import json
 import secrets
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from miles.config.environment import key_of
+from miles.config.environment import at, key_of
 from miles.config.load import leaves
-from miles.config.paths import map_files
+from miles.config.paths import map_files, placeless
 from miles.config.saving import saved_values
 from miles.config.schema import Config
 from miles.files import file_digest
 from miles.models import ModelSpec
 from miles.models.folder import SIDE_FILES, weight_names
-from miles.plugins import plugin_digest, plugin_module, shared_config
+from miles.plugins import plugin_digest, plugin_module
 from miles.run.directory import RunDirectory
 from miles.run.imports import helper_files
 from miles.run.plan import Plan
@@ -47,15 +49,15 @@ class Identity:
         settings = directory.relocated(facts["settings"]) if "settings" in facts else directory.saved_recipe()
         return cls(settings, **{each.name: facts[each.name] for each in fields(cls)[1:] if each.name in facts})
 
-    def hash_of(self, value: Any) -> str:
-        return _slow_hash(json.dumps(value, sort_keys=True, default=str), self.salt)
+    def hash_of(self, key: str, value: Any) -> str:
+        return _slow_hash(json.dumps(placeless(key, value), sort_keys=True, default=str), self.salt)
 
 
 def identify_settings(config: Config, before: Identity) -> Identity:
     resolved = dict(leaves(saved_values(config, lambda _: False)))
     but_for_secrets = dict(leaves(saved_values(config, lambda reference: reference.is_secret)))
     keys = {key_of(place) for place in config.references} & resolved.keys()
-    environment = {key: [before.hash_of(each[key]) for each in (resolved, but_for_secrets)] for key in keys}
+    environment = {key: [before.hash_of(key, each[key]) for each in (resolved, but_for_secrets)] for key in keys}
     settings = json.loads(json.dumps(dict(leaves(saved_values(config))), default=str))
     return Identity(settings, {}, environment, before.salt)
 
@@ -76,7 +78,7 @@ def identify(plan: Plan, before: Identity) -> Identity:
     own.digests["data.path"] = training.order_digest
     for each in plan.prompts.evaluation:
         own.digests[f"eval.path ({each.name})" if each.settings.path else "eval.holdout"] = each.prompts.digest
-    arguments = map_files("run.plugin_args", own.settings["run.plugin_args"], lambda file: Path(file).name)
+    arguments = map_files("run.plugin_args", own.settings["run.plugin_args"], _contents)
     for key, name in (plan.plugin_names | {"eval.function": config.eval.function}).items():
         own.digests.update(_plugin_digests(key, name, arguments) if name else {})
     if plan.agent:
@@ -84,19 +86,27 @@ def identify(plan: Plan, before: Identity) -> Identity:
     return own
 
 
-def format_1_digests(plan: Plan) -> dict[str, str]:
-    """What a run folder of format 1 would have for these inputs."""
+def format_1_digests(plan: Plan, before: Identity) -> dict[str, str]:
+    """What a run folder of format 1 would have for these inputs, if the environment had not changed."""
     assert plan.prompts.training
-    arguments = shared_config()["run"]["plugin_args"]
+    arguments = copy.deepcopy(plan.config.run.plugin_args)
+    for place in (place[2:] for place in plan.config.references if key_of(place) == "run.plugin_args" and place[2:]):
+        with suppress(LookupError, TypeError):
+            at(arguments, place[:-1])[place[-1]] = at(before.settings["run.plugin_args"], place)
     digests = {key: plugin_digest(key, name, arguments) for key, name in plan.plugin_names.items()}
     digests["data.path"] = plan.prompts.training.format_1_digest
     digests["model.path"] = hashlib.sha256((plan.model.folder / "config.json").read_bytes()).hexdigest()
     return digests | ({"agent.command": plan.agent.program.digest} if plan.agent else {})
 
 
-def folder_digest(folder: Path) -> str:
+def weights_digest(folder: Path) -> str:
+    """Of an export. Its other files are the user's to edit."""
     with ThreadPoolExecutor(_READERS) as readers:
-        return _joined(readers.map(file_digest, sorted(filter(Path.is_file, folder.rglob("*")))))
+        return _joined(readers.map(file_digest, sorted(folder.glob("*.safetensors"))))
+
+
+def _contents(file: str) -> str | None:
+    return file_digest(Path(file)) if Path(file).is_file() else None
 
 
 def _plugin_digests(key: str, name: str, arguments: Mapping[str, Any]) -> dict[str, str]:

@@ -22,7 +22,7 @@ from miles.files import (
 )
 from miles.rollout.batches import Batch
 from miles.sample import COLUMNS, Group, sample_to_json
-from miles.secrecy import masked_texts
+from miles.secrecy import masked
 from miles.tracking.scores import BASELINE, EVAL, Scores
 
 Record = dict[str, Any]
@@ -37,8 +37,17 @@ def sample_lines(groups: Sequence[Group]) -> Iterator[bytes]:
     for sample in (sample for group in groups for sample in group.samples):
         record = sample_to_json(sample)
         columns = msgspec.json.encode({name: record.pop(name) for name in COLUMNS}, enc_hook=lambda value: value.item())
-        record |= masked_texts({name: record[name] for name in ("response", "metadata")})
+        record |= {name: _shown(record[name]) for name in ("response", "label", "metadata")}
         yield b"%b, %b\n" % (json.dumps(record, default=str).encode()[:-1], columns[1:])
+
+
+def _shown(value: Any) -> Any:
+    """What JSON has no place for becomes text, and no text holds a secret."""
+    if value is None or isinstance(value, int | float):
+        return value
+    if isinstance(value, dict):
+        return {name if isinstance(name, str | int) else str(name): _shown(item) for name, item in value.items()}
+    return list(map(_shown, value)) if isinstance(value, list | tuple) else masked(str(value))
 
 
 class JournalListener:
@@ -101,15 +110,16 @@ class Journal:
                     await asyncio.sleep(0)
 
     def add_batch(self, batch: Batch) -> None:
-        """Once it is staged and trained, and before its checkpoint, so that no checkpoint is ahead of these files."""
+        """Once it is trained, and before its checkpoint, so that no checkpoint is ahead of the ledger."""
+        self._append(self._ledger, [{"step": batch.step} | entry for entry in batch.ledger_entries])
+
+    def commit_samples(self, batch: Batch) -> None:
         if path := self._samples_file(batch):
             commit_file(path)
-        self._append(self._ledger, [{"step": batch.step} | entry for entry in batch.ledger_entries])
 
     def add_evaluation(self, name: str, groups: Sequence[Group], metrics: dict[str, float], kind: str = EVAL) -> None:
         """`metrics` are named as an evaluation's, whatever the `kind`."""
         self.record |= {kind + key.removeprefix(EVAL): value for key, value in metrics.items()}
-        self.scores.add(self.record)
         if self._save_samples_every:
             file = f"{'step' if kind == EVAL else kind}_{self.record['step']}.jsonl"
             with explaining_disk_errors(self._folder / "eval"):

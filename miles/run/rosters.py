@@ -50,12 +50,16 @@ def drawn_before(directory: RunDirectory, changes: list[dict[str, Any]], prompts
         for name, values in columns.items() if entry["step"] <= until else ():
             values.append(entry[name])
     steps, numbers, rows, epochs = map(np.array, columns.values())
-    next_epochs, since = np.zeros(len(prompts), np.int64), 0
+    next_epochs, since = np.full(len(prompts), -1), 0
     for change in changes:
         # Format 1 has no roster. Its rows are taken to keep their numbers, as they do when data is appended.
         then = _read(directory, change["earlier_rosters"])[0] if change["earlier_rosters"] else prompts.roster
         own = (since < steps) & (steps <= change["step"]) & np.isin(rows, then.rows)
-        places = then.places_in(prompts.roster)[np.searchsorted(then.rows, rows[own])]
+        moved = then.places_in(prompts.roster)
+        if own.any():  # Those that the run had may not have been drawn yet.
+            had = then.rows <= (then.rows[-1] if change["earlier_rosters"] else rows.max())
+            np.maximum.at(next_epochs, moved[had & (moved >= 0)], 0)
+        places = moved[np.searchsorted(then.rows, rows[own])]
         np.maximum.at(next_epochs, places[places >= 0], epochs[own][places >= 0] + 1)
         since = change["step"]
     return Drawn(np.unique(numbers), next_epochs)
@@ -75,6 +79,6 @@ def _read(directory: RunDirectory, name: str) -> list[Roster]:
 def _evaluated(directory: RunDirectory, config: Config) -> Roster:
     """Format 1 knows its held-out prompts only from the samples of their evaluation."""
     [name] = (name for name, settings in eval_settings(config.eval, 1).items() if not settings.path)
-    samples = stream_records(directory.path / "eval" / name / "step_0.jsonl")
+    samples = (sample for file in directory.path.glob(f"eval/{name}/step_*.jsonl") for sample in stream_records(file))
     prompts = dict(sorted({sample["row"]: fingerprint(sample["prompt"]) for sample in samples}.items()))
     return Roster(np.array([*prompts]), np.zeros(len(prompts), np.uint64), np.array([*prompts.values()], np.uint32))

@@ -51,6 +51,7 @@ class PoolLease(Lease):
         self._turns: dict[Engine, asyncio.Task[None]] = {}
         self._changed = asyncio.Event()
         self._activity, self._has_loaded = "starting", False
+        self._is_training = False
         self._step = self._wanted = self._completed = 0
         self._sleep_s = self._wake_s = 0.0
         self._timed_as: str | None = None
@@ -78,10 +79,13 @@ class PoolLease(Lease):
         router = self._pool.router
         router.set_on_call(not all(engine.shared for engine in self._pool.engines))
         with self._stopwatch.phase("wait"), self._doing("waiting to train" if self._has_loaded else "waiting to load"):
-            await self._claim(TRAINER, Priority.TRAIN if self._has_loaded else Priority.START)
+            if not self._is_training:  # The save after an error has them still.
+                await self._claim(TRAINER, Priority.TRAIN if self._has_loaded else Priority.START)
+        self._is_training = True
         with self._doing("training" if self._has_loaded else "loading"):
             yield
         self._release(TRAINER)
+        self._is_training = False
         self._activity, self._has_loaded = "between steps", True
         router.set_on_call(True)
 

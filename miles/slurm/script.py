@@ -67,8 +67,10 @@ def batch_script(slurm: SlurmConfig, launch: Launch) -> str:
 
 
 def _without_secrets(line: str) -> str:
-    """The job has the variables that it was submitted with, so its shell can read them."""
-    return masked(line).replace("${oc.env:", "${")
+    """The job has the variables that it was submitted with, so its shell can put them in, inside any quotes."""
+    if len(parts := re.split(r"\$\{oc\.env:(\w+)\}", masked(line))) == 1:
+        return line
+    return "eval " + "".join(f'"${{{part}:?}}"' if i % 2 else shlex.quote(part) for i, part in enumerate(parts))
 
 
 def script_problems(slurm: SlurmConfig, launch: Launch) -> Iterator[str]:
@@ -85,6 +87,8 @@ def script_problems(slurm: SlurmConfig, launch: Launch) -> Iterator[str]:
     for key, value in texts.items():
         if not re.fullmatch(r"(args\.)?-*\w[\w-]*", key) or isinstance(value, dict) or not str(value).isprintable():
             yield f"slurm.{key} must be the long name of an option of sbatch, with one line of text as its value."
+        elif key.startswith("args.") and masked(str(value)) != str(value):
+            yield f"slurm.{key} would write a secret in the batch script. Remove it: the job gets all your variables."
     if not slurm.container:
         if slurm.mounts or slurm.container_runtime:
             yield "slurm.mounts and slurm.container_runtime need slurm.container. Name an image, or remove them."

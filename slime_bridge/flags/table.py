@@ -48,7 +48,7 @@ AREAS: dict[str, list[Flag]] = {
         mapped("--load", str, "resumes the run in this folder, if it holds one"),
         mapped("--save", str, "`run.dir`"),
         same("--save-interval", count, "checkpoint.every"),
-        mapped("--save-hf", str, "a hook that exports each checkpoint there"),
+        mapped("--save-hf", str, "a hook that exports there at each `--save-interval`, and at the end"),
         *(needless(name, bool, "it is refused if there is a run to resume") for name in FRESH_START),
         *(hint(name, bool, "a checkpoint is saved and loaded whole") for name in ["--no-save-optim", "--no-load-rng"]),
         needless("--ckpt-format", str, "miles has one format"),

@@ -42,7 +42,8 @@ class BridgeHooks(miles.RolloutHooks):
             self._process_rewards(self._post_process, groups)
 
     def after_training(self, step: int, metrics: Mapping[str, float]) -> None:
-        if self._args.save_hf and "time/step" in metrics:  # That is missing after an error.
+        is_asked_for = self._args.save_interval or step == self._args.num_rollout  # miles' own saves can be many.
+        if self._args.save_hf and is_asked_for and "time/step" in metrics:  # That is missing after an error.
             checkpoint = Path(miles.run_config()["run"]["dir"]).expanduser() / "checkpoints" / f"step_{step}"
             if checkpoint.exists():
                 _export(checkpoint, Path(self._args.save_hf.format(rollout_id=step - 1)).expanduser())

@@ -66,6 +66,14 @@ def test_an_agent_that_passes_a_limit_is_ended_and_scored(tmp_path, sandbox, hog
     assert len(list(tmp_path.glob("traces/*/*"))) == len(hogs)
 
 
+@pytest.mark.parametrize(("what", "hog"), [("memory", EAT), ("disk", WRITE)])
+def test_attempts_within_their_limits_do_not_fill_the_node_together(tmp_path, what, hog, monkeypatch):
+    monkeypatch.setattr("miles.agents.limits._is_nearly_full", lambda total, free: True)
+    limits = {"agent.max_memory_gib": 2, "agent.max_disk_gib": 1 / 4, "agent.sandbox": "none", "agent.retries": 0}
+    samples = play_all(tmp_path, AGENT | limits, {"large": hog + WAIT, "small": "time.sleep(0.3)"})
+    assert f"nearly out of {what}" in samples["large"].error and ending(samples["small"]) == "finished"
+
+
 @needs_bubblewrap
 def test_what_takes_no_room_counts_for_nothing(tmp_path):
     prompts = {

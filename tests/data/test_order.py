@@ -1,8 +1,10 @@
 from collections import Counter
 
+import numpy as np
 import pytest
 
 from miles.data import PromptOrder
+from miles.data.order import Drawn
 from miles.errors import ConfigError
 
 
@@ -70,3 +72,10 @@ def test_copies_of_a_prompt_stay_on_one_side_of_a_holdout(load):
 def test_an_impossible_holdout_names_its_key(load, size):
     with pytest.raises(ConfigError, match=r"eval\.holdout"):
         load(records=numbered(5)).split_holdout(size)
+
+
+def test_after_a_change_a_prompt_that_was_in_flight_keeps_its_turn_in_the_epoch_before(load):
+    # q0 has had epochs 0 and 1, q1 epoch 0, q2 none, and q3 is new.
+    order = PromptOrder(load(records=numbered(4)), 0, False, Drawn(np.array([0, 1, 3]), np.array([2, 1, 0, -1])))
+    drawn = [(sample.epoch, sample.row) for sample in map(order.at, [2, 4, 5, 6, 7])]
+    assert drawn == [(0, 2), (1, 1), (1, 2), (1, 3), (2, 0)]

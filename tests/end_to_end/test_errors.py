@@ -105,13 +105,13 @@ def test_every_kind_of_failure_saves(settings, tmp_path, mode):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_a_trainer_that_raises_before_its_update_saves_the_step_before(task, tmp_path, ranks):
+@pytest.mark.parametrize("layout", [{"placement.trainer_devices": 2}, {"pool.name": "errors"}], ids=["ranks", "pool"])
+def test_a_trainer_that_raises_before_its_update_saves_the_step_before(task, tmp_path, layout):
     (tmp_path / "loss.py").write_text(
         "import os\n\ncalls = 0\n\n\ndef loss(tokens):\n    global calls\n    calls += 1\n"
         "    assert calls < 3 or 'MENDED' in os.environ\n    return -tokens.advantages * tokens.logprobs\n"
     )
-    settings = {"algorithm.loss": f"{tmp_path / 'loss.py'}:loss", "placement.trainer_devices": ranks, "run.steps": 4}
+    settings = {"algorithm.loss": f"{tmp_path / 'loss.py'}:loss", "run.steps": 4} | layout
     assert "Resume from step 2" in train(tmp_path / "run", task | settings, 1).output
     train(tmp_path / "run", {}, 0, {"MENDED": "1"}).assert_each_prompt_once()
 
@@ -142,3 +142,10 @@ def test_a_run_of_format_1_resumes_unchanged(project):
     assert main(["train", str(run.folder), "run.steps=7", "cluster.backend=in_process"]) == 0
     assert not (run.folder / "changes.jsonl").exists() and len({entry["row"] for entry in run.ledger}) == 14
     assert run.steps[4]["train/kl"] > 0
+
+
+def test_a_finished_run_does_not_vouch_for_a_damaged_export(runs, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("KEY", SECRET)
+    zero(shutil.copytree(runs[1].folder, tmp_path / "run") / "hf/model.safetensors")
+    assert main(["train", str(tmp_path / "run")]) == 2
+    assert "are not as they were written" in capsys.readouterr().err

@@ -15,7 +15,9 @@ from miles.data import PromptOrder
 from miles.errors import ConfigError
 from miles.files import json_lines
 from miles.run.changes import adopt, rewind_changes
+from miles.run.differences import compare
 from miles.run.directory import RunDirectory
+from miles.run.identity import Identity, identify_settings
 from miles.run.rosters import drawn_before
 from miles.session import planned
 from tests.support.runs import read_lines
@@ -100,8 +102,35 @@ def test_a_change_is_refused_by_name_and_recorded_once_allowed(upgraded, part):
 
 
 def test_other_plugin_args_are_a_change(upgraded):
-    with pytest.raises(ConfigError, match=r"reward\.function: its contents have changed"):
+    with pytest.raises(ConfigError, match=r"reward\.function: its contents, or run\.plugin_args, have changed"):
         start(upgraded, "run.plugin_args.scale=3")
+
+
+def test_code_that_plugin_args_name_is_compared_by_its_contents(upgraded):
+    start(upgraded, f"run.plugin_args.env={upgraded / 'helper.py'}:make", "run.allow_changes=true")
+    start(upgraded, f"run.plugin_args.env={shutil.copy(upgraded / 'helper.py', upgraded / 'copy.py')}:make")
+    append(upgraded / "copy.py", "# edited\n")
+    with pytest.raises(ConfigError, match="have changed"):
+        start(upgraded)
+
+
+def test_an_agents_arguments_count_and_its_scripts_folder_does_not(tmp_path):
+    def differences(old, new):
+        before, now = (
+            identify_settings(read_request(None, [f"agent.command={each}"]).config, Identity({})) for each in (old, new)
+        )
+        return [each.key for each in compare(before, now)]
+
+    assert differences("run --tools http://a/v1", "run --tools http://b/v1") == ["agent.command"]
+    assert differences(f"python {__file__}", f"python {shutil.copy(__file__, tmp_path)}") == []
+
+
+def test_a_project_that_the_environment_names_may_be_renamed(upgraded, monkeypatch):
+    monkeypatch.setenv("PROJECT", str(upgraded))
+    start(upgraded, "reward.function=${oc.env:PROJECT}/reward.py:reward", "eval.path=${oc.env:PROJECT}/test.jsonl")
+    monkeypatch.setenv("PROJECT", str(renamed := upgraded.rename(upgraded.with_name("renamed"))))
+    start(renamed)
+    assert not (renamed / "runs/first/changes.jsonl").exists()
 
 
 @pytest.mark.parametrize("recipe", [None, "recipe.yaml"])
@@ -128,6 +157,19 @@ def test_a_folder_of_format_1_keeps_its_own_checks(project):
     append(project / "reward.py", "# edited\n")
     with pytest.raises(ConfigError, match=r"reward\.function: its contents have changed"):
         start(project)
+
+
+def test_a_value_that_format_1_saved_in_clear_may_come_from_the_environment_and_be_rotated(project, monkeypatch):
+    monkeypatch.setenv("KEY", "rotated")
+    (recipe := project / "recipe.yaml").write_text(recipe.read_text().replace("scale: 2", "scale: '${oc.env:KEY}'"))
+    assert start(project, recipe="recipe.yaml").config.run.plugin_args["scale"] == "rotated"
+
+
+def test_new_data_is_refused_where_nothing_tells_what_format_1_held_out(project):
+    shutil.rmtree(project / "runs/first/eval")
+    EDITS["data.path"](project)
+    with pytest.raises(ConfigError, match="Resume it for a step with that data"):
+        start(project, "run.allow_changes=true")
 
 
 @pytest.fixture

@@ -63,7 +63,7 @@ def keep(group):
 
 
 async def best_at_step_3(context, name, version, groups):
-    raise_if("evaluation", version)
+    raise_if("evaluation", version, asyncio.CancelledError)
     for sample in (sample for group in groups for sample in group.samples):
         await context.generate(sample)
         sample.reward = float(version == 3)
