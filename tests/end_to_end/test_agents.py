@@ -122,7 +122,7 @@ def test_a_two_turn_agent_learns(toy, tmp_path):
 def test_a_killed_runner_a_signal_and_a_killed_driver_lose_no_prompt_and_leave_nothing(toy, tmp_path):
     (tmp_path / "toy.sh").write_text(f"{TWO_TURNS}\nsleep 0.5")
     settings = toy | {"run.steps": 12, "rollout.prompts_per_step": 2, "rollout.samples_per_prompt": 4}
-    settings |= {"rollout.mode": "async", "placement.mode": "overlap", "run.grace_s": 0}
+    settings |= {"rollout.mode": "async", "placement.mode": "overlap"}
     before, folder = shared_files(), tmp_path / "run"
 
     def agents_at_work(run, step):
@@ -136,7 +136,7 @@ def test_a_killed_runner_a_signal_and_a_killed_driver_lose_no_prompt_and_leave_n
         agents_at_work(run, 1)
         run.worker("runner-0").kill()
         agents_at_work(run, 4)
-        run.process.send_signal(signal.SIGTERM)
+        run.signal_everything(signal.SIGTERM)
         run.finish(75).assert_nothing_left(before)
     assert "An attempt failed, and is made again" in run.output and not list(folder.glob("sandboxes/*"))
     with Run(folder, settings) as run:

@@ -1,5 +1,6 @@
 """Jobs that share a pool, with real Ray, Megatron-Core and SGLang."""
 
+import contextlib
 import json
 import re
 import secrets
@@ -117,10 +118,12 @@ def test_a_later_job_joins_and_a_resumed_one_ends_with_the_weights_that_it_reach
 
 @pytest.mark.slow
 def test_a_sweep_that_is_stopped_saves_and_the_same_command_finishes_it(settings, pool, gate, tmp_path):
-    settings |= {"run.seed": "1,2", "pool.jobs_per_device": 1, "run.grace_s": 0, "checkpoint.every": "null"}
+    settings |= {"run.seed": "1,2", "pool.jobs_per_device": 1, "run.grace_s": 0, "checkpoint.every": 1000}
     with Sweep(tmp_path / "sweep", settings, gate) as sweep:
         waiting_at_the_gate(sweep, pool, 1)
-        sweep.process.terminate()
+        for process in [sweep.process, *family(pool_process(pool))]:  # The launcher tells its jobs.
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.terminate()
         sweep.finish(75)
     assert [path.name for path in sweep.folder.glob("*/checkpoints/*")] == ["step_2"]
     with Sweep(sweep.folder, settings) as sweep:

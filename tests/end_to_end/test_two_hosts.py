@@ -2,13 +2,14 @@
 
 import os
 import secrets
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import psutil
 import pytest
 
 from tests.support.hosts import HEAD, OTHER, host_environment, needs_hosts, two_hosts
 from tests.support.models import write_model
+from tests.support.pools import family
 from tests.support.runs import Run, is_running, shared_files
 from tests.support.scripts import copy_scripts, scaled_down, through
 from tests.support.tasks import PLUGINS
@@ -31,7 +32,7 @@ def cluster(tmp_path_factory):
             log = exits.enter_context((logs / address).open("w"))
             nodes[address] = psutil.Popen(command, env=host_environment() | env, stdout=log, stderr=log, cwd=logs)
             exits.callback(nodes[address].wait, 60)
-            exits.callback(nodes[address].terminate)
+            exits.callback(lambda node: is_running(node) and node.terminate(), nodes[address])
 
         def start(folder, settings, script=None, **more):
             prefix = hosts[HEAD] + (through(scripts / script) if script else [])
@@ -39,7 +40,7 @@ def cluster(tmp_path_factory):
 
         start.nodes = nodes
         yield start
-        started = [child for node in nodes.values() for child in node.children(recursive=True)]
+        started = [child for node in filter(is_running, nodes.values()) for child in node.children(recursive=True)]
     assert not any(map(is_running, started))
 
 
@@ -110,3 +111,16 @@ def test_a_killed_driver_leaves_the_cluster_and_nothing_else(cluster, settings, 
         run.process.kill()
         run.assert_nothing_left(before)
     assert all(map(is_running, cluster.nodes.values()))
+
+
+@pytest.mark.slow
+def test_nodes_that_are_signalled_with_the_driver_stay_until_it_has_saved(cluster, settings, tmp_path):
+    """It ends the cluster, so it comes last."""
+    with cluster(tmp_path / "run", settings | {"checkpoint.every": 1000, "run.steps": 1000}) as run:
+        run.until_step(2)
+        for process in [run.process, *family(*cluster.nodes.values())]:
+            with suppress(psutil.NoSuchProcess):
+                process.terminate()
+        run.finish(75)
+    assert (run.folder / "checkpoints" / f"step_{len(run.steps)}").exists()
+    assert [node.wait(60) for node in cluster.nodes.values()] == [0, 0]
