@@ -6,7 +6,6 @@ to Ray's makers even with statistics off, and a client server on a fixed port. T
 
 import argparse
 import contextlib
-import math
 import os
 import re
 import secrets
@@ -15,7 +14,7 @@ import socket
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +37,7 @@ QUIET = {
 }
 # Ray reads its token once in a process, so all of a driver's private clusters share one.
 PRIVATE_AUTH = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-_SAVE_S = 300.0
+_SAVE_S, _POLL_S = 300.0, 0.2
 _PRIVATE_STORE_BYTES = 8 << 30  # A batch takes 10 bytes a token there. Pages are taken only as they are used.
 
 
@@ -111,23 +110,36 @@ def _check(arguments: argparse.Namespace) -> Iterator[str]:
         yield f"cannot listen there ({error}). Give --ip an address of this machine, and a head a free --port"
 
 
-def _run_until_signalled(node: Guarded) -> int:
-    """A SIGTERM may have gone to a driver too, which needs this node's workers to save."""
-    deadline = math.inf
-
-    def stop(number: int, _: Any) -> None:
-        nonlocal deadline
-        is_patient = number == signal.SIGTERM and deadline == math.inf
-        deadline = time.monotonic() + _SAVE_S * is_patient
-        if is_patient and _has_workers(node):
-            print(f"This node ends when its workers have, or in {_SAVE_S:g} s. Signal again to end it now.", flush=True)
-
+def _run_until_signalled(node: Guarded, is_in_use: Callable[[], bool]) -> int:
+    """A SIGTERM may have gone to a driver too, which needs the node to save and to leave."""
+    signals: list[int] = []
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, stop)
-    while node.is_running() and (deadline == math.inf or (time.monotonic() < deadline and _has_workers(node))):
-        time.sleep(0.2)
+        signal.signal(number, lambda received, _: signals.append(received))
+    while node.is_running() and not signals:
+        time.sleep(_POLL_S)
+    deadline = time.monotonic() + _SAVE_S
+
+    def waits() -> bool:
+        return signals == [signal.SIGTERM] and node.is_running() and time.monotonic() < deadline and is_in_use()
+
+    if waits():
+        print(f"This node ends when its jobs have, or in {_SAVE_S:g} s. Signal again to end it now.", flush=True)
+        while waits():
+            time.sleep(_POLL_S)
     node.process.terminate()
     return node.process.wait()
+
+
+def _has_drivers(address_file: Path) -> bool:
+    """For the head. A driver that loses it is ended by Ray, a minute later."""
+    import ray
+
+    try:
+        client = ray._raylet.GcsClient(address=address_file.read_text())
+        jobs = client.get_all_job_info(skip_submission_job_info_field=True, skip_is_running_tasks_field=True, timeout=5)
+    except (OSError, ray.exceptions.RayError):
+        return False
+    return any(not job.is_dead for job in jobs.values())
 
 
 def _has_workers(node: Guarded) -> bool:
@@ -155,8 +167,8 @@ def main() -> None:
     if problems := list(_check(arguments)):
         parser.error("\n".join(problems))
     os.environ["RAY_AUTH_MODE"] = "token"
-    node, _ = start_node(sys.argv[1:], sys.stdout)
-    sys.exit(_run_until_signalled(node))
+    node, address_file = start_node(sys.argv[1:], sys.stdout)
+    sys.exit(_run_until_signalled(node, lambda: _has_workers(node) if arguments.join else _has_drivers(address_file)))
 
 
 if __name__ == "__main__":

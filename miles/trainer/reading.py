@@ -96,7 +96,7 @@ class Reader(dcp.FileSystemReader):
 
 def verify_checkpoint(folder: Path) -> None:
     """The policy's folder, and those of the other models in it."""
-    for each in [folder, *(path for path in folder.iterdir() if path.is_dir())]:
+    for each in [folder, *(path.parent for path in folder.glob(f"*/{_METADATA}"))]:
         reader = Reader(each)
         reader.read_common()
         reader.verify()

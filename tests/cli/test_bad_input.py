@@ -88,7 +88,7 @@ def test_a_folder_that_holds_something_else_is_left_alone(refusal, tmp_path):
 
 
 def test_a_run_from_a_later_release_is_refused(refusal, tmp_path):
-    (tmp_path / "run.json").write_text('{"format": 2}')
+    (tmp_path / "run.json").write_text('{"format": 3}')
     assert "Upgrade miles" in refusal(f"run.dir={tmp_path}")
 
 

@@ -182,7 +182,7 @@ def test_a_failed_load_names_its_cause_and_the_bracket_still_closes(start, tmp_p
         worker.onload()
         with pytest.raises(ConfigError, match="is not of the model"):
             worker.load(tmp_path / "saved")
-        with pytest.raises(ConfigError, match="not a complete checkpoint"):
+        with pytest.raises(ConfigError, match=r"\.metadata is missing"):
             worker.load(tmp_path)
         assert worker.offload(move=True) == 0
 
