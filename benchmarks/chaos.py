@@ -20,6 +20,8 @@ import tempfile
 import time
 from pathlib import Path
 
+import psutil
+
 from tests.support import faults
 from tests.support.damage import cut, zero
 from tests.support.runs import Run, shared_files, train
@@ -45,6 +47,7 @@ class Chaos:
 
     def __init__(self, scratch, placement, chance, exits):
         self.scratch, self.folder, self.chance, self._exits = scratch, scratch / "run", chance, exits
+        self.replaced = 0  # Engines, by the drivers that have ended.
         self.engines = 2 if placement == "overlap" else 1
         self._outage_until, self._shared_before, self._earlier_steps = 0, shared_files(), []
         grader = exits.enter_context(faults.Grader(lambda: time.monotonic() < self._outage_until))
@@ -86,7 +89,7 @@ class Chaos:
     def kill_engine(self, engine=None):
         """Its scheduler, its HTTP server or its worker."""
         engine = self.chance.randrange(self.engines) if engine is None else engine
-        scheduler = self.run.scheduler(engine)
+        scheduler = self.run.until(lambda: self._scheduler(engine), "the engine's scheduler")
         with self._until_said(f"engine-{engine} serves again"):
             self.chance.choice([scheduler, scheduler.parent(), self.run.worker(f"engine-{engine}")]).kill()
 
@@ -128,7 +131,14 @@ class Chaos:
         self.run.process.send_signal(signal.SIGTERM)
         self.run.finish(75)
 
+    def _scheduler(self, engine):
+        with contextlib.suppress(psutil.NoSuchProcess, StopIteration):
+            return self.run.scheduler(engine)
+        print(f"engine-{engine} has no scheduler. The run's last line: {self.run.output.splitlines()[-1]}")
+        time.sleep(1)
+
     def _resume(self, status):
+        self.replaced += self.run.output.count("serves again")
         self.run.finish(status).assert_nothing_left(self._shared_before)
         self._earlier_steps = self.steps_shown
         self._start()
@@ -190,6 +200,8 @@ def main():
             print("{}. {}: {} steps lost, {:.0f} s.".format(number, name, *results[name][-1]), flush=True)
         seconds, last = time.monotonic() - began, chaos.steps_shown[-1]
         chaos.stop()
+        replaced = chaos.replaced + chaos.run.output.count("serves again")
+        print(f"Engines that died without being killed: {replaced - chaos.engines - len(results['Engine killed'])}.")
         run = train(chaos.folder, chaos.settings | {"run.steps": chaos.steps_shown[-1] + 10})
         check_ledger(run, len(chaos.settings["data.path"].read_text().splitlines()))
         step_s = statistics.median(record["time/step"] for record in run.steps)
