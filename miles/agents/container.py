@@ -179,7 +179,11 @@ class Docker(Measured):
     def _start(self, arguments: Sequence[str], **options: Any) -> subprocess.Popen[bytes]:
         if not self._program:
             raise SandboxFailure(f"{self.programs[0]} is not installed.")
-        return subprocess.Popen([self._program, *arguments], start_new_session=True, **options)
+        # Podman's monitor leaves a file named `oom` in the folder that started a container which ran out of memory.
+        folder = self.spec.scratch if arguments[0] in ("start", "exec") else None
+        return subprocess.Popen(
+            [os.path.abspath(self._program), *arguments], cwd=folder, start_new_session=True, **options
+        )
 
     def _ask(self, *arguments: str, interruptible: bool = False) -> str:
         client = self._start(arguments, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
