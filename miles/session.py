@@ -94,7 +94,7 @@ async def train(config: Config, problems: Problems, name: str, began: float) -> 
 
 def _has_finished(config: Config, directory: RunDirectory) -> bool:
     """Whether the last step is exported, recorded and evaluated. If so, tells the user."""
-    steps, records = config.run.steps, read_records(directory.path / "metrics.jsonl")
+    steps, records = config.run.steps, read_records(directory.metrics)
     if (
         directory.facts.get("hf_step") != steps
         or not directory.hf.exists()

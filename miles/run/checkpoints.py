@@ -60,8 +60,10 @@ class Checkpoints:
 
     def lacks_best(self, step: int) -> bool:
         """Whether this step is not saved, and its evaluation beats that of every step that is."""
-        saved = [*self._directory.checkpoint_steps(), self.last_step]
-        return step > self.last_step and self._devices.journal.scores.beats(step, saved)
+        scores = self._devices.journal.scores
+        if step <= self.last_step or step not in scores.stretches[-1]:  # Most steps, which then read no folder.
+            return False
+        return scores.beats(step, [*self._directory.checkpoint_steps(), self.last_step])
 
     async def save(self, trainer: Trainer, step: int) -> None:
         path = self._directory.checkpoint(step)

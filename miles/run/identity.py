@@ -71,8 +71,8 @@ def identify(plan: Plan, before: Identity) -> Identity:
     for key, model in models.items():
         files = [model.folder / name for name in weight_names(model.folder)]
         if all(map(Path.is_file, files)):
-            own.digests[f"{key} (weights)"] = _joined(_read_weights(files).values())
-            own.weight_files.update(_read_weights(files))
+            own.weight_files.update(read := _read_weights(files))
+            own.digests[f"{key} (weights)"] = _joined(read.values())
         own.digests[f"{key} (config and tokenizer)"] = _side_files_digest(model)
     own.digests["model.path (chat template)"] = _joined([json.dumps(plan.tokenizer.chat_template, sort_keys=True)])
     own.digests["data.path"] = training.order_digest

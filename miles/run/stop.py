@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from miles.cluster.guard import STOP_SIGNALS
 from miles.errors import Interrupted, MilesError
 
 log = logging.getLogger(__name__)
@@ -20,7 +21,7 @@ R = TypeVar("R")
 def stop_signals() -> list[signal.Signals]:
     """nohup ignores SIGHUP, and that stays so."""
     hangs_up = signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
-    return [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, *[signal.SIGHUP] * hangs_up]
+    return [number for number in STOP_SIGNALS if hangs_up or number != signal.SIGHUP]
 
 
 def run_to_end(work: Coroutine[Any, Any, R]) -> R:

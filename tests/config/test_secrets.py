@@ -46,7 +46,9 @@ def test_any_metadata_can_be_written_and_none_shows_a_secret(read):
     assert b'"metadata": {"(0, 1)": "${oc.env:V}"}' in line
 
 
-@pytest.mark.parametrize(("url", "refused"), [("me:typed@${oc.env:V}", True), ("me:${oc.env:V}@host", False)])
+@pytest.mark.parametrize(
+    ("url", "refused"), [("me:typed@${oc.env:V}", True), ("typed:@host", True), ("me:${oc.env:V}@host", False)]
+)
 def test_a_password_in_the_graders_url_must_come_from_the_environment(read, url, refused):
     assert any("password" in each for each in common_problems(read("a", f"reward.url=http://{url}/s"))) == refused
 
