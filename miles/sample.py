@@ -75,6 +75,7 @@ class Sample(_Bulk):
     reward_parts: dict[str, float] = field(default_factory=dict)
     advantage: float | None = None
     error: str | None = None
+    last_turn: str | None = field(default=None, compare=False)  # Set for the reward, and not saved.
 
     def append_sampled(self, ids: Sequence[int], logprobs: Sequence[float], versions: Sequence[int]) -> None:
         """Adds tokens that the policy sampled. They are trained on."""
@@ -150,7 +151,7 @@ def copy_of(sample: Sample) -> Sample:
 
 def sample_to_json(sample: Sample) -> dict[str, Any]:
     """Its fields, and no attribute that a plug-in has added. The columns are copies."""
-    names = (each.name for each in fields(Sample))
+    names = (each.name for each in fields(Sample) if each.name != "last_turn")
     return {name: list(column(sample, name)) if name in COLUMNS else getattr(sample, name) for name in names}
 
 

@@ -3,6 +3,6 @@
 from miles.data.loading import load_prompts
 from miles.data.order import PromptOrder
 from miles.data.prompts import PromptSet
-from miles.data.rendering import Tokenizer, load_tokenizer
+from miles.data.tokenizer import Tokenizer, load_tokenizer, reply_text
 
-__all__ = ["PromptOrder", "PromptSet", "Tokenizer", "load_prompts", "load_tokenizer"]
+__all__ = ["PromptOrder", "PromptSet", "Tokenizer", "load_prompts", "load_tokenizer", "reply_text"]

@@ -12,10 +12,11 @@ from miles.config.inputs import DataConfig
 from miles.data.lengths import LengthCheck
 from miles.data.prompts import PromptSet, Store
 from miles.data.records import NOT_UTF8, TOO_DEEP, BadRecord, Fields, check_limits, quoted
-from miles.data.rendering import Renderer, Tokenizer
+from miles.data.rendering import Renderer
 from miles.data.roster import Roster, fingerprint
 from miles.data.sources import Source, Stream, resolve_sources
 from miles.data.tasks import TASK_FIELD
+from miles.data.tokenizer import Tokenizer
 from miles.errors import ConfigError
 
 RecordCheck = Callable[[Any, dict[str, Any]], str | None]

@@ -2,27 +2,16 @@
 
 import json
 import os
-from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 from miles.config.inputs import DataConfig
 from miles.data.records import BadRecord, Example
+from miles.data.tokenizer import Tokenizer
 from miles.errors import ConfigError
 from miles.sample import Messages
 
-Tokenizer: TypeAlias = Any  # The transformers object, whose import takes seconds.
-
 _PLACEHOLDER = "MILES0REPLY0PLACEHOLDER"
 _OWN_ARGUMENTS = {"conversation", "messages", "tokenize", "add_generation_prompt"}
-
-
-def load_tokenizer(folder: Path) -> Tokenizer:
-    from transformers import AutoTokenizer
-
-    try:
-        return AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
-    except Exception as error:  # The tokenizers library raises a bare Exception.
-        raise ConfigError(f"model.path: the tokenizer in {folder} does not load. Check its files.\n{error}") from None
 
 
 class Renderer:

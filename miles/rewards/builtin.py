@@ -86,7 +86,8 @@ def grade(name: str, sample: Sample) -> float:
     """The built-in's score for what follows the reply's thinking, if it has any."""
     if problem := label_problem(name, sample.label):
         raise ValueError(problem)
-    reply = sample.response.rpartition("</think>")[2].strip()
+    reply = sample.response if sample.last_turn is None else sample.last_turn
+    reply = reply.rpartition("</think>")[2].strip()
     return max(COMPARISONS[name](reply, label) for label in _alternatives(sample.label))
 
 

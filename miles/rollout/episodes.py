@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from miles.cluster.handle import gather
-from miles.data import Tokenizer
+from miles.data import Tokenizer, reply_text
 from miles.engine.request import Request, RequestRefused, Route, Sampling
 from miles.engine.router import Router
 from miles.errors import MilesError
@@ -156,8 +156,7 @@ class Player:
 
     def _text(self, ids: Sequence[int]) -> str:
         ends_in_stop = bool(ids) and ids[-1] in self.sampling.stop_token_ids
-        shown = np.array(ids[: len(ids) - ends_in_stop], np.int32)  # transformers would check each item of a list.
-        return str(self.tokenizer.decode(shown, skip_special_tokens=True))
+        return reply_text(self.tokenizer, ids[: len(ids) - ends_in_stop])
 
 
 def check_groups(groups: Any, key: str, vocab_size: int) -> None:
