@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import TYPE_CHECKING, Any
 
+from miles.draws import Draws
 from miles.secrecy import masked
 
 Messages = list[dict[str, Any]]
@@ -75,6 +76,8 @@ class Sample(_Bulk):
     reward_parts: dict[str, float] = field(default_factory=dict)
     advantage: float | None = None
     error: str | None = None
+    penalized: bool = False  # The reply broke the reward, as `error` tells, and has the worst score for that.
+    draws: list[Draws] = field(default_factory=list, compare=False)  # Of tokens that were not sampled plainly.
     last_turn: str | None = field(default=None, compare=False)  # Set for the reward, and not saved.
 
     def append_sampled(self, ids: Sequence[int], logprobs: Sequence[float], versions: Sequence[int]) -> None:
@@ -94,7 +97,7 @@ class Sample(_Bulk):
         self.loss_mask += [0] * len(ids)
 
     def fail(self, error: str) -> None:
-        self.status, self.error, self.reward = Status.FAILED, masked(str(error)), None
+        self.status, self.error, self.reward, self.penalized = Status.FAILED, masked(str(error)), None, False
 
 
 @dataclass
@@ -151,12 +154,17 @@ def copy_of(sample: Sample) -> Sample:
 
 def sample_to_json(sample: Sample) -> dict[str, Any]:
     """Its fields, and no attribute that a plug-in has added. The columns are copies."""
-    names = (each.name for each in fields(Sample) if each.name != "last_turn")
-    return {name: list(column(sample, name)) if name in COLUMNS else getattr(sample, name) for name in names}
+    names = (each.name for each in fields(Sample) if each.name not in ("draws", "last_turn"))
+    values = {name: list(column(sample, name)) if name in COLUMNS else getattr(sample, name) for name in names}
+    return values | ({"draws": [each.to_json() for each in sample.draws]} if sample.draws else {})
 
 
 def group_from_json(data: Mapping[str, Any]) -> Group:
-    group = Group(data["number"], [Sample(**each | {"status": Status(each["status"])}) for each in data["samples"]])
+    def read(values: Mapping[str, Any]) -> Sample:
+        draws = [Draws.of(**each) for each in values.get("draws", ())]
+        return Sample(**{**values, "status": Status(values["status"]), "draws": draws})
+
+    group = Group(data["number"], list(map(read, data["samples"])))
     for sample in group.samples:
         pack(sample)
     return group

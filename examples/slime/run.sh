@@ -66,8 +66,6 @@ EVAL_ARGS=(
 GRPO_ARGS=(
     --advantage-estimator grpo
     --entropy-coef 0.00
-    --eps-clip 0.2
-    --eps-clip-high 0.28
 )
 
 OPTIMIZER_ARGS=(

@@ -1,4 +1,7 @@
-"""An episode in tokens: what the model samples is trained on, and what the tool adds is only read."""
+"""An episode in tokens: what the model samples is trained on, and what the tool adds is only read.
+
+The reward reads the model's last turn, so the calculator's own output earns nothing.
+"""
 
 import operator
 import re

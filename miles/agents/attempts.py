@@ -42,14 +42,15 @@ _SHOWN = 2000
 class AttemptGrader(Grader):
     """Scores an attempt once, through its last sample, however many samples it has."""
 
-    async def score(self, samples: list[Sample]) -> None:
+    async def _score(self, samples: list[Sample], is_last_chance: bool) -> None:
         last = {sample.index: sample for sample in samples}
-        await super().score(list(last.values()))
+        await super()._score(list(last.values()), is_last_chance)
         for sample in samples:
             scored = last[sample.index]
             sample.reward, sample.reward_parts = scored.reward, scored.reward_parts
-            if scored.error:
-                sample.fail(scored.error)
+            sample.error, sample.penalized = scored.error, scored.penalized
+            if scored.status is Status.FAILED:
+                sample.status = Status.FAILED
 
 
 class Agent:

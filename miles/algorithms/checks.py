@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from miles.algorithms.catalog import algorithm_of, has_reference
 from miles.config.option import walk
 from miles.config.schema import Config
+from miles.config.training import AlgorithmConfig
 
 
 def algorithm_problems(config: Config) -> Iterator[str]:
@@ -29,6 +30,21 @@ def algorithm_problems(config: Config) -> Iterator[str]:
             f"algorithm.name={keys.name} compares the replies to a prompt, and rollout.samples_per_prompt=1 gives it "
             "nothing to compare. Raise it, or use reinforce_plus_plus or ppo."
         )
+
+
+def idle_clipping(keys: AlgorithmConfig) -> str | None:
+    """With one update the policy's ratio is 1, unless it is taken against the engine."""
+    if keys.minibatches > 1:
+        return None
+    has_ratio, defaults = keys.off_policy_correction == "clip" or keys.loss, AlgorithmConfig()
+    names = ["value_clip"] if has_ratio else ["clip", "clip_high", "dual_clip", "value_clip"]
+    idle = [f"algorithm.{name} has no effect" for name in names if getattr(keys, name) != getattr(defaults, name)]
+    if keys.name in ("gspo", "cispo") and not has_ratio:
+        idle.insert(0, f"algorithm.name={keys.name} gives the same update as grpo")
+    elif keys.name == "dapo" and not (has_ratio or keys.clip_high):
+        idle.insert(0, "dapo's higher clip has no effect")
+    advice = "Set algorithm.minibatches above 1 for that to count."
+    return f"With one update a step nothing is clipped, so {', and '.join(idle)}. {advice}" if idle else None
 
 
 def _idle_keys(config: Config) -> dict[str, str]:

@@ -42,7 +42,9 @@ class RewardConfig:
     timeout_s: float = option(
         60.0, "Seconds that one call of the reward may take, or wait for `reward.url`.", above=0, may_change=True
     )
-    on_timeout: float | None = option(None, "The score of a call that times out. By default its sample is left out.")
+    on_timeout: float | None = option(
+        None, "The score of every call that times out, whether or not the reply caused that."
+    )
     workers: int | None = option(
         None, "The most processes that grade at once. By default one per core, up to 16.", at_least=1, may_change=True
     )

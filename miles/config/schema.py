@@ -59,7 +59,12 @@ class RolloutConfig:
     samples_per_prompt: int = option(8, "Replies in a group.", at_least=1)
     max_new_tokens: int = option(256, "The most tokens that one call samples.", at_least=1)
     temperature: float = option(1.0, "Sampling temperature. The trainer scales its logits alike.", at_least=0)
-    top_p: float = option(1.0, "Sample from the likeliest tokens that hold this probability.", above=0, at_most=1)
+    top_p: float = option(
+        1.0,
+        "Sample from the likeliest tokens that hold this probability: at most 2,048, or `rollout.top_k`.",
+        above=0,
+        at_most=1,
+    )
     top_k: int = option(-1, "Sample from this many of the likeliest tokens. -1 is all.", at_least=-1)
     mode: str = option("sync", "`async` generates while the trainer trains.", choices=["sync", "async"])
     target_lag: int = option(1, "In async mode, batches that generation may run ahead of training.", at_least=0)
@@ -175,12 +180,23 @@ class EvalConfig:
     )
     holdout: float | None = option(None, "Evaluate on this share, or number, of the training prompts.", above=0)
     every: int = option(20, "Steps between evaluations. Also at step 0 and the last step.", at_least=1, may_change=True)
-    temperature: float = option(0.0, "0 is greedy.", at_least=0, may_change=True)
-    top_p: float = option(1.0, "As `rollout.top_p`.", above=0, at_most=1, may_change=True)
+    temperature: float | None = option(
+        None,
+        "By default 0, which is greedy, or `rollout.temperature` with several samples.",
+        at_least=0,
+        may_change=True,
+    )
+    top_p: float = option(
+        1.0, "Sample from the likeliest tokens that hold this probability.", above=0, at_most=1, may_change=True
+    )
     top_k: int = option(-1, "As `rollout.top_k`.", at_least=-1, may_change=True)
     samples_per_prompt: int = option(
         1, "Replies to each prompt. Above 1, pass@k is reported.", at_least=1, may_change=True
     )
+    pass_part: str | None = option(
+        None, "The part of the reward that pass@k reads. By default, the reward.", may_change=True
+    )
+    pass_threshold: float | None = option(None, "The least score that is a pass. By default 1.", may_change=True)
     max_new_tokens: int | None = option(None, "By default, `rollout.max_new_tokens`.", at_least=1, may_change=True)
     function: str | None = option(
         None, "A plug-in that evaluates a set: `async (context, name, version, groups)`.", may_change=True

@@ -13,7 +13,7 @@ from miles.data.lengths import LengthCheck
 from miles.data.prompts import PromptSet, Store
 from miles.data.records import NOT_UTF8, TOO_DEEP, BadRecord, Fields, check_limits, quoted
 from miles.data.rendering import Renderer
-from miles.data.roster import Roster, fingerprint
+from miles.data.roster import Roster, fingerprint, question_hash
 from miles.data.sources import Source, Stream, resolve_sources
 from miles.data.tasks import TASK_FIELD
 from miles.data.tokenizer import Tokenizer
@@ -54,7 +54,9 @@ def load_prompts(
     if all(source.weight is None for source in sources):
         shares = shares[-1:]
     roster = Roster(*map(np.array, (scan.rows, scan.records, scan.fingerprints)))
-    return PromptSet(scan.store, renderer, roster, shares, dropped=len(scan.store) - len(roster))
+    return PromptSet(
+        scan.store, renderer, roster, np.array(scan.questions), shares, dropped=len(scan.store) - len(roster)
+    )
 
 
 class _Scan:
@@ -70,6 +72,7 @@ class _Scan:
         self.rows = array("q")
         self.records = array("Q")
         self.fingerprints = array("I")
+        self.questions = array("Q")
         self.problems: list[str] = []
 
     def read_source(self, key: str, source: Source, limit: int) -> None:
@@ -131,4 +134,5 @@ class _Scan:
                 encoded = self._encode([prompt, label, metadata | {TASK_FIELD: ""}, *example[3:]])
             self.records.append(xxh3_64_intdigest(encoded))
             self.fingerprints.append(fingerprint(prompt))
+            self.questions.append(question_hash(prompt))
         self._labelled |= label is not None

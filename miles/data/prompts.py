@@ -71,6 +71,7 @@ class PromptSet:
     _store: Store
     _renderer: Renderer
     roster: Roster
+    questions: np.ndarray  # The `question_hash` of each prompt.
     _shares: list[tuple[int, float]]  # For each weighted source, the row after its last one, and its weight.
     dropped: int
 
@@ -139,4 +140,6 @@ class PromptSet:
         return self._subset(~barred, self.dropped), self._subset(held, 0)
 
     def _subset(self, chosen: np.ndarray, dropped: int) -> "PromptSet":
-        return dataclasses.replace(self, roster=self.roster.subset(chosen), dropped=dropped)
+        return dataclasses.replace(
+            self, roster=self.roster.subset(chosen), questions=self.questions[chosen], dropped=dropped
+        )

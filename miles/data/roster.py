@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
@@ -12,6 +13,12 @@ _ODD = np.uint64(0x9E3779B97F4A7C15)
 def fingerprint(prompt: str | list[dict[str, Any]]) -> int:
     text = prompt if isinstance(prompt, str) else "\n".join([message["content"] for message in prompt])
     return zlib.crc32(text.encode())
+
+
+def question_hash(prompt: str | list[dict[str, Any]]) -> int:
+    """Of what the user asks, whatever the system prompt and the replies."""
+    text = prompt if isinstance(prompt, str) else "\n".join([m["content"] for m in prompt if m["role"] == "user"])
+    return xxh3_64_intdigest((text.strip() or repr(prompt)).encode())
 
 
 @dataclass(frozen=True, eq=False)

@@ -107,6 +107,7 @@ def generate_body(attempts: Sequence[Attempt], urgent: bool) -> dict[str, Any]:
         "priority": int(urgent),
         "return_logprob": True,
         "return_routed_experts": any(attempt.request.wants_routing for attempt in attempts),
+        "return_sampling_mask": [attempt.request.wants_supports for attempt in attempts],
         "stream": True,
     }
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import itertools
 import math
 from array import array
 from collections.abc import MutableSequence
@@ -11,8 +12,18 @@ from typing import Any
 import numpy as np
 
 from miles.algorithms.routing import Routing
+from miles.draws import Draws
 from miles.errors import MilesError
 from miles.sample import COLUMNS
+
+# SGLang 0.5.23 tells a token's support only under a top-k. So top-p alone draws from at most this many ids.
+LARGEST_NUCLEUS = 2048
+_GREEDY_BELOW = 1e-6  # The temperature at which SGLang takes the likeliest token.
+
+
+def support_arguments(top_k: int) -> dict[str, int]:
+    """SGLang's default has room for supports of twice LARGEST_NUCLEUS. Ties make one larger than its top-k."""
+    return {"sampling_mask_max_tokens": 2 * top_k} if top_k > LARGEST_NUCLEUS else {}
 
 
 class RequestRefused(MilesError):
@@ -27,6 +38,14 @@ class Sampling:
     top_k: int = -1
     stop_token_ids: tuple[int, ...] = ()
     stop: tuple[str, ...] = ()
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.temperature < _GREEDY_BELOW
+
+    @property
+    def cuts_vocabulary(self) -> bool:
+        return self.is_greedy or self.top_p < 1 or self.top_k > 0
 
 
 @dataclass(eq=False)
@@ -51,6 +70,7 @@ class Request:
     versions: MutableSequence[int] = field(default_factory=list)
     wants_routing: bool = False
     routing: Routing | None = None
+    draws: list[Draws] | None = None  # Grows too, if it is given.
     stopped: bool = False
     engines_lost: int = 0
     alone: bool = False
@@ -59,6 +79,10 @@ class Request:
     @property
     def remaining(self) -> int:
         return self.sampling.max_new_tokens - len(self.ids)
+
+    @property
+    def wants_supports(self) -> bool:
+        return self.draws is not None and self.sampling.cuts_vocabulary
 
     def all_ids(self) -> list[int]:
         return [*self.prompt_ids, *self.ids]
@@ -74,7 +98,7 @@ class Request:
             "max_new_tokens": self.remaining,
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
-            "top_k": sampling.top_k,
+            "top_k": LARGEST_NUCLEUS if self.wants_supports and sampling.top_k < 0 else sampling.top_k,
             "stop_token_ids": list(sampling.stop_token_ids) or None,
             "stop": list(sampling.stop) or None,
             "sampling_seed": self.seed,
@@ -107,7 +131,10 @@ class Attempt:
             raise MilesError(f"An engine confirmed at version {self.version} sampled from {', '.join(sorted(served))}.")
         ids, entries = chunk["output_ids"], meta.get("output_token_logprobs", [])
         if self.received + len(ids) == meta["completion_tokens"] and ids == [entry[1] for entry in entries]:
-            self._keep(ids, [math.nan if entry[0] is None else entry[0] for entry in entries])  # JSON has no NaN.
+            logprobs = [math.nan if entry[0] is None else entry[0] for entry in entries]  # JSON has no NaN.
+            if request.draws is not None and ids and not request.done.done():
+                request.draws.append(self._draws(ids, logprobs, meta))
+            self._keep(ids, logprobs)
             if request.wants_routing and meta.get("routed_experts"):
                 self._keep_routing(meta["routed_experts"], meta["prompt_tokens"] + meta["completion_tokens"] - 1)
         elif reason.get("type") != "abort":  # SGLang 0.5.23 repeats the last token of a request aborted in its queue.
@@ -123,6 +150,16 @@ class Attempt:
             if request.is_complete():
                 request.finish()
         return bool(reason)
+
+    def _draws(self, ids: list[int], logprobs: list[float], meta: dict[str, Any]) -> Draws:
+        request, sampling = self.request, self.request.sampling
+        plain = len(request.prompt_ids) + len(request.ids), 1.0 if sampling.is_greedy else sampling.temperature
+        if not request.wants_supports:
+            return Draws.of(*plain, ids, logprobs)
+        supports, within = (meta.get(f"output_token_sampling_{name}") or [] for name in ("mask", "logprobs"))
+        if not len(ids) == len(supports) == len(within):
+            raise MilesError(f"An engine's tokens and sampling masks do not line up in request {self.rid}.")
+        return Draws.of(*plain, ids, logprobs, map(len, supports), itertools.chain(*supports), within)
 
     def _keep_routing(self, encoded: str, rows: int) -> None:
         """It comes with a stay's last piece, aborted or not, and has a row for every token but the last.

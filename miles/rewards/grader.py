@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 from collections.abc import Callable
 from typing import Any
@@ -9,11 +10,13 @@ from urllib.parse import urlsplit
 
 from miles.config.inputs import RewardConfig, plain_name
 from miles.errors import Problems
+from miles.rewards.blame import CheckedReward, penalize, unscored
 from miles.rewards.builtin import COMPARISONS, label_problem
 from miles.rewards.pool import WorkerPool
-from miles.rewards.scores import RewardFailure, RewardTimeout, Score, describe, to_scores
+from miles.rewards.scores import BadReply, Result, RewardError, RewardFailure, RewardTimeout, Score, raised, to_results
 from miles.rewards.terms import REMOTE, Term, read_group_term, read_sums
 from miles.sample import Sample, Status
+from miles.secrecy import masked
 
 _TIMED_OUT = "timed_out"
 _SLICES = 10  # Of a deadline. While another plug-in blocks the driver, a waiting call loses only one.
@@ -42,6 +45,8 @@ class Grader:
             problems.add("The remote reward needs reward.url, such as http://localhost:8000/score.")
         problems.raise_any()
         self.per_sample = self._group_term is None
+        self._checked = {term.key: CheckedReward(functools.partial(self._call_on_one, term)) for term in self._terms}
+        self.compares_to_label = any(term.function in COMPARISONS for term in self._terms)
         self.plugins = {term.key: term.function for term in self._terms if term.is_plugin}
 
     def check_record(self, label: Any, metadata: dict[str, Any]) -> str | None:
@@ -73,19 +78,42 @@ class Grader:
     async def __aexit__(self, *_: object) -> None:
         await self._stack.aclose()
 
+    async def score_early(self, samples: list[Sample]) -> None:
+        """Scores a trajectory before the rest of its group has ended, where that can be done."""
+        if self.per_sample:
+            await self._score(samples, is_last_chance=False)
+
     async def score(self, samples: list[Sample]) -> None:
         """Gives each of a group's samples a reward, or fails it. Leaves alone those that have failed or have one."""
+        await self._score(samples, is_last_chance=True)
+        penalize(samples)
+
+    async def _score(self, samples: list[Sample], is_last_chance: bool) -> None:
         pending = [s for s in samples if s.status is not Status.FAILED and s.reward is None]
-        scores = await asyncio.gather(*map(self._score_alone, pending))
-        left = [(s, own) for s, own in zip(pending, scores, strict=True) if s.status is not Status.FAILED]
+        results = list(zip(pending, await asyncio.gather(*map(self._score_alone, pending)), strict=True))
+        left = [
+            (sample, own)
+            for sample, own in results
+            if sample.status is not Status.FAILED and all(isinstance(result, dict) for _, result in own)
+        ]
         if self._group_term and left:
-            results = await self._call(self._group_term, [sample for sample, _ in left])
-            for (sample, own), result in zip(left, results, strict=True):
-                _keep(sample, own, self._group_term, result)
-        for sample, own in left:
+            together = await self._score_together(self._group_term, [sample for sample, _ in left])
+            for (_, own), result in zip(left, together, strict=True):
+                own.append((self._group_term, result))
+        for sample, own in results:
             if sample.status is not Status.FAILED:
-                sample.reward = sum(term.weight * score["reward"] for term, score in own)
-                sample.reward_parts |= _parts(own, count_timeouts=self._config.on_timeout is not None)
+                self._conclude(sample, own, is_last_chance)
+
+    def _conclude(self, sample: Sample, results: list[tuple[Term, Result]], is_last_chance: bool) -> None:
+        scores = [(term, result) for term, result in results if isinstance(result, dict)]
+        failures = {type(r): f"The reward {term.function} {r}" for term, r in results if not isinstance(r, dict)}
+        if not failures:
+            sample.reward = sum(term.weight * score["reward"] for term, score in scores)
+            sample.reward_parts |= _parts(scores, count_timeouts=self._config.on_timeout is not None)
+        elif BadReply in failures:
+            sample.reward, sample.error, sample.penalized = 0.0, masked(failures[BadReply]), True
+        elif is_last_chance or RewardFailure in failures:
+            sample.fail(next(iter(failures.values())))
 
     def _terms_for(self, metadata: dict[str, Any]) -> list[Term]:
         field = self._config.by
@@ -102,36 +130,48 @@ class Grader:
             )
         return self._sums[value]
 
-    async def _score_alone(self, sample: Sample) -> list[tuple[Term, Score]]:
-        own: list[tuple[Term, Score]] = []
+    async def _score_alone(self, sample: Sample) -> list[tuple[Term, Result]]:
         try:
             terms = self._terms_for(sample.metadata)
         except RewardFailure as failure:
             sample.fail(str(failure))
-            return own
-        for term, [result] in zip(terms, await asyncio.gather(*(self._call(t, sample) for t in terms)), strict=True):
-            _keep(sample, own, term, result)
-        return own
+            return []
+        results = await asyncio.gather(*(self._checked[term.key].score(sample) for term in terms))
+        return list(zip(terms, results, strict=True))
 
-    async def _call(self, term: Term, argument: Sample | list[Sample]) -> list[Score | str]:
+    async def _score_together(self, term: Term, samples: list[Sample]) -> list[Result]:
+        """After an error, each reply is tried in a group of its own copies, and the rest are scored without the bad."""
+        results = await self._call(term, samples)
+        if not any(isinstance(result, RewardError) for result in results):
+            return results
+        alone = await asyncio.gather(*map(self._checked[term.key].score, samples))
+        rest = [sample for sample, result in zip(samples, alone, strict=True) if not isinstance(result, BadReply)]
+        again = iter(await self._call(term, rest) if rest else [])
+        return [result if isinstance(result, BadReply) else next(again) for result in alone]
+
+    async def _call_on_one(self, term: Term, sample: Sample) -> Result:
+        argument = [unscored(sample), unscored(sample)] if term is self._group_term else sample
+        return (await self._call(term, argument))[0]
+
+    async def _call(self, term: Term, argument: Sample | list[Sample]) -> list[Result]:
         count = len(argument) if isinstance(argument, list) else 1
         try:
             if term.coroutine:
                 return await _call_async(term.coroutine, argument, self._config.timeout_s)
             if term.function == REMOTE and isinstance(argument, Sample):
-                return to_scores(await self._remote.call(argument), None)
+                return to_results(await self._remote.call(argument), None)
             return await self._pool.call(term.function, argument)
         except RewardFailure as failure:
             if isinstance(failure, RewardTimeout) and self._config.on_timeout is not None:
                 return [{"reward": self._config.on_timeout, _TIMED_OUT: 1.0}] * count
-            return [str(failure)] * count
+            return [failure] * count
 
 
 class NoReward(Grader):
     """Takes every record, and leaves every sample's reward as it is."""
 
     def __init__(self) -> None:
-        self.per_sample, self.plugins = False, {}
+        self.per_sample, self.plugins = True, {}
 
     def check_record(self, label: Any, metadata: dict[str, Any]) -> None:
         pass
@@ -142,20 +182,23 @@ class NoReward(Grader):
     async def __aexit__(self, *_: object) -> None:
         pass
 
+    async def score_early(self, samples: list[Sample]) -> None:
+        pass
+
     async def score(self, samples: list[Sample]) -> None:
         pass
 
 
 async def _call_async(
     function: Callable[[Any], Any], argument: Sample | list[Sample], timeout_s: float
-) -> list[Score | str]:
+) -> list[Result]:
     group_size = len(argument) if isinstance(argument, list) else None
 
-    async def guarded() -> list[Score | str]:
+    async def guarded() -> list[Result]:
         try:
-            return to_scores(await function(argument), group_size)
+            return to_results(await function(argument), group_size)
         except (Exception, SystemExit, asyncio.CancelledError) as error:
-            return [describe(error)] * (group_size or 1)
+            return [raised(error)] * (group_size or 1)
 
     # Not `wait_for`, which would wait for ever on a reward that swallows its cancellation.
     task = asyncio.create_task(guarded())
@@ -166,13 +209,6 @@ async def _call_async(
         raise RewardTimeout.after(timeout_s)
     finally:
         task.cancel()
-
-
-def _keep(sample: Sample, own: list[tuple[Term, Score]], term: Term, result: Score | str) -> None:
-    if isinstance(result, str):
-        sample.fail(f"The reward {term.function} {result}")
-    else:
-        own.append((term, result))
 
 
 def _parts(scores: list[tuple[Term, Score]], count_timeouts: bool) -> dict[str, float]:

@@ -12,7 +12,7 @@ from collections.abc import Coroutine, Sequence
 from typing import Any
 
 from miles.plugins import shared_config
-from miles.rewards.scores import RewardFailure, RewardTimeout
+from miles.rewards.scores import RewardError, RewardFailure, RewardTimeout
 from miles.rewards.worker import HEADER, frame
 
 _START_TIMEOUT_S = 600.0
@@ -44,7 +44,7 @@ class _Worker:
             await asyncio.get_running_loop().sock_sendall(self._socket, request)
             return pickle.loads(await self._read(*HEADER.unpack(await self._read(HEADER.size))))
         except (ConnectionError, EOFError):
-            raise RewardFailure(f"lost its worker process, which ended with status {await self.kill()}.") from None
+            raise RewardError(f"lost its worker process, which ended with status {await self.kill()}.") from None
 
     async def _read(self, size: int) -> bytes:
         data = b""

@@ -11,7 +11,7 @@ from typing import Any
 
 import aiohttp
 
-from miles.rewards.scores import RewardFailure
+from miles.rewards.scores import BadReply, RewardError, RewardFailure
 from miles.sample import Sample
 
 log = logging.getLogger(__name__)
@@ -21,6 +21,7 @@ _CRASHES_BEFORE_BLAME = 3
 _REMIND_S = 30.0
 _MAX_IN_FLIGHT = 256  # Each takes a file descriptor, of which a process often has 1,024.
 _MAX_BODY_BYTES = 2**20
+_ABOUT_THE_BODY = (400, 413, 422)
 
 
 class _Transient(Exception):
@@ -74,7 +75,7 @@ class RemoteReward:
         await self._session.close()
 
     async def call(self, sample: Sample) -> Any:
-        """The grader's answer. Its time-out is a plain failure, since an outage must never become a score."""
+        """The grader's answer. Its time-out is no RewardTimeout, since an outage must never get `reward.on_timeout`."""
         body = {name: getattr(sample, name) for name in ("prompt", "response", "label", "metadata", "status")}
         last, crashes, loop = "", 0, asyncio.get_running_loop()
         try:
@@ -90,7 +91,8 @@ class RemoteReward:
                             self._outage.goes_on(error)
                         await asyncio.sleep(max(self._pause(attempt), error.pause_s))
         except TimeoutError:
-            raise RewardFailure(f"got no score from reward.url in {self._timeout_s:g} s.{last}") from None
+            kind = RewardFailure if last else RewardError  # The reply may have hung it.
+            raise kind(f"got no score from reward.url in {self._timeout_s:g} s.{last}") from None
 
     def _pause(self, attempt: int) -> float:
         longest = min(_FIRST_PAUSE_S * 2 ** min(attempt - 1, 16), _LONGEST_PAUSE_S, self._timeout_s / 10)
@@ -106,7 +108,7 @@ class RemoteReward:
             answer = await self._post(body)
         except _Transient as error:
             if is_up and error.status == 500:
-                raise RewardFailure(f"keeps failing on this sample alone: reward.url gives {error}") from None
+                raise BadReply(f"keeps failing on this sample alone: reward.url gives {error}") from None
             raise
         self._last_scored = body
         self._outage.ends()
@@ -126,7 +128,8 @@ class RemoteReward:
         if response.status in (408, 429) or response.status >= 500:
             raise _Transient(answer, response.headers.get("Retry-After", ""), response.status)
         if response.status >= 300:
-            raise RewardFailure(f"was refused by reward.url with {answer}")
+            kind = RewardError if response.status in _ABOUT_THE_BODY else RewardFailure
+            raise kind(f"was refused by reward.url with {answer}")
         try:
             return json.loads(data)
         except (ValueError, RecursionError):

@@ -1,6 +1,7 @@
 """What a call of a reward comes to: a score with its parts, or a failure."""
 
 import math
+import socket
 import traceback
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,34 +12,45 @@ Score = dict[str, float]
 
 
 class RewardFailure(Exception):
-    """The call gave no score. The message is for the user."""
+    """The call gave no score, which leaves its sample out. The message is for the user."""
 
 
-class RewardTimeout(RewardFailure):
+class RewardError(RewardFailure):
+    """A failure that the reply may have caused."""
+
+
+class RewardTimeout(RewardError):
     """The call took longer than `reward.timeout_s`."""
 
     @classmethod
     def after(cls, seconds: float) -> "RewardTimeout":
-        return cls(f"timed out after {seconds:g} s. Raise reward.timeout_s, or give a score with reward.on_timeout.")
+        return cls(f"timed out after {seconds:g} s. If it needs longer, raise reward.timeout_s.")
 
 
-def to_scores(result: Any, group_size: int | None) -> list[Score | str]:
-    """For each sample its score, or why it has none. `group_size` is None for a reward of one sample."""
+class BadReply(RewardFailure):
+    """A failure that the reply is known to have caused."""
+
+
+Result = Score | RewardFailure
+
+
+def to_results(returned: Any, group_size: int | None) -> list[Result]:
+    """One for each sample. `group_size` is None for a reward of one sample."""
     if group_size is None:
-        return [_to_score(result)]
-    if isinstance(result, str | Mapping) or not hasattr(result, "__len__") or len(result) != group_size:
-        return [
-            f"returned {result!r:.80}. Return a list with a score for each of the {group_size} samples."
-        ] * group_size
-    return [_to_score(value) for value in result]
+        return [_to_result(returned)]
+    if isinstance(returned, str | Mapping) or not hasattr(returned, "__len__") or len(returned) != group_size:
+        advice = f"Return a list with a score for each of the {group_size} samples."
+        return [RewardFailure(f"returned {returned!r:.80}. {advice}")] * group_size
+    return [_to_result(value) for value in returned]
 
 
-def _to_score(result: Any) -> Score | str:
-    values = dict(result) if isinstance(result, Mapping) else {"reward": result}
+def _to_result(returned: Any) -> Result:
+    values = dict(returned) if isinstance(returned, Mapping) else {"reward": returned}
     score = {str(name): number for name, value in values.items() if (number := _finite(value)) is not None}
-    if "reward" not in score:
-        return f'returned {result!r:.200}. Return a finite number, or a dict that has one as "reward".'
-    return score
+    if "reward" in score:
+        return score
+    kind = RewardFailure if values.get("reward") is None else RewardError
+    return kind(f'returned {returned!r:.200}. Return a finite number, or a dict that has one as "reward".')
 
 
 def _finite(value: Any) -> float | None:
@@ -48,9 +60,21 @@ def _finite(value: Any) -> float | None:
         return None
 
 
-def describe(error: BaseException) -> str:
-    """The traceback from the first frame that is not this package's."""
+def raised(error: BaseException) -> RewardFailure:
+    """With the traceback from the first frame that is not this package's."""
     frames = error.__traceback__
     while frames and Path(frames.tb_frame.f_code.co_filename).parent == Path(__file__).parent:
         frames = frames.tb_next
-    return "raised:\n" + "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+    kind = RewardFailure if _found_no_server(error) else RewardError
+    return kind("raised:\n" + "".join(traceback.format_exception(type(error), error, frames)).rstrip())
+
+
+def _found_no_server(error: BaseException | None) -> bool:
+    """Then no server has seen the reply, though a cache may go on scoring others."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        if isinstance(error, ConnectionRefusedError | socket.gaierror):
+            return True
+        seen.add(id(error))
+        error = error.__cause__ or error.__context__
+    return False

@@ -15,7 +15,7 @@ from typing import Any
 
 from miles.plugins import load_plugin, share_config
 from miles.rewards import builtin
-from miles.rewards.scores import Score, describe, to_scores
+from miles.rewards.scores import Result, raised, to_results
 from miles.sample import Sample
 
 HEADER = struct.Struct("!Q")
@@ -63,12 +63,12 @@ def _load(name: str) -> Callable[[Any], Any]:
     return functools.partial(builtin.grade, name)
 
 
-def _call(function: Callable[[Any], Any], argument: Sample | list[Sample]) -> list[Score | str]:
+def _call(function: Callable[[Any], Any], argument: Sample | list[Sample]) -> list[Result]:
     group_size = len(argument) if isinstance(argument, list) else None
     try:
         result = function(argument)
         if inspect.iscoroutine(result):  # An async reward behind a plain decorator.
             result = asyncio.run(result)
-        return to_scores(result, group_size)
+        return to_results(result, group_size)
     except BaseException as error:  # Code under test may well call exit().
-        return [describe(error)] * (group_size or 1)
+        return [raised(error)] * (group_size or 1)

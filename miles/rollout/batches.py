@@ -13,16 +13,18 @@ from miles.rollout.context import RolloutContext
 from miles.rollout.dispatcher import Dispatcher
 from miles.rollout.episodes import Player, check_groups
 from miles.rollout.hooks import AllHooks
-from miles.rollout.ledger import Outcome
+from miles.rollout.ledger import TALLY, Outcome
 from miles.rollout.pacing import Pace, batches_ahead
 from miles.rollout.plugins import RolloutPlugins
-from miles.rollout.summary import batch_metrics, staleness
+from miles.rollout.summary import batch_metrics, scored_metrics, staleness
 from miles.sample import Group, Sample, Status, copy_of
 
 log = logging.getLogger(__name__)
 
 _FAILURE_WINDOW = 32
 _DROPPED_BATCHES = 16
+_LEFT_OUT = "A sample failed and is left out. rollout/failed counts these."
+_PENALIZED = "A reply broke the reward, and gets the worst score. rollout/penalized counts these."
 _FLAT_STEPS = (1, 10, 100)  # Steps in a row without a gradient that get a warning.
 
 
@@ -66,11 +68,12 @@ class Rollout:
         self._errors: collections.deque[str | None] = collections.deque(
             maxlen=max(_FAILURE_WINDOW, size * config.samples_per_prompt)
         )
-        self._has_warned_of_failure = False
+        self._warned: set[str] = set()
         self._flat_steps = 0
 
     async def next_batch(self, step: int) -> Batch:
         limit = self._config.batch_timeout_s
+        self._player.draw_log.forget_before(step - 1 - self._config.max_off_policy_steps)
         try:
             async with self._player.router.clock.timeout(limit) as deadline:
                 groups = await self._function(self._context, step, hooks=self._hooks)
@@ -85,13 +88,15 @@ class Rollout:
         self.dispatcher.commit(step, groups)
         entries = self.dispatcher.take_entries()
         outcomes = collections.Counter(entry["outcome"] for entry in entries)
-        metrics = batch_metrics(groups, step) | {
+        metrics = scored_metrics([entry[TALLY] for entry in entries if TALLY in entry]) | {
+            **batch_metrics(groups, step),
             "rollout/failed": sum(entry["failed_samples"] for entry in entries),
             "rollout/filtered_groups": outcomes[Outcome.FILTERED],
             "rollout/stale_groups": outcomes[Outcome.STALE],
         }
         self._warn_if_flat(groups, metrics)
-        return Batch(step, groups, entries, metrics)
+        written = [{key: value for key, value in entry.items() if key != TALLY} for entry in entries]
+        return Batch(step, groups, written, metrics)
 
     async def _play(self, group: Group) -> None:
         await self._player.play(group)
@@ -99,6 +104,7 @@ class Rollout:
 
     async def _check(self, groups: Any, step: int) -> None:
         check_groups(groups, "rollout.function", self._player.vocab_size)
+        self._player.draw_log.hand_out([sample for group in groups for sample in group.samples])
         await gather(self._play(group) for group in groups if any(each.reward is None for each in group.usable))
         if not any(group.usable for group in groups):
             raise MilesError(f"Every sample of step {step} failed. The first:\n{groups[0].samples[0].error}")
@@ -109,8 +115,9 @@ class Rollout:
             )
 
     def _watch_failures(self, group: Group) -> None:
-        self._errors.extend(sample.error or "" if sample.status is Status.FAILED else None for sample in group.samples)
-        if len(group.usable) == len(group.samples):
+        failed = [sample for sample in group.samples if sample.status is Status.FAILED or sample.penalized]
+        self._errors.extend([None] * (len(group.samples) - len(failed)) + [sample.error or "" for sample in failed])
+        if not failed:
             return
         limit = self._config.max_failure_rate
         errors = [error for error in self._errors if error is not None]
@@ -119,9 +126,10 @@ class Rollout:
                 f"{len(errors)} of the last {len(self._errors)} samples failed, above rollout.max_failure_rate="
                 f"{limit:g}. The last one:\n{errors[-1]}"
             )
-        if errors and not self._has_warned_of_failure:
-            self._has_warned_of_failure = True
-            log.warning("A sample failed and is left out. rollout/failed counts these. The cause:\n%s", errors[-1])
+        for sample in failed:
+            if (warning := _PENALIZED if sample.penalized else _LEFT_OUT) not in self._warned:
+                self._warned.add(warning)
+                log.warning("%s The cause:\n%s", warning, sample.error)
 
     def _warn_if_flat(self, groups: list[Group], metrics: dict[str, float]) -> None:
         is_flat = self._needs_variance and self._config.samples_per_prompt > 1 and not metrics["reward/varied_groups"]

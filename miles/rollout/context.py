@@ -48,7 +48,7 @@ class RolloutContext:
         The turn ends at the model's end token or a `stop` string, which it keeps. If the budget or the context runs
         out first, `sample.status` is TRUNCATED. The call waits while the engines sleep.
 
-        The trainer scores tokens at `rollout.temperature`, so give another only for tokens that are not trained on.
+        The trainer scores each token under the temperature, top-p and top-k that it was drawn with.
         With a `seed`, the call is no turn of this episode: that and the run's seed alone decide its tokens, and
         `max_new_tokens` may be above the run's.
         """

@@ -15,6 +15,8 @@ from miles.engine.request import Request, RequestRefused, Route, Sampling
 from miles.engine.router import Router
 from miles.errors import MilesError
 from miles.rewards import Grader
+from miles.rollout.draw_log import DrawLog
+from miles.rollout.turns import last_turn
 from miles.sample import COLUMNS, Group, Sample, Status, claim_samples, column, copy_of, hold, pack
 
 # SGLang 0.5.23 takes no input within this many tokens of its context, and ends a reply this many short of it.
@@ -46,13 +48,17 @@ class Player:
     plugin: Callable[["Player", Episode, Sample], Awaitable[Any]] | None = None
     evaluation: bool = False
     keeps_routing: bool = False
+    draw_log: DrawLog = field(default_factory=DrawLog)
 
     async def play(self, group: Group) -> None:
         """Does what the group still lacks, so a group from a checkpoint goes on where it was."""
         route = Route()
         await gather(self._finish(group, sample, route) for sample in list(group.samples))
         group.samples.sort(key=lambda sample: sample.index)
-        await self.grader.score(group.samples)
+        await self.grader.score(self._for_grading(group.samples))
+        worst = {sample.index: sample.reward for sample in group.samples if sample.penalized}
+        for sample in group.usable:  # A trajectory's other pieces must not lift it.
+            sample.reward, sample.last_turn = worst.get(sample.index, sample.reward), None
 
     async def generate(
         self, episode: Episode, sample: Sample, max_new_tokens: int | None, stop: Sequence[str], **sampling: Any
@@ -62,8 +68,10 @@ class Player:
         if not context or not all(isinstance(i, int) and 0 <= i < self.vocab_size for i in context):  # Kills SGLang.
             raise ValueError(f"A context must hold at least one token, and only ints from 0 to {self.vocab_size - 1}.")
         request = self._request(episode, context, max_new_tokens, stop)
-        request.sampling = replace(request.sampling, **sampling)
+        request.sampling, known = replace(request.sampling, **sampling), len(sample.draws)
         await self._fetch(request, sample)
+        if request.draws:
+            self.draw_log.add(request.draws[known:], request.versions[-1])
         self._cut_at_stop(request)
         sample.append_sampled(request.ids, request.logprobs, request.versions)
         self._conclude(sample, request)
@@ -84,8 +92,13 @@ class Player:
                 sample.fail(f"The episode took longer than rollout.timeout_s={self.timeout_s:g}.")
             group.samples[:] = [piece for each in group.samples for piece in (pieces if each is sample else [each])]
             claim_samples(group)
-        if self.grader.per_sample:
-            await self.grader.score(pieces)
+        await self.grader.score_early(self._for_grading(pieces))
+
+    def _for_grading(self, samples: list[Sample]) -> list[Sample]:
+        for sample in samples:
+            if sample.reward is None and sample.last_turn is None and sample.status is not Status.FAILED:
+                sample.last_turn = last_turn(sample, self._text)
+        return samples
 
     async def _in_one_turn(self, episode: Episode, sample: Sample) -> list[Sample]:
         request = self._request(episode, sample.prompt_ids, None, ())
@@ -98,6 +111,7 @@ class Player:
         finally:
             hold(sample, **growing, loss_mask=array(COLUMNS["loss_mask"], (np.array(request.versions) >= 0).tobytes()))
         self._conclude(sample, request)
+        sample.last_turn = last_turn(sample, self._text, is_untouched=True)
         return [sample]
 
     async def _with_plugin(self, episode: Episode, sample: Sample) -> list[Sample]:
@@ -117,6 +131,7 @@ class Player:
             if piece.status is Status.PENDING:
                 piece.status = Status.COMPLETED
             pack(piece)
+        self.draw_log.hand_out(pieces)
         return pieces
 
     def _request(
@@ -136,6 +151,11 @@ class Player:
     async def _fetch(self, request: Request, sample: Sample) -> None:
         if not request.is_complete():
             request.wants_routing = self.keeps_routing and not self.evaluation
+            is_plain = (
+                request.sampling.temperature == self.sampling.temperature and not request.sampling.cuts_vocabulary
+            )
+            if not (is_plain or self.evaluation):
+                request.draws = sample.draws = list(sample.draws)  # Copies of a sample may share its list.
             await self.router.generate(request)
             sample.routing = request.routing or sample.routing
 

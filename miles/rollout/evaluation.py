@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-import statistics
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,13 +15,22 @@ from miles.plugins import load_declared
 from miles.rollout.batches import group_of
 from miles.rollout.context import RolloutContext
 from miles.rollout.episodes import Player, check_groups
-from miles.rollout.summary import pass_at, reward_parts, trajectory_rewards, truncated_share
-from miles.sample import Group, Status, column
+from miles.rollout.eval_figures import eval_figures
+from miles.sample import Group, Status, column, copy_of
 
 _FUNCTION = "eval.function"
 _FUNCTION_EPISODES = 24  # Its deadline, in those of an episode: by default a day, as for a step's batch.
 _SAMPLES_PER_ENGINE = 512
-_OWN_KEYS = ("path", "temperature", "top_p", "top_k", "samples_per_prompt", "max_new_tokens")
+_OWN_KEYS = (
+    "path",
+    "temperature",
+    "top_p",
+    "top_k",
+    "samples_per_prompt",
+    "max_new_tokens",
+    "pass_part",
+    "pass_threshold",
+)
 
 
 @dataclass(frozen=True)
@@ -67,10 +75,11 @@ async def evaluate(
     eval_set: EvalSet, player: Player, version: int, max_failure_rate: float
 ) -> tuple[list[Group], dict[str, float]]:
     settings, prompts = eval_set.settings, eval_set.prompts
+    temperature = player.sampling.temperature * (settings.samples_per_prompt > 1)
     sampling = replace(
         player.sampling,
         max_new_tokens=settings.max_new_tokens or player.sampling.max_new_tokens,
-        temperature=settings.temperature,
+        temperature=temperature if settings.temperature is None else settings.temperature,
         top_p=settings.top_p,
         top_k=settings.top_k,
     )
@@ -84,17 +93,23 @@ async def evaluate(
 
     if settings.function:
         groups = await _call_function(settings.function, player, eval_set.name, version, groups)
+    given = [Group(group.number, list(map(copy_of, group.samples))) for group in groups if settings.function]
     await gather(map(play, groups))
+    again = [(number, group) for number, group in enumerate(groups) if len(group.usable) < len(group.samples)]
+    for number, group in again:
+        start = given[number] if given else group_of(number, prompts.sample(number), settings.samples_per_prompt)
+        _restart_failed(group, start, whole=not player.grader.per_sample)
+    await gather(play(group) for _, group in again)
     samples = [sample for group in groups for sample in group.samples]
     if others := {v for sample in samples for v in set(column(sample, "weight_versions")) if v >= 0} - {version}:
         raise MilesError(f"The evaluation of version {version} sampled from versions {sorted(others)}.")
-    failed = [sample for sample in samples if sample.status is Status.FAILED]
+    failed = [sample for sample in samples if sample.status is Status.FAILED or sample.penalized]
     if len(failed) == len(samples) or len(failed) > max_failure_rate * len(samples):
         raise MilesError(
             f'{len(failed)} of {len(samples)} samples of the evaluation set "{eval_set.name}" failed, above '
             f"rollout.max_failure_rate={max_failure_rate:g}. The last one:\n{failed[-1].error}"
         )
-    figures = _figures(groups, settings.samples_per_prompt) | {"failed": len(failed), "weight_version": version}
+    figures = eval_figures(eval_set.name, groups, settings) | {"weight_version": version}
     return groups, {f"eval/{eval_set.name}/{key}": value for key, value in figures.items()}
 
 
@@ -110,12 +125,8 @@ async def _call_function(name: str, player: Player, *arguments: Any) -> list[Gro
     return groups
 
 
-def _figures(groups: list[Group], samples_per_prompt: int) -> dict[str, float]:
-    by_prompt = [trajectory_rewards(group) for group in groups]
-    rewards = [reward for each in by_prompt for reward in each]
-    figures = {"reward": statistics.fmean(rewards), "samples": len(rewards), "truncated": truncated_share(groups)}
-    if samples_per_prompt > 1:
-        for k in sorted({*(2**i for i in range(samples_per_prompt.bit_length())), samples_per_prompt}):
-            if chances := [pass_at(k, each) for each in by_prompt if len(each) >= k]:
-                figures[f"pass@{k}"] = statistics.fmean(chances)
-    return figures | {f"part/{name}": value for name, value in reward_parts(groups).items()}
+def _restart_failed(group: Group, start: Group, whole: bool) -> None:
+    """`whole` is for a reward that compares the replies."""
+    failed = {sample.index for sample in group.samples if whole or sample.status is Status.FAILED}
+    kept = [sample for sample in group.samples if sample.index not in failed]
+    group.samples[:] = kept + [sample for sample in start.samples if sample.index in failed]

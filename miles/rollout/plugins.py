@@ -12,12 +12,13 @@ from miles.rollout.context import RolloutContext
 from miles.rollout.episodes import Episode, Player
 from miles.rollout.fully_async import generate_rollout_fully_async
 from miles.rollout.hooks import RolloutHooks, load_hooks
+from miles.rollout.summary import trajectory_rewards
 from miles.sample import Group, Sample
 
 
 def varied_rewards(group: Group) -> bool:
     """Equal rewards give no gradient."""
-    return len({sample.reward for sample in group.usable}) > 1
+    return len(set(trajectory_rewards(group))) > 1
 
 
 @dataclass

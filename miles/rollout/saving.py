@@ -18,7 +18,7 @@ from miles.secrecy import masked, revealed
 
 _TYPE = "__type__"
 _FIELDS = {each.name for each in fields(Sample)}
-_AS_THEY_ARE = {*COLUMNS, "prompt_ids", "status", "error"}
+_AS_THEY_ARE = {*COLUMNS, "prompt_ids", "status", "error", "draws"}
 _FROM_TEXT: dict[type, Callable[[str], Any]] = {
     **{kind: kind for kind in (Decimal, Fraction, PosixPath, UUID, complex)},
     datetime.date: datetime.date.fromisoformat,

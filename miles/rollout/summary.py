@@ -3,62 +3,101 @@
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any, TypedDict
 
 import numpy as np
 
-from miles.sample import Group, Status, column
+from miles.sample import Group, Sample, Status, column
+
+
+class Tally(TypedDict):
+    """What one group adds to its step's figures, as plain data. The lists have an entry for each usable trajectory."""
+
+    rewards: list[float]
+    parts: list[dict[str, float] | None]  # None for one that broke the reward.
+    lengths: list[int]
+    truncated: list[bool]
+
+
+def trajectories(samples: Iterable[Sample]) -> list[list[Sample]]:
+    pieces = defaultdict(list)
+    for sample in samples:
+        pieces[sample.index].append(sample)
+    return list(pieces.values())
 
 
 def trajectory_rewards(group: Group) -> list[float]:
     """One for each usable trajectory, however many samples it came as."""
-    pieces = defaultdict(list)
-    for sample in group.usable:
-        pieces[sample.index].append(sample.reward or 0.0)
-    return [statistics.fmean(rewards) for rewards in pieces.values()]
+    return [statistics.fmean(sample.reward or 0.0 for sample in pieces) for pieces in trajectories(group.usable)]
 
 
-def reward_parts(groups: Sequence[Group]) -> dict[str, float]:
-    parts = defaultdict(list)
-    for sample in (sample for group in groups for sample in group.usable):
-        for name, value in sample.reward_parts.items():
-            parts[name].append(value)
-    return {name: statistics.fmean(values) for name, values in parts.items()}
+def tally(group: Group) -> Tally:
+    found = trajectories(group.usable)
+    return Tally(
+        rewards=trajectory_rewards(group) if any(sample.reward is not None for sample in group.usable) else [],
+        parts=[None if any(sample.penalized for sample in pieces) else _parts(pieces) for pieces in found],
+        lengths=[sum(map(_trained_tokens, pieces)) for pieces in found],
+        truncated=[any(sample.status is Status.TRUNCATED for sample in pieces) for pieces in found],
+    )
 
 
-def truncated_share(groups: Sequence[Group]) -> float:
-    return statistics.fmean(sample.status is Status.TRUNCATED for group in groups for sample in group.usable)
+def part_means(by_group: Sequence[Sequence[dict[str, float] | None]]) -> dict[str, float]:
+    """A trajectory with no score counts as wrong in the parts that its group has, or in all if that has none."""
+    values = defaultdict(list)
+    for name, value in (item for group in by_group for parts in group for item in (parts or {}).items()):
+        values[name].append(value)
+    worst = {name: min(0.0, *found) for name, found in values.items()}
+    for group in by_group:
+        for name in {name for parts in group for name in parts or ()} if any(p is not None for p in group) else worst:
+            values[name] += [worst[name]] * list(group).count(None)
+    return {name: statistics.fmean(found) for name, found in values.items()}
+
+
+def joined(tallies: Sequence[Any], name: str) -> list[Any]:
+    return [value for each in tallies for value in each[name]]
+
+
+def scored_metrics(tallies: Sequence[Tally]) -> dict[str, float]:
+    """Over all that was scored, and not only what a filter kept."""
+    metrics = {
+        "rollout/response_length": statistics.fmean(joined(tallies, "lengths")),
+        "rollout/truncated": statistics.fmean(joined(tallies, "truncated")),
+        "rollout/penalized": joined(tallies, "parts").count(None),
+    }
+    if not (rewards := joined(tallies, "rewards")):
+        return metrics
+    parts = part_means([each["parts"] for each in tallies])
+    return {f"reward/part/{name}": value for name, value in parts.items()} | {
+        "reward/mean": statistics.fmean(rewards),
+        "reward/std": statistics.pstdev(rewards),
+        "reward/varied_groups": statistics.fmean(len(set(each["rewards"])) > 1 for each in tallies if each["rewards"]),
+        **metrics,
+    }
 
 
 def staleness(group: Group, step: int) -> int:
     return 0 if (oldest := group.oldest_version) is None else step - 1 - oldest
 
 
-def reward_metrics(groups: Sequence[Group]) -> dict[str, float]:
-    if all(sample.reward is None for group in groups for sample in group.usable):
-        return {}
-    by_group = [trajectory_rewards(group) for group in groups]
-    rewards = [reward for each in by_group for reward in each]
-    return {f"reward/part/{name}": value for name, value in reward_parts(groups).items()} | {
-        "reward/mean": statistics.fmean(rewards),
-        "reward/std": statistics.pstdev(rewards),
-        "reward/varied_groups": statistics.fmean(len(set(each)) > 1 for each in by_group),
-    }
-
-
 def batch_metrics(groups: Sequence[Group], step: int) -> dict[str, float]:
-    tokens = sum(int(np.count_nonzero(column(sample, "loss_mask"))) for group in groups for sample in group.samples)
     stalenesses = [staleness(group, step) for group in groups]
-    return reward_metrics(groups) | {
-        "rollout/response_tokens": tokens,
-        "rollout/response_length": tokens / sum(len({sample.index for sample in group.samples}) for group in groups),
-        "rollout/truncated": truncated_share(groups),
+    return {
+        "rollout/response_tokens": sum(_trained_tokens(sample) for group in groups for sample in group.samples),
         "rollout/staleness_max": max(stalenesses),
         "rollout/staleness_mean": statistics.fmean(stalenesses),
     }
 
 
-def pass_at(k: int, rewards: Sequence[float]) -> float:
-    """The chance that k of these replies, drawn without replacement, include one with a reward of at least 1."""
-    wrong = sum(reward < 1 for reward in rewards)
-    return 1 - math.comb(wrong, k) / math.comb(len(rewards), k)
+def pass_at(k: int, passes: Sequence[bool]) -> float:
+    """The chance that k of these replies, drawn without replacement, include one that passes."""
+    return 1 - math.comb(len(passes) - sum(passes), k) / math.comb(len(passes), k)
+
+
+def _parts(pieces: Sequence[Sample]) -> dict[str, float]:
+    names = dict.fromkeys(name for sample in pieces for name in sample.reward_parts)
+    return {name: statistics.fmean(s.reward_parts[name] for s in pieces if name in s.reward_parts) for name in names}
+
+
+def _trained_tokens(sample: Sample) -> int:
+    return int(np.count_nonzero(column(sample, "loss_mask")))

@@ -1,5 +1,6 @@
 """A plan in words."""
 
+import json
 import shlex
 import shutil
 import textwrap
@@ -12,13 +13,13 @@ from miles.config.schema import Config
 from miles.devices.host import AMPLE_BYTES
 from miles.errors import ConfigError
 from miles.models import ModelSpec
-from miles.rewards.grader import NoReward
+from miles.rewards.grader import Grader, NoReward
 from miles.rollout.batches import group_of
 from miles.run.fit import Fit, as_overrides
 from miles.run.hardware import Hardware, HardwarePlan
 from miles.run.memory import typical_prompt
 from miles.run.plan import Plan
-from miles.sample import Status
+from miles.sample import Sample, Status
 from miles.tracking.console import size
 from miles.trainer import checkpoint_bytes
 from miles.trainer.layout import data_parallel_size
@@ -68,7 +69,7 @@ async def try_reward(plan: Plan) -> str:
     assert prompts
     group = group_of(0, prompts.sample(0), 2)
     label = group.samples[0].label
-    for sample, reply in zip(group.samples, ["Yes." if label is None else str(label), "I do not know."], strict=True):
+    for sample, reply in zip(group.samples, [_as_reply(label, plan.grader), "I do not know."], strict=True):
         ids = plan.tokenizer.encode(reply, add_special_tokens=False)
         sample.append_sampled(ids, [0.0] * len(ids), [0] * len(ids))
         sample.response, sample.status = reply, Status.COMPLETED
@@ -76,8 +77,21 @@ async def try_reward(plan: Plan) -> str:
         await plan.grader.score(group.samples)
     if not group.usable:
         raise ConfigError(f"reward.function fails on the first prompt. Fix it:\n{group.samples[0].error}")
-    lines = [f"{s.response[-100:]!r} -> {s.error or s.reward} {s.reward_parts or ''}".rstrip() for s in group.samples]
+    lines = [f"{s.response[-100:]!r} -> {_outcome(s)} {s.reward_parts or ''}".rstrip() for s in group.samples]
     return _section(f"Reward, tried with the label {label!r:.100}", lines)
+
+
+def _outcome(sample: Sample) -> str:
+    return f"{sample.reward}, a penalty: {sample.error}" if sample.penalized else str(sample.error or sample.reward)
+
+
+def _as_reply(label: object, grader: Grader) -> str:
+    """To a built-in a list holds several right answers. To any other reward it is one, in JSON."""
+    if isinstance(label, list) and label and grader.compares_to_label:
+        label = label[0]
+    if label is None or isinstance(label, str):
+        return label or "Yes."
+    return json.dumps(label, ensure_ascii=False)
 
 
 def _section(title: str, lines: list[str]) -> str:

@@ -60,5 +60,5 @@ class Evaluation:
 def describe_evaluation(name: str, metrics: dict[str, float]) -> str:
     own = {key.removeprefix(f"eval/{name}/"): value for key, value in metrics.items()}
     passes = "".join(f", {key} {value:.3f}" for key, value in own.items() if key.startswith("pass@"))
-    failed = f" ({own['failed']} more failed)" if own["failed"] else ""
+    failed = f" ({own['failed']} failed, and count as wrong)" if own["failed"] else ""
     return f"{name} reward {own['reward']:.3f}{passes} over {own['samples']} samples{failed}"

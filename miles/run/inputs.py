@@ -1,5 +1,6 @@
 """Loads and checks all that a user brings: the model, the prompts, the reward and other plug-ins."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -85,16 +86,20 @@ def read_prompts(
         return None
 
     def read(key: str, path: object, budget_key: str, budget: int) -> PromptSet:
-        room = prompt_room(config, budget_key, budget, context, supervised)
-        return load_prompts(
-            config.data,
-            tokenizer,
-            max_prompt_tokens=min(limit or default_longest_prompt(config) or room, room),
-            vocab_size=model.vocab_size,
-            key=key,
-            path=path,
-            check=check,
+        load = functools.partial(
+            load_prompts, config.data, tokenizer, vocab_size=model.vocab_size, key=key, path=path, check=check
         )
+        room, most = (
+            prompt_room(config, budget_key, budget, each, supervised) for each in (context, model.context_length)
+        )
+        allowed = min(limit or default_longest_prompt(config) or most, most)
+        found = load(max_prompt_tokens=min(room, allowed))
+        if room < allowed and found.dropped and (count := len(load(max_prompt_tokens=allowed)) - len(found)):
+            raise ConfigError(
+                f"{key}: {count:,} prompts are over the {room:,} tokens that this device has planned room for. "
+                f"Set data.max_prompt_tokens: to {room} to leave them out, or higher to plan for them."
+            )
+        return found
 
     problems, prompts, held_out, sets = Problems(), None, None, []
     if supervised:

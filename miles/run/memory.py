@@ -196,8 +196,8 @@ def plan_memory(
 
 
 def default_longest_prompt(config: Config) -> int | None:
-    """Fixed, so that the same prompts are kept when a resume changes the layout or the evaluation."""
-    return None if _is_open_ended(config) else _DEFAULTS[config.run.device].longest_prompt
+    """Fixed, so that the same prompts are kept whatever the device, the layout or the evaluation."""
+    return None if _is_open_ended(config) else max(each.longest_prompt for each in _DEFAULTS.values())
 
 
 def typical_prompt(config: Config) -> int:

@@ -9,7 +9,7 @@ from pathlib import Path
 from miles.agents.attempts import Agent
 from miles.agents.program import load_program
 from miles.algorithms.catalog import Algorithm, algorithm_of
-from miles.algorithms.checks import algorithm_problems
+from miles.algorithms.checks import algorithm_problems, idle_clipping
 from miles.algorithms.plugins import check_plugins, plugin_names, shipped
 from miles.cluster.placement import Node, Placement
 from miles.config.checks import common_problems, training_problems
@@ -20,11 +20,13 @@ from miles.data.loading import RecordCheck
 from miles.data.roster import Roster
 from miles.devices.host import default_dtype
 from miles.engine.launch import EngineSpec, argument_problems
+from miles.engine.request import support_arguments
 from miles.errors import Problems
 from miles.models import ModelSpec, fetch_model, find_model, read_model_spec
 from miles.plugins import share_config, shared_config
 from miles.rewards import Grader
 from miles.rollout.plugins import RolloutPlugins, load_rollout_plugins
+from miles.run.cautions import prompt_cautions
 from miles.run.fit import Fit, fit_model, place
 from miles.run.inputs import Prompts, check_sources, make_grader, read_prompts
 from miles.run.memory import MemoryPlan
@@ -169,7 +171,10 @@ def make_plan(
         _count_steps(config, len(prompts.training))
     if training and config.run.replay_from:
         plugins.function = replay_function(config)
-    _warn_of_long_prompts(prompts)
+    for caution in prompt_cautions(prompts):
+        log.warning("%s", caution)
+    if training and (idle := idle_clipping(config.algorithm)):
+        log.warning("%s", idle)
     _warn_of_slow_links(fit.placement)
     warn_of_long_samples(fit.memory)
     agent = Agent(program, config, tokenizer) if program else None
@@ -192,15 +197,6 @@ def _count_steps(config: Config, prompts: int) -> None:
     config.data.epochs = None
     shared = shared_config()
     shared["run"]["steps"], shared["data"]["epochs"] = config.run.steps, None
-
-
-def _warn_of_long_prompts(prompts: Prompts) -> None:
-    sets = {"data.path": prompts.training} | {f"eval.path ({each.name})": each.prompts for each in prompts.evaluation}
-    for key, found in sets.items():
-        if found and found.dropped:
-            log.warning(
-                "%s: %d prompts are too long, and are left out. See data.max_prompt_tokens.", key, found.dropped
-            )
 
 
 def warn_of_long_samples(memory: MemoryPlan) -> None:
@@ -249,6 +245,6 @@ def _engine_spec(config: Config, model: ModelSpec, fit: Fit) -> EngineSpec:
         max_running=memory.max_running,
         timeout_s=config.engine.timeout_s,
         releases_memory=memory.offload.cache,
-        args=config.engine.args,
+        args=support_arguments(config.rollout.top_k) | config.engine.args,
         returns_routing=config.algorithm.replay_routing,
     )

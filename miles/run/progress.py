@@ -34,11 +34,17 @@ class Progress(RolloutHooks):
             return
         seconds = metrics["time/step"]
         self._recent.append(seconds)
+        counts = {
+            "failed and left out": metrics["rollout/failed"],
+            "failed and penalized": metrics["rollout/penalized"],
+        }
+        failures = ", ".join(f"{count} {what}" for what, count in counts.items() if count)
         log.info(
-            "step %s/%d  %s  %.0f tokens/s  %.1f s/step  %s left",
+            "step %s/%d  %s%s  %.0f tokens/s  %.1f s/step  %s left",
             f"{step:>{len(str(self._total))}}",
             self._total,
             f"reward {metrics['reward/mean']:.3f}" if "reward/mean" in metrics else f"loss {metrics['train/loss']:.4f}",
+            f" ({failures})" if failures else "",
             metrics["rollout/response_tokens"] / seconds,
             seconds,
             duration(statistics.median(self._recent) * (self._total - step)),

@@ -9,6 +9,7 @@ import numpy as np
 from miles.algorithms.catalog import needs_every_trajectory
 from miles.errors import MilesError
 from miles.sample import COLUMNS, Group, Sample, column
+from miles.trainer.distributions import drawn_from
 from miles.trainer.layout import data_parallel_rank, data_parallel_size
 from miles.trainer.micro_batch import UNROUTED, Line, MicroBatch
 from miles.trainer.spec import TrainerSpec
@@ -97,6 +98,7 @@ def _line(
         if sample.routing is not None:
             known = sample.routing.along(ids[:-1])
             experts[: len(known)] = known.reshape(-1, *experts.shape[1:])
+    distributions, engine_logprobs = drawn_from(sample, kept, spec.temperature)
     return Line(
         ids=ids,
         is_scored=is_scored,
@@ -104,7 +106,8 @@ def _line(
         first_place=place,
         weight=weight,
         advantages=advantage[kept].astype(np.float32) if isinstance(advantage, np.ndarray) else advantage,
-        engine_logprobs=np.array(column(sample, "logprobs"), np.float32)[kept],
+        engine_logprobs=engine_logprobs.astype(np.float32),
+        distributions=distributions,
         off_policy=np.array(column(sample, "weight_versions"))[kept] < version,
     )
 

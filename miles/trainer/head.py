@@ -15,6 +15,15 @@ _TILE_STEP = 256
 
 
 @dataclass(frozen=True)
+class Supports:
+    """The ids that top-p or top-k left for some of the targets to be drawn from."""
+
+    ids: Tensor
+    owners: Tensor  # For each id, its target's index.
+    is_cut: Tensor  # For each target, whether it has a support.
+
+
+@dataclass(frozen=True)
 class Head:
     """A rank's part of the head. The weight is given to each call, because it may be the embedding's."""
 
@@ -34,6 +43,23 @@ class Head:
         """
         kept = self.kept if torch.is_grad_enabled() else 0
         return _Logprobs.apply(self, kept, with_entropy, weight, hidden, rows, targets - self.vocabulary.start)
+
+    def score_within(
+        self, weight: Tensor, hidden: Tensor, rows: Tensor, targets: Tensor, supports: Supports, with_entropy: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """As `score`, with each distribution renormalised over its support, whose ids are scored as more targets."""
+        count, owners = len(targets), supports.owners
+        all_rows, all_targets = torch.cat([rows, rows[owners]]), torch.cat([targets, supports.ids])
+        found, entropy = self.score(weight, hidden, all_rows, all_targets, with_entropy)
+        logprobs, members = found[:count], found[count:]
+        largest = logprobs.detach().scatter_reduce(0, owners, members.detach(), "amax")
+        totals = torch.zeros_like(largest).index_add(0, owners, (members - largest[owners]).exp())
+        masses = torch.where(supports.is_cut, (totals + ~supports.is_cut).log() + largest, 0.0)
+        if entropy is not None:
+            within = members - masses[owners]
+            cut_entropy = torch.zeros_like(largest).index_add(0, owners, -within.exp() * within)
+            entropy = torch.where(supports.is_cut, cut_entropy, entropy[:count])
+        return logprobs - masses, entropy
 
     def tiles(self, rows: int) -> list[range]:
         ids, width = range(len(self.vocabulary)), max(1, self.tile // max(1, rows) // _TILE_STEP) * _TILE_STEP

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from miles.devices.kernels.plain import Kernels
 from miles.trainer.attention import Attend, Upload, plan_attention
+from miles.trainer.head import Supports
 from miles.trainer.micro_batch import MicroBatch
 from miles.trainer.rope import inverse_frequencies, rotation
 from miles.trainer.spec import TrainerSpec
@@ -25,6 +26,8 @@ class Inputs:
     expert_rows: int  # The tokens that each rank brings to the experts, with padding.
     trie_order: Tensor  # Where each node of the trie is once the context-parallel ranks' nodes are concatenated.
     head_rows: Tensor  # The nodes that predict a scored token.
+    row_scales: Tensor | None  # The run's temperature over that of each of `head_rows`, where any differs.
+    supports: Supports | None
     # For each of this rank's scored tokens.
     rows: Tensor  # An index into `head_rows`.
     targets: Tensor
@@ -56,7 +59,16 @@ def rank_inputs(batch: MicroBatch, spec: TrainerSpec, kernels: Kernels, upload: 
     trie_order = nodes.argsort(axis=None)
     owners, rows = np.divmod(trie_order[batch.scored.rows], nodes.shape[1])
     scored = batch.scored.select(owners == cp_rank)
-    head_rows, rows = np.unique(rows[owners == cp_rank], return_inverse=True)
+    drawn = batch.distributions(spec.temperature)
+    drawn = drawn and drawn.select(np.flatnonzero(owners == cp_rank))
+    head_rows, rows, scales = _head_rows(
+        rows[owners == cp_rank], spec.temperature / drawn.temperatures if drawn else None
+    )
+    supports = None
+    if drawn and len(drawn.supports):
+        supports = Supports(
+            tensor(drawn.supports), tensor(np.repeat(np.arange(len(rows)), drawn.sizes)), tensor(drawn.sizes > 0)
+        )
     frequencies = upload(inverse_frequencies(model.rope, model.head_dim))
     cos, sin = rotation(frequencies, model.rope.attention_factor, tensor(trie.positions[nodes[cp_rank]]))
     experts = None
@@ -72,6 +84,8 @@ def rank_inputs(batch: MicroBatch, spec: TrainerSpec, kernels: Kernels, upload: 
         expert_rows=widest // (tp * cp),
         trie_order=tensor(trie_order),
         head_rows=tensor(head_rows),
+        row_scales=None if scales is None else tensor(scales),
+        supports=supports,
         rows=tensor(rows),
         targets=tensor(scored.targets),
         places=tensor(scored.places),
@@ -80,3 +94,11 @@ def rank_inputs(batch: MicroBatch, spec: TrainerSpec, kernels: Kernels, upload: 
         engine_logprobs=tensor(scored.engine_logprobs),
         off_policy=tensor(scored.off_policy),
     )
+
+
+def _head_rows(nodes: Array, scales: Array | None) -> tuple[Array, Array, Array | None]:
+    """A row for each node and scale: the rows' nodes, each token's row, and the rows' scales unless all are 1."""
+    if scales is None or (scales == 1).all():
+        return *np.unique(nodes, return_inverse=True), None
+    pairs, rows = np.unique(np.stack([nodes, scales], 1), axis=0, return_inverse=True)
+    return pairs[:, 0].astype(nodes.dtype), rows.reshape(-1), pairs[:, 1].astype(np.float32)

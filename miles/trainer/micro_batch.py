@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from miles.trainer.distributions import Distributions
 from miles.trainer.trie import Array, Trie, build_trie
 
 UNROUTED = -1
@@ -46,6 +47,7 @@ class Line:
     advantages: float | Array
     engine_logprobs: Array
     off_policy: Array
+    distributions: Distributions | None = None
 
     def keys(self) -> Array:
         """The inputs in the low 32 bits. A digest of the experts above them keeps differently routed tokens apart."""
@@ -88,6 +90,14 @@ class MicroBatch:
     def scored(self) -> Scored:
         parts = [_NOTHING, *map(Line.scored, self.lines, self._built[1])]
         return Scored(*map(np.concatenate, zip(*map(Scored.arrays, parts), strict=True)))
+
+    def distributions(self, temperature: float) -> Distributions | None:
+        """For each of `scored`, unless all were drawn from the whole vocabulary at this temperature."""
+        if not any(line.distributions for line in self.lines):
+            return None
+        return Distributions.join(
+            [line.distributions or Distributions.plain(len(line.off_policy), temperature) for line in self.lines]
+        )
 
     def experts(self, nodes: int, layers: int, chosen: int) -> Array:
         """By node and layer. `nodes` counts any padding after the trie."""

@@ -51,6 +51,10 @@ class TrieModel(GPTModel):
         tied = self.share_embeddings_and_output_weights
         weight = self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
         hidden, with_entropy = hidden.index_select(0, inputs.head_rows), self.has_entropy_bonus and hidden.requires_grad
+        if inputs.row_scales is not None:
+            hidden = (hidden * inputs.row_scales[:, None]).to(hidden.dtype)
+        if inputs.supports:
+            return self.head.score_within(weight, hidden, inputs.rows, inputs.targets, inputs.supports, with_entropy)
         return self.head.score(weight, hidden, inputs.rows, inputs.targets, with_entropy)
 
 

@@ -43,6 +43,7 @@ def reward_adapter(args: Any, _: Plugin | None) -> Plugin:
         theirs, episode = origin(args, sample)
         episode.scoring = episode.scoring or asyncio.ensure_future(_score_episode(args, episode))
         if failure := await episode.scoring:
+            episode.scoring = None  # miles repeats a call that failed, to see whose fault that was.
             raise miles.MilesError(failure)
         follow_masks(args, [sample])
         return score_of(args, theirs.reward, episode.evaluation)

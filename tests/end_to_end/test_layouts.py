@@ -16,6 +16,7 @@ LR = 1e-3
 LLAMA_3 = {"rope_type": "llama3", "rope_theta": 1e4, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0}
 ORIGINAL = {"original_max_position_embeddings": 128}
+OWN_WAYS = f"{PLUGINS}:each_call_its_own_way"
 RELAYS = f"{PLUGINS.with_name('as_if_large.py')}:Hooks"
 
 
@@ -29,14 +30,14 @@ CASES = [
         "qwen2-colocate-tp2-engine_tp2",
         "qwen2",
         {"vocab_size": 251, "tokenizer_size": 250, "tie_word_embeddings": True, "max_shard_size": "100KB"},
-        f"trainer.tp=2 engine.tp=2 placement.offload=always rollout.hooks={RELAYS}",
+        f"trainer.tp=2 engine.tp=2 placement.offload=always rollout.hooks={RELAYS} rollout.top_p=0.8",
         slow=False,
     ),
     case(
         "qwen3_moe-overlap-ep2",
         "qwen3_moe",
         {},
-        "trainer.ep=2 placement.mode=overlap placement.offload=always",
+        f"trainer.ep=2 placement.mode=overlap placement.offload=always rollout.generate={OWN_WAYS}",
         slow=False,
     ),
     case(
@@ -82,6 +83,8 @@ def test_steps_equal_plain_transformers_and_the_engines_serve_them(task, tmp_pat
     run = train(tmp_path / "run", task | settings | layout)
     run.assert_equals_plain_training(model, LR, eps=1e-6)
     run.assert_each_prompt_once()
+    is_plain = "rollout.top_p" not in layout and "rollout.generate" not in layout
+    assert all(("draws" in row) != is_plain for row in run.samples(1))
     assert_timeline_agrees(run)
     assert "Warning" not in run.output
     assert (run.folder / "logs" / "relay-1.log").exists() == ("rollout.hooks" in layout)

@@ -1,12 +1,14 @@
 """What miles assumes of a real SGLang server."""
 
 import asyncio
+import math
 import resource
 import urllib.error
 import urllib.request
 
 import psutil
 import pytest
+import torch
 
 from miles import RolloutContext, Sample
 from miles.cluster.handle import gather
@@ -62,6 +64,28 @@ def test_keys_are_in_no_log_and_on_no_command_line(stack):
 def test_logprobs_are_after_temperature_and_before_filters(stack, temperature, filters):
     model = stack.run(stack.trainer_model())
     assert gap(model, stack.run(stack.generate(20, temperature=temperature, **filters))) < 1e-4
+
+
+@pytest.mark.parametrize("filters", [{"top_p": 0.7}, {"top_k": 5}, {"top_k": 40, "top_p": 0.1}, {"temperature": 0}])
+def test_each_token_comes_with_the_support_that_it_was_drawn_from(stack, filters):
+    async def beside_a_plain_request():
+        request = stack.request(20, **{"temperature": 0.5} | filters)
+        request.draws = []
+        await gather([stack.job.pool.router.generate(request), stack.generate(20)])
+        return request
+
+    model, request = stack.run(stack.trainer_model()), stack.run(beside_a_plain_request())
+    logits = model(torch.tensor([request.all_ids()])).logits[0, len(PROMPT) - 1 : -1] / 0.5
+    chances, ids = logits.softmax(-1).sort(descending=True)
+    is_kept = (chances.cumsum(-1) - chances <= filters.get("top_p", 2)) & (
+        torch.arange(ids.shape[1]) < (1 if "temperature" in filters else filters.get("top_k", math.inf))
+    )
+    assert [token for each in request.draws for token in each.supports] == ids[is_kept].tolist()
+    assert [size for each in request.draws for size in each.sizes] == is_kept.sum(1).tolist()
+    within = chances[ids == torch.tensor(request.ids)[:, None]] / (chances * is_kept).sum(1)
+    assert [x for each in request.draws for x in each.support_logprobs] == pytest.approx(
+        within.log().tolist(), abs=1e-4
+    )
 
 
 def test_a_seed_decides_a_reply_in_any_batch(stack):

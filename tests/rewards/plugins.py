@@ -62,3 +62,17 @@ async def too_few(samples):
 
 def takes_two(response, label):
     return 1
+
+
+async def behind_a_server(sample):
+    if sample.metadata["is_down"]():
+        raise RuntimeError("503")
+    return 1
+
+
+def refuse():
+    raise OSError("no judge") from ConnectionRefusedError()
+
+
+def each_number(samples):
+    return [int(sample.response) for sample in samples]

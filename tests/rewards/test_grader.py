@@ -1,4 +1,5 @@
 import asyncio
+import itertools
 import os
 import signal
 import subprocess
@@ -55,14 +56,50 @@ def test_math_scores_through_a_real_worker_and_truncated_replies_count():
 
 
 @both_kinds
-def test_a_call_without_a_finite_score_fails_its_sample_alone(function):
-    bad = ["None", "float('nan')", "float('inf')", "'1'", "{'score': 1}", "{'reward': None}", "1 / 0", "sys.exit(3)"]
-    *failed, good, true = grade([*bad, "0.5", "True"], function=function)
-    assert [(s.status, s.reward) for s in failed] == [(Status.FAILED, None)] * len(bad)
-    assert (good.reward, true.reward) == (0.5, 1.0)
-    error = failed[bad.index("1 / 0")].error
+def test_a_reply_that_breaks_the_reward_gets_the_worst_score_and_none_leaves_it_out(function):
+    bad = ["1 / 0", "float('nan')", "float('inf')", "'1'", "sys.exit(3)"]
+    samples = grade([*bad, "None", "{'score': 1}", "{'reward': None}", "0.5", "True"], function=function)
+    assert rewards(samples) == [0] * 5 + [None] * 3 + [0.5, 1]
+    assert [sample.penalized for sample in samples] == [True] * 5 + [False] * 5
+    assert [sample.status is Status.FAILED for sample in samples] == [False] * 5 + [True] * 3 + [False] * 2
+    error = samples[0].error
     assert "return eval" in error or "result = eval" in error
     assert "ZeroDivisionError" in error and "miles/rewards" not in error
+    assert rewards(grade(["1 / 0", "-2", "-3"], function=function)) == [-3, -2, -3]
+
+
+@pytest.mark.parametrize(
+    ("is_down", "expected"),
+    [
+        (lambda call: call > 2, [1, 1, None, None]),
+        (lambda call: call in (3, 4), [1] * 4),
+        (lambda call: call % 2 == 0, [1] * 4),
+        (lambda call: call in (3, 4, 5), [1, 1, None, 1]),
+        (lambda call: call in (3, 4, 6, 7), [1, 1, None, 1]),
+        (lambda call: True, [None] * 4),
+    ],
+    ids=["for good", "briefly", "every other call", "until the control", "again after it", "from the start"],
+)
+def test_an_outage_is_never_a_reward(is_down, expected):
+    calls = itertools.count(1)
+    samples = [Sample("q", metadata={"is_down": lambda: is_down(next(calls))}) for _ in range(4)]
+
+    async def one_by_one():
+        async with Grader(RewardConfig(function=f"{PLUGINS}:behind_a_server")) as grader:
+            for sample in samples:
+                await grader.score([sample])
+
+    asyncio.run(one_by_one())
+    assert rewards(samples) == expected
+
+
+def test_a_refused_connection_is_an_outage_though_other_replies_are_scored():
+    assert rewards(grade(["refuse()", "1"], function=EVALUATE)) == [None, 1]
+
+
+def test_a_reply_that_breaks_the_group_reward_does_not_take_its_group_with_it():
+    samples = grade(["3", "junk", "-1"], group_function=f"{PLUGINS}:each_number")
+    assert rewards(samples) == [3, -1, -1] and [sample.penalized for sample in samples] == [False, True, False]
 
 
 def test_samples_that_failed_or_have_a_reward_are_left_alone():
@@ -83,7 +120,7 @@ def test_a_reward_may_print_use_signals_and_return_large_results():
 def test_endless_checks_do_not_keep_their_workers():
     before = psutil.Process().children()
     *hung, normal = grade(["hang()"] * 3 + ["1"], function=EVALUATE, workers=2, timeout_s=0.5)
-    assert all("reward.timeout_s" in sample.error for sample in hung) and normal.reward == 1
+    assert all("reward.timeout_s" in sample.error for sample in hung) and rewards([*hung, normal]) == [0, 0, 0, 1]
     assert psutil.Process().children() == before
 
 
@@ -94,14 +131,14 @@ def test_a_time_out_kills_the_rewards_children(tmp_path):
 
 @pytest.mark.parametrize(("kind", "endless"), [("", "hang()"), ("_async", "swallow_one_cancellation()")])
 def test_on_timeout_scores_time_outs_and_nothing_else(kind, endless):
-    samples = grade([endless, "1", "1 / 0"], function=EVALUATE + kind, timeout_s=0.5, on_timeout=-1)
-    assert rewards(samples) == [-1, 1, None]
+    samples = grade([endless, "1", "1 / 0"], function=EVALUATE + kind, timeout_s=0.5, on_timeout=0.25)
+    assert rewards(samples) == [0.25, 1, 0]
     assert [sample.reward_parts for sample in samples[:2]] == [{"timed_out": 1}, {"timed_out": 0}]
 
 
-def test_a_worker_that_dies_fails_one_sample_and_is_replaced():
+def test_a_worker_that_dies_costs_one_sample_and_is_replaced():
     crashed, normal = grade(["os._exit(7)", "1"], function=EVALUATE, workers=1, on_timeout=0)
-    assert "status 7" in crashed.error and normal.reward == 1
+    assert "status 7" in crashed.error and (crashed.reward, normal.reward) == (0, 1)
 
 
 def test_loading_and_queueing_do_not_count_against_the_time_out(tmp_path):
@@ -193,7 +230,7 @@ def test_a_part_may_have_its_terms_name():
 
 
 def test_one_failed_term_fails_the_sum():
-    assert rewards(grade(["1", "1 / 0"], "1", function=["exact", EVALUATE])) == [2, None]
+    assert rewards(grade(["1", "1 / 0", "None"], ["1", "1 / 0"], function=["exact", EVALUATE])) == [2, 0, None]
 
 
 def test_a_group_reward_sees_the_samples_that_are_left():

@@ -85,7 +85,13 @@ def test_an_outage_that_outlasts_the_deadline_fails_the_sample():
 
 def test_a_sample_that_crashes_the_grader_does_not_hold_the_step_until_the_deadline():
     samples, _ = grade(lambda body: (500, "bug") if body["metadata"]["id"] == 2 else "1", count=3, timeout_s=3600)
-    assert [sample.reward for sample in samples] == [1, None, 1] and "this sample alone" in samples[1].error
+    assert [sample.reward for sample in samples] == [1, 0, 1] and "this sample alone" in samples[1].error
+
+
+@pytest.mark.parametrize("answer", ["hang", (422, "unreadable")], ids=str)
+def test_a_reply_that_the_grader_alone_cannot_take_is_penalized(answer):
+    samples, _ = grade(lambda body: answer if body["metadata"]["id"] == 2 else "1", count=3, timeout_s=0.5)
+    assert [(sample.reward, sample.penalized) for sample in samples] == [(1, False), (0, True), (1, False)]
 
 
 def test_an_outage_is_not_scored_even_with_on_timeout():

@@ -2,75 +2,16 @@
 
 import asyncio
 import logging
-from contextlib import asynccontextmanager
 from dataclasses import replace
 
 import pytest
-from tokenizers import Tokenizer, decoders, models
-from transformers import PreTrainedTokenizerFast
 
-from miles import RolloutContext, RolloutHooks, Sample, Status
-from miles.config.inputs import RewardConfig
-from miles.config.schema import EvalConfig, RolloutConfig
-from miles.engine.request import Sampling
+from miles import RolloutHooks, Status
+from miles.config.schema import EvalConfig
 from miles.errors import MilesError
-from miles.rewards import Grader
-from miles.rollout.batches import Rollout
-from miles.rollout.episodes import Player
-from miles.rollout.evaluation import EvalSet, eval_settings, evaluate
-from miles.rollout.hooks import AllHooks
+from miles.rollout.evaluation import eval_settings
 from miles.rollout.plugins import RolloutPlugins, varied_rewards
-from miles.rollout.summary import pass_at
-from tests.support.fake_engine import FakeEngine, fake_pool
-
-A, B, AB, END = 1, 2, 3, 4
-
-
-async def by_index(sample):
-    """Row 1 gives every reply the same score, and row 7 gives none."""
-    return None if sample.row == 7 else float(sample.index == 0 and sample.row != 1)
-
-
-class Prompts:
-    def at(self, number):
-        return Sample("b", row=number, prompt_ids=[B])
-
-    sample = at
-
-    def __len__(self):
-        return 8
-
-
-def letters():
-    backend = Tokenizer(models.BPE({"?": 0, "a": A, "b": B, "ab": AB, "<end>": END}, [("a", "b")]))
-    backend.decoder = decoders.Fuse()
-    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>")
-
-
-@asynccontextmanager
-async def rollout(generate=None, hooks=(), script=(A, B, END), plugins=None, **settings):
-    config = replace(RolloutConfig(), **{"prompts_per_step": 2, "samples_per_prompt": 4} | settings)
-    plugins = plugins or RolloutPlugins()
-    episode = generate and (lambda player, own, sample: generate(sample, RolloutContext(player, own)))
-    engine = FakeEngine(0)
-    engine.script = dict(enumerate(script, 1))
-    async with fake_pool(engine) as pool, Grader(RewardConfig(function=f"{__file__}:by_index")) as grader:
-        sampling = Sampling(6, stop_token_ids=(END,))
-        player = Player(pool.router, letters(), grader, sampling, "seed", 24, 64, config.timeout_s, episode)
-        source = Rollout(config, 100, Prompts(), player, plugins, AllHooks(hooks))
-        source.player, source.engine = player, engine
-        try:
-            yield source
-        finally:
-            await source.dispatcher.close()
-
-
-def first_batch(*args, **kwargs):
-    async def take():
-        async with rollout(*args, **kwargs) as source:
-            return await source.next_batch(1)
-
-    return asyncio.run(take())
+from tests.support.scripted import AB, END, A, B, first_batch, rollout
 
 
 def test_the_sampled_ids_are_kept_though_their_text_encodes_otherwise():
@@ -228,29 +169,14 @@ def test_a_checkpoint_keeps_sampled_tokens_but_no_half_episode():
     assert asyncio.run(unfinished(forever)).response_ids == [B] * 6
 
 
-def test_evaluation_reports_pass_at_k_failures_and_its_denominator():
-    async def score():
-        async with rollout() as source:
-            before = source.dispatcher.state()
-            _, metrics = await evaluate(
-                EvalSet("set", Prompts(), EvalConfig(samples_per_prompt=4)), source.player, 0, 0.5
-            )
-            assert source.dispatcher.state() == before
-        return {key.removeprefix("eval/set/"): value for key, value in metrics.items()}
-
-    expected = {"reward": 6 / 28, "pass@1": 6 / 28, "pass@2": 3 / 7, "pass@4": 6 / 7, "samples": 28, "failed": 4}
-    assert asyncio.run(score()) == pytest.approx(expected | {"truncated": 0, "weight_version": 0})
-    assert pass_at(2, [1, 1, 0, 0, 0]) == pytest.approx(0.7)
-
-
 def test_each_evaluation_set_has_its_own_sampling():
     paths = {"greedy": "a.jsonl", "wide": {"path": "b.jsonl", "temperature": 1, "samples_per_prompt": 8}}
     sets = eval_settings(EvalConfig(path=paths, holdout=0.1, top_p=0.9), 32)
     found = {name: (s.path, s.temperature, s.samples_per_prompt, s.top_p, s.max_new_tokens) for name, s in sets.items()}
     assert found == {
-        "greedy": ("a.jsonl", 0, 1, 0.9, 32),
+        "greedy": ("a.jsonl", None, 1, 0.9, 32),
         "wide": ("b.jsonl", 1, 8, 0.9, 32),
-        "eval": (None, 0, 1, 0.9, 32),
+        "eval": (None, None, 1, 0.9, 32),
     }
 
 

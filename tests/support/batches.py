@@ -14,6 +14,7 @@ from miles.config.training import AlgorithmConfig, OptimConfig, TrainerConfig
 from miles.devices.attention import VarlenKernel
 from miles.devices.kernels.plain import Kernels
 from miles.devices.runtime import Cpu
+from miles.draws import Draws
 from miles.models import read_model_spec
 from miles.sample import Group, Sample, Status
 from miles.trainer import TrainerSpec, prepare_batch
@@ -75,6 +76,17 @@ def make_groups(version, vocab_size=61):
     flat = group(ids(4), [3, 3])
     flat[0].reward = flat[1].reward
     return [Group(number, samples) for number, samples in enumerate([first, second, third, flat, group(ids(2), [4])])]
+
+
+def with_draws(groups, vocab_size=61):
+    """Replies that share their first tokens get different temperatures, and stale and fresh tokens get supports."""
+    rng, first = random.Random(0), groups[0].samples
+    for sample, span, temperature, most in [(first[2], slice(0, 5), 1.3, 0), (first[3], slice(6, 20), TEMPERATURE, 9)]:
+        ids, logprobs = sample.response_ids[span], sample.logprobs[span]
+        supports = [{token, *rng.sample(range(vocab_size), rng.randrange(most))} for token in ids] if most else []
+        cut = map(len, supports), [token for each in supports for token in each], [-1.5] * len(supports)
+        sample.draws = [Draws.of(len(sample.prompt_ids) + span.start, temperature, ids, logprobs, *cut)]
+    return groups
 
 
 def make_hard_groups(version, split=False, vocab_size=61):

@@ -38,6 +38,17 @@ async def two_turns(sample, context):
     return sample
 
 
+async def each_call_its_own_way(sample, context):
+    """The sample that it returns is built anew from the tokens."""
+    await context.generate(sample, temperature=1.6, max_new_tokens=3)
+    sample.append_context([3])
+    await context.generate(sample, temperature=0, max_new_tokens=2)
+    await context.generate(sample, temperature=0.5, top_k=7, max_new_tokens=3)
+    await context.generate(sample, max_new_tokens=2)
+    columns = {name: getattr(sample, name) for name in ("response_ids", "logprobs", "loss_mask", "weight_versions")}
+    return miles.Sample(sample.prompt, prompt_ids=sample.prompt_ids, **columns)
+
+
 async def two_rows_first(sample, context):
     """Rows 0 and 1 fill the first batch after one token, while the other rows' replies have only begun."""
     if sample.row > 1:

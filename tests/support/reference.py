@@ -17,6 +17,22 @@ def logprobs(model, prompt_ids, response_ids, temperature=1.0):
     return (logits / temperature).log_softmax(-1).gather(1, torch.tensor(response_ids)[:, None])[:, 0]
 
 
+def drawn_logprobs(model, row, temperature):
+    """The model's and the engine's, of each response token under the distribution that it was drawn from."""
+    start, ids, engine = len(row["prompt_ids"]), row["response_ids"], list(row["logprobs"])
+    logits = model(torch.tensor([row["prompt_ids"] + ids]), use_cache=False).logits[0, start - 1 : -1]
+    temperatures, barred = torch.full((len(ids), 1), temperature), torch.zeros_like(logits, dtype=torch.bool)
+    for draws in row.get("draws", ()):
+        for i in range(len(draws["ids"])):
+            place, before = draws["start"] - start + i, sum(draws["sizes"][:i])
+            temperatures[place] = draws["temperature"]
+            if draws["sizes"]:
+                barred[place], engine[place] = True, draws["support_logprobs"][i]
+                barred[place, list(draws["supports"][before : before + draws["sizes"][i]])] = False
+    current = (logits / temperatures).masked_fill(barred, -torch.inf).log_softmax(-1)
+    return current.gather(1, torch.tensor(ids)[:, None])[:, 0], torch.tensor(engine)
+
+
 def replay(
     model_folder,
     steps,
@@ -44,10 +60,10 @@ def replay(
         for advantage, pieces in trajectories:
             tokens = sum(sum(piece["loss_mask"]) for piece in pieces)
             for piece in (piece for piece in pieces if any(piece["loss_mask"])):
-                current = logprobs(model, piece["prompt_ids"], piece["response_ids"], temperature)
+                current, engine = drawn_logprobs(model, piece, temperature)
                 weights = torch.tensor(piece["loss_mask"], dtype=torch.float32)
                 if off_policy_correction:
-                    ratio = (current.detach() - torch.tensor(piece["logprobs"])).exp().clamp(max=2)
+                    ratio = (current.detach() - engine).exp().clamp(max=2)
                     weights *= torch.where(torch.tensor(piece["weight_versions"]) < version, ratio, 1)
                 (-advantage * (weights * current).sum() / tokens / len(trajectories)).backward()
         norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), clip_grad or float("inf")).item())

@@ -15,11 +15,12 @@ from tests.support.batches import (
     make_spec,
     run_steps,
     run_steps_as_on_a_gpu,
+    with_draws,
 )
 from tests.support.models import write_model
 from tests.support.reference import load_model, replay
 
-STEPS = {version: make_groups(version) for version in range(3)}
+STEPS = {version: with_draws(make_groups(version)) for version in range(3)}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 SHORT = {"rope_theta": 1e4, "original_max_position_embeddings": 64}
 # Neither 2 nor 4 divides the vocabulary, nor 2 the three layers.

@@ -14,8 +14,6 @@ rollout:
   max_new_tokens: 8192
 reward:
   function: math
-algorithm:
-  clip_high: 0.28
 eval:
   holdout: 256
   temperature: 0.6  # Greedy decoding makes a thinking Qwen3 repeat itself.

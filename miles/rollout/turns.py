@@ -1,0 +1,32 @@
+"""What the model itself wrote last, which is all that a built-in reward may read."""
+
+import itertools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from miles.rewards.answers import THINKING_OPENERS, open_thinking
+from miles.sample import Sample, column
+
+_PROMPT_END = 16  # Tokens in which a template may open the thinking.
+
+
+def last_turn(sample: Sample, text_of: Callable[[Sequence[int]], str], is_untouched: bool = False) -> str:
+    """It begins with the thinking's opening tag, if the prompt or an earlier turn has left that open.
+
+    A plug-in that has put something other than the transcript in `response` has chosen what is graded, and that stays.
+    """
+    prompt_end, response = text_of(sample.prompt_ids[-_PROMPT_END:]), sample.response
+    opened = open_thinking(prompt_end) if prompt_end.rstrip().endswith(THINKING_OPENERS) else ""
+    ids, is_own = column(sample, "response_ids"), np.array(column(sample, "weight_versions"), np.int32) >= 0
+    if is_untouched and is_own.all():
+        return opened + response
+    if not is_own.any():
+        return response
+    edges = np.flatnonzero(np.diff(is_own, prepend=False, append=False)).tolist()
+    texts = [text_of(ids[start:end]) for start, end in itertools.pairwise([0, *edges, len(ids)])]
+    contexts, turns = [each.strip() for each in texts[::2]], texts[1::2]
+    quotes_a_tool = any(each and each in response and each != response.strip() for each in contexts)
+    if not (quotes_a_tool or all(each.strip() in response for each in turns)):
+        return response
+    return open_thinking(opened + "".join(texts[:-2])) + turns[-1]
