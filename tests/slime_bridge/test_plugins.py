@@ -30,8 +30,8 @@ from slime_bridge.run import samples
 from slime_bridge.run.arguments import current_args
 from slime_bridge.run.hooks import REPORTED
 from slime_bridge.run.route import ROUTE
-from tests.rollout.test_batches import AB, END, A, B, Prompts, letters
 from tests.support.fake_engine import FakeEngine, fake_pool
+from tests.support.scripted import AB, END, A, B, Prompts, letters
 
 THEIRS = "tests.slime_bridge.their_plugins"
 REWARD = f"--custom-rm-path {THEIRS}.reward"
