@@ -24,7 +24,7 @@ from miles.secrecy import hidden, hide
 
 _DEFAULTS = {key: value for key, _, value in walk(Config())}
 _TYPES = {key: field.type for key, field, _ in walk(Config())}
-_SECTIONS = {key.rpartition(".")[0] for key in _TYPES}
+SECTIONS = {key.rpartition(".")[0] for key in _TYPES}
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", list: "a list", dict: "a map"}
 
 
@@ -76,7 +76,7 @@ def leaves(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, A
     """A recipe's values by their dotted keys."""
     for name, value in values.items():
         key = f"{prefix}{name}"
-        if key in _SECTIONS and (value is None or isinstance(value, Mapping)):
+        if key in SECTIONS and (value is None or isinstance(value, Mapping)):
             yield from leaves(value or {}, f"{key}.")
         else:
             yield key, value
@@ -142,7 +142,7 @@ def _unresolved(key: str, error: Exception) -> str:
 
 
 def _unknown(key: str) -> str:
-    if key in _SECTIONS:
+    if key in SECTIONS:
         return f"{key} is a section. Set its keys, such as {next(k for k in _TYPES if k.startswith(f'{key}.'))}."
     same_name = [known for known in _TYPES if known.endswith(f".{key.rpartition('.')[2]}")]
     close = difflib.get_close_matches(key.lower(), _TYPES, 1, 0.8) or same_name[:3]
