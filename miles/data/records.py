@@ -1,103 +1,187 @@
 """Turns one record of a data file into a prompt, a label and metadata."""
 
-import json
 import re
-import string
-from collections.abc import Iterable
+from collections.abc import Callable
+from decimal import Decimal
 from typing import Any
 
+import msgspec
+
 from miles.config.inputs import DataConfig, plain_name
-from miles.errors import ConfigError
+from miles.data.keys import heads, lookup
+from miles.data.layout import ALPACA_FIELDS, CHAT_FIELDS, Layout, find_layout, finds_prompt_by_shape, missing_field
+from miles.data.literals import decoded
+from miles.data.messages import (
+    as_chat,
+    as_function,
+    as_messages,
+    as_reply,
+    has_reply,
+    is_blank,
+    joined,
+    read_messages,
+    read_prompt,
+    read_tools,
+)
+from miles.data.problems import MAX_DEPTH, MAX_RECORD_BYTES, NOT_UTF8, TOO_DEEP, TOO_LARGE, BadRecord, quoted
+from miles.data.prompt_template import PromptTemplate
 from miles.sample import Messages
 
-MAX_RECORD_BYTES = 16 * 2**20
-MAX_DEPTH = 64
-TOO_LARGE = f"the record is over the limit of {MAX_RECORD_BYTES >> 20} MiB. Shorten or remove it."
-TOO_DEEP = f"the record is nested more than {MAX_DEPTH} levels deep. Flatten or remove it."
-NOT_UTF8 = "the text is not valid UTF-8. Save the file as UTF-8."
+__all__ = ["MAX_DEPTH", "MAX_RECORD_BYTES", "NOT_UTF8", "TOO_DEEP", "BadRecord", "Example", "Fields", "quoted"]
 
 # Prompt, label, metadata and tools. A plain tuple, because a million are made at start-up.
 Example = tuple[str | Messages, Any, dict[str, Any], list[dict[str, Any]] | None]
 
-# How a record spells the required fields, and its label, tools and metadata if it has them.
-_Spellings = tuple[list[str], str | None, str | None, str | None]
-
+_ABSENT: Any = object()
 _ALL_BUT_BRACKETS = bytes(byte for byte in range(256) if byte not in b"[{")
-_NOT_PLAIN_TEXT = re.compile(r'\s*+(?:\Z|\[\s*\{\s*"(?:role|content)")')  # Blank, or messages as JSON.
-
-
-class BadRecord(Exception):
-    """What is wrong with one record, and the fix. Whoever catches it knows the file and the line."""
-
-
-def quoted(names: Iterable[Any]) -> str:
-    shown = [f'"{str(name)[:40]}"' for name in names]
-    return ", ".join(shown[:12]) + (", ..." if len(shown) > 12 else "") or "no fields"
+_NOT_PLAIN_TEXT = re.compile(r"\s*+(?:\Z|[\[{(]|array\()")  # Blank, or perhaps messages.
 
 
 class Fields:
-    """Knows which field of a record means what."""
+    """Knows which field of a record means what. `check` says why the reward cannot grade a label and its metadata."""
 
-    def __init__(self, config: DataConfig, supervised: bool) -> None:
+    def __init__(
+        self, config: DataConfig, supervised: bool, check: Callable[[Any, dict[str, Any]], str | None] | None = None
+    ) -> None:
         self._config = config
         self._supervised = supervised
-        self._template = None if config.prompt_template is None else _parse_template(config.prompt_template)
-        self._spellings: dict[tuple[str, ...], _Spellings] = {}
-        self.required = [name for _, name in self._template if name] if self._template else [config.prompt_key]
+        self._check = check
+        self._template = None if config.prompt_template is None else PromptTemplate(config.prompt_template)
+        self._layouts: dict[tuple[str, ...], Layout] = {}
+        self.required = self._template.keys() if self._template else [config.prompt_key]
         self.label = config.label_key
+        self.has_template = self._template is not None
+        self.had_label = False  # Of the last record. A label that joins the messages is not in its example.
 
     def example(self, record: Any) -> Example:
         """Takes the record apart: what is left of it becomes the metadata."""
         if type(record) is not dict:
             raise BadRecord(f'a record must be an object, such as {{"{self.required[0]}": ...}}, not {record!r:.40}.')
         names = tuple(record)
-        required, label_key, tools_key, metadata_key = self._spellings.get(names) or self.spellings(names)
-        prompt = self._fill(record, required) if self._template else record.pop(required[0])
+        layout = self._layouts.get(names) or self.layout(names)
+        if layout.is_flat and not self._template:
+            source, label = record.pop(layout.prompt[0]), record.pop(layout.label, None)
+            tools = record.pop(layout.tools, None)
+            entries = record[layout.metadata] if layout.metadata else None
+        else:
+            source, label, tools, entries = self._take(record, layout)
+        prompt = source
         if type(prompt) is not str or _NOT_PLAIN_TEXT.match(prompt):
-            prompt = _messages(prompt)
-        label = record.pop(label_key, None)
-        if label == "":  # A table cannot tell an empty cell from a missing one.
-            label = None
-        tools = _tools(record.pop(tools_key)) if tools_key else None
-        if metadata_key and isinstance(entries := _decoded(record[metadata_key] or {}), dict):
-            del record[metadata_key]
+            prompt = self._read(source, record, layout)
+        if layout.reference:
+            label = self._reference(prompt, record, layout)
+        if type(label) is not str or _NOT_PLAIN_TEXT.match(label):
+            label = None if is_blank(label) else self._label(label, record)
+        self.had_label = label is not None
+        if not layout.is_plain:
+            prompt = self._complete(prompt, label, record, layout)
+        if tools is not None or layout.functions:
+            tools = _tools(tools, source, record, layout)
+        if layout.metadata and type(entries := decoded(entries or {})) is dict:
+            record.pop(layout.metadata, None)
             record.update(entries)
         if tools:
             record["tools"] = tools
         if self._supervised:
-            self._check_reply(prompt, label, record)
+            prompt, label = self._with_reply(prompt, label, record)
         return prompt, label, record, tools
 
-    def spellings(self, names: tuple[str, ...]) -> _Spellings:
-        fix = "Fix data.prompt_template; write a literal brace twice" if self._template else "Set data.prompt_key"
-        required = []
-        for wanted in self.required:
-            if (name := _find(wanted, names)) is None:
-                raise BadRecord(f'no "{wanted}" field (it has {quoted(names)}). {fix}.')
-            required.append(name)
-        label = _find(self.label, names)
-        others = [name for name in names if name != label and name not in required]
-        found = (required, label, _find(self._config.tools_key, others), _find(self._config.metadata_key, others))
-        if len(self._spellings) < 1024:
-            self._spellings[names] = found
-        return found
+    def layout(self, names: tuple[str, ...]) -> Layout:
+        if names in self._layouts:
+            return self._layouts[names]
+        wanted = self._template.keys(names) if self._template else self.required
+        layout = find_layout(self._config, wanted, names, self._supervised)
+        if len(self._layouts) < 1024:
+            self._layouts[names] = layout
+        return layout
 
-    def _fill(self, record: dict[str, Any], names: list[str]) -> str:
-        assert self._template
-        fields, pieces = iter(names), []
-        for literal, name in self._template:
-            value = record[next(fields)] if name else ""
-            if value is None:
-                raise BadRecord(f'"{name}" is null, and data.prompt_template needs it. Fill it in.')
-            pieces += [literal, value if type(value) is str else json.dumps(value, ensure_ascii=False, default=str)]
-        return "".join(pieces)
+    def count_known(self, cells: list[str]) -> int:
+        """How many of a table's cells name a field that is looked for, as those of its header do."""
+        names = set(map(plain_name, cells))
+        wanted = {plain_name(head) for key in (*self.required, self.label) for head in heads(key)}
+        if finds_prompt_by_shape(self._config) and names.intersection([*CHAT_FIELDS, "instruction"]):
+            wanted.update(CHAT_FIELDS, ALPACA_FIELDS)
+        return len(names & wanted)
 
-    def _check_reply(self, prompt: str | Messages, label: Any, others: dict[str, Any]) -> None:
-        if label is None and (isinstance(prompt, str) or all(m["role"] != "assistant" for m in prompt)):
-            raise BadRecord(
-                f"there is no assistant turn or label to learn from (the other fields: {quoted(others)}). "
-                "Add one, or set data.label_key."
+    def is_compared(self, record: dict[str, Any]) -> bool:
+        """Whether the label goes to a reward that cannot do without one, which is a built-in comparison.
+
+        That needs the label as an answer. A plug-in gets it as the file has it, and may read it in its own way.
+        """
+        return not self._supervised and (self._check is None or bool(self._check(None, record)))
+
+    def _take(self, record: dict[str, Any], layout: Layout) -> tuple[Any, Any, Any, Any]:
+        """The prompt, label, tools and metadata. The fields of a template, or on a path, stay in the record."""
+        values = [lookup(record, key, _ABSENT) for key in layout.prompt]
+        for key, value in zip(layout.prompt, values, strict=True):
+            if value is _ABSENT and not self._template:
+                raise missing_field(self._config, key, record)
+        label = lookup(record, layout.label) if layout.label else None
+        tools = lookup(record, layout.tools) if layout.tools else None
+        entries = lookup(record, layout.metadata) if layout.metadata else None
+        for taken in (layout.label, layout.tools) if self._template else (layout.label, layout.tools, *layout.prompt):
+            record.pop(taken, None)  # type: ignore[arg-type]
+        if not self._template:
+            return values[0], label, tools, entries
+        return self._template.fill(layout.prompt, [None if v is _ABSENT else v for v in values]), label, tools, entries
+
+    def _read(self, source: Any, record: dict[str, Any], layout: Layout) -> str | Messages:
+        other_half = layout.instruction or layout.input
+        if other_half and is_blank(source) and not is_blank(record[other_half]):
+            return ""
+        return read_prompt(source, self._supervised)
+
+    def _reference(self, prompt: str | Messages, record: dict[str, Any], layout: Layout) -> Any:
+        """What stands for the label in a well-known shape."""
+        value = lookup(record, layout.reference or "")
+        if not self._supervised:
+            return value if layout.is_found_by_shape or self.is_compared(record) else None
+        is_answered = not isinstance(prompt, str) and prompt[-1]["role"] == "assistant"
+        return None if is_answered and not as_reply(value) else value
+
+    def _label(self, label: Any, record: dict[str, Any]) -> Any:
+        if type(label) in (int, float):
+            return label
+        if type(label) is Decimal and self.is_compared(record):  # Its closing zeros are those of its column's type.
+            return f"{label:f}".rstrip("0").rstrip(".") if "." in f"{label:f}" else f"{label:f}"
+        if (turns := as_reply(label)) and self.is_compared(record):
+            replies = [
+                message["content"] for message in _label_messages(turns, False) if message["role"] == "assistant"
+            ]
+            return replies[-1] if replies and replies[-1].strip() else None
+        return msgspec.to_builtins(label, enc_hook=str) if self._supervised else label
+
+    def _complete(self, prompt: str | Messages, label: Any, record: dict[str, Any], layout: Layout) -> str | Messages:
+        """Adds the parts of the prompt that have fields of their own."""
+        if layout.chat and label is None and not has_reply(as_messages(prompt)) and as_chat(record[layout.chat]):
+            prompt = read_prompt(record[layout.chat], self._supervised)
+        if isinstance(prompt, str) and (layout.instruction or layout.input):
+            halves = (
+                (record[layout.instruction], prompt) if layout.instruction else (prompt, record[layout.input or ""])
             )
+            prompt = _alpaca_turn(*halves)
+        if layout.history and (earlier := _history(record[layout.history], self._supervised)):
+            messages = as_messages(prompt)
+            system = messages[:1] if messages[0]["role"] == "system" and len(messages) > 1 else []
+            prompt = system + joined(earlier, messages[len(system) :])
+        if layout.system and type(text := record[layout.system]) is str and text.strip():
+            prompt = _with_system(prompt, text, layout.system)
+        return prompt
+
+    def _with_reply(self, prompt: str | Messages, label: Any, others: dict[str, Any]) -> tuple[str | Messages, Any]:
+        if label is not None and (turns := as_reply(label)):
+            prompt, label = joined(as_messages(prompt), _label_messages(turns, True)), None
+        messages = as_messages(prompt)
+        if (label is not None and messages[-1]["role"] != "assistant") or has_reply(messages):
+            return prompt, label
+        if any(message["role"] == "assistant" for message in messages):
+            raise BadRecord(
+                "every assistant turn is empty or marked as not to be learned. Give one to learn, or remove the record."
+            )
+        raise BadRecord(
+            f"there is no assistant turn or label to learn from (the other fields: {quoted(others)}). "
+            "Add one, or set data.label_key."
+        )
 
 
 def check_limits(encoded: bytes, example: Example) -> None:
@@ -114,71 +198,47 @@ def check_limits(encoded: bytes, example: Example) -> None:
     raise BadRecord(TOO_DEEP)
 
 
-def _find(wanted: str | None, names: Iterable[str]) -> str | None:
-    if wanted is None or wanted in names:
-        return wanted
-    found = [name for name in names if plain_name(name) == plain_name(wanted)]
-    if len(found) > 1:
-        raise BadRecord(f'{quoted(found)} could each be the "{wanted}" field. Rename one.')
-    return found[0] if found else None
-
-
-def _parse_template(template: str) -> list[tuple[str, str | None]]:
-    """Pairs of literal text and the field that follows it. A bare `{}` is text, for the sake of `\\boxed{}`."""
-    advice = "Write a field as {name}, and a literal brace twice."
+def _label_messages(turns: list[Any], supervised: bool) -> Messages:
     try:
-        parsed = list(string.Formatter().parse(template))
-    except ValueError as error:
-        raise ConfigError(f"data.prompt_template: {error}. {advice}") from None
-    if any(spec or conversion for _, _, spec, conversion in parsed):
-        raise ConfigError(f"data.prompt_template has braces around more than a field's name. {advice}")
-    if not any(name for _, name, _, _ in parsed):
-        raise ConfigError(f"data.prompt_template names no field, so all prompts would be the same. {advice}")
-    return [(literal + "{}", None) if name == "" else (literal, name) for literal, name, _, _ in parsed]
+        return read_messages(turns, supervised)
+    except BadRecord as problem:
+        raise BadRecord(f"in the label, {problem}") from None
 
 
-def _decoded(value: Any) -> Any:
-    """Tables hold lists and objects as JSON text."""
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except ValueError:
-        return value
+def _tools(value: Any, source: Any, record: dict[str, Any], layout: Layout) -> list[dict[str, Any]] | None:
+    """ShareGPT's `tools` and OpenAI's older `functions` hold bare schemas."""
+    if tools := read_tools(value):
+        is_sharegpt = (turns := as_chat(source)) and "role" not in turns[0]
+        return list(map(as_function, tools)) if is_sharegpt else tools
+    functions = decoded(record[layout.functions]) if layout.functions else None
+    if type(functions) is list and all(type(each) is dict and "name" in each for each in functions):
+        return list(map(as_function, functions)) or None
+    return None
 
 
-def _messages(prompt: Any) -> Messages:
-    if prompt is None or type(prompt) is str:
-        prompt = _decoded(prompt) if prompt and prompt.strip() else []
-    if type(prompt) is not list:
-        raise BadRecord(f"the prompt must be text or a valid list of messages, not {prompt!r:.60}.")
-    blank = True
-    for index, message in enumerate(prompt):
-        prompt[index] = message = _message(message, index + 1)
-        blank = blank and not message["content"].strip()
-    if blank:
-        raise BadRecord("the prompt is empty. Fill it in, or remove the record.")
-    return prompt
+def _alpaca_turn(instruction: Any, input_: Any) -> str:
+    halves = (half for half in (instruction, input_) if not is_blank(half))
+    return "\n\n".join(half if type(half) is str else msgspec.json.encode(half).decode() for half in halves)
 
 
-def _message(message: Any, number: int) -> dict[str, Any]:
-    if type(message) is not dict or type(message.get("role")) is not str:
-        raise BadRecord(f'message {number} must look like {{"role": "user", "content": "..."}}, not {message!r:.60}.')
-    content = message.get("content")
-    if type(content) is str and len(message) == 2:
-        return message
-    if content is None and message.get("tool_calls"):
-        content = ""
-    elif type(content) is list and all(type(part) is dict and type(part.get("text")) is str for part in content):
-        content = "".join(part["text"] for part in content)
-    if type(content) is not str:
-        raise BadRecord(f'the "content" of message {number} must be text, not {content!r:.60}.')
-    return {key: value for key, value in message.items() if value is not None} | {"content": content}
+def _history(value: Any, supervised: bool) -> Messages:
+    """Earlier turns, as messages or as pairs of a question and its reply. A history of another form is not a chat's."""
+    value = decoded(value)
+    if turns := as_chat(value):
+        return read_messages(turns, supervised)
+    if type(value) is not list or not all(type(pair) is list and list(map(type, pair)) == [str, str] for pair in value):
+        return []
+    roles = ("user", "assistant")
+    return [{"role": role, "content": text} for pair in value for role, text in zip(roles, pair, strict=True)]
 
 
-def _tools(value: Any) -> list[dict[str, Any]] | None:
-    tools = _decoded(value)
-    if tools and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
+def _with_system(prompt: str | Messages, text: str, name: str) -> str | Messages:
+    messages = as_messages(prompt)
+    own = [message["content"] for message in messages if message["role"] == "system"]
+    if any(text.strip() in content for content in own or [messages[0]["content"]]):
+        return prompt
+    if own:
         raise BadRecord(
-            f"the tools must be a list of JSON schemas, not {value!r:.60}. "
-            "If the field means something else, set data.tools_key=null."
+            f'the "{name}" field and the prompt\'s own system message differ. Keep one, or rename the field.'
         )
-    return tools or None
+    return [{"role": "system", "content": text}, *messages]

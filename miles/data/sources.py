@@ -3,6 +3,7 @@
 import functools
 import glob
 import itertools
+import logging
 import math
 import zlib
 from collections.abc import Callable, Mapping, Sequence
@@ -11,10 +12,15 @@ from pathlib import Path
 from typing import Any
 
 from miles.data.addition import addition_records
-from miles.data.formats import READERS, Records, format_of, read_arrow
+from miles.data.arrow import read_batches
+from miles.data.files import Records, format_of
+from miles.data.folders import find_shards, mixed_splits
+from miles.data.formats import READERS
 from miles.data.records import Fields
 from miles.data.tasks import find_tasks, read_tasks
 from miles.errors import ConfigError, Problems
+
+log = logging.getLogger(__name__)
 
 _BUILT_IN = {"builtin:addition/train": "train", "builtin:addition/test": "test"}
 
@@ -80,21 +86,22 @@ def _streams(key: str, name: str) -> list[Stream]:
             raise ConfigError(f"{key}={name} is not known. Use one of: {', '.join(_BUILT_IN)}.")
         return [Stream(name, "record", lambda _: enumerate(addition_records(_BUILT_IN[name]), 1))]
     if name.startswith("hf:"):
-        return [Stream(name, "record", lambda _: _read_data_set(key, name))]
-    if Path(name).expanduser().is_dir() and (tasks := find_tasks(Path(name).expanduser())):
-        return [Stream(name, "task", lambda fields: read_tasks(tasks, fields.required[0]))]
-    return [
-        Stream(str(file), "record" if format_of(file) == ".parquet" else "line", functools.partial(_read_file, file))
-        for file in _files(key, name)
-    ]
-
-
-def _files(key: str, name: str) -> list[Path]:
+        return [Stream(name, "record", functools.partial(_read_data_set, key, name))]
     path = Path(name).expanduser()
-    if path.is_dir():
-        raise ConfigError(
-            f"{key}={name} is a folder with no Harbor task. Name a file, or a glob such as {path / '*.jsonl'}."
-        )
+    if path.is_dir() and (tasks := find_tasks(path)):
+        return [Stream(name, "task", lambda fields: read_tasks(tasks, fields.required[0]))]
+    files, warning = find_shards(key, path) if path.is_dir() else _files(key, name)
+    return [_file_stream(file, None if number else warning) for number, file in enumerate(files)]
+
+
+def _file_stream(file: Path, warning: str | None) -> Stream:
+    """The warning waits for the reading, since a path is resolved more than once."""
+    unit = "record" if format_of(file) in (".parquet", ".arrow") else "line"
+    return Stream(str(file), unit, functools.partial(_read_file, file, warning))
+
+
+def _files(key: str, name: str) -> tuple[list[Path], str | None]:
+    path = Path(name).expanduser()
     files = [path] if path.exists() else [Path(match) for match in sorted(glob.glob(str(path), recursive=True))]
     files = [file for file in files if not file.is_dir()]
     if not files:
@@ -103,17 +110,19 @@ def _files(key: str, name: str) -> list[Path]:
     for file in files:
         if format_of(file) not in READERS:
             raise ConfigError(f"{key}: the format of {file} is not known. Use one of: {', '.join(READERS)} (or .gz).")
-    return files
+    return files, mixed_splits(key, name, files)
 
 
-def _read_file(path: Path, fields: Fields) -> Records:
+def _read_file(path: Path, warning: str | None, fields: Fields) -> Records:
+    if warning:
+        log.warning("%s", warning)
     try:
         yield from READERS[format_of(path)](path, fields)
     except (OSError, EOFError, zlib.error, ValueError) as error:  # Arrow's are OSError or ValueError.
         raise ConfigError(f"{path} cannot be read: {error}. Check that it is whole and has the right suffix.") from None
 
 
-def _read_data_set(key: str, name: str) -> Records:
+def _read_data_set(key: str, name: str, fields: Fields) -> Records:
     """`hf:NAME[:SUBSET][@SPLIT]`."""
     import datasets
 
@@ -125,4 +134,4 @@ def _read_data_set(key: str, name: str) -> Records:
     except Exception as error:  # The library has no common base for the errors of the hub, the network and parsing.
         raise ConfigError(f"{key}={name} cannot be loaded: {error}\nThe form is hf:NAME[:SUBSET][@SPLIT].") from None
     tables = data_set.with_format("arrow").iter(batch_size=1024)
-    return read_arrow(batch for table in tables for batch in table.to_batches())
+    return read_batches((batch for table in tables for batch in table.to_batches()), fields)

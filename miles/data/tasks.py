@@ -4,8 +4,8 @@ import hashlib
 import re
 from pathlib import Path
 
-from miles.data.formats import Records
-from miles.data.records import NOT_UTF8, BadRecord
+from miles.data.files import Records
+from miles.data.problems import NOT_UTF8, BadRecord
 
 TASK_FIELD = "harbor_task"
 # Benchmarks begin with such lines so that they can be found in training data. Harbor hides them from agents.

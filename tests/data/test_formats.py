@@ -6,7 +6,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from miles.data.records import MAX_DEPTH, MAX_RECORD_BYTES
+from miles.data.problems import MAX_DEPTH, MAX_RECORD_BYTES
 from miles.errors import ConfigError
 
 RECORDS = [

@@ -81,7 +81,7 @@ def test_samples_are_fresh_and_outlive_an_edit_of_the_file(load, write):
         ({"prompt": " \n"}, {}, "line 1: the prompt is empty"),
         ({"prompt": None}, {}, "line 1: the prompt is empty"),
         ({"prompt": 5}, {}, "line 1: the prompt must be text"),
-        ({"prompt": [{"from": "human"}]}, {}, "line 1: message 1 must look like"),
+        ({"prompt": [{"who": "human"}]}, {}, "line 1: message 1 must look like"),
         ({"prompt": [user([{"type": "image"}])]}, {}, 'line 1: the "content" of message 1 must be text'),
         ({"prompt": "a", "tools": "hammer"}, {}, "data.tools_key=null"),
         ({"prompt": [user("a")]}, {"apply_chat_template": False}, "line 1: the prompt is a list of messages"),
@@ -133,7 +133,7 @@ def test_every_missing_file_is_named_with_its_key(tokenizer):
     assert [problem.split(":")[0] for problem in error.value.problems] == ["eval.path=x.csv", "eval.path=y*"]
 
 
-@pytest.mark.parametrize("path", [None, [], 5, {"path": "builtin:addition/test", "weight": 0}, "builtin:x", "."])
+@pytest.mark.parametrize("path", [None, [], 5, {"path": "builtin:addition/test", "weight": 0}, "builtin:x"])
 def test_a_path_that_makes_no_sense_is_refused(load, path):
     with pytest.raises(ConfigError, match=r"data\.path"):
         load(path)
