@@ -43,7 +43,7 @@ def load_prompts(
     """
     sources = resolve_sources(key, config.path if path is _FROM_CONFIG else path)
     renderer = Renderer(config, tokenizer, supervised)
-    scan = _Scan(Fields(config, supervised), LengthCheck(renderer, max_prompt_tokens, vocab_size), check)
+    scan = _Scan(Fields(config, supervised, check), LengthCheck(renderer, max_prompt_tokens, vocab_size), check)
     shares = []
     for source in sources:
         scan.read_source(key, source, max_prompt_tokens)
@@ -131,4 +131,4 @@ class _Scan:
                 encoded = self._encode([prompt, label, metadata | {TASK_FIELD: ""}, *example[3:]])
             self.records.append(xxh3_64_intdigest(encoded))
             self.fingerprints.append(fingerprint(prompt))
-        self._labelled |= label is not None
+        self._labelled |= self._fields.had_label
