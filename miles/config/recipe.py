@@ -58,12 +58,12 @@ def _load(path: Path) -> dict[str, Any]:
         is_limited = not _is_saved_config(path)
         if is_limited and path.stat().st_size > MAX_RECIPE_BYTES:
             raise ConfigError(f"{path} is over a recipe's limit of {MAX_RECIPE_BYTES >> 20} MiB. {advice}")
-        content = path.read_bytes()
-        root = yaml.compose(content, yaml.SafeLoader)
+        with path.open("rb") as file:
+            root = yaml.compose(file, yaml.SafeLoader)
         if is_limited and next(itertools.islice(_nodes(root), MAX_RECIPE_VALUES, None), None):
             raise ConfigError(f"{path} is over a recipe's limit of {MAX_RECIPE_VALUES:,} values. {advice}")
         is_map = root is None or isinstance(root, yaml.MappingNode) or not root.value
-        recipe = OmegaConf.load(io.BytesIO(content)) if is_map else None
+        recipe = OmegaConf.load(io.BytesIO(path.read_bytes())) if is_map else None
         if not isinstance(recipe, DictConfig):
             raise ConfigError(f"{path}: a recipe is a map of sections, such as `model:` and `data:`.")
         values: Any = OmegaConf.to_container(recipe)
@@ -75,7 +75,9 @@ def _load(path: Path) -> dict[str, Any]:
 
 
 def _unreadable(path: Path, error: Exception) -> ConfigError:
-    return ConfigError(f"{path} is not a readable recipe: {' '.join(str(error).split())}")
+    is_pasted = isinstance(error, yaml.YAMLError) and ":\N{NO-BREAK SPACE}".encode() in path.read_bytes()
+    hint = ". It has a no-break space after a colon, as text from a web page can. Retype it." if is_pasted else ""
+    return ConfigError(f"{path} is not a readable recipe: {' '.join(str(error).split())}{hint}")
 
 
 def _nodes(node: yaml.Node | None) -> Iterator[yaml.Node]:

@@ -32,6 +32,7 @@ class Layout:
     system: str | None
     history: str | None
     functions: str | None
+    unused_input: str | None  # Alpaca's, if the template has only its instruction.
     is_flat: bool  # No key is a path.
     is_plain: bool  # Nor is any field known by its name alone.
 
@@ -71,9 +72,10 @@ def find_layout(config: DataConfig, wanted: list[str], names: tuple[str, ...], s
     history = _first(["history"], free) if has_turns else None
     functions = _first(["functions"], free) if is_chat and config.tools_key == _DEFAULT.tools_key else None
     known = (chat, instruction, input_, system, history, functions)
+    unused_input = _first(["input"], free) if templated and _first(["instruction"], prompt) else None
     is_flat = all(key is None or key in names for key in (*prompt, label, tools, metadata))
     is_plain = is_flat and not any(known)
-    return Layout(prompt, label, tools, metadata, reference, is_found_by_shape, *known, is_flat, is_plain)
+    return Layout(prompt, label, tools, metadata, reference, is_found_by_shape, *known, unused_input, is_flat, is_plain)
 
 
 def missing_field(config: DataConfig, key: str, names: Iterable[str]) -> BadRecord:

@@ -1,5 +1,6 @@
 """Turns one record of a data file into a prompt, a label and metadata."""
 
+import logging
 import re
 from collections.abc import Callable
 from decimal import Decimal
@@ -29,6 +30,8 @@ from miles.sample import Messages
 
 __all__ = ["MAX_DEPTH", "MAX_RECORD_BYTES", "NOT_UTF8", "TOO_DEEP", "BadRecord", "Example", "Fields", "quoted"]
 
+log = logging.getLogger(__name__)
+
 # Prompt, label, metadata and tools. A plain tuple, because a million are made at start-up.
 Example = tuple[str | Messages, Any, dict[str, Any], list[dict[str, Any]] | None]
 
@@ -48,9 +51,9 @@ class Fields:
         self._check = check
         self._template = None if config.prompt_template is None else PromptTemplate(config.prompt_template)
         self._layouts: dict[tuple[str, ...], Layout] = {}
+        self._has_warned = False
         self.required = self._template.keys() if self._template else [config.prompt_key]
         self.label = config.label_key
-        self.has_template = self._template is not None
         self.had_label = False  # Of the last record. A label that joins the messages is not in its example.
 
     def example(self, record: Any) -> Example:
@@ -123,6 +126,9 @@ class Fields:
             record.pop(taken, None)  # type: ignore[arg-type]
         if not self._template:
             return values[0], label, tools, entries
+        if layout.unused_input and not self._has_warned and not is_blank(record[layout.unused_input]):
+            log.warning("data.prompt_template has the instruction, but leaves out {%s}.", layout.unused_input)
+            self._has_warned = True
         return self._template.fill(layout.prompt, [None if v is _ABSENT else v for v in values]), label, tools, entries
 
     def _read(self, source: Any, record: dict[str, Any], layout: Layout) -> str | Messages:
@@ -217,6 +223,8 @@ def _tools(value: Any, source: Any, record: dict[str, Any], layout: Layout) -> l
 
 
 def _alpaca_turn(instruction: Any, input_: Any) -> str:
+    if type(instruction) is type(input_) is str and input_.strip() and input_.startswith(f"{instruction}\n"):
+        return input_  # It is the whole turn already.
     halves = (half for half in (instruction, input_) if not is_blank(half))
     return "\n\n".join(half if type(half) is str else msgspec.json.encode(half).decode() for half in halves)
 

@@ -41,11 +41,12 @@ class StrayRows:
     def filter(self, rows: Rows) -> Rows:
         at, totals, has_records = self._prompt_at, self._totals, False
         # Most rows show that they are records by a long prompt, or by having none of these words.
-        longest = len(self._header[at]) + 32
+        longest, most_spaces = len(self._header[at]) + 32, self._header[at].count(" ") + 3
         stem = re.escape(re.split(r"[\s_-]", self._header[at].casefold())[0])
         has_clue = re.compile("|".join([stem, "\ufeff", _TOTAL_WORDS, *_USUAL_PROMPTS])).search
         for line, cells in rows:
-            if isinstance(cells, list) and (len(cells) <= at or len(cells[at].strip()) <= longest):
+            prompt = cells[at].strip() if type(cells) is list and at < len(cells) else ""
+            if len(prompt) <= longest and prompt.count(" ") <= most_spaces and isinstance(cells, list):
                 if not (text := "".join(cells).strip()):
                     continue
                 is_suspect = len(text) <= 2 * longest * len(cells) and has_clue(text.casefold())

@@ -59,7 +59,7 @@ class _Table:
 
     @functools.cached_property
     def may_lack_quoting(self) -> bool:
-        """Whether this is TSV in which each line would pass for a row, and no cell shows that a writer has quoted it."""
+        """Whether this is TSV in which each line would pass for a row, and no quote is escaped."""
         return self.delimiter == "\t" and all(
             "\t" in line and line.rstrip().count("\t") < len(self.header) and not _ESCAPED_QUOTE.search(line)
             for line in self.lines()
@@ -92,8 +92,7 @@ def _records(table: _Table, fields: Fields) -> Records:
     layout = fields.layout(names)
     label = key if (key := layout.label or layout.reference) in names else None
     label_at = header.index(label) if label else None
-    optional = [name for name in (layout.input, layout.system, layout.tools) if name in names]
-    optional += [name for name in layout.prompt if name in names and fields.has_template]
+    inputs = [name for name in (*layout.prompt, layout.input, layout.system, layout.tools) if name in names]
     has_decimal_commas = label_at is not None and table.delimiter == ";"
     labels = LabelCells(functools.partial(table.column, label_at or 0) if has_decimal_commas else None)
     strays = StrayRows(
@@ -106,7 +105,7 @@ def _records(table: _Table, fields: Fields) -> Records:
             record = dict(zip(header, cells if len(cells) == width else _fitted(cells, table)))  # noqa: B905
             if has_unnamed:  # Such as the index that pandas writes.
                 del record[""]
-            for name in optional:
+            for name in inputs:
                 if record[name] in NO_VALUE:
                     record[name] = ""
             if label and labels.may_differ(record[label]) and fields.is_compared(record):

@@ -92,6 +92,7 @@ def test_a_recipe_saved_on_windows_reads_alike(tmp_path, encoding):
         ("run: {steps: 1}\nrun: {seed: 2}", "duplicate key"),
         ("run: 3", "is a section"),
         ("run:\n  steps:\u00a03", "no-break space"),
+        ("run:\n  steps:\u00a03\n  seed: 1", "no-break space"),
     ],
 )
 def test_a_broken_recipe_names_its_fault(tmp_path, text, message):

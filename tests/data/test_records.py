@@ -108,6 +108,12 @@ def test_both_halves_of_an_alpaca_prompt_reach_the_model(options):
         assert read(record | {"input": blank}, True, **options)[:2] == ("Translate to French.", "Bonjour")
 
 
+def test_a_template_that_leaves_out_alpacas_input_gets_a_warning(caplog):
+    assert read({"instruction": "a", "input": ""}, prompt_template="{instruction}")[0] == "a" and not caplog.text
+    assert read({"instruction": "a", "input": "b"}, prompt_template="{instruction}")[0] == "a"
+    assert "leaves out {input}" in caplog.text
+
+
 def test_system_and_history_fields_join_the_prompt_once():
     earlier = [turn("user", "Hi"), turn("assistant", "Hello")]
     for history in ([["Hi", "Hello"]], "[('Hi', 'Hello')]", earlier):

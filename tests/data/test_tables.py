@@ -91,6 +91,7 @@ def test_a_tsv_with_no_quoting_is_read_as_typed(load, write, prompts):
         ("prompt,label\na,1\nb,2\nTotal,3\n", "line 4: 'Total' looks like a row of totals"),
         ('prompt\tlabel\n"a\t1\nb\t2\nc"\t3\n', "line 2: a quote opens here and closes on line 4"),
         ('prompt\tlabel\na\t"\nb\t2\nc\t"\n', "line 2: a quote opens here"),
+        ("prompt,label\na,1\n#REF!,2\n", "line 3: the prompt is empty"),
         ("prompt;label\na;1\nb;1,234\n", "line 3: the comma in the label '1,234'"),
         ("prompt;label\na;1.5\nb;2,5\n", "line 3: the comma in the label '2,5'"),
         (f'prompt,label\na,"{np.arange(2000)}"\n', "line 2: the label is a list that NumPy has cut short"),
