@@ -33,6 +33,7 @@ class Layout:
     history: str | None
     functions: str | None
     unused_input: str | None  # Alpaca's, if the template has only its instruction.
+    is_chat: bool  # Only its name made a field the prompt, so it must hold what the name says.
     is_flat: bool  # No key is a path.
     is_plain: bool  # Nor is any field known by its name alone.
 
@@ -71,11 +72,26 @@ def find_layout(config: DataConfig, wanted: list[str], names: tuple[str, ...], s
     system = _first(_SYSTEM_FIELDS, free) if has_turns else None
     history = _first(["history"], free) if has_turns else None
     functions = _first(["functions"], free) if is_chat and config.tools_key == _DEFAULT.tools_key else None
-    known = (chat, instruction, input_, system, history, functions)
     unused_input = _first(["input"], free) if templated and _first(["instruction"], prompt) else None
     is_flat = all(key is None or key in names for key in (*prompt, label, tools, metadata))
-    is_plain = is_flat and not any(known)
-    return Layout(prompt, label, tools, metadata, reference, is_found_by_shape, *known, unused_input, is_flat, is_plain)
+    return Layout(
+        prompt=prompt,
+        label=label,
+        tools=tools,
+        metadata=metadata,
+        reference=reference,
+        is_found_by_shape=is_found_by_shape,
+        chat=chat,
+        instruction=instruction,
+        input=input_,
+        system=system,
+        history=history,
+        functions=functions,
+        unused_input=unused_input,
+        is_chat=is_chat and is_found_by_shape,
+        is_flat=is_flat,
+        is_plain=is_flat and not any((chat, instruction, input_, system, history, functions)),
+    )
 
 
 def missing_field(config: DataConfig, key: str, names: Iterable[str]) -> BadRecord:

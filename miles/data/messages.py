@@ -26,6 +26,7 @@ _IS_LEARNED = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True,
 
 _OPENS_OBJECT = re.compile(r"""\s*+(?:array\()?[\[(]?\s*+\{\s*+u?["']""")
 _OPENS_CHAT = re.compile(r"""\s*+\[\s*+\{\s*+["'](?:role|content)["']""")
+_CLOSES_LIST = re.compile(r"\}\s*+\]")
 _HAS_SPEAKER = re.compile(r"""["'](?:role|from)["']\s*:\s*["'](?:system|user|human)["']""", re.IGNORECASE)
 
 
@@ -149,12 +150,15 @@ def _said(messages: Messages) -> list[tuple[str, str]]:
 
 def _is_broken_chat(text: str) -> bool:
     """Such as a cell that a spreadsheet has cut short. A chat that is quoted before a question is text."""
-    if not text.lstrip().startswith("[") or not (_OPENS_CHAT.match(text) or _OPENS_OBJECT.match(text)):
+    if not text.lstrip().startswith("[") or not _OPENS_OBJECT.match(text):
         return False
     if type(value := decoded(text)) is list:
-        return any(type(turn) is dict and _known_role(turn) for turn in value)
-    is_followed = re.search(r"\}\s*+\]\s*+[^\s,\]}]", text)
-    return not is_followed and bool(_OPENS_CHAT.match(text) or _HAS_SPEAKER.search(text))
+        roles = [turn.get(_key(turn, _ROLE_KEYS)) if type(turn) is dict else None for turn in value]
+        is_known = [type(role) is str and plain_name(role) in _ROLES for role in roles]
+        return bool(_OPENS_CHAT.match(text)) or all(is_known)
+    if (end := _CLOSES_LIST.search(text)) and type(decoded(text[: end.end()])) is list:
+        return False
+    return bool(_OPENS_CHAT.match(text) or _HAS_SPEAKER.search(text))
 
 
 def _key(turn: dict[Any, Any], wanted: tuple[str, ...]) -> Any:

@@ -69,7 +69,7 @@ class Fields:
         else:
             source, label, tools, entries = self._take(record, layout)
         prompt = source
-        if type(prompt) is not str or _NOT_PLAIN_TEXT.match(prompt):
+        if type(prompt) is not str or layout.is_chat or _NOT_PLAIN_TEXT.match(prompt):
             prompt = self._read(source, record, layout)
         if layout.reference:
             label = self._reference(prompt, record, layout)
@@ -135,6 +135,11 @@ class Fields:
         other_half = layout.instruction or layout.input
         if other_half and is_blank(source) and not is_blank(record[other_half]):
             return ""
+        if layout.is_chat and type(source := decoded(source)) is str and source.strip():
+            name = layout.prompt[0]
+            raise BadRecord(
+                f'"{name}" is not a list of messages. If its text is the prompt, set data.prompt_key={name}.'
+            )
         return read_prompt(source, self._supervised)
 
     def _reference(self, prompt: str | Messages, record: dict[str, Any], layout: Layout) -> Any:

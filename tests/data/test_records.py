@@ -175,6 +175,10 @@ def test_a_template_field_may_be_blank_only_if_it_says_so():
         ({"messages": [ASK], "conversations": [ASK]}, "could each be the prompt"),
         ({"messages": [BRIEF, ASK, FOUR], "system": "Be long."}, "system message differ"),
         ({"prompt": repr([ASK, FOUR])[:-9]}, "a valid list of messages"),
+        ({"prompt": repr([turn("user", "[{}] is?"), FOUR])[:-9]}, "a valid list of messages"),
+        ({"prompt": '[{"said": "a", "role": "user"}]'}, "a valid list of messages"),
+        ({"conversations": '[{"from": "customer", "value": "a"}]'}, "has the role 'customer'"),
+        ({"conversation": "Human: a"}, "is not a list of messages"),
         ({"messages": [ASK, turn("function_call", "add(2)")]}, "the call in message 2"),
     ],
 )
