@@ -15,9 +15,9 @@ from miles.agents.kinds import IN_AN_IMAGE, ON_THE_HOST, sandbox_type
 from miles.agents.sandbox import GIB, Mount, SandboxSpec
 from miles.agents.task import FOLDERS, Task, read_task
 from miles.config.agent import AgentConfig
-from miles.config.inputs import plain_name
 from miles.config.option import walk
 from miles.config.schema import Config
+from miles.data.keys import lookup
 from miles.data.tasks import TASK_FIELD
 from miles.errors import ConfigError, Problems
 
@@ -89,8 +89,7 @@ class Program:
                 raise ConfigError("a Harbor task needs a sandbox, for its /tests and /logs. Remove agent.sandbox=none.")
             task = read_task(Path(str(folder)).absolute(), self._env, has_images=agent.sandbox not in ON_THE_HOST)
         if agent.image_key:
-            fields = {plain_name(name): value for name, value in metadata.items()}
-            image = str(fields.get(plain_name(agent.image_key)) or "").strip()
+            image = str(lookup(metadata, agent.image_key) or "").strip()
         build = task.build if task and not image else None
         image = None if build else image or (task and task.image) or agent.image
         if agent.sandbox in IN_AN_IMAGE and not (image or build):

@@ -8,7 +8,9 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import urlsplit
 
-from miles.config.inputs import RewardConfig, plain_name
+from miles.config.inputs import RewardConfig
+from miles.data.keys import lookup
+from miles.data.problems import BadRecord
 from miles.errors import Problems
 from miles.rewards.blame import CheckedReward, penalize, unscored
 from miles.rewards.builtin import COMPARISONS, label_problem
@@ -119,11 +121,13 @@ class Grader:
         field = self._config.by
         if field is None:
             return self._sums[None]
-        if field not in metadata:
-            field = next((name for name in metadata if plain_name(name) == plain_name(field or "")), field)
-        if field not in metadata:
+        try:
+            found = lookup(metadata, field)
+        except BadRecord as problem:
+            raise RewardFailure(str(problem)) from None
+        if found is None:
             raise RewardFailure(f'no "{field}" field to choose the reward by. Add it, or change reward.by.')
-        if (value := str(metadata[field]).strip()) not in self._sums:
+        if (value := str(found).strip()) not in self._sums:
             known = ", ".join(map(str, self._sums))
             raise RewardFailure(
                 f'"{field}" is {value!r:.60}, which has no reward. Add it to reward.function ({known}).'

@@ -250,6 +250,7 @@ def test_a_field_chooses_each_rows_reward():
     assert rewards(grade(samples, **options)) == [1, pytest.approx(2 / 3), None]
     check = Grader(RewardConfig(**options)).check_record
     assert check("five", {"Task": "echo "}) is None
+    assert Grader(RewardConfig(**options | {"by": "info.task"})).check_record("5", {"info": {"task": "sums"}}) is None
     assert "needs a label such as" in check("five", {"task": "sums"})
     assert "has no reward" in check("5", {"task": "other"}) and 'no "task" field' in check("5", {})
 
