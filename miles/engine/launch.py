@@ -27,6 +27,7 @@ _OURS = {
     "tensor_parallel_size": "engine.tp",
     "enable_memory_saver": "placement.offload",
     "enable_return_routed_experts": "algorithm.replay_routing",
+    "preferred_sampling_params": "rollout.temperature, rollout.top_p or rollout.top_k, which the trainer follows",
     "dp_size": "placement.rollout_devices",
     "data_parallel_size": "placement.rollout_devices",
 } | dict.fromkeys(

@@ -50,6 +50,8 @@ def _in_settings(before: Identity, now: Identity) -> Iterator[Difference]:
         if field.metadata["secret"] or _is_decided_by_content(key, before, now):
             continue
         old, new = before.settings.get(key, default), now.settings[key]
+        if key == "eval.temperature" and {old, new} == {0, None} and _samples_once(now):  # Both are greedy.
+            continue
         is_scoring = key.startswith("eval.") and key != "eval.every"
         verdict = Verdict.REFUSED if not field.metadata["may_change"] else Verdict.RECORDED if is_scoring else None
         reads_variables = [key in each.environment for each in (before, now)]
@@ -58,6 +60,10 @@ def _in_settings(before: Identity, now: Identity) -> Iterator[Difference]:
                 yield Difference(key, _described(key, old, new), verdict)
         elif verdict or old == new:
             yield from _in_environment(key, verdict, before, now)
+
+
+def _samples_once(run: Identity) -> bool:
+    return run.settings["eval.samples_per_prompt"] == 1 and "samples_per_prompt" not in str(run.settings["eval.path"])
 
 
 def _described(key: str, old: Any, new: Any) -> str:

@@ -171,6 +171,9 @@ def test_a_steps_calls_reach_the_engine_together_each_with_its_own_seed(first_ba
     run = first_batch(f"{REWARD} --rollout-max-context-len 9 --sglang-context-length 3 --rollout-top-p 0.5")
     assert run.engine.batches == [8] and len({request.seed for request in run.engine.served}) == 8
     assert {request.sampling.top_p for request in run.engine.served} == {0.5}
+    assert [[i for each in s.draws for i in each.supports] for s in run.samples] == [
+        s.response_ids for s in run.samples
+    ]
     assert (seen[0].response, seen[0].status.value, seen[0].weight_versions) == ("ab", "truncated", ["0"])
 
 

@@ -63,6 +63,7 @@ class FakeEngine:
                     left.remove(attempt)
                 meta = {"finish_reason": reason and {"type": reason}, "weight_version": str(self.weights)}
                 meta |= {"completion_tokens": attempt.received + 1, "output_token_logprobs": [[-1.0, token, None]]}
+                meta |= {"output_token_sampling_mask": [[token]], "output_token_sampling_logprobs": [0.0]}
                 yield attempt, {"output_ids": [token], "meta_info": meta}
 
 
