@@ -8,10 +8,11 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from miles.errors import ConfigError
-from miles.models.families import HEAD
+from miles.models.families import EMBEDDING, HEAD
 from miles.models.hf_config import parse_config
 from miles.models.hub import download
 from miles.models.spec import ModelSpec
+from miles.models.tied import are_copies
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -68,7 +69,8 @@ def fetch_model(name_or_folder: str, revision: str | None = None) -> tuple[Path,
 def read_model_spec(folder: Path) -> ModelSpec:
     spec = read_config(folder, str(folder))
     expected = spec.tensors()
-    found = {name: shape for shapes in weight_files(folder).values() for name, shape in shapes.items()}
+    files = weight_files(folder)
+    found = {name: shape for shapes in files.values() for name, shape in shapes.items()}
     unused = [name for name in found if name not in expected and name != HEAD.hf and not name.endswith(".inv_freq")]
     faults = {
         "missing": [name for name in expected if name not in found],
@@ -87,6 +89,13 @@ def read_model_spec(folder: Path) -> ModelSpec:
     ]
     if problems:
         raise ConfigError(*problems)
+    places = {name: (path, name) for path, shapes in files.items() for name in shapes}
+    if spec.tied_embeddings and HEAD.hf in places and not are_copies(places[HEAD.hf], places[EMBEDDING.hf]):
+        raise ConfigError(
+            f"model.path={folder}: config.json says tie_word_embeddings, but the weights have an {HEAD.hf} that "
+            "differs from the embedding. To keep that head, as transformers does, set tie_word_embeddings to false in "
+            "a copy of the folder. To train the tied model, remove the tensor."
+        )
     return spec
 
 

@@ -155,3 +155,15 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_downloaded(hub):
 def test_what_the_driver_imports_does_not_import_torch():
     code = "import sys, miles.models, miles.trainer.worker; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_a_tied_model_may_store_a_copy_of_its_embedding_as_its_head_and_no_other(tmp_path, dtype):
+    tensors = load_file(file := write_model(tmp_path, tie_word_embeddings=True) / "model.safetensors")
+    head = tensors["model.embed_tokens.weight"].to(dtype, copy=True)
+    save_file(tensors | {"lm_head.weight": head}, file)
+    assert read_model_spec(tmp_path).tied_embeddings
+    head[-1, -1] += 0.01
+    save_file(tensors | {"lm_head.weight": head}, file)
+    with pytest.raises(ConfigError, match="set tie_word_embeddings to false"):
+        read_model_spec(tmp_path)
