@@ -25,6 +25,10 @@ class DataConfig:
     shuffle: bool = option(True, "Shuffle the prompts anew for each epoch.")
     apply_chat_template: bool = option(True, "Render prompts with the model's chat template.")
     chat_template_args: dict[str, Any] = option({}, "Variables for the chat template, such as `enable_thinking`.")
+    template_date: str | None = option(
+        None, "The date that the chat template shows, as `YYYY-MM-DD`. By default the run's first day, in UTC."
+    )
+    prefill: bool = option(False, "Continue an assistant's turn that a prompt ends in. By default it is left out.")
     max_prompt_tokens: int | None = option(
         None, "Longer prompts are dropped and counted. By default, what the context leaves for them.", at_least=1
     )

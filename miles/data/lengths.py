@@ -10,14 +10,18 @@ from miles.data.rendering import Renderer
 
 # Tokens allowed for the seams between a message and the template, and for what a template adds on seeing a keyword.
 _SLACK_PER_MESSAGE = 16
+_LONGEST_WORD = 32
 _PROBE = 'Probe {} "a" <b> & \\ \n é.'
 _MAX_SHAPES = 4096
+# A longer text is counted in pieces of this many characters. A cut changes only the tokens beside it.
+_PIECE, _SLACK_PER_PIECE = 2**15, 64
 
 
 class LengthCheck:
-    """A prompt is dropped only on its exact length. It is kept on that, or on an upper bound, which is far cheaper.
+    """A prompt is kept or dropped on its exact length, or on a bound that settles the matter and is far cheaper.
 
-    The bound is what the template adds to this sequence of roles, plus the size of the messages' own text.
+    The upper bound is what the template adds to this sequence of roles, plus the size of the messages' own text. The
+    lower bound is the tokens of a beginning of the text. The renderer checks each prompt unlike the earlier ones.
     """
 
     def __init__(self, renderer: Renderer, limit: int, vocab_size: int) -> None:
@@ -25,6 +29,7 @@ class LengthCheck:
         self._limit = limit
         self._vocab_size = vocab_size
         self._all_ids_valid = len(renderer.tokenizer) <= vocab_size
+        self._signs = renderer.signs
         self._overheads: dict[Any, int | None] = {}
         self._room_for_text = 0  # The commonest case, kept at hand: ASCII text with no tools and no reply.
         self._word_tokens = _WordTokens(renderer.tokenizer)
@@ -32,8 +37,30 @@ class LengthCheck:
     def fits(self, example: Example) -> bool:
         prompt = example[0]
         if type(prompt) is str and len(prompt) <= self._room_for_text and prompt.isascii() and not example[3]:
+            self._check_if_unusual(example, prompt)
             return True
-        return self._plainly_fits(example) or self._measure(example) <= self._limit
+        if self._plainly_fits(example):
+            return True
+        self._renderer.check(example)
+        self._renderer.check_tokenizer(example)
+        return not self._plainly_too_long(example) and self._measure(example) <= self._limit
+
+    def _check_if_unusual(self, example: Example, text: str) -> None:
+        for sign in self._signs:
+            if sign in text:
+                return self._renderer.check(example)
+
+    def _plainly_too_long(self, example: Example) -> bool:
+        """Tokenizing a whole text takes a hundred times its size in memory, so this stops once it is past the limit."""
+        if len(msgspec.json.encode((example[0], example[1], example[3]), enc_hook=str)) < 4 * _PIECE:
+            return False
+        text, least = self._renderer.counted_text(example), 0
+        for start in range(0, len(text), _PIECE):
+            ids = self._renderer.tokenizer.encode(text[start : start + _PIECE], add_special_tokens=False, verbose=False)
+            least += len(ids) - _SLACK_PER_PIECE
+            if least > self._limit:
+                return True
+        return False
 
     def _measure(self, example: Example) -> int:
         ids, _ = self._renderer.encode(example)
@@ -70,21 +97,24 @@ class LengthCheck:
         room = self._limit - overhead
         if roles is None and not tools:
             self._room_for_text = room
-        if _most_tokens(text) <= room:
-            return True
+        if len(text) > _LONGEST_WORD * room:
+            return False
         # Tokenizers split at spaces first, so the words' tokens add up. A tenth more covers runs of white space.
-        return sum(map(self._word_tokens.__getitem__, text.split(" "))) * 1.1 <= room
+        if _most_tokens(text) > room and sum(map(self._word_tokens.__getitem__, text.split(" "))) * 1.1 > room:
+            return False
+        self._check_if_unusual(example, text)
+        return True
 
     def _overhead(self, example: Example) -> int | None:
         """Tokens that the template adds. None unless it copies each message once and unchanged."""
-        prompt, _, _, tools = example
+        prompt, tools = self._renderer.prompt(example), example[3]
         count = 1 if isinstance(prompt, str) else len(prompt)
         probes = [_PROBE.format(number) for number in range(count + 1)]
         if isinstance(prompt, str):
             probe: Example = (probes[0], probes[-1], {}, tools)
         else:
             probe = ([m | {"content": text} for m, text in zip(prompt, probes, strict=False)], probes[-1], {}, tools)
-        if self._renderer.turns(example) is prompt:
+        if self._renderer.turns(example) == prompt:
             probe, probes = (probe[0], None, {}, tools), probes[:-1]
         try:
             text = self._renderer.text(probe)
@@ -112,7 +142,7 @@ class _WordTokens(dict[str, int]):
         self._tokenizer = tokenizer
 
     def __missing__(self, word: str) -> int:
-        if len(word) > 32 or len(self) >= 50_000:
+        if len(word) > _LONGEST_WORD or len(self) >= 50_000:
             return _most_tokens(word) + 1
         self[word] = count = len(self._tokenizer.encode(" " + word, add_special_tokens=False))
         return count

@@ -16,6 +16,7 @@ import numpy as np
 from miles.data.records import Example
 from miles.data.rendering import Renderer
 from miles.data.roster import Roster
+from miles.data.tokenizer import reply_text
 from miles.errors import ConfigError, MilesError
 from miles.sample import Sample, Status
 
@@ -98,13 +99,13 @@ class PromptSet:
         row = int(self.roster.rows[i])
         example = self._store[row]
         ids, mask = self._renderer.encode(example)
-        sample = Sample(prompt=example[0], label=example[1], metadata=example[2], row=row, prompt_ids=ids)
+        sample = Sample(self._renderer.prompt(example), label=example[1], metadata=example[2], row=row, prompt_ids=ids)
         if self._renderer.supervised:
             start = mask.index(1)
             sample.prompt_ids = ids[:start]
             sample.append_context(ids[start:])
             sample.loss_mask, sample.status = mask[start:], Status.COMPLETED
-            sample.response = self._renderer.tokenizer.decode(ids[start:], skip_special_tokens=True)
+            sample.response = reply_text(self._renderer.tokenizer, ids[start:])
         return sample
 
     def render(self, i: int) -> str:

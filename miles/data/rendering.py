@@ -1,17 +1,25 @@
 """From a prompt to the text and the ids that the model sees."""
 
+import functools
 import json
-import os
-from typing import Any
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from miles.config.inputs import DataConfig
+from miles.data.forms import calls_of
+from miles.data.proof import Proof, TurnMarkers, is_learned
 from miles.data.records import BadRecord, Example
-from miles.data.tokenizer import Tokenizer
+from miles.data.replies import ReplyFinder, reply_tokens
+from miles.data.template import chat_template
+from miles.data.tokenizer import Tokenizer, changed_by
 from miles.errors import ConfigError
 from miles.sample import Messages
 
-_PLACEHOLDER = "MILES0REPLY0PLACEHOLDER"
-_OWN_ARGUMENTS = {"conversation", "messages", "tokenize", "add_generation_prompt"}
+log = logging.getLogger(__name__)
+
+_PLAIN_TEXT = "What is 2 + 2? It is 4."
+_ROUND_TRIP_CHARACTERS, _ROUND_TRIPS = 2000, 64
 
 
 class Renderer:
@@ -20,21 +28,36 @@ class Renderer:
     def __init__(self, config: DataConfig, tokenizer: Tokenizer, supervised: bool) -> None:
         self.tokenizer = tokenizer
         self.supervised = supervised
-        self._chat = config.apply_chat_template
-        self._system = config.system_prompt
-        self._arguments = dict(config.chat_template_args)
-        if self._chat and not (tokenizer.chat_template or self._arguments.get("chat_template")):
-            raise ConfigError(
-                "The model has no chat template. Set data.apply_chat_template=false to send the prompts as they are."
-            )
-        if not self._chat and (self._system or self._arguments):
-            raise ConfigError("data.system_prompt and data.chat_template_args need data.apply_chat_template=true.")
-        if taken := _OWN_ARGUMENTS.intersection(self._arguments):
-            raise ConfigError(f"data.chat_template_args cannot set {', '.join(sorted(taken))}. Remove it.")
+        self._system, self._prefill = config.system_prompt, config.prefill
+        self._template = template = chat_template(config, tokenizer, supervised)
+        is_checked = template is not None and not template.is_bare
+        self._proof = Proof(template, supervised) if template and is_checked else None
+        self._markers = TurnMarkers(template) if template and is_checked else None
+        self._finder = ReplyFinder(template) if template and supervised else None
+        self._leaves_out_reply = is_checked and not supervised and not config.prefill
+        # A text with none of these fares as any other does in its place, so `check` need not see it.
+        self.signs = (*template.cuts, *self._markers.signs) if template and self._markers else ()
+        self._round_trips_left = _ROUND_TRIPS
+        self._warn = functools.cache(log.warning)
+
+    def prompt(self, example: Example) -> str | Messages:
+        """The prompt, less the reply that it ends in where the model is to write its own."""
+        prompt = example[0]
+        if isinstance(prompt, str) or prompt[-1]["role"] != "assistant" or not self._leaves_out_reply:
+            return prompt
+        self._warn(
+            "Some prompts end in an assistant's turn. It is left out, so that the model writes that reply itself. "
+            "To have the model continue the turn instead, set data.prefill=true."
+        )
+        while prompt and prompt[-1]["role"] == "assistant":
+            prompt = prompt[:-1]
+        if not any(message["content"].strip() for message in prompt):
+            raise BadRecord("the prompt has only the assistant's turns. Add a user's, or set data.prefill=true.")
+        return prompt
 
     def turns(self, example: Example) -> str | Messages:
         """The prompt, followed by the label where that is the reply to learn."""
-        prompt, label = example[:2]
+        prompt, label = self.prompt(example), example[1]
         if not self.supervised or label is None:
             return prompt
         messages = _as_messages(prompt)
@@ -43,18 +66,63 @@ class Renderer:
         reply = label if isinstance(label, str) else json.dumps(label, ensure_ascii=False)
         return [*messages, {"role": "assistant", "content": reply}]
 
+    def check(self, example: Example) -> None:
+        """Raises unless all of the example's text reaches the model, and only once through the template."""
+        messages = self._messages(example)
+        if self._markers and any(self._markers.are_in(m["content"]) for m in messages if m["role"] == "user"):
+            raise BadRecord(
+                "the prompt is already in the chat template's form, and would get it twice. "
+                "Set data.apply_chat_template=false, or give the messages without the template's markers."
+            )
+        if self.supervised and not any(map(is_learned, messages)):
+            raise BadRecord('every assistant turn has "weight": 0, so there is nothing to learn. Remove the record.')
+        with _blaming_the_record():
+            self._whole(messages, example)
+
+    def check_tokenizer(self, example: Example) -> None:
+        """That the first texts come back from their ids. A tokenizer that garbles the plainest text is refused."""
+        if not self._round_trips_left:
+            return
+        self._round_trips_left -= 1
+        for text in (message["content"][:_ROUND_TRIP_CHARACTERS] for message in self._messages(example)):
+            if (back := changed_by(self.tokenizer, text)) is None:
+                continue
+            if garbled := self._garbled_plain_text():
+                raise ConfigError(
+                    f"model.path: the tokenizer turns {_PLAIN_TEXT!r} into {garbled!r}, so prompts and replies would "
+                    "be misread. Restore the model's own tokenizer.json."
+                )
+            log.warning("The tokenizer does not keep all text as it is: %.200r comes back as %.200r.", text, back)
+            self._round_trips_left = 0
+            return
+
     def text(self, example: Example) -> str:
-        if self._chat:
-            return self._apply(self.turns(example), example[3], open_reply=not self.supervised)
-        if not isinstance(example[0], str):
-            raise BadRecord("the prompt is a list of messages, which needs data.apply_chat_template=true.")
-        return "".join(message["content"] for message in _as_messages(self.turns(example)))
+        if self._template is None:
+            if not isinstance(example[0], str):
+                raise BadRecord("the prompt is a list of messages, which needs data.apply_chat_template=true.")
+            return "".join(message["content"] for message in self._messages(example))
+        messages, tools = self._messages(example), example[3]
+        with _blaming_the_record():
+            if self._prefill and not self.supervised and messages[-1]["role"] == "assistant":
+                if calls_of(messages[-1]):
+                    raise BadRecord("the prompt ends in a tool call, which cannot be continued. Add its result.")
+                return self._template.render_unfinished(messages, tools)
+            whole = self._whole(messages, example)
+            return self._template.render(messages, tools, open_reply=not self.supervised, whole=whole)
+
+    def counted_text(self, example: Example) -> str:
+        """The text whose tokens count towards the limit: nothing after the last turn to learn does."""
+        text = self.text(example)
+        return text[: self._replies(example, text)[-1][1]] if self.supervised else text
 
     def encode(self, example: Example) -> tuple[list[int], list[int]]:
         """The ids, and for each whether it is scored."""
-        text = self.text(example)
+        text, bos = self.text(example), self.tokenizer.bos_token
+        spans = self._replies(example, text) if self.supervised else []
+        if self._finder and self._finder.closes_with_text:
+            text = text[: spans[-1][1]]  # The tokenizer's end token takes its place.
         # A template writes its own BOS, and so does a user who has applied one already.
-        add_special = not self._chat and not (self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token))
+        add_special = self._template is None and not (bos and text.startswith(bos))
         encoded = self.tokenizer(
             text, add_special_tokens=add_special, return_offsets_mapping=self.supervised, verbose=False
         )
@@ -62,8 +130,8 @@ class Renderer:
         if not self.supervised:
             return ids, [0] * len(ids)
         mask = [0] * (len(ids) + 1)
-        for start, end in self._replies(example, text) if self._chat else [(len(example[0]), len(text))]:
-            for position in _reply_tokens(text, encoded["offset_mapping"], start, end):
+        for start, end in spans:
+            for position in reply_tokens(text, encoded["offset_mapping"], start, end):
                 mask[position] = 1
         if mask[0]:
             raise BadRecord("nothing comes before the first assistant turn. Start with a user or system message.")
@@ -72,47 +140,45 @@ class Renderer:
         length = max((position + 1 for position in range(len(ids)) if mask[position]), default=0)
         return ids[:length], mask[:length]
 
-    def _replies(self, example: Example, text: str) -> list[tuple[int, int]]:
-        """Where in `text` each assistant turn lies, found by rendering it again with that turn swapped out.
-
-        Rendering ever longer prefixes would not do: some templates rewrite a turn once another follows it.
-        """
-        messages, tools, spans = _as_messages(self.turns(example)), example[3], []
-        for number, message in enumerate(messages):
-            if message["role"] != "assistant":
-                continue
-            swapped = [*messages[:number], {"role": "assistant", "content": _PLACEHOLDER}, *messages[number + 1 :]]
-            before, found, after = self._apply(swapped, tools, open_reply=False).partition(_PLACEHOLDER)
-            if not found:
-                raise BadRecord(f"the chat template leaves out message {number + 1}, an assistant turn.")
-            opening = self._apply(messages[:number], tools, open_reply=True) if number else before
-            start = len(opening) if text.startswith(opening) else _shared_length(text, before)
-            spans.append((start, len(text) - _shared_length(text[start:][::-1], after[::-1])))
-        return spans
-
-    def _apply(self, turns: str | Messages, tools: Any, *, open_reply: bool) -> str:
-        messages = _as_messages(turns)
+    def _messages(self, example: Example) -> Messages:
+        messages = _as_messages(self.turns(example))
         if self._system and all(message["role"] != "system" for message in messages):
-            messages = [{"role": "system", "content": self._system}, *messages]
-        arguments = self._arguments | ({"tools": tools} if tools else {})
-        try:
-            return self.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=open_reply, **arguments
-            )
-        except Exception as error:  # A template is a program, and can raise anything.
-            raise BadRecord(f"the chat template refuses these messages: {error}") from None
+            return [{"role": "system", "content": self._system}, *messages]
+        return messages
+
+    def _whole(self, messages: Messages, example: Example) -> frozenset[int]:
+        return self._proof.check(messages, example[3]) if self._proof else frozenset()
+
+    def _replies(self, example: Example, text: str) -> list[tuple[int, int]]:
+        if not (self._finder and (template := self._template)):
+            return [(len(example[0]), len(text))]
+        messages = self._messages(example)
+        with _blaming_the_record():
+            whole = self._whole(messages, example)
+
+            def render(some: Messages, open_reply: bool) -> str:
+                return template.render(some, example[3], open_reply=open_reply, whole=whole)
+
+            return list(self._finder.spans(messages, text, render))
+
+    def _garbled_plain_text(self) -> str | None:
+        """A tokenizer with a small vocabulary of its own is not expected to read it."""
+        with suppress(Exception):  # The tokenizers library raises a bare Exception for a word that it lacks.
+            ids = self.tokenizer.encode(_PLAIN_TEXT, add_special_tokens=False)
+            if not set(ids) & set(self.tokenizer.all_special_ids):
+                return changed_by(self.tokenizer, _PLAIN_TEXT)
+        return None
+
+
+@contextmanager
+def _blaming_the_record() -> Iterator[None]:
+    try:
+        yield
+    except (BadRecord, ConfigError):
+        raise
+    except Exception as error:  # A template is a program, and can raise anything.
+        raise BadRecord(f"the chat template refuses these messages: {error}") from None
 
 
 def _as_messages(prompt: str | Messages) -> Messages:
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-
-
-def _shared_length(a: str, b: str) -> int:
-    return len(os.path.commonprefix([a, b]))  # noqa: RUF071  These are texts, not paths.
-
-
-def _reply_tokens(text: str, offsets: list[tuple[int, int]], start: int, end: int) -> range:
-    """The tokens of `text[start:end]` and the one that ends the turn, which is one past the last if there is none."""
-    first = next((i for i, (_, stop) in enumerate(offsets) if stop > start), len(offsets))
-    closing = (i for i, (begin, stop) in enumerate(offsets) if text[max(begin, end) : stop].strip())
-    return range(first, next(closing, len(offsets)) + 1)

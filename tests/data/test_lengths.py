@@ -25,7 +25,8 @@ def random_records(count):
 
 @pytest.mark.parametrize(("template", "supervised"), [(name, False) for name in TEMPLATES] + [("plain", True)])
 def test_the_kept_prompts_are_those_that_measuring_each_would_keep(load, template, supervised):
-    options = {"chat_template_args": {"chat_template": TEMPLATES[template]}, "supervised": supervised}
+    source = TEMPLATES[template] and "{{ tools[0].name if tools }}" + TEMPLATES[template]
+    options = {"chat_template_args": {"chat_template": source}, "supervised": supervised}
     records = list(random_records(250))
     everything = load(records=records, limit=10**6, **options)
     lengths = [len(s.prompt_ids + s.response_ids) for s in map(everything.sample, range(len(records)))]
@@ -50,3 +51,23 @@ def test_prompts_that_plainly_fit_are_not_tokenized_at_start_up(load, monkeypatc
     monkeypatch.setattr(Renderer, "encode", lambda *args: calls.append(1) or encode(*args))
     assert len(load(records=[{"prompt": "the answer " * 20 + str(n)} for n in range(500)], limit=limit)) == 500
     assert len(calls) == 1
+
+
+@pytest.mark.parametrize("supervised", [False, True])
+@pytest.mark.parametrize("word", ["the answer ", "x", " ", "请"])
+def test_a_huge_record_is_dropped_without_being_tokenized_whole(load, tokenizer, monkeypatch, supervised, word):
+    encode, sizes = type(tokenizer)._encode_plus, []
+
+    def counting(self, text, *args, **options):
+        sizes.append(len(text))
+        return encode(self, text, *args, **options)
+
+    monkeypatch.setattr(type(tokenizer), "_encode_plus", counting)
+    records = [{"prompt": "a" + word * 500_000, "label": "b"}, {"prompt": "a", "label": "b"}]
+    prompts = load(records=records, supervised=supervised)
+    assert (len(prompts), prompts.dropped) == (1, 1) and 0 < sum(sizes) < 50_000
+
+
+def test_a_huge_text_that_does_not_reach_the_model_does_not_count(load):
+    chat = [{"role": role, "content": "a"} for role in ("user", "assistant")]
+    assert len(load(records=[{"prompt": [*chat, {"role": "user", "content": "x" * 200_000}]}], supervised=True)) == 1

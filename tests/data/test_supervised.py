@@ -47,10 +47,10 @@ def test_tool_calls_are_scored_and_their_results_are_not(load, tokenizer):
     assert scored(sample, tokenizer) == ['[{"name": "add"}]<|end|>', "five<|end|>"]
 
 
-def test_a_template_that_rewrites_earlier_turns_is_masked_as_it_renders(load, tokenizer):
+def test_an_earlier_turn_is_learned_with_the_thinking_that_the_template_would_cut(load, tokenizer):
     records = [{"prompt": chat("a", "<think>x</think>one", "b", "<think>y</think>two")}]
     sample = load(records=records, supervised=True, chat_template_args={"chat_template": DROPS_THINKING}).sample(0)
-    assert scored(sample, tokenizer) == ["one<|end|>", "<think>y</think>two<|end|>"]
+    assert scored(sample, tokenizer) == ["<think>x</think>one<|end|>", "<think>y</think>two<|end|>"]
 
 
 @pytest.mark.parametrize("prompt", ["a", chat("a")])
