@@ -38,7 +38,7 @@ class _Message(msgspec.Struct):
 
 class _Tool(msgspec.Struct):
     name: str
-    description: str = ""
+    description: str | None = None
     input_schema: dict[str, Any] | None = None  # Without one, it is a tool that Anthropic's servers define.
 
 
@@ -65,11 +65,7 @@ def read(body: bytes) -> Question:
         blocks = [_Block("text", message.content)] if isinstance(message.content, str) else message.content
         messages += [_from_assistant(blocks)] if message.role == "assistant" else _from_user(message.role, blocks)
     choice = (request.tool_choice or {}).get("type")
-    tools = [
-        {"type": "function", "function": {"name": t.name, "description": t.description, "parameters": t.input_schema}}
-        for t in request.tools or []
-        if t.input_schema is not None and choice != "none"
-    ]
+    tools = [_schema(tool) for tool in request.tools or [] if tool.input_schema is not None and choice != "none"]
     return Question(
         messages=messages,
         tools=tools,
@@ -138,6 +134,11 @@ def streamed_error(refusal: Refusal) -> str:
 
 def _event(kind: str, **data: Any) -> str:
     return f"event: {kind}\ndata: {json.dumps({'type': kind, **data})}\n\n"
+
+
+def _schema(tool: _Tool) -> dict[str, Any]:
+    described = {} if tool.description is None else {"description": tool.description}
+    return {"type": "function", "function": {"name": tool.name, **described, "parameters": tool.input_schema}}
 
 
 def _text(content: str | list[_Block] | None) -> str:

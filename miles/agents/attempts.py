@@ -67,7 +67,10 @@ class Agent:
         allow_all_descriptors()
         self._traces = await asyncio.to_thread(TraceFolder, folder, int(config.agent.max_traces_gib * GIB))
         devices = list({device.node: device for device in cluster.placement.devices}.values())
-        self._gateway = Gateway(Chat(self._tokenizer, config.data.chat_template_args, normalized(config.engine.args)))
+        chat = Chat(
+            self._tokenizer, config.data.chat_template_args, normalized(config.engine.args), config.data.template_date
+        )
+        self._gateway = Gateway(chat)
         async with AsyncExitStack() as stack:
             await stack.enter_async_context(self._gateway.serving(address_towards(cluster.address(devices[-1]))))
             nodes = []

@@ -3,12 +3,15 @@
 import functools
 import json
 import logging
+import re
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from miles.data import Tokenizer
+from miles.data import Tokenizer, reply_text
+from miles.data.template import ChatTemplate
+from miles.data.tokenizer import hidden_tokens
 from miles.errors import ConfigError
 from miles.sample import Messages
 
@@ -17,6 +20,9 @@ log = logging.getLogger(__name__)
 # SGLang 0.5.23 guesses a parser from a template only for models that can think, so not for most of our families.
 _TOOL_PARSERS = {"<function=": "qwen3_coder", "<tool_call>": "qwen", "[TOOL_CALLS]": "mistral", "ipython": "llama3"}
 _THINK = "<think>"
+# SGLang 0.5.23's parsers want exactly this white space beside their markers. Models such as Mistral-Nemo write none.
+_IN_TAGS = (re.compile(r"(?<=<tool_call>)\s*(?=\{)|(?<=\})\s*(?=</tool_call>)"), "\n")
+_SPACING = {"mistral": (re.compile(r"(?<=\[TOOL_CALLS\])\s*(?=\[\s*\{)"), " "), "qwen": _IN_TAGS, "qwen25": _IN_TAGS}
 
 
 class Refusal(Exception):
@@ -64,13 +70,19 @@ class Answer:
 class Chat:
     """Making one imports SGLang, which takes seconds."""
 
-    def __init__(self, tokenizer: Tokenizer, template_args: Mapping[str, Any], engine_args: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        template_args: Mapping[str, Any],
+        engine_args: Mapping[str, Any],
+        date: str | None = None,
+    ) -> None:
         from sglang.srt.function_call.function_call_parser import FunctionCallParser
         from sglang.srt.parser.reasoning_parser import ReasoningParser
 
         logging.getLogger("sglang").setLevel(logging.CRITICAL)  # It logs each malformed call, in the model's words.
-        self._tokenizer, self._arguments = tokenizer, dict(template_args)
-        template = tokenizer.get_chat_template(self._arguments.get("chat_template"), tools=[])
+        self._tokenizer, self._template = tokenizer, ChatTemplate(tokenizer, template_args, date)
+        template = self._template.source(with_tools=True)
         guess = next((name for marker, name in _TOOL_PARSERS.items() if marker in template), None)
         self._tool_parser = engine_args.get("tool_call_parser") or guess
         self._reasoning_parser = engine_args.get("reasoning_parser") or ("qwen3" if _THINK in template else None)
@@ -81,7 +93,6 @@ class Chat:
             if name and name not in known:
                 raise ConfigError(f"engine.args.{key}={name} cannot serve an agent. Use one of: {', '.join(known)}.")
         self._shows_tools = "tools" in template and bool(self._tool_parser)
-        self._id_length = 9 if self._tool_parser == "mistral" else None  # Its templates refuse any other.
         self._warn, self._has_refused = functools.cache(log.warning), False
 
     def encode(self, question: Question) -> list[int]:
@@ -92,16 +103,14 @@ class Chat:
             )
         if question.constrained:
             self._warn("The agent asks for a JSON format or a forced tool. Sampling is left free, as it is trained.")
-        arguments = {} if question.thinking is None else {"enable_thinking": question.thinking}
+        defaults = {} if question.thinking is None else {"enable_thinking": question.thinking}
         try:
-            text = self._tokenizer.apply_chat_template(
-                [_for_template(message, self._id_length) for message in question.messages],
-                tools=[tool.model_dump() for tool in _tools(question)] or None,
-                tokenize=False,
-                add_generation_prompt=not question.continues,
-                continue_final_message=question.continues,
-                **arguments | self._arguments,
-            )
+            _tools(question)  # Raises for a schema that the parser could not use.
+            messages = list(map(_as_text, question.messages))
+            if question.continues:
+                text = self._template.render_unfinished(messages, question.tools, defaults)
+            else:
+                text = self._template.render(messages, question.tools, open_reply=True, defaults=defaults)
             return list(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
         except Refusal:
             raise
@@ -120,7 +129,9 @@ class Chat:
         from sglang.srt.parser.reasoning_parser import ReasoningParser
 
         parses_tools = bool(question.tools and self._tool_parser)
-        text = self._tokenizer.decode(ids[: len(ids) - ended], skip_special_tokens=not parses_tools)
+        said = ids[: len(ids) - ended]
+        # A parser may need any special token, so with one they are taken out afterwards.
+        text = self._tokenizer.decode(said) if parses_tools else reply_text(self._tokenizer, said)
         stop = min((each for each in question.stop if each in text), key=text.index, default=None)
         text, thinking, calls = text.partition(stop)[0] if stop else text, None, []
         if self._reasoning_parser:
@@ -129,13 +140,24 @@ class Chat:
             thinking, text = parser.parse_non_stream(text)
         if parses_tools:
             try:
-                rest, found = FunctionCallParser(_tools(question), self._tool_parser).parse_non_stream(text or "")
+                spaced = _spaced(text or "", self._tool_parser)
+                rest, found = FunctionCallParser(_tools(question), self._tool_parser).parse_non_stream(spaced)
                 calls = [ToolCall(call.name, {**json.loads(call.parameters)}) for call in found]
                 text = rest if calls else text
             except Exception:  # A malformed call is the policy's mistake, and reaches the agent as text.
                 calls = []
+            hidden = hidden_tokens(self._tokenizer)
+            for token in (hidden[each] for each in hidden.keys() & said):
+                text, thinking = (text or "").replace(token, ""), (thinking or "").replace(token, "")
         finish = "length" if cut else "tool_calls" if calls else "stop"
         return Answer(text or "", thinking or "", calls, finish, stop, len(context), len(ids))
+
+
+def _spaced(text: str, parser: str | None) -> str:
+    if parser not in _SPACING:
+        return text
+    place, space = _SPACING[parser]
+    return place.sub(space, text)
 
 
 def _tools(question: Question) -> list[Any]:
@@ -144,22 +166,12 @@ def _tools(question: Question) -> list[Any]:
     return [Tool.model_validate(tool) for tool in question.tools]
 
 
-def _for_template(message: dict[str, Any], id_length: int | None) -> dict[str, Any]:
-    from sglang.srt.parser.jinja_template_utils import process_content_for_template_format
-
+def _as_text(message: dict[str, Any]) -> dict[str, Any]:
+    """A message as the data has them. Parts are joined with spaces, as SGLang's own server joins them."""
     content = message.get("content") or ""
-    if isinstance(content, list) and (others := {part.get("type") for part in content} - {"text"}):
-        raise Refusal(f"The model reads only text, and a message holds a part of type {others.pop()}.")
-    message = message | {"content": content, "role": "system" if message["role"] == "developer" else message["role"]}
-    if calls := message.pop("tool_calls", None):
-        message["tool_calls"] = [call | {"function": _with_arguments(call["function"])} for call in calls]
-    for holder, name in [(message, "tool_call_id"), *((call, "id") for call in message.get("tool_calls", []))]:
-        if id_length and holder.get(name):
-            holder[name] = holder[name][-id_length:]
-    return dict(process_content_for_template_format(message, "string", [], [], [], []))
-
-
-def _with_arguments(function: dict[str, Any]) -> dict[str, Any]:
-    """Templates expect an object, where OpenAI's API has its JSON."""
-    arguments = function.get("arguments") or {}
-    return function | {"arguments": json.loads(arguments) if isinstance(arguments, str) else arguments}
+    if isinstance(content, list):
+        if others := {part.get("type") for part in content} - {"text"}:
+            raise Refusal(f"The model reads only text, and a message holds a part of type {others.pop()}.")
+        content = " ".join(part["text"] for part in content)
+    given = {key: value for key, value in message.items() if value is not None}
+    return given | {"content": content, "role": "system" if message["role"] == "developer" else message["role"]}

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import json
 import math
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
@@ -12,6 +13,7 @@ import openai
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
+from miles.agents import anthropic_api, openai_api
 from miles.agents import gateway as gateway_module
 from miles.agents.chat import Chat, Question
 from miles.agents.gateway import MAX_BODY_BYTES, Gateway, Session
@@ -251,3 +253,44 @@ def test_tool_call_ids_have_the_length_that_mistrals_templates_demand():
     messages = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": call["id"]}]
     ids = Chat(tokenizer, {"chat_template": template}, {}).encode(Question(messages, [], "", None, [], False))
     assert tokenizer.decode(ids) == "[TOOL_CALLS] 3456789ab 3456789ab"
+
+
+def test_schemas_are_shown_as_the_client_sent_them():
+    tokenizer, bare = byte_tokenizer(), {"name": "weather", "parameters": SCHEMA}
+    first = openai_api.read(json.dumps({"messages": HELLO, "tools": [{"type": "function", "function": bare}]}).encode())
+    second = anthropic_api.read(
+        json.dumps({"messages": HELLO, "tools": [{"name": "weather", "input_schema": SCHEMA}]}).encode()
+    )
+    expected = tokenizer.apply_chat_template(HELLO, first.tools, add_generation_prompt=True)["input_ids"]
+    assert [Chat(tokenizer, {}, {}).encode(question) for question in (first, second)] == [expected] * 2
+
+
+def test_messages_get_the_templates_form_and_the_runs_date():
+    template = "{{ strftime_now('%Y') }}{% for m in messages if m.role == 'user' %} {{ m.content[0].text }}{% endfor %}"
+    tokenizer, messages = byte_tokenizer(), [{"role": "developer", "content": "A"}, {"role": "user", "content": "B"}]
+    chat = Chat(tokenizer, {"chat_template": template}, {}, "2001-02-03")
+    assert tokenizer.decode(chat.encode(Question(messages, [], "", None, [], False))) == "2001 A\n\nB"
+
+
+@pytest.mark.parametrize("space", ["", " ", "\n"])
+@pytest.mark.parametrize(("parser", "form"), [("mistral", "[TOOL_CALLS]~[@]"), ("qwen", "<tool_call>~@~</tool_call>")])
+def test_a_call_is_parsed_whatever_space_is_beside_its_markers(parser, form, space):
+    tokenizer, call = byte_tokenizer(), json.dumps({"name": "weather", "arguments": {"city": "Bern"}})
+    reply = form.replace("~", space).replace("@", call)
+    question, chat = (
+        Question(HELLO, OPENAI_TOOLS, "", None, [], False),
+        Chat(tokenizer, {}, {"tool_call_parser": parser}),
+    )
+    answer = chat.decode(question, [1], tokenizer.encode(reply), ended=False, cut=False)
+    assert [(each.name, each.arguments) for each in answer.tool_calls] == [("weather", {"city": "Bern"})]
+
+
+@pytest.mark.parametrize("tools", [[], OPENAI_TOOLS])
+def test_tags_that_are_special_tokens_are_read_and_turn_markers_are_not(tools):
+    tokenizer = byte_tokenizer()
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<think>", "</think>", "<answer>", "</answer>"]})
+    ids = tokenizer.encode("<think>Not 5.</think><|s|><answer>4</answer><pad><|e|>")
+    answer = Chat(tokenizer, {}, {}).decode(
+        Question(HELLO, tools, "", None, [], False), [1], ids, ended=True, cut=False
+    )
+    assert (answer.thinking, answer.text) == ("Not 5.", "<answer>4</answer>")
