@@ -15,6 +15,7 @@ from miles.config.schema import Config
 from miles.errors import MilesError, WorkerError
 from miles.files import commit_folder, explaining_disk_errors, partial_name, remove_folder, start_folder
 from miles.run.bracket import Devices, Trainer
+from miles.run.chat_files import adapt_chat_files
 from miles.run.directory import RunDirectory
 from miles.run.identity import weights_digest
 from miles.run.state import TRAINER_FOLDER, seal, write_state
@@ -104,6 +105,8 @@ class Checkpoints:
         with self._devices.stopwatch.phase("save"):
             async with self._writing(path):
                 await trainer.export_hf(start_folder(path))
+                with explaining_disk_errors(path):
+                    await _off_the_loop(adapt_chat_files, partial_name(path), self._devices.spec.model, self._config)
                 self._directory.note(hf_step=None)
                 await _off_the_loop(commit_folder, path)
             await _off_the_loop(lambda: self._directory.note(hf_step=step, hf_digest=weights_digest(path)))

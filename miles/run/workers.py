@@ -13,6 +13,7 @@ from miles.cluster.connect import hold_devices
 from miles.cluster.relay import FAN_OUT, Relay
 from miles.data import PromptOrder
 from miles.data.order import Drawn
+from miles.data.template import chat_template
 from miles.devices.host import trainer_environment
 from miles.engine.engine import Engine, EngineSetup
 from miles.engine.pool import EnginePool
@@ -21,6 +22,7 @@ from miles.rewards.grader import NoReward
 from miles.rollout.batches import Rollout
 from miles.rollout.episodes import Player
 from miles.rollout.hooks import AllHooks
+from miles.run.chat_files import end_ids
 from miles.run.plan import Plan
 from miles.scheduler.joining import join_pool
 from miles.trainer import TrainerSpec
@@ -62,7 +64,7 @@ def make_pool(plan: Plan, cluster: Cluster, logs: Path, version: int | None = No
 
 def make_player(plan: Plan, pool: EnginePool) -> Player:
     rollout = plan.config.rollout
-    stops = tuple(sorted({*plan.model.eos_token_ids, plan.tokenizer.eos_token_id} - {None}))
+    stops = tuple(sorted(end_ids(plan.model, plan.tokenizer, chat_template(plan.config.data, plan.tokenizer))))
     return Player(
         router=pool.router,
         tokenizer=plan.tokenizer,
