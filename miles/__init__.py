@@ -29,7 +29,9 @@ __all__ = [
     "Status",
     "export",
     "generate_rollout_fully_async",
+    "load_tokenizer",
     "model_folder",
+    "render_chat",
     "run_config",
     "train",
 ]
@@ -58,3 +60,23 @@ def model_folder(path: str, revision: str | None = None) -> Path:
     from miles.models.folder import find_folder
 
     return find_folder(path, revision)[0]
+
+
+def load_tokenizer(folder: str | os.PathLike[str], **options: Any) -> Any:
+    """The transformers tokenizer in a model's folder, loaded as a run loads it. `options` go to `from_pretrained`."""
+    from miles.data import tokenizer
+
+    return tokenizer.load_tokenizer(Path(folder).expanduser(), **options)
+
+
+def render_chat(
+    tokenizer: Any, messages: list[dict[str, Any]], tools: list[dict[str, Any]] | None = None, **variables: Any
+) -> str:
+    """The text that asks for a reply to `messages`, rendered as a run renders its prompts, with the run's date."""
+    from miles.data.template import running_template
+
+    template = running_template(tokenizer, variables)
+    try:
+        return template.render(messages, tools, open_reply=True)
+    except Exception as error:  # A template is a program, and can raise anything.
+        raise MilesError(f"The chat template refuses these messages: {error}") from error

@@ -32,6 +32,14 @@ def register() -> None:
         gc.freeze()
         gc.set_threshold(5000, 10, 10)  # With the imports frozen, a collection is cheap. Requests leave cycles.
 
+    @plugin_hook("sglang.srt.utils.hf_transformers.tokenizer._fix_v5_tokenizer_components", HookType.AFTER)
+    def decode_as_the_file_says(_: None, tokenizer: Any, folder: str, *__: Any) -> None:
+        """Stop strings are sought in decoded text. SGLang 0.5.23 restores a decoder only with the pre-tokenizer."""
+        from tokenizers import Tokenizer
+
+        if os.path.isfile(file := os.path.join(folder, "tokenizer.json")) and hasattr(tokenizer, "backend_tokenizer"):
+            tokenizer.backend_tokenizer.decoder = Tokenizer.from_file(file).decoder
+
     updater = "sglang.srt.model_executor.model_runner_components.weight_updater.WeightUpdater"
 
     @plugin_hook(f"{updater}._update_weights_from_flattened_bucket", HookType.AROUND)

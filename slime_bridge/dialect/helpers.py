@@ -62,6 +62,8 @@ def load_tokenizer(path: str, **kwargs: Any) -> Any:
     with contextlib.suppress(miles.MilesError):  # A plug-in's own tests call this outside a run.
         if path == (model := miles.run_config()["model"])["path"]:
             source = miles.model_folder(path, model["revision"])
+    if source.is_dir():
+        return miles.load_tokenizer(source, **kwargs)
     return AutoTokenizer.from_pretrained(source, **{"trust_remote_code": False} | kwargs)
 
 

@@ -19,6 +19,7 @@ from slime_bridge.flags.table import AREAS, DEFAULT_ROLLOUT, FILTER, FLAGS
 from slime_bridge.flags.upstream import all_flags
 
 _ANY_STALENESS = 10**6
+# miles knows this text: it checks no prompt against it, and keeps it out of exports.
 _BARE_TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
 _PATIENT_S = 3600.0  # slime gives a reward no deadline, and a judge behind a queue may take minutes.
 _NEEDS_EPISODES = [

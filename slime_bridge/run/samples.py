@@ -83,11 +83,10 @@ def to_theirs(args: Any, ours: miles.Sample, evaluation: bool = False) -> Sample
     size = args.n_samples_per_eval_prompt if evaluation else args.n_samples_per_prompt
     prompt, index = ours.prompt, ours.group * size + ours.index
     if args.apply_chat_template:
-        prompt = _tokenizer(args.hf_checkpoint).apply_chat_template(
+        prompt = miles.render_chat(
+            _tokenizer(args.hf_checkpoint),
             [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt,
-            tools=ours.metadata.get("tools"),
-            tokenize=False,
-            add_generation_prompt=True,
+            ours.metadata.get("tools"),
             **args.apply_chat_template_kwargs or {},
         )
     prompt, label, metadata = copy.deepcopy((prompt, ours.label, ours.metadata))

@@ -14,11 +14,13 @@ import slime_bridge
 from miles.algorithms.checks import algorithm_problems
 from miles.config.checks import training_problems
 from miles.config.load import load_config
+from miles.data.template import BARE_TEMPLATE
 from miles.errors import Problems
 from miles.trainer.layout import data_parallel_size
 from slime_bridge.flags.checkpoints import prepare_resume
 from slime_bridge.flags.flag import Verdict
 from slime_bridge.flags.parse import parse
+from slime_bridge.flags.recipe import _BARE_TEMPLATE
 from slime_bridge.flags.reference import flag_table
 from slime_bridge.flags.table import FLAGS
 from slime_bridge.launch import job_cluster
@@ -253,3 +255,7 @@ def test_the_bridge_uses_only_the_public_names_of_miles():
                 )
             for name in (name.split(".")[1] for name in names if name.startswith("miles.")):
                 assert name in miles.__all__, (path, name)
+
+
+def test_miles_knows_the_template_that_stands_in_for_a_plugins_own_rendering():
+    assert _BARE_TEMPLATE == BARE_TEMPLATE
