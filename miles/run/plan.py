@@ -18,6 +18,7 @@ from miles.config.schema import Config
 from miles.data import Tokenizer, load_tokenizer
 from miles.data.loading import RecordCheck
 from miles.data.roster import Roster
+from miles.data.template import settle_template
 from miles.devices.host import default_dtype
 from miles.engine.launch import EngineSpec, argument_problems
 from miles.errors import Problems
@@ -157,6 +158,8 @@ def make_plan(
         problems.add(*argument_problems(_engine_spec(config, model, fit)))
     if model and tokenizer is not None:
         with problems.collect():
+            settle_template(config.data, tokenizer)
+            shared_config()["data"]["template_date"] = config.data.template_date
             context = fit.memory.context if fit else model.context_length
             checks: list[RecordCheck] = [each.check_record for each in (grader, program) if each]
             prompts = read_prompts(config, model, tokenizer, checks, context, training, held_out)
