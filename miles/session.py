@@ -17,7 +17,7 @@ from miles.errors import ConfigError, DamagedCheckpoint, Interrupted, MilesError
 from miles.files import new_folder
 from miles.job import Job
 from miles.rollout.evaluation import eval_settings
-from miles.run.changes import adopt, check_inputs, keep_revision
+from miles.run.changes import adopt, check_inputs, keep_date, keep_revision
 from miles.run.describe import describe_layout
 from miles.run.directory import RunDirectory
 from miles.run.fit import as_overrides
@@ -53,6 +53,7 @@ async def planned(
             directory.check_usable()
             keep_revision(directory, config)
         if run := directory or scored_run:
+            keep_date(run, config)
             held_out = held_out_before(run, config)
     if problems and config.cluster.address:  # Before waiting for a cluster.
         problems.raise_any()

@@ -30,6 +30,11 @@ def keep_revision(directory: RunDirectory, config: Config) -> None:
         config.model.revision = config.model.revision or saved.get("model.revision")
 
 
+def keep_date(directory: RunDirectory, config: Config) -> None:
+    """A resume or an evaluation shows the chat template the run's date."""
+    config.data.template_date = config.data.template_date or directory.saved_recipe().get("data.template_date")
+
+
 def check_settings(directory: RunDirectory, config: Config) -> None:
     """The part of `check_inputs` that reads no input."""
     if directory.has_begun:

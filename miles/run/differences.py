@@ -50,6 +50,8 @@ def _in_settings(before: Identity, now: Identity) -> Iterator[Difference]:
         if field.metadata["secret"] or _is_decided_by_content(key, before, now):
             continue
         old, new = before.settings.get(key, default), now.settings[key]
+        if key == "data.template_date" and old is None:  # The run had no date of its own, and gets one now.
+            continue
         is_scoring = key.startswith("eval.") and key != "eval.every"
         verdict = Verdict.REFUSED if not field.metadata["may_change"] else Verdict.RECORDED if is_scoring else None
         reads_variables = [key in each.environment for each in (before, now)]

@@ -23,7 +23,7 @@ from miles.errors import ConfigError
 from miles.files import new_folder, write_text
 from miles.models import ModelSpec
 from miles.models.folder import find_folder, read_config
-from miles.run.changes import check_settings, keep_revision
+from miles.run.changes import check_settings, keep_date, keep_revision
 from miles.run.describe import describe_layout
 from miles.run.directory import RunDirectory
 from miles.run.hardware import Hardware, check_on
@@ -162,6 +162,7 @@ def _check_inputs(request: Request, hardware: Hardware | None) -> None:
     resumed = RunDirectory(config.run.dir) if config.run.dir else None
     if resumed:
         keep_revision(resumed, config)
+        keep_date(resumed, config)
         config.model.dtype = config.model.dtype or resumed.saved_recipe().get("model.dtype")
     plan = make_plan(replace(config, run=replace(config.run, device=device)), nodes, request.problems)
     if resumed:

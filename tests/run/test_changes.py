@@ -9,6 +9,7 @@ import pytest
 import yaml
 from safetensors.numpy import load_file, save_file
 
+import miles
 from miles.api import read_request
 from miles.cli import main
 from miles.data import PromptOrder
@@ -239,3 +240,17 @@ def test_added_data_keeps_the_held_out_set_and_ends_the_epoch_without_a_repeat(p
     everything = sorted(texts(before.training) + new)
     assert sorted(trained + [sample.prompt for sample in drawn if sample.epoch == 0]) == everything
     assert sorted(sample.prompt for sample in drawn if sample.epoch == 1) == everything
+
+
+def test_a_run_gets_a_date_without_a_change_and_keeps_it(project, monkeypatch):
+    template = project / "model/chat_template.jinja"
+    template.write_text("t{{ strftime_now('%d') }} " + template.read_text())
+    for today in ("2030-01-15", "2030-01-16"):
+        monkeypatch.setattr("miles.data.template._today", lambda today=today: today)
+        assert start(project).prompts.training.render(0).startswith("t15 ")
+        assert (
+            miles.render_chat(miles.load_tokenizer(project / "model"), [{"role": "user", "content": ""}])[:3] == "t15"
+        )
+    assert not (project / "runs/first/changes.jsonl").exists()
+    with pytest.raises(ConfigError, match=r"data\.template_date: 2030-01-15 -> 2030-01-16"):
+        start(project, "data.template_date=2030-01-16")
