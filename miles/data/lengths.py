@@ -1,6 +1,7 @@
 """Tells which prompts fit, without rendering and tokenizing the many that plainly do."""
 
 import unicodedata
+from collections import defaultdict
 from typing import Any
 
 import msgspec
@@ -29,7 +30,8 @@ class LengthCheck:
         self._limit = limit
         self._vocab_size = vocab_size
         self._all_ids_valid = len(renderer.tokenizer) <= vocab_size
-        self._signs = renderer.signs
+        # By shape, what calls for a check: a sign of the template's form, or a tag that it cuts at, the first time.
+        self._signs: defaultdict[Any, list[str]] = defaultdict(lambda: [*renderer.turn_signs, *renderer.cuts])
         self._overheads: dict[Any, int | None] = {}
         self._room_for_text = 0  # The commonest case, kept at hand: ASCII text with no tools and no reply.
         self._word_tokens = _WordTokens(renderer.tokenizer)
@@ -37,7 +39,7 @@ class LengthCheck:
     def fits(self, example: Example) -> bool:
         prompt = example[0]
         if type(prompt) is str and len(prompt) <= self._room_for_text and prompt.isascii() and not example[3]:
-            self._check_if_unusual(example, prompt)
+            self._check_if_unusual(example, prompt, self._signs[None])
             return True
         if self._plainly_fits(example):
             return True
@@ -45,10 +47,13 @@ class LengthCheck:
         self._renderer.check_tokenizer(example)
         return not self._plainly_too_long(example) and self._measure(example) <= self._limit
 
-    def _check_if_unusual(self, example: Example, text: str) -> None:
-        for sign in self._signs:
+    def _check_if_unusual(self, example: Example, text: str, signs: list[str]) -> None:
+        for sign in signs:
             if sign in text:
-                return self._renderer.check(example)
+                self._renderer.check(example)
+                if sign not in self._renderer.turn_signs:
+                    signs.remove(sign)
+                return
 
     def _plainly_too_long(self, example: Example) -> bool:
         """Tokenizing a whole text takes a hundred times its size in memory, so this stops once it is past the limit."""
@@ -102,7 +107,7 @@ class LengthCheck:
         # Tokenizers split at spaces first, so the words' tokens add up. A tenth more covers runs of white space.
         if _most_tokens(text) > room and sum(map(self._word_tokens.__getitem__, text.split(" "))) * 1.1 > room:
             return False
-        self._check_if_unusual(example, text)
+        self._check_if_unusual(example, text, self._signs[shape])
         return True
 
     def _overhead(self, example: Example) -> int | None:

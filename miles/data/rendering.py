@@ -36,7 +36,8 @@ class Renderer:
         self._finder = ReplyFinder(template) if template and supervised else None
         self._leaves_out_reply = is_checked and not supervised and not config.prefill
         # A text with none of these fares as any other does in its place, so `check` need not see it.
-        self.signs = (*template.cuts, *self._markers.signs) if template and self._markers else ()
+        self.cuts = template.cuts if template and is_checked else ()
+        self.turn_signs = self._markers.signs if self._markers else ()
         self._round_trips_left = _ROUND_TRIPS
         self._warn = functools.cache(log.warning)
 
