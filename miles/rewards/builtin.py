@@ -1,136 +1,181 @@
 """The built-in rewards that compare a reply with its label. A label that is a list gives several right answers."""
 
-import functools
-import logging
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable
-from decimal import Decimal
 from typing import Any
 
+from miles.rewards import labels as label_forms
+from miles.rewards.answers import Reply, after_thinking, read_reply
+from miles.rewards.choices import picked_letter
+from miles.rewards.expressions import expressions, last_value, stated_value, wordings
+from miles.rewards.maths import only_number, same_mathematics, same_text
+from miles.rewards.notation import last_number_in, number, plain, split_list
 from miles.sample import Sample
 
-# After a digit or a bracket, a dash is a subtraction or a range.
-_NUMBER = re.compile(r"(?:(?<![\w)])-\$?)?(?:\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.])\.\d+)")
-_ONE_NUMBER = re.compile(rf"\$?({_NUMBER.pattern}(?:[eE][-+]?\d{{1,3}})?)\s*[%.]?")
-_CHOICE_LABEL = re.compile(r"\(?([A-Za-z])[.)]?")
-_CAPITAL = r"(?!I['\u2019 ] ?[a-z]|A (?!is\b|because\b)[a-z])([A-Z])\b"  # Not the pronoun, nor the article.
-_CHOICES = [
-    re.compile(r"\\boxed\{\s*(?:\\\w+\{)?\(?([A-Za-z])\b"),
-    re.compile(rf"(?i:answer)(?: is)?[\s:*$(\[>]{{1,12}}(?i:option |choice )?(?:{_CAPITAL}|([a-z])(?=[.)]|\s*$))"),
-    re.compile(r"\A[\s*(\[]*(?:([A-Z])[.):\]*]|([A-Za-z])[\s.)\]*]*\Z)"),
-    re.compile(rf"(?<![\w'\u2019]){_CAPITAL}"),
-]
-# Chinese and Japanese are written without spaces, so each of their characters counts as a word.
+# A number keeps its sign and its point. Chinese and Japanese have no spaces, so each of their characters is a word.
 _WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\s\u3040-\u30ff\u3400-\u9fff]+")
+_NUMERAL = re.compile(r"((?:(?<![\w)])-\$?)?(?:(?<![\w.])\.)?\d++(?:[.,/:]\d++)*+)")
+_MARKUP = re.compile(r"(\*{1,3}|_{1,3}|`|\$|\")(.+)\1|\\text(?:bf)?\{(.+)\}")
+_OPTION_WITH_VALUE = re.compile(r"(?:\\text\{)?\(([A-E])\)(?: ?\})?(?:\\?[ ,;]|~)*+([^}].*)")
+# A label with none of these holds no list, no thinking and no empty final part.
+_MAY_HIDE_A_PROBLEM = re.compile(r"<[^<\d]|\[|◁|#\s*\Z|\{\s*\}")
 
 
-def exact(reply: str, label: Any) -> float:
+def exact(reply: Reply, label: Any) -> float:
+    said = [reply.text, *(form for wording in _stated_wordings(reply) for form in _without_markup(wording))]
     if type(label) in (int, float):
-        return float(_number_in_label(reply) == _number_in_label(label))
+        wanted = number(str(label))
+        values = (number(plain(text).removeprefix("$").rstrip("%. ")) for text in said)
+        return float(str(label) in said or (wanted is not None and wanted in values))
     if isinstance(label, bool):
-        return float(reply.lower() == str(label).lower())
-    return float(unicodedata.normalize("NFC", reply) == unicodedata.normalize("NFC", str(label).strip()))
+        return float(str(label).lower() in (text.lower() for text in said))
+    return float(unicodedata.normalize("NFC", str(label)) in (unicodedata.normalize("NFC", text) for text in said))
 
 
-def last_number(reply: str, label: Any) -> float:
-    numbers = _NUMBER.findall(reply.replace("\u2212", "-"))
-    return float(bool(numbers) and _decimal(numbers[-1]) == _number_in_label(_final(label)))
+def last_number(reply: Reply, label: Any) -> float:
+    stated = stated_value(reply)
+    said = last_number_in(plain(reply.claims)) if stated is None else only_number(stated)
+    return float(said is not None and said == label_forms.number_in(label))
 
 
-def f1(reply: str, label: Any) -> float:
+def f1(reply: Reply, label: Any) -> float:
     """The overlap of words, without case, punctuation and articles, as SQuAD scores it."""
-    said, wanted = _words(reply), _words(str(label))
+    said = [_without_markup(wording)[-1] for wording in _stated_wordings(reply)]
+    if not said or reply.statements[0].is_remark:
+        said.append(reply.text)
+    if str(label).casefold() in (text.casefold() for text in (reply.text, *said)):
+        return 1.0
+    wanted = _words(str(label))
     if not wanted:
-        return float(reply.casefold() == str(label).strip().casefold())
-    return 2 * (said & wanted).total() / (said.total() + wanted.total())
+        return 0.0
+    return max(2 * (words & wanted).total() / (words.total() + wanted.total()) for words in map(_words, said))
 
 
-def multiple_choice(reply: str, label: Any) -> float:
-    for pattern in _CHOICES:
-        if matches := list(pattern.finditer(reply)):
-            return float("".join(matches[-1].groups("")).upper() == _letter_in_label(label))
-    return 0.0
+def multiple_choice(reply: Reply, label: Any) -> float:
+    return float(picked_letter(reply) == label_forms.letter_in(label))
 
 
-def math(reply: str, label: Any) -> float:
-    math_verify = load_math_verify()
-    text = _final(label)
-    number = _number_in_label(text)
-    if number is not None and not text.endswith("%"):
-        text = f"{number:f}"
-    # The library's own time-outs would score 0. Without them `reward.timeout_s` applies, as to any reward.
-    wanted = math_verify.parse(text if "$" in text or "\\boxed" in text else f"${text}$", parsing_timeout=None)
-    if not wanted:
-        raise ValueError(f"the label {text!r:.80} cannot be read as mathematics")
-    marked = re.findall(r"^#### *(\S.*)\Z", reply, re.MULTILINE)
-    said = math_verify.parse(marked[0] if marked else reply, parsing_timeout=None)
-    return float(math_verify.verify(wanted, said, timeout_seconds=None))
+def math(reply: Reply, label: Any) -> float:
+    text = label_forms.final_part(label)
+    wanted = _mathematics_in_label(text)
+    in_words = (_stated_wordings(reply) or [reply.text]) if number(wanted) is None else []
+    if any(same_text(plain(said), wanted) for said in in_words):
+        return 1.0
+    return float(reply.text == text or any(same_mathematics(said, wanted) for said in _readings(reply)))
 
 
-@functools.cache
-def load_math_verify() -> Any:
-    import math_verify
-
-    logging.getLogger("math_verify").setLevel(logging.ERROR)  # It warns that its time-outs are off.
-    return math_verify
-
-
-COMPARISONS: dict[str, Callable[[str, Any], float]] = {
+COMPARISONS: dict[str, Callable[[Reply, Any], float]] = {
     compare.__name__: compare for compare in (math, exact, last_number, f1, multiple_choice)
 }
 
 
 def grade(name: str, sample: Sample) -> float:
-    """The built-in's score for what follows the reply's thinking, if it has any."""
+    """The built-in's score for the answer in the model's last turn. Thinking is not read."""
     if problem := label_problem(name, sample.label):
         raise ValueError(problem)
-    reply = sample.response if sample.last_turn is None else sample.last_turn
-    reply = reply.rpartition("</think>")[2].strip()
-    return max(COMPARISONS[name](reply, label) for label in _alternatives(sample.label))
+    reply = read_reply(sample.response if sample.last_turn is None else sample.last_turn)
+    if not reply.text:
+        return 0.0
+    answers = label_forms.alternatives(name, sample.label)
+    return max(COMPARISONS[name](reply, form) for answer in answers for form in label_forms.spellings(name, answer))
+
+
+def warm_up(name: str) -> None:
+    """Loads what the built-in needs. For `math` that takes a second, which must not count against a sample."""
+    if name == "math":
+        same_mathematics("x + x", "2x")
 
 
 def label_problem(name: str, labels: Any) -> str | None:
     """Why the built-in could not use this label. Cheap enough to ask of every record."""
-    if type(labels) is str and name != "multiple_choice" and (name != "last_number" or labels.isdecimal()):
+    if type(labels) is str:
+        if name == "multiple_choice":
+            if len(labels) == 1 and labels.isascii() and labels.isalpha():
+                return None
+        elif name == "last_number":
+            if labels.isdecimal() and len(labels) < 100:
+                return None
+        elif labels.isalnum() or (labels.strip() and not _MAY_HIDE_A_PROBLEM.search(labels)):
+            return None
+    elif type(labels) is int and name != "multiple_choice":
         return None
-    for label in _alternatives(labels):
-        if label is None or label != label:
-            return f"the {name} reward needs a label."
-        if type(label) in (dict, list):
-            return f"the {name} reward needs text or a number as the label, not {label!r:.60}."
-        if name == "last_number" and _number_in_label(_final(label)) is None:
-            return f"the last_number reward needs a label such as 1234.5 or 1,234.5, not {_final(label)!r:.60}."
-        if name == "multiple_choice" and _letter_in_label(label) is None:
-            return f"the multiple_choice reward needs one letter as the label, not {label!r:.60}."
+    for label in label_forms.alternatives(name, labels):
+        if problem := _problem(name, label):
+            return f"the {name} reward needs {problem}."
     return None
 
 
-def _alternatives(label: Any) -> list[Any]:
-    return label if isinstance(label, list) and label else [label]
+def _problem(name: str, label: Any) -> str | None:
+    if label is None or label != label or (isinstance(label, str) and not label.strip()):
+        return "a label"
+    if isinstance(label, dict | list | tuple | bytes):
+        return f"text or a number as the label, not {label!r:.60}"
+    text = after_thinking(label) if isinstance(label, str) else str(label)
+    final = label_forms.final_part(text)
+    if not text or (name == "math" and final.strip("$ ") in ("", r"\boxed{}")):
+        return f"a label that holds an answer, not {label!r:.60}"
+    if name == "last_number" and not final.isdecimal() and label_forms.number_in(final) is None:
+        return f"a label such as 1234.5 or 1,234.5, not {final!r:.60}"
+    if name == "multiple_choice" and label_forms.letter_in(text) is None:
+        return f"one letter as the label, not {label!r:.60}"
+    return None
 
 
-def _final(label: Any) -> str:
-    """GSM8K's labels are worked solutions, with the answer after `####`."""
-    return str(label).rpartition("####")[2].strip()
+def _stated_wordings(reply: Reply) -> list[str]:
+    return wordings(reply.statements[0]) if reply.statements else []
 
 
-def _decimal(number: str) -> Decimal:
-    return Decimal(number.replace(",", "").replace("$", ""))
+def _mathematics_in_label(label: str) -> str:
+    """All of the label, unless it is a worked solution."""
+    if stated := stated_value(read_reply(label)):
+        return stated
+    text = plain(label)
+    return (re.search(r"[a-z]{2} \$.*\$", text[-200:]) and text[0].isupper() and last_value(text)) or text
 
 
-def _number_in_label(label: Any) -> Decimal | None:
-    match = _ONE_NUMBER.fullmatch(str(label).replace("\u2212", "-").removeprefix("+"))
-    return _decimal(match[1]) if match else None
+def _readings(reply: Reply) -> list[str]:
+    """The mathematics that the reply gives as its answer, in each way in which it may be meant."""
+    said = stated_value(reply)
+    if said is None:
+        text = plain(reply.claims)
+        said = last_value(text) or ""
+        is_in_sentence = len(expressions(text)) > 1 or not text.startswith(said)
+        if is_in_sentence and not re.search(r"[$\\]", said):  # Its comma is the sentence's: "on day 3, 15 are left".
+            said = (split_list(said) or [""])[-1] if ", " in said else said
+    if option := _OPTION_WITH_VALUE.fullmatch(said):
+        return [said, *option.groups()]
+    is_enclosed = bool(reply.statements) and reply.statements[0].enclosed
+    return [said, said.rstrip("!")] if said.endswith("!") and not is_enclosed else [said]
 
 
-def _letter_in_label(label: Any) -> str | None:
-    match = _CHOICE_LABEL.fullmatch(str(label).strip())
-    return match[1].upper() if match else None
+def _without_markup(text: str) -> list[str]:
+    """The text, and then what is left as its closing period and each pair of marks around it come off."""
+    forms = [text]
+    for _ in range(4):
+        text = text.removesuffix(".").removesuffix("。")
+        forms.append(text)
+        match = _MARKUP.fullmatch(text)
+        text = (match[2] or match[3]).strip() if match else text.removesuffix("**")
+    return [*forms, text]
 
 
 def _words(text: str) -> Counter[str]:
-    text = unicodedata.normalize("NFKC", text).casefold()
-    bare = "".join(character for character in text if unicodedata.category(character)[0] not in "PS")
-    return Counter(word for word in _WORD.findall(bare) if word not in ("a", "an", "the"))
+    text = unicodedata.normalize("NFKC", text).casefold().replace("\u2212", "-")
+    # Splitting leaves the numerals at the odd places.
+    pieces = [_numeral(piece) if index % 2 else _letters(piece) for index, piece in enumerate(_NUMERAL.split(text))]
+    return Counter(word for word in _WORD.findall("".join(pieces)) if word not in ("a", "an", "the"))
+
+
+def _letters(text: str) -> str:
+    return " " if text == "-" else "".join(each for each in text if unicodedata.category(each)[0] not in "PS")
+
+
+def _numeral(text: str) -> str:
+    """One spelling for 1,000, 1000 and 1000.0."""
+    text = re.sub(r",(?=\d{3}(?!\d))", "", text.replace("$", ""))
+    whole, point, decimals = text.partition(".")
+    if not decimals.isdecimal():
+        return text
+    return (whole if whole.strip("-") else f"{whole}0") + (point + decimals).rstrip("0").rstrip(".")

@@ -58,8 +58,7 @@ def _die_with_driver(lifeline: int) -> None:
 def _load(name: str) -> Callable[[Any], Any]:
     if name not in builtin.COMPARISONS:
         return load_plugin("reward.function", name)
-    if name == "math":
-        builtin.math("$1 + 1$", "2")  # Its imports and parsers take a second, which must not count against a sample.
+    builtin.warm_up(name)
     return functools.partial(builtin.grade, name)
 
 

@@ -74,9 +74,51 @@ def test_a_built_in_gives_the_expected_score(name, reply, label, score):
 
 @pytest.mark.parametrize(
     ("name", "label"),
-    [("math", None), ("f1", []), ("exact", {"a": 1}), ("last_number", "1,5"), ("multiple_choice", 2)],
+    [
+        ("math", None),
+        ("f1", []),
+        ("exact", {"a": 1}),
+        ("last_number", "1,5"),
+        ("multiple_choice", 2),
+        ("exact", ""),
+        ("f1", " \n"),
+        ("math", "6 * 3\n#### "),
+        ("math", r"$\boxed{}$"),
+        ("math", float("nan")),
+        ("exact", b"\xff"),
+        ("exact", "<think>Paris"),
+        ("multiple_choice", '["A", "maybe"]'),
+    ],
 )
 def test_an_unusable_label_is_an_error_and_never_a_zero(name, label):
     assert name in label_problem(name, label)
     with pytest.raises(ValueError, match="label"):
         grade(name, Sample("q", label, response="1"))
+
+
+@pytest.mark.parametrize(
+    ("name", "label", "right", "wrong"),
+    [
+        ("exact", '["a", "b"]', ["a", "b", '["a", "b"]'], ["c"]),
+        ("f1", "['Paris', \"l'Eau\"]", ["Paris", "l'Eau"], ["Lyon"]),
+        ("exact", "['a' 'b']", ["a", "b"], ["ab"]),
+        ("exact", '["caf\\u00e9", ""]', ["café"], [""]),
+        ("multiple_choice", '["a", "b"]', ["A", "B"], ["C"]),
+        ("math", r'["\\frac{1}{2}", "3"]', ["0.5", "3"], ["2"]),
+        ("math", "[1, 2]", ["[1,2]"], ["1", "2"]),
+        ("exact", "[1, 2]", ["[1, 2]"], ["1"]),
+        ("last_number", "[1, 2]", ["1", "2"], ["3"]),
+        ("math", "2,5", ["2.5", "2,5", r"\boxed{5, 2}"], ["25", "5"]),
+        ("exact", "2,5", ["2.5", "2,5"], ["25"]),
+        ("math", "2,500", ["2500"], ["2.5"]),
+        ("exact", "42.0", ["42", "42.0"], ["420"]),
+        ("f1", 42.0, ["42"], ["420"]),
+        ("exact", "café".encode(), ["café"], ["cafe"]),
+        ("last_number", [b"42"], ["42"], ["4"]),
+        ("last_number", 0.10000000149011612, ["0.1"], ["0.11"]),
+        ("math", 0.1 + 0.2, ["0.3"], ["0.31"]),
+    ],
+)
+def test_a_label_is_read_as_it_was_meant_before_it_was_saved(name, label, right, wrong):
+    scores = {reply: grade(name, Sample("q", label, response=reply)) for reply in right + wrong}
+    assert scores == dict.fromkeys(right, 1) | dict.fromkeys(wrong, 0)
