@@ -24,7 +24,8 @@ _CLOSERS = {
     "<|channel|>analysis": (_END_OF_MESSAGE, _FINAL_CHANNEL),
 }
 THINKING_OPENERS = tuple(_CLOSERS)
-_THINKING_TAG = re.compile("|".join(re.escape(tag) for opener, ends in _CLOSERS.items() for tag in (opener, *ends)))
+_THINKING_TAGS = {tag.lower(): tag for opener, closers in _CLOSERS.items() for tag in (opener, *closers)}
+_THINKING_TAG = re.compile("|".join(map(re.escape, _THINKING_TAGS)), re.IGNORECASE | re.ASCII)
 _CHANNEL_HEADER = re.compile(r"\A(?: ?<\|constrain\|>\w{1,20})?<\|message\|>")
 _CONTROL_TOKEN = re.compile(r"<\|(?:return|end|im_end|eot_id|endoftext|(?:begin|end)_of_solution|\w{3,5}_RESPONSE)\|>")
 
@@ -46,7 +47,7 @@ _QUALIFIER = (
     r"(?: (?:finale?|correct[ae]|correta|corretta|here|therefore|then"
     r"|(?:to|for) (?:the|this|your) (?:question|problem)))?"
 )
-_IS = r"(?:is|are|(?:must|should|would|will) be|es|é|è|est|ist|lautet|adalah|là)"
+_IS = r"(?:is|are|(?:must|should|will) be|es|é|è|est|ist|lautet|adalah|là)"
 _DECORATION = r"[*_}\"']{0,3}"
 _MARKER = re.compile(
     rf"(?:(?<![^\W_]){_ANSWER}{_QUALIFIER}(?:"
@@ -60,14 +61,19 @@ _MARKER = re.compile(
 )
 _IN_PASSING = re.compile(
     r"\b(?:if|whether|suppose|assume|check(?:ing)?|verify(?:ing)?|to (?:get|find|reach|compute|calculate|obtain))"
-    r"(?: that)? (?:the|our|my|this|an) (?:final )?\Z|\b(?:wrong|incorrect) \Z",
+    r"(?: that)? (?:the|our|my|this|an) (?:final )?\Z|\b(?:wrong|incorrect|other) \Z",
     re.IGNORECASE,
 )
-_DENIAL = re.compile(rf"\b{_ANSWER} (?:is not|isn['\u2019]t|cannot be|can['\u2019]t be) (?:option )?\S+", re.IGNORECASE)
+_DENIAL = re.compile(
+    rf"(?:\b{_ANSWER} (?:is not|isn['\u2019]t|cannot be|can['\u2019]t be)"
+    rf"|(?:not|n['\u2019]t) (?:think|believe) the {_ANSWER} is) (?:option )?\S+",
+    re.IGNORECASE,
+)
 _FILLER = re.compile(
     r"(?:[\s:,]|(?:therefore|thus|then|simply|just|clearly|indeed|still|actually|probably|(?:most )?likely|exactly"
     r"|approximately|about|equal to|option|choice|letter)\b)*+"
 )
+_GAP = re.compile(r"[ \r]*+\n\s*+[-*•>] |\s*+")  # A dash that opens the next line is a bullet.
 _PROSE = re.compile(r"(?!(?:sqrt|pi|sin|cos|tan|log|ln)\b)(?:an? )?[a-z]{2,}(?:[ ,.]|$)(?![-+*/=^] )")
 _JSON_VALUE = re.compile(r'"((?:[^"\\]|\\.)*+)"|([^,}\n]*)')
 _LINE = re.compile(r"(?:\$\$[^$]*+\$\$|\\\[(?:(?!\\[\[\]]).)*+\\\]|\\begin(?:(?!\\begin|\\end).)*+\\end|[^\n])*+", re.S)
@@ -95,12 +101,8 @@ class Reply(NamedTuple):
     """What a reply says outside its thinking, and its statements with the one that counts first."""
 
     text: str
+    claims: str  # The text without such clauses as "the answer is not 5".
     statements: list[Statement]
-
-    @property
-    def claims(self) -> str:
-        """The text without such clauses as "the answer is not 5"."""
-        return _DENIAL.sub("", self.text)
 
 
 def open_thinking(text: str) -> str:
@@ -118,18 +120,19 @@ def after_thinking(text: str) -> str:
 
 def read_reply(text: str) -> Reply:
     """The last statement counts, except that a remark yields to every other."""
-    text = after_thinking(text)
-    boxes, tags = _boxes(text), _tags(text)
-    found = [*_enclosed(text, boxes), *_enclosed(text, tags), *_marked(text, boxes + tags)]
+    visible = after_thinking(text)
+    claims = _DENIAL.sub("", visible)
+    boxes, tags = _boxes(claims), _tags(claims)
+    found = [*_enclosed(claims, boxes), *_enclosed(claims, tags), *_marked(claims, boxes + tags)]
     found.sort(key=lambda each: (not each[1].is_remark, each[0]), reverse=True)
-    return Reply(text, [statement for _, statement in found if statement.text.strip(" $*.")])
+    return Reply(visible, claims, [statement for _, statement in found if statement.text.strip(" $*.")])
 
 
 def _split_thinking(text: str) -> tuple[str, str]:
     """The tag that is left open, and the last stretch of text outside thinking that is not blank."""
     opener, visible, start = "", "", 0
     for match in _THINKING_TAG.finditer(text):
-        tag = match[0]
+        tag = _THINKING_TAGS[match[0].lower()]
         if opener:
             if tag in _CLOSERS[opener]:
                 opener, start = "", match.end()
@@ -196,7 +199,7 @@ def _marked(text: str, spans: list[_Span]) -> Iterator[tuple[int, Statement]]:
     for marker in list(_MARKER.finditer(text))[-_MOST_STATEMENTS:]:
         start = marker.start()
         is_code = marker[0].islower() and marker[0].endswith("=")
-        if is_code or _IN_PASSING.search(text, max(0, start - 40), start) or _DENIAL.match(text, start):
+        if is_code or _IN_PASSING.search(text, max(0, start - 40), start):
             continue
         ends = [span.content_end for span in spans if span.content_start <= start < span.content_end]
         rest = text[marker.end() : min([marker.end() + _LONGEST_STATEMENT, *ends])]
@@ -204,7 +207,7 @@ def _marked(text: str, spans: list[_Span]) -> Iterator[tuple[int, Statement]]:
             content = (value[1] or value[2] or "").replace("\\\\", "\\").strip()
             yield start, Statement(content, content, enclosed=True)
             continue
-        rest = rest[_length(_FILLER, rest) :] if marker["verb"] else rest.lstrip()
+        rest = rest[_length(_FILLER, rest) :] if marker["verb"] else rest[_length(_GAP, rest) :]
         line = rest[: _length(_LINE, rest)].strip()
         is_heading = marker["hashes"] and line != rest.strip() and not _LONE_NUMBER.fullmatch(line)
         if not is_heading:

@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from miles.rewards import labels as label_forms
-from miles.rewards.answers import Reply, after_thinking, read_reply
+from miles.rewards.answers import Reply, read_reply
 from miles.rewards.choices import picked_letter
 from miles.rewards.expressions import expressions, last_value, stated_value, wordings
+from miles.rewards.labels import alternatives, final_part, label_problem, letter_in, number_in, spellings
 from miles.rewards.maths import only_number, same_mathematics, same_text
 from miles.rewards.notation import last_number_in, number, plain, split_list
 from miles.sample import Sample
@@ -18,9 +18,10 @@ from miles.sample import Sample
 _WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\s\u3040-\u30ff\u3400-\u9fff]+")
 _NUMERAL = re.compile(r"((?:(?<![\w)])-\$?)?(?:(?<![\w.])\.)?\d++(?:[.,/:]\d++)*+)")
 _MARKUP = re.compile(r"(\*{1,3}|_{1,3}|`|\$|\")(.+)\1|\\text(?:bf)?\{(.+)\}")
+# Endings that are mathematics to some labels: 5 N may be a product, and in a sentence so may 5m, or 5! a factorial.
+_UNIT_LETTER = re.compile(r"(?<=\d)(?:\\?[ ,])(?:[NJWVK]|\\Omega|Ω)\Z")
+_UNIT_LETTER_OR_EXCLAMATION = re.compile(rf"{_UNIT_LETTER.pattern}|(?<=\d)(?:[mgLNJWV]|!)\Z")
 _OPTION_WITH_VALUE = re.compile(r"(?:\\text\{)?\(([A-E])\)(?: ?\})?(?:\\?[ ,;]|~)*+([^}].*)")
-# A label with none of these holds no list, no thinking and no empty final part.
-_MAY_HIDE_A_PROBLEM = re.compile(r"<[^<\d]|\[|◁|#\s*\Z|\{\s*\}")
 
 
 def exact(reply: Reply, label: Any) -> float:
@@ -37,7 +38,7 @@ def exact(reply: Reply, label: Any) -> float:
 def last_number(reply: Reply, label: Any) -> float:
     stated = stated_value(reply)
     said = last_number_in(plain(reply.claims)) if stated is None else only_number(stated)
-    return float(said is not None and said == label_forms.number_in(label))
+    return float(said is not None and said == number_in(label))
 
 
 def f1(reply: Reply, label: Any) -> float:
@@ -54,16 +55,16 @@ def f1(reply: Reply, label: Any) -> float:
 
 
 def multiple_choice(reply: Reply, label: Any) -> float:
-    return float(picked_letter(reply) == label_forms.letter_in(label))
+    return float(picked_letter(reply) == letter_in(label))
 
 
 def math(reply: Reply, label: Any) -> float:
-    text = label_forms.final_part(label)
+    text = final_part(label)
     wanted = _mathematics_in_label(text)
     in_words = (_stated_wordings(reply) or [reply.text]) if number(wanted) is None else []
     if any(same_text(plain(said), wanted) for said in in_words):
         return 1.0
-    return float(reply.text == text or any(same_mathematics(said, wanted) for said in _readings(reply)))
+    return float(reply.text in (text, label) or any(same_mathematics(said, wanted) for said in _readings(reply)))
 
 
 COMPARISONS: dict[str, Callable[[Reply, Any], float]] = {
@@ -78,49 +79,14 @@ def grade(name: str, sample: Sample) -> float:
     reply = read_reply(sample.response if sample.last_turn is None else sample.last_turn)
     if not reply.text:
         return 0.0
-    answers = label_forms.alternatives(name, sample.label)
-    return max(COMPARISONS[name](reply, form) for answer in answers for form in label_forms.spellings(name, answer))
+    answers = alternatives(name, sample.label)
+    return max(COMPARISONS[name](reply, form) for answer in answers for form in spellings(name, answer))
 
 
 def warm_up(name: str) -> None:
     """Loads what the built-in needs. For `math` that takes a second, which must not count against a sample."""
     if name == "math":
         same_mathematics("x + x", "2x")
-
-
-def label_problem(name: str, labels: Any) -> str | None:
-    """Why the built-in could not use this label. Cheap enough to ask of every record."""
-    if type(labels) is str:
-        if name == "multiple_choice":
-            if len(labels) == 1 and labels.isascii() and labels.isalpha():
-                return None
-        elif name == "last_number":
-            if labels.isdecimal() and len(labels) < 100:
-                return None
-        elif labels.isalnum() or (labels.strip() and not _MAY_HIDE_A_PROBLEM.search(labels)):
-            return None
-    elif type(labels) is int and name != "multiple_choice":
-        return None
-    for label in label_forms.alternatives(name, labels):
-        if problem := _problem(name, label):
-            return f"the {name} reward needs {problem}."
-    return None
-
-
-def _problem(name: str, label: Any) -> str | None:
-    if label is None or label != label or (isinstance(label, str) and not label.strip()):
-        return "a label"
-    if isinstance(label, dict | list | tuple | bytes):
-        return f"text or a number as the label, not {label!r:.60}"
-    text = after_thinking(label) if isinstance(label, str) else str(label)
-    final = label_forms.final_part(text)
-    if not text or (name == "math" and final.strip("$ ") in ("", r"\boxed{}")):
-        return f"a label that holds an answer, not {label!r:.60}"
-    if name == "last_number" and not final.isdecimal() and label_forms.number_in(final) is None:
-        return f"a label such as 1234.5 or 1,234.5, not {final!r:.60}"
-    if name == "multiple_choice" and label_forms.letter_in(text) is None:
-        return f"one letter as the label, not {label!r:.60}"
-    return None
 
 
 def _stated_wordings(reply: Reply) -> list[str]:
@@ -147,7 +113,8 @@ def _readings(reply: Reply) -> list[str]:
     if option := _OPTION_WITH_VALUE.fullmatch(said):
         return [said, *option.groups()]
     is_enclosed = bool(reply.statements) and reply.statements[0].enclosed
-    return [said, said.rstrip("!")] if said.endswith("!") and not is_enclosed else [said]
+    without_ending = (_UNIT_LETTER if is_enclosed else _UNIT_LETTER_OR_EXCLAMATION).sub("", said)
+    return list(dict.fromkeys([said, without_ending]))
 
 
 def _without_markup(text: str) -> list[str]:

@@ -14,10 +14,12 @@ _NOT_AFTER_ARTICLE = (
 _CAPITAL = re.compile(
     rf"(?<![{_EDGE}\\])(?<!\\circ )(?!I (?!is\b|or\b)[a-z]|A (?!{_NOT_AFTER_ARTICLE})[a-z])[A-Z](?![{_EDGE}]|-[a-z])"
 )
-_LEADING = re.compile(r"[\s(\[<'【「]*+(?i:option |choice )?\(?(?:([A-Z])(?![A-Za-z0-9])|([a-z])(?=[.)\]]|\s*+\Z))")
+_LEADING = re.compile(
+    r"[\s(\[<'【「]*+(?i:option |choice )?\(?(?:([A-Z])(?![A-Za-z0-9])|([a-z])(?=[.,)\]]| because| since|\s*+\Z))"
+)
 _OPENING = re.compile(r"[\s(\[]*+(?:([A-Z])[.):\]](?![A-Za-z]\.)|([A-Za-z])[\s.)\]]*+\Z)")
 _LISTED_OPTION = re.compile(r"^ ?\(?[A-Z][.):]", re.MULTILINE)
-_OR = r"(?:\b(?:or|maybe|perhaps|possibly)\b|或者?)"
+_OR = r"(?:\b(?:or|oder|ou|o|или|maybe|perhaps|possibly)\b|或者?)"
 _OTHER_LETTER = rf"(?i:option |choice )?\(?(?P<other>[A-Z]|[b-z](?=[.)]|\Z))(?![{_EDGE}])"
 _HEDGE = re.compile(
     rf"(?:[)\] ]{{0,3}}(?:(?:[,/&、和]|\band\b) ?){{1,2}}{_OTHER_LETTER}(?!\)? (?:is|are|was|does|has|would|and)\b))"
@@ -29,6 +31,7 @@ _DENIED_BEFORE = re.compile(
 )
 _DENIED_AFTER = re.compile(r"\)? (?:(?:is|are) (?:not|wrong|incorrect|false|too)|isn['\u2019]t|fails|cannot)\b")
 _AFFIRMED = re.compile(r"\)? is (?:the )?(?:correct|right|best|answer)\b")
+_CHOSEN = re.compile(r"\bI(?: will| would|'ll|'d)? (?:choose|pick|select|go with) (?:option )?\(?\Z")
 _IN_OPTION_TEXT = re.compile(r"(?<![A-Za-z])[A-Z]\) (?!is\b)[^.,;:()\n]*\Z")
 
 
@@ -60,7 +63,7 @@ def _in_statement(statement: Statement) -> str | None:
 def _in_prose(text: str) -> str | None:
     """The letter that is called right, or that opens the text, or else the last that is not ruled out."""
     letters = [match for match in _CAPITAL.finditer(text) if not _is_ruled_out(match)]
-    affirmed = [match for match in letters if _AFFIRMED.match(text, match.end())]
+    affirmed = [match for match in letters if _is_affirmed(match)]
     opening = _OPENING.match(text)
     if opening and not affirmed and len(_LISTED_OPTION.findall(text)) < 2:
         end = opening.end(opening.lastindex or 0)
@@ -69,7 +72,13 @@ def _in_prose(text: str) -> str | None:
     if not letters:
         return None
     last = (affirmed or letters)[-1]
-    return "" if _JOINED_TO_PREVIOUS.search(text, max(0, last.start() - 30), last.start()) else last[0]
+    is_joined = _JOINED_TO_PREVIOUS.search(text, max(0, last.start() - 30), last.start())
+    return "" if is_joined else _unless_hedged(text, last.end())
+
+
+def _is_affirmed(letter: re.Match[str]) -> bool:
+    text, (start, end) = letter.string, letter.span()
+    return bool(_AFFIRMED.match(text, end) or _CHOSEN.search(text, max(0, start - 30), start))
 
 
 def _is_ruled_out(letter: re.Match[str]) -> bool:
@@ -82,5 +91,7 @@ def _is_ruled_out(letter: re.Match[str]) -> bool:
 
 def _unless_hedged(text: str, end: int) -> str:
     letter = text[end - 1].upper()
+    if re.match(r"(?: [A-Z]\b){2}| [A-Z]\Z", text[end : end + 6]):
+        return ""
     hedge = _HEDGE.match(text, end) or _LATER_HEDGE.match(text, end)
     return "" if hedge and hedge["other"].upper() != letter else letter

@@ -14,7 +14,7 @@ _SPAN = (
 _TOKEN = re.compile(
     rf"(?P<span>{_SPAN})|\\begin(?:(?!\\begin|\\end).)*+\\end\{{\w*+\}}|\\text\{{[^{{}}]*+\}}|\\[a-zA-Z]++|\\."
     r"|(?P<stop>\n|[.?](?!\S)|(?:;|(?<! ):)(?!\S| [-\d\\])|(?<=[^\W\d]):|!(?= [A-Z])|<<|>>|"
-    r"(?<![\w)])\*\*|\*\*(?![\w(-])|[\u2014。#]|</?\w++>"
+    r"(?<![\w)])\*\*|\*\*(?![\w(-])|[\u2014。#\u2600-\u27bf\U0001f300-\U0001faff]|</?\w++>"
     r"|\bto \d++ (?=decimal|significant|d\.?p|s\.?f)"
     r"|(?<=[\d$%]) (?=\((?:[^()a-zA-Z\\]|\\times|x(?= \d))*+(?:\)|[a-zA-Z]{2}))|(?<=\d) - (?=[a-zA-Z]{3}))"
     r"|(?P<word>[万亿]|[ap]\.m\.?|[^\W\d_]++(?:['\u2019-][^\W\d_]{2,}+|['\u2019][st]\b)*+)",
@@ -27,13 +27,16 @@ _PRODUCT = re.compile(r"(?!by|my|why|try)[b-df-hj-np-tv-z]+|a[bcx]|abc|uv")  # L
 _FACTOR_BEFORE = re.compile(r"(?:[\d})]|\\[a-z]+|\b[b-z]) \Z")
 _HAS_VALUE = re.compile(r"\d|\\(?!text|[()\[\]])|\bpi\b")
 _SENTENCE_END = re.compile(r"(?:[.!?](?=\s)|。|\n)(?!\s?(?i:or|maybe)\b)")
-_ALTERNATIVE = re.compile(r"(?:\b(?:or|maybe|perhaps|possibly)\b(?: (?:it|is|be|even|maybe))*|或者?)[ ,(*]*\Z", re.I)
+_ALTERNATIVE = re.compile(
+    r"(?:\b(?:or|oder|ou|или|maybe|perhaps|possibly)\b(?: (?:it|is|be|even|maybe))*|或者?)[ ,(*]*\Z", re.I
+)
 _NEXT_IN_LIST = re.compile(r"[ *]*(?:,? ?and|和|to|[,;])[ *]*")
 _LEAD_IN = re.compile(r"\W*+(?:(?:approximately|about|exactly)\W*+)?", re.IGNORECASE)
 # A solution that follows "Answer:" starts with a sum or with its first numbered step.
 _WORKING = re.compile(
     r"[$\d.,() ]++(?:[-+*/x]|\\times|\\cdot)[^=\n]*+=[^\n]*?(?:\n|\. )|1[.)] [^\n]*+\n.*?^2[.)] ", re.S | re.M
 )
+_REASON = re.compile(r",? (?:because|since)\b|, (?:as|which|it|there)\b")
 _BOUND = re.compile(r"\b(?:not|than|between)[ *]*\Z")
 
 
@@ -57,7 +60,8 @@ def stated_value(reply: Reply) -> str | None:
         found = expressions(text)
         values = [each for each in expressions(section) if _HAS_VALUE.search(each.text)]
         is_working = len(values) > 1 and not statement.mid_sentence and _WORKING.match(section)
-        if found and _LEAD_IN.fullmatch(found[0].before) and not is_working:
+        is_spelled_out = len(found) > 1 and found[1].before.strip() in ("plus", "minus", "times", "divided by")
+        if found and _LEAD_IN.fullmatch(found[0].before) and not (is_working or is_spelled_out):
             return _with_alternatives(found)
         if len(values) == 1 and not statement.mid_sentence:
             return _in_prose(values)
@@ -91,7 +95,7 @@ def wordings(statement: Statement) -> list[str]:
         statement.section.strip(),
         statement.text,
         sentence,
-        re.split(r",? (?:because|since)\b|, (?:as|which)\b", sentence, maxsplit=1)[0],
+        _REASON.split(sentence, 1)[0],
     ]
 
 

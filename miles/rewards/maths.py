@@ -7,6 +7,7 @@ from miles.rewards.notation import Quantity, bare_text, last_place, number, quan
 
 _EQUALS = re.compile(r"(?<![<>!\\])=")
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
+_TIME_OF_DAY = re.compile(r"\d\d?:\d\d")
 _LETTERS = re.compile(r"[^\W\d_]+(?:[ '-][^\W\d_]+)*")
 _LONGEST_ANSWER = 2000
 _MOST_PARTS = 50
@@ -48,6 +49,7 @@ def only_number(text: str) -> Fraction | None:
     if _DECIMAL_COMMA.fullmatch(text) and number(text) is None:
         text = text.replace(",", ".")
     results = (re.split(r"=|\\approx", part)[-1].strip() for part in split_list(text))
+    results = (re.sub(r"\A[(\[{]([-\d./]+)[)\]}]\Z", r"\1", result) for result in results)
     # With only a number expected, a letter after it is a unit.
     values = {number(re.sub(r"(?<=\d) ?[a-zA-Z]\Z", "", quantity(result).formula)) for result in results}
     return values.pop() if len(values) == 1 else None
@@ -88,6 +90,10 @@ def _same_without_units(said: str, wanted: str) -> bool:
 
 def _same_quantity(said: Quantity, wanted: Quantity) -> bool:
     if said.unit and wanted.unit and not _same_unit(said.unit, wanted.unit):
+        return False
+    if _TIME_OF_DAY.fullmatch(said.formula) and _TIME_OF_DAY.fullmatch(wanted.formula):
+        return said.formula.lstrip("0") == wanted.formula.lstrip("0")
+    if said.formula.startswith("(") and wanted.formula.startswith(r"\{"):  # math-verify takes a pair for a set.
         return False
     if _same_formula(said.formula, wanted.formula):
         return True
@@ -134,5 +140,5 @@ def _is_words(text: str) -> bool:
     longest = max(re.split("[ '-]", letters), key=len)
     is_run_of_alphabet = "".join(sorted(longest)) in "abcdefghijklmnopqrstuvwxyz"
     is_function = longest in ("sin", "cos", "tan", "cot", "sec", "log", "exp")
-    spells = longest.isupper() or bool(re.search("[aeiouAEIOU]", longest))
+    spells = longest.isupper() or "y" in longest[1:-2] or bool(re.search("[aeiouAEIOU]", longest))
     return len(longest) > 2 and spells and not is_run_of_alphabet and not is_function

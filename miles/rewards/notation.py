@@ -7,14 +7,14 @@ from fractions import Fraction
 from typing import NamedTuple
 
 _SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
-_SCALES |= {"万": 10**4, "亿": 10**8}
+_SCALES |= {"lakh": 10**5, "crore": 10**7, "万": 10**4, "亿": 10**8}
 # The spellings of each unit, in the singular.
 _UNIT_SPELLINGS = (
-    "mm millimeter millimetre, cm centimeter centimetre, m meter metre, km kilometer kilometre, inch inche in,"
+    "mm millimeter millimetre, cm centimeter centimetre, m meter metre, km kilometer kilometre, inch inches in,"
     "ft foot feet, yd yard, mi mile, mg milligram, g gram, kg kilogram, lb pound, oz ounce, ml milliliter,"
     "l liter litre, gal gallon, s sec second, min minute, h hr hour, day, week, month, yr year, mph, am, pm,"
     "deg degree, rad radian, dollar usd, cent, euro eur, unit, north, south, east, west, percent pct,"
-    "square sq, cubic cu"
+    "c celsius, f fahrenheit, square sq, cubic cu"
 )
 _UNITS = {spelling: unit.split()[0] for unit in _UNIT_SPELLINGS.split(",") for spelling in unit.split()}
 
@@ -51,10 +51,11 @@ _LAYOUT = re.compile(
 )
 _WORDS = r"[^\W\d_]++(?:[ ./-]{1,2}[^\W\d_]++)*+\.?"
 _UNIT = re.compile(
-    rf"(?<=[\w}})\]])(?:(?: ?/? ?\\text\{{ ?/?{_WORDS}(?:\^\d)? ?\}}(?:\^\{{?-?\d\}}?)?)++"
+    rf"(?<=[\w}})\]])(?:(?: ?(?:/|\\cdot)? ?\\text\{{ ?/?{_WORDS}(?:\^\d)? ?\}}(?:\^\{{?-?\d\}}?)?)++"
     rf"|(?<=[\d}})\]]) ?/? ?(?P<bare>{_WORDS})(?:\^\{{?-?\d\}}?)?)\Z"
 )
-_DEGREES = re.compile(r" ?(?:\^ ?(?:\{ ?\\circ ?\}|\\circ)|\\degree)(?: ?(?:\\text\{ ?[CF]\}|[CF]\b))?")
+_DEGREES = re.compile(r" ?(?:\^ ?(?:\{ ?\\circ ?\}|\\circ)|\\degree)(?: ?(?:\\text\{ ?([CF])\}|([CF])\b))?")
+_CHANGES_VALUE = re.compile("[iek]|pi|squared|cubed|factorial|halves|thirds?|quarters|(?!mon|leng)[a-z]{3,}ths?")
 _BASE = re.compile(r"(\d++)_\{?(\d++)\}?")
 _REPEATING = re.compile(r"(?<!\d)(\d{0,20})\.(\d{0,20})\\overline\{(\d{1,20})\}")
 _CONJUNCTION = re.compile(r"(?:, ?)?(?:\\text\{ ?,? ?(?:and|or) ?\}|\b(?:and|or)\b|或者?|和)")
@@ -76,6 +77,7 @@ def plain(text: str) -> str:
         text = unicodedata.normalize("NFKC", text).translate(_SIGNS)
         text = re.sub(r"√ ?(\d++(?:\.\d++)?|[a-z])", r"\\sqrt{\1}", text).replace("√", "sqrt")
     text = _TEXT_COMMAND.sub(r"\\text{", re.sub(r"\\[dtc]frac", r"\\frac", text))
+    text = re.sub(r"\\text(?=\{[-$\d ]{0,20}\\[a-z])", "", text).replace(r"\varnothing", r"\emptyset")
     return re.sub(r"[^\S\n]+", " ", re.sub(r"\\frac ?(\d) ?(\d)", r"\\frac{\1}{\2}", text))
 
 
@@ -117,6 +119,7 @@ def tidy(text: str) -> str:
     text = text.rstrip(" .。").strip(' _"“”').removeprefix("**").removesuffix("**").rstrip(" .")
     if text.startswith("*") and text.endswith("*"):
         text = text.strip("* ")
+    text = re.sub(r"\A\\text\{[a-zA-Z ]{1,80}(?: is| are|:) ?\}(?=.)", "", text)
     text = re.sub(r"\\text\{ ?(-?[\d.,/]*\d) ?", r"\1\\text{", text).replace(r"\text{}", "")
     return _CONJUNCTION.sub(",", re.sub(r"(?<=\d) x (?=\d)", r"\\times ", text)).strip()
 
@@ -132,14 +135,15 @@ def quantity(text: str) -> Quantity:
     """Splits a tidy text. A word such as "million" is no unit: it multiplies the formula."""
     if match := _BASE.fullmatch(text):
         return Quantity(match[1], frozenset([f"base {match[2]}"]))
-    text, degrees = _DEGREES.subn("", _REPEATING.sub(_repeating_as_fraction, text))
+    words = [word.lower() for scales in _DEGREES.findall(text) for word in ("deg", *scales) if word]
+    text = _DEGREES.sub("", _REPEATING.sub(_repeating_as_fraction, text))
     text, percents = re.subn(r" ?(?:\\text\{ ?\\?%\}|\\?%)", "", text)
     text = text.strip()
-    words = ["deg"] * bool(degrees) + ["percent"] * bool(percents)
+    words += ["percent"] * bool(percents)
     match = _UNIT.search(text, max(0, len(text) - 80))
     if match and _reads_as_unit(match):
         text = text[: match.start()].strip()
-        unit = match[0].replace(r"\text", "").replace(".", "").lower()
+        unit = re.sub(r"\\text|\\cdot|\.", "", match[0]).lower()
         words += [_singular(word) for word in re.findall(r"[万亿]|[^\W\d_]+", unit) if word != "per"]
         words += [{"2": "square", "3": "cubic"}.get(power, power) for power in re.findall(r"\d", unit)]
     while scale := next((word for word in words if word in _SCALES), None):
@@ -163,7 +167,7 @@ def split_list(text: str) -> list[str]:
 def _reads_as_unit(match: re.Match[str]) -> bool:
     """Letters after a number may be variables, as in 2ab or 3m, and words may change its value, as in 5 squared."""
     words = re.findall(r"[^\W\d_]+", match[0].replace(r"\text", ""))
-    if words in (["i"], ["e"]) or {"squared", "cubed", "factorial", "halves", "thirds", "pi"} & {words[0].lower()}:
+    if _CHANGES_VALUE.fullmatch(words[0]):
         return False
     bare = match["bare"]
     if bare is None or not bare.isascii():
@@ -175,7 +179,7 @@ def _reads_as_unit(match: re.Match[str]) -> bool:
 
 
 def _singular(word: str) -> str:
-    return word.removesuffix("s") if len(word) > 2 else word
+    return word.removesuffix("s") if len(word) > 2 and word not in _UNITS else word
 
 
 def _repeating_as_fraction(match: re.Match[str]) -> str:

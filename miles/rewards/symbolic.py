@@ -67,7 +67,11 @@ def _parse(formula: str) -> Any:
     parsed = math_verify.parse(f"$${latex}$$", _EXTRACTION, "no_fallback", "first_match", parsing_timeout=None)
     if not parsed or parsed[0].has(sympy.nan, sympy.zoo):
         return None
-    return parsed[0].as_immutable() if isinstance(parsed[0], sympy.MatrixBase) else parsed[0]
+    result = parsed[0].as_immutable() if isinstance(parsed[0], sympy.MatrixBase) else parsed[0]
+    if isinstance(result, sympy.Expr) and [str(each) for each in result.free_symbols] == ["i"]:
+        with sympy.evaluate(False):  # Its size is not known yet.
+            return result.xreplace(dict.fromkeys(result.free_symbols, sympy.I))
+    return result
 
 
 def _depth(formula: str) -> int:

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from miles import Sample
+from miles.rewards import labels
 from miles.rewards.answers import THINKING_OPENERS, open_thinking
 from miles.rewards.builtin import COMPARISONS, grade, label_problem
 
@@ -99,6 +100,12 @@ def test_a_label_that_is_accepted_matches_itself(label):
     for name in ("math", "exact", "f1"):
         if label_problem(name, label) is None and not label.lstrip().startswith("["):
             assert score(name, label, label) == 1
+
+
+@given(junk | st.floats() | st.integers() | st.from_regex(r"-?\$?[0-9,.]{1,9}", fullmatch=True))
+def test_the_quick_check_of_a_label_passes_none_that_the_full_one_refuses(label):
+    for name in COMPARISONS:
+        assert not (labels._is_plainly_usable(name, label) and labels._unmet_need(name, label))
 
 
 @st.composite
