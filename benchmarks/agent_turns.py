@@ -14,7 +14,7 @@ import warnings
 from pathlib import Path
 
 from benchmarks.trainer_length import make_spec, step
-from miles.agents.trace import Trace
+from miles.agents.gateway.trace import Trace
 from miles.sample import Group, Sample, Status
 from miles.trainer import prepare_batch
 from miles.trainer.worker import TrainerWorker

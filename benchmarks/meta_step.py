@@ -75,7 +75,7 @@ def run_step(spec, groups, world_size, flash="FA4"):
         stack.enter_context(mock.patch.object(FusedKernels, "launch", launch))
         worker = stack.enter_context(contextlib.closing(TrainerWorker(spec, 0, world_size)))
         worker.start(Path(stack.enter_context(tempfile.TemporaryDirectory()), "store"))
-        from miles.trainer import models, network, passes
+        from miles.trainer.rank import models, network, passes
 
         stack.enter_context(mock.patch.multiple(models, read_weights=mock.Mock(), Checkpointer=mock.Mock()))
         stack.enter_context(mock.patch.object(network.Network, "_find_holders"))

@@ -2,8 +2,8 @@
 
     python -m benchmarks.pool_simulated
 
-The planner, its board and the seating are the real ones. Engines, trainers and tools are events on a made-up clock.
-Only the time of a planning cycle is measured.
+The planner, its allocations and the seating are the real ones. Engines, trainers and tools are events on a made-up
+clock. Only the time of a planning cycle is measured.
 """
 
 import collections
@@ -17,9 +17,9 @@ from dataclasses import dataclass, field
 from miles.cluster.placement import Device
 from miles.config.pool import PoolConfig
 from miles.devices.host import collect_garbage_rarely
-from miles.scheduler.board import Board
-from miles.scheduler.seating import find_seat
-from miles.scheduler.state import TRAINER, Priority
+from miles.sharing.allocations import Allocations
+from miles.sharing.assignment import find_assignment
+from miles.sharing.state import TRAINER, Priority
 
 STEPS, NODE, GROUPS_PER_ENGINE = 5, 8, 8
 SLOTS = 8  # Groups that an engine serves at full speed. Others queue on it.
@@ -111,7 +111,7 @@ class Job:
             return self.route(group)
         self.remaining -= 1
         if not self.remaining:
-            self.world.board.ask(self.name, TRAINER, Priority.TRAIN, self.world.now)
+            self.world.allocations.ask(self.name, TRAINER, Priority.TRAIN, self.world.now)
 
     def abort_one(self, engine):
         """It keeps what it has sampled, and pays for a prefill."""
@@ -144,7 +144,7 @@ class Job:
         engine = self.open.pop(index)
         for group in [self.abort_one(engine) for _ in range(self.loads[index])]:
             self.route(group)
-        self.world.after(SLEEP_S, lambda: self.world.board.release(self.name, index, True, self.world.now))
+        self.world.after(SLEEP_S, lambda: self.world.allocations.release(self.name, index, True, self.world.now))
 
     def train(self):
         self.world.working(self.size)
@@ -152,38 +152,42 @@ class Job:
 
     def trained(self):
         self.world.working(-self.size)
-        self.world.board.release(self.name, TRAINER, False, self.world.now)
+        self.world.allocations.release(self.name, TRAINER, False, self.world.now)
         if self.step < STEPS:
             self.begin_step()
         else:
-            self.world.board.remove(self.name)
+            self.world.allocations.remove(self.name)
 
     def report(self):
         active = len(self.waiting) + sum(self.loads)
         idle = {index for index in self.open if not self.loads[index]}
-        self.world.board.report(self.name, self.remaining, active, idle, SLEEP_S + WAKE_S, self.world.now)
+        self.world.allocations.report(self.name, self.remaining, active, idle, SLEEP_S + WAKE_S, self.world.now)
 
 
 class World:
     """Jobs that have all started their workers, until the last has finished."""
 
     def __init__(self, episodes, names, groups, size, devices):
-        self.episodes, self.board = episodes, Board(DEFAULTS.patience_s)
+        self.episodes, self.allocations = episodes, Allocations(DEFAULTS.patience_s)
         self.jobs = {name: Job(self, name, size, groups) for name in names}
         self.now = self.worked_s = 0.0
         self.cycles_s, self.wakes = [], 0
         self._events, self._order, self._working = [], itertools.count(), 0
-        layout, seats = [Device(*divmod(number, NODE)) for number in range(size)], []
+        layout, assignments = [Device(*divmod(number, NODE)) for number in range(size)], []
         for name, job in self.jobs.items():
-            seats.append(
-                find_seat(
-                    [min(NODE, devices)] * max(1, devices // NODE), seats, DEFAULTS.jobs_per_device, layout, layout
+            assignments.append(
+                find_assignment(
+                    [min(NODE, devices)] * max(1, devices // NODE),
+                    assignments,
+                    DEFAULTS.jobs_per_device,
+                    layout,
+                    layout,
                 )
             )
-            own = [device.node * NODE + device.index for device in seats[-1].trainer]
-            self.board.add(name, own, [[device] for device in own])
+            own = [device.node * NODE + device.index for device in assignments[-1].trainer]
+            self.allocations.add(name, own, [[device] for device in own])
             for index in range(size):
-                self.board.release(name, index, True, 0.0)
+                self.allocations.release(name, index, True, 0.0)
             job.begin_step()
 
     def after(self, seconds, action, *arguments):
@@ -195,7 +199,7 @@ class World:
 
     def run(self):
         self.after(0, self._cycle)
-        while self.board.jobs:
+        while self.allocations.jobs:
             at, _, action, arguments = heapq.heappop(self._events)
             self.worked_s += self._working * (at - self.now)
             self.now = at
@@ -203,10 +207,10 @@ class World:
         return self
 
     def _cycle(self):
-        for name in self.board.jobs:
+        for name in self.allocations.jobs:
             self.jobs[name].report()
         began = time.perf_counter()
-        moves = self.board.cycle(self.now)
+        moves = self.allocations.cycle(self.now)
         self.cycles_s.append(time.perf_counter() - began)
         for unit in moves.revokes:
             job = self.jobs[unit.job]

@@ -27,20 +27,20 @@ from transformers import AutoTokenizer
 from benchmarks import workloads
 from benchmarks.simulated_workers import Everyone, SimulatedCluster
 from miles import loop
-from miles.api import read_request
 from miles.cluster.base import local_node
 from miles.cluster.connect import hold_devices
 from miles.cluster.placement import Device, Node, Placement
+from miles.cluster.signals import Stop
 from miles.config.schema import ClusterConfig
 from miles.devices.engine_options import engine_options
 from miles.devices.host import Host, collect_garbage_rarely
 from miles.engine import client
-from miles.job import Job
+from miles.job.wiring import Job
+from miles.launch.request import read_request
 from miles.models import find_model
-from miles.run.directory import RunDirectory
-from miles.run.followers import Followers
-from miles.run.plan import make_plan
-from miles.run.stop import Stop
+from miles.plan.plan import make_plan
+from miles.rundir.directory import RunDirectory
+from miles.rundir.reporters import Reporters
 
 ROOT = Path(__file__).resolve().parent.parent
 GIB = 1 << 30
@@ -132,7 +132,7 @@ async def one_step(devices, folder):
             handle = cluster.spawn("everyone", create, own.devices[0], {}, directory.logs / "everyone.log", 600)
             job = Job(plan, SimulatedCluster(plan.placement, handle), directory, Stop(0))
             for patch in [
-                mock.patch.object(Followers, "start"),  # The report has a process of its own.
+                mock.patch.object(Reporters, "start"),  # The report has a process of its own.
                 meter.ends_at(None, job, "next_batch"),
                 meter.ends_at("Requests", client, "generate_body"),
                 meter.ends_at("Replies, rewards", job.rollout.dispatcher, "oldest_finished"),

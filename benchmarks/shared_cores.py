@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import workloads
-from miles.run.journal import read_records
+from miles.rundir.journal import read_records
 
 
 def step_seconds(programs: int) -> float:

@@ -107,8 +107,8 @@ def time_miles(model, groups, tokens, device):
         worker.start(Path(folder, "store"))
         worker.onload()
         worker.load(None)
-        from miles.trainer.loss import PolicyLoss
-        from miles.trainer.passes import forward_backward
+        from miles.trainer.rank.loss import PolicyLoss
+        from miles.trainer.rank.passes import forward_backward
 
         policy, [batches] = worker._state.models.policy, prepare_batch(groups, spec, 1, 0)[0].updates
         arguments = policy.network, policy.optimizer.ddp, batches, PolicyLoss(spec.algorithm), {}, True

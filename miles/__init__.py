@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from miles.agents.sandbox import Sandbox, SandboxSpec
+from miles.agents.sandbox.base import Sandbox, SandboxSpec
 from miles.errors import ConfigError, Interrupted, MilesError
 from miles.plugins import run_config
 from miles.rollout.context import RolloutContext
@@ -43,14 +43,14 @@ def train(config: str | os.PathLike[str] | Mapping[str, Any] | None = None, over
     `config` is a packaged recipe's name, a YAML file, or a nested map of keys. Raises ConfigError for bad config or
     input, and Interrupted when a signal stopped the run.
     """
-    from miles import api
+    from miles.launch import request as api
 
     return api.train(config, overrides)
 
 
 def export(checkpoint: str | os.PathLike[str], output: str | os.PathLike[str]) -> None:
     """Does what `miles export` does: writes a checkpoint, or a run's newest, to a new Hugging Face folder."""
-    from miles.run import export, state
+    from miles.rundir import export, state
 
     export.export(state.find_checkpoint(Path(checkpoint), "miles.export"), Path(output).expanduser().absolute())
 

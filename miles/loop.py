@@ -1,6 +1,6 @@
 """The one loop. It has no branch on placement, mode, algorithm or device."""
 
-from miles.job import Job
+from miles.job.wiring import Job
 
 
 async def run(job: Job) -> None:

@@ -8,7 +8,7 @@ from array import array
 
 import pytest
 
-from miles.run.journal import sample_lines
+from miles.rundir.journal import sample_lines
 from miles.sample import COLUMNS, Group, Sample, column, group_from_json, hold, pack
 
 

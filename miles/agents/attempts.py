@@ -12,18 +12,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from miles.agents.chat import Chat
-from miles.agents.gateway import Gateway, Session
+from miles.agents.gateway.chat import Chat
+from miles.agents.gateway.server import Gateway, Session
+from miles.agents.gateway.trace import Trace
+from miles.agents.gateway.trace_folder import FOLDER, TraceFolder
 from miles.agents.host import RunnerHost, allow_all_descriptors
-from miles.agents.limits import OPTIONS
-from miles.agents.markers import Markers
 from miles.agents.node import Node
 from miles.agents.program import Program, Setting
 from miles.agents.runner import Exit, Runner
-from miles.agents.sandbox import GIB, SandboxFailure
+from miles.agents.sandbox.base import GIB, SandboxFailure
+from miles.agents.sandbox.limits import OPTIONS
+from miles.agents.sandbox.markers import Markers
 from miles.agents.sandboxes import Call, Sandboxes
-from miles.agents.trace import Trace
-from miles.agents.trace_folder import FOLDER, TraceFolder
 from miles.cluster.base import Cluster
 from miles.cluster.handle import gather
 from miles.config.schema import Config
@@ -31,7 +31,7 @@ from miles.data import Tokenizer
 from miles.devices.host import address_towards
 from miles.engine.launch import normalized
 from miles.rewards import Grader
-from miles.rollout.episodes import Episode, Player
+from miles.rollout.sampler import Episode, Sampler
 from miles.sample import Sample, Status
 
 log = logging.getLogger(__name__)
@@ -86,11 +86,11 @@ class Agent:
             await self._sandboxes.start()
             yield
 
-    async def play(self, player: Player, episode: Episode, sample: Sample) -> list[Sample]:
+    async def play(self, sampler: Sampler, episode: Episode, sample: Sample) -> list[Sample]:
         setting = self.program.setting(sample.metadata)
         for retries_left in range(self._config.agent.retries, -1, -1):
             pieces = await self._attempt(
-                Session(player, episode, self._config.agent.max_turns or math.inf), setting, sample
+                Session(sampler, episode, self._config.agent.max_turns or math.inf), setting, sample
             )
             if pieces[0].status is not Status.FAILED or not retries_left:
                 break
@@ -103,8 +103,8 @@ class Agent:
         return pieces
 
     async def _attempt(self, session: Session, setting: Setting, sample: Sample) -> list[Sample]:
-        attempt, player = secrets.token_hex(8), session.player
-        env = self.program.environment(setting, player.context_length, player.sampling.max_new_tokens)
+        attempt, sampler = secrets.token_hex(8), session.sampler
+        env = self.program.environment(setting, sampler.context_length, sampler.sampling.max_new_tokens)
         ended, rewards, tests = Exit(-1, "", ""), None, None
         try:
             async with self._sandboxes.open(attempt, setting, env) as call:
@@ -144,7 +144,7 @@ class Agent:
         async with self._gateway.admitting(session) as key:
             running = call(Runner.run, setting.command.words, as_input(sample.prompt), key)
             try:
-                async with session.player.router.clock.timeout(limit):
+                async with session.sampler.router.clock.timeout(limit):
                     ended: Exit = await asyncio.shield(running)
             except TimeoutError:
                 ended = (await self._sandboxes.in_time("halted", gather([call(Runner.time_out), running])))[1]

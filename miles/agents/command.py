@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from miles.agents.local import SYSTEM
-from miles.agents.sandbox import Mount
+from miles.agents.sandbox.base import Mount
+from miles.agents.sandbox.local import SYSTEM
 from miles.errors import ConfigError
 
 _SHELL_WORDS = {"|", "||", "&&", ";", "&", ">", ">>", "<", "2>", "2>&1"}

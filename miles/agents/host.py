@@ -15,7 +15,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from miles.agents.runner import Runner
-from miles.agents.sandbox import SandboxFailure
+from miles.agents.sandbox.base import SandboxFailure
 from miles.cluster.guard import STOP_SIGNALS
 from miles.plugins import share_config
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from miles.agents.host import Identity, Order, RunnerHost
-from miles.agents.sandbox import SandboxFailure
+from miles.agents.sandbox.base import SandboxFailure
 from miles.cluster.handle import WorkerHandle
 from miles.errors import MilesError
 from miles.plugins import shared_config

@@ -11,8 +11,8 @@ from typing import Any
 
 from miles.agents import claude_code
 from miles.agents.command import Command, read_mount, resolve_command, split_command
-from miles.agents.kinds import IN_AN_IMAGE, ON_THE_HOST, sandbox_type
-from miles.agents.sandbox import GIB, Mount, SandboxSpec
+from miles.agents.sandbox.base import GIB, Mount, SandboxSpec
+from miles.agents.sandbox.kinds import IN_AN_IMAGE, ON_THE_HOST, sandbox_type
 from miles.agents.task import FOLDERS, Task, read_task
 from miles.config.agent import AgentConfig
 from miles.config.option import walk

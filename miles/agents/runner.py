@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import IO
 from urllib.parse import urlsplit
 
-from miles.agents.kinds import sandbox_type
-from miles.agents.limits import DISK, OPTIONS, Watch, watch_over
-from miles.agents.sandbox import SandboxFailure, SandboxSpec
+from miles.agents.sandbox.base import SandboxFailure, SandboxSpec
+from miles.agents.sandbox.kinds import sandbox_type
+from miles.agents.sandbox.limits import DISK, OPTIONS, Watch, watch_over
 from miles.agents.task import Task, read_rewards
 
 KEPT_BYTES = 2**20

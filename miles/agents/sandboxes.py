@@ -7,13 +7,13 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from typing import Any
 
-from miles.agents.kinds import FIXES
-from miles.agents.limits import OPTIONS
-from miles.agents.markers import LEFT_BEHIND, Markers, Record
 from miles.agents.node import Node
 from miles.agents.program import Program, Setting
 from miles.agents.runner import TASK_PROGRAMS, Exit, Runner
-from miles.agents.sandbox import SandboxFailure
+from miles.agents.sandbox.base import SandboxFailure
+from miles.agents.sandbox.kinds import FIXES
+from miles.agents.sandbox.limits import OPTIONS
+from miles.agents.sandbox.markers import LEFT_BEHIND, Markers, Record
 from miles.cluster.handle import gather
 from miles.errors import ConfigError, MilesError
 

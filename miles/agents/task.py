@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from miles.agents.local import SYSTEM
+from miles.agents.sandbox.local import SYSTEM
 from miles.errors import ConfigError
 
 FOLDERS = ["/tests", "/logs", "/logs/agent", "/logs/artifacts"]

@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from miles.agents.cleanup import clean_up
+    from miles.agents.sandbox.cleanup import clean_up
 
     roots = [folder.expanduser() for folder in arguments.runs]
     if missing := [folder for folder in roots if not folder.is_dir()]:

@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from miles.run.stop import run_to_end
+    from miles.cluster.signals import run_to_end
 
     with logging_to_terminal():
         log.info("Checking the config, the model and the data")
@@ -28,14 +28,14 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 async def _evaluate(source: str | None, overrides: list[str], scratch: Path) -> dict[str, float]:
-    from miles.api import read_request
     from miles.files import new_folder
-    from miles.run.directory import RunDirectory
-    from miles.run.export import export
-    from miles.run.identity import weights_digest
-    from miles.run.state import find_checkpoint, read_state
-    from miles.scoring import score
-    from miles.session import planned
+    from miles.launch.evaluate import score
+    from miles.launch.request import read_request
+    from miles.launch.train import planned
+    from miles.resume.identity import weights_digest
+    from miles.rundir.directory import RunDirectory
+    from miles.rundir.export import export
+    from miles.rundir.state import find_checkpoint, read_state
 
     is_folder = source and Path(source).expanduser().is_dir()
     request = read_request(None if is_folder else source, overrides)

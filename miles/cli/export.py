@@ -12,8 +12,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from miles.run.export import export
-    from miles.run.state import find_checkpoint
+    from miles.rundir.export import export
+    from miles.rundir.state import find_checkpoint
 
     checkpoint = find_checkpoint(arguments.checkpoint, "miles export")
     target = Path(arguments.output or checkpoint.parent.parent / f"hf_{checkpoint.name}").expanduser().absolute()

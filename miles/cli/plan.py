@@ -19,11 +19,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from miles.api import read_request
-    from miles.run.describe import describe_hardware_plan, describe_plan, try_reward
-    from miles.run.hardware import plan_on, read_hardware
-    from miles.run.stop import run_to_end
-    from miles.session import planned
+    from miles.cluster.signals import run_to_end
+    from miles.launch.request import read_request
+    from miles.launch.train import planned
+    from miles.plan.describe import describe_hardware_plan, describe_plan, try_reward
+    from miles.plan.hardware import plan_on, read_hardware
 
     async def show() -> None:
         request = read_request(*split_words(arguments.words))

@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _runs_in(path: Path) -> list[Path]:
-    from miles.run.directory import RunDirectory
+    from miles.rundir.directory import RunDirectory
 
     candidates = [path] if RunDirectory(path).exists else sorted(path.glob("*/"))
     runs = [directory for directory in map(RunDirectory, candidates) if directory.exists]

@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     import asyncio
 
-    from miles.scheduler.status import describe_pools
+    from miles.sharing.status import describe_pools
 
     name = arguments.pool and arguments.pool.removeprefix("pool.name=")
     write(printable(asyncio.run(describe_pools(name))) + "\n")

@@ -3,7 +3,7 @@
 import argparse
 
 from miles.cli.arguments import add_config_arguments, split_words
-from miles.slurm.notices import hold_notices
+from miles.launch.slurm.notices import hold_notices
 from miles.tracking.console import logging_to_terminal, write
 
 
@@ -19,8 +19,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     if arguments.task:
         hold_notices()
-    from miles.api import read_request
-    from miles.slurm import submit, task
+    from miles.launch.request import read_request
+    from miles.launch.slurm import submit, task
 
     words = [*arguments.words, *(arguments.dry_run or [])]
     with logging_to_terminal():

@@ -22,10 +22,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     if arguments.multirun is None:
-        from miles.api import train_since
+        from miles.launch.request import train_since
 
         train_since(psutil.Process().create_time(), *split_words(arguments.words))
     else:
-        from miles.sweep import sweep
+        from miles.launch.sweep import sweep
 
         sweep(*split_words(arguments.words + arguments.multirun))

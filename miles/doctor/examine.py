@@ -5,7 +5,6 @@ import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from miles.api import read_request
 from miles.cluster.connect import cluster_nodes
 from miles.config.schema import Config
 from miles.devices.host import default_dtype, resolve_device
@@ -14,7 +13,8 @@ from miles.doctor.probe import PROBES, run_probe
 from miles.doctor.runs import check_colocated, check_experts, check_split
 from miles.errors import MilesError
 from miles.files import new_folder
-from miles.run.versions import installed_versions, version_problems
+from miles.launch.request import read_request
+from miles.plan.versions import installed_versions, version_problems
 from miles.tracking.console import printable, write
 
 

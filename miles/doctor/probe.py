@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from miles.doctor.findings import Finding, attempt
-from miles.run.journal import read_records
+from miles.rundir.journal import read_records
 
 PROBES: tuple[str, ...] = ("kernels", "dense update", "experts update", "memory")
 _PROBE_S = 600

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from miles.api import train
 from miles.doctor.findings import Finding, attempt, require
 from miles.doctor.models import write_model
-from miles.run.journal import read_records
+from miles.launch.request import train
+from miles.rundir.journal import read_records
 from miles.sample import Sample
 from miles.tracking.console import size
 

@@ -10,7 +10,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcon
 from miles.cluster.handle import gather
 from miles.engine.client import EngineLost
 from miles.engine.engine import Engine
-from miles.engine.lane import Lane
+from miles.engine.queue import EngineQueue
 from miles.engine.router import Router
 from miles.engine.updates import UpdateLock
 from miles.errors import MilesError, WorkerUnreachable
@@ -40,7 +40,7 @@ class EnginePool:
 
     def __init__(self, engines: Sequence[Engine], max_restarts: int) -> None:
         self.engines = list(engines)
-        self.router = Router(engines, lambda lane, error: self.lose(lane.engine, error))
+        self.router = Router(engines, lambda queue, error: self.lose(queue.engine, error))
         self.restarts = 0
         self.on_preempt: Callable[[int, str], None] = lambda index, url: None
         self.lent: set[Engine] = set()  # In a pool, those whose devices are not theirs now.
@@ -70,7 +70,7 @@ class EnginePool:
         await asyncio.gather(*self._keepers, return_exceptions=True)
         for engine in self.engines:
             engine.alive = False
-        await gather(lane.cancel() for lane in self.router.lanes)
+        await gather(queue.cancel() for queue in self.router.queues)
         await gather(engine.stop() for engine in self.engines)
 
     async def each(self, engines: Iterable[Engine], work: Callable[[Engine], Awaitable[object]]) -> None:
@@ -90,9 +90,9 @@ class EnginePool:
         """Closes admission and pauses. Requests keep their tokens, and go on at another engine or later."""
 
         async def close(engine: Engine) -> None:
-            lane = self.router.lanes[engine.index]
-            self.router.set_open(lane, False)
-            await lane.drain(engine.setup.timeout_s)
+            queue = self.router.queues[engine.index]
+            self.router.set_open(queue, False)
+            await queue.drain(engine.setup.timeout_s)
             await engine.pause()
 
         await self.each(engines, close)
@@ -102,7 +102,7 @@ class EnginePool:
         ready = [engine for engine in engines if engine.version is not None]
         await self.each(ready, lambda engine: engine.unpause())
         for engine in ready:  # In one turn of the event loop, so that the waiting requests are spread over them all.
-            self.router.set_open(self.router.lanes[engine.index], engine.alive)
+            self.router.set_open(self.router.queues[engine.index], engine.alive)
 
     @asynccontextmanager
     async def asleep(self, *, cache: bool, weights: bool) -> AsyncIterator[None]:
@@ -141,7 +141,7 @@ class EnginePool:
         async with self.updates.held_off():
             await self.each([engine], functools.partial(_within, timeout_s, "sleep", empty))
             if not engine.alive:
-                await self.router.lanes[engine.index].cancel()
+                await self.router.queues[engine.index].cancel()
                 await engine.stop()
             self.lent.add(engine)
 
@@ -161,16 +161,16 @@ class EnginePool:
     async def flush_caches(self) -> None:
         """Empties the prefix cache of each idle engine."""
 
-        async def flush(lane: Lane) -> None:
+        async def flush(queue: EngineQueue) -> None:
             with suppress(MilesError):  # It refuses if a request has come meanwhile.
-                await lane.engine.client.control("/flush_cache?timeout=1")
+                await queue.engine.client.control("/flush_cache?timeout=1")
 
-        await gather(flush(lane) for lane in self.router.lanes if lane.open and not lane.attempts)
+        await gather(flush(queue) for queue in self.router.queues if queue.open and not queue.attempts)
 
     def lose(self, engine: Engine, error: EngineLost) -> None:
         if engine.alive:
             engine.alive, engine.version = False, None
-            self.router.set_open(self.router.lanes[engine.index], False)
+            self.router.set_open(self.router.queues[engine.index], False)
             self._lost[engine].put_nowait(error)
 
     async def _launch(self, engine: Engine) -> None:
@@ -186,36 +186,36 @@ class EnginePool:
         await self.open(engines)
 
     async def _keep(self, engine: Engine) -> None:
-        lane, failures = self.router.lanes[engine.index], 0
+        queue, failures = self.router.queues[engine.index], 0
         try:
             while True:
-                error: EngineLost | None = await self._watch(lane)
-                failures, lane.has_replied = 0 if lane.has_replied else failures, False
+                error: EngineLost | None = await self._watch(queue)
+                failures, queue.has_replied = 0 if queue.has_replied else failures, False
                 while error:
                     failures += 1
                     if failures > self._max_restarts:
                         limit = f"engine.max_restarts={self._max_restarts}"
                         raise MilesError(f"{error}\nIt has used up {limit}. {engine.log_tail()}")
                     log.warning("%s Starting it again. Its log: %s", str(error).splitlines()[0], engine.log)
-                    error = await self._replace(lane)
+                    error = await self._replace(queue)
         except Exception as fatal:
             self.router.fail(fatal)
 
-    async def _watch(self, lane: Lane) -> EngineLost:
+    async def _watch(self, queue: EngineQueue) -> EngineLost:
         """A slow reply is not death: only an exit is, or silence for engine.timeout_s."""
-        engine = lane.engine
+        engine = queue.engine
         while True:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_WATCH_S):
                     return await self._lost[engine].get()
             if not await engine.is_running():
                 self.lose(engine, EngineLost(f"{engine.name} has exited."))
-            elif lane.attempts and time.monotonic() - lane.last_heard > engine.setup.timeout_s:
+            elif queue.attempts and time.monotonic() - queue.last_heard > engine.setup.timeout_s:
                 self.lose(engine, EngineLost(f"{engine.name} had work and was silent for engine.timeout_s."))
 
-    async def _replace(self, lane: Lane) -> EngineLost | None:
-        engine, began = lane.engine, time.monotonic()
-        await lane.cancel()
+    async def _replace(self, queue: EngineQueue) -> EngineLost | None:
+        engine, began = queue.engine, time.monotonic()
+        await queue.cancel()
         await engine.stop()
         async with self._devices[engine]:
             try:

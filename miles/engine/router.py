@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from miles.engine.client import EngineLost
 from miles.engine.clock import ServingClock
 from miles.engine.engine import Engine
-from miles.engine.lane import Lane
+from miles.engine.queue import EngineQueue
 from miles.engine.request import Request, RequestRefused, Route
 
 # Each stream is a socket. Requests beyond the larger of these limits wait, and then go as one batch.
@@ -18,8 +18,8 @@ _MAX_ENGINES_LOST = 5
 
 
 class Router:
-    def __init__(self, engines: Sequence[Engine], on_lost: Callable[[Lane, EngineLost], None]) -> None:
-        self.lanes = [Lane(engine, self._take_back) for engine in engines]
+    def __init__(self, engines: Sequence[Engine], on_lost: Callable[[EngineQueue, EngineLost], None]) -> None:
+        self.queues = [EngineQueue(engine, self._take_back) for engine in engines]
         self.clock = ServingClock()
         self.failure: BaseException | None = None
         self.on_change: Callable[[], None] = lambda: None
@@ -39,12 +39,12 @@ class Router:
         except asyncio.CancelledError:
             self._waiting.pop(request, None)
             self._changed()
-            for lane in self.lanes:
-                lane.abort(request)
+            for queue in self.queues:
+                queue.abort(request)
             raise
 
-    def set_open(self, lane: Lane, is_open: bool) -> None:
-        lane.open = is_open
+    def set_open(self, queue: EngineQueue, is_open: bool) -> None:
+        queue.open = is_open
         self._dispatch_soon()
 
     def set_on_call(self, on_call: bool) -> None:
@@ -65,16 +65,16 @@ class Router:
 
     def active_groups(self) -> int:
         """Those with a request that is waiting or in flight."""
-        requests = itertools.chain(self._waiting, *(lane.attempts for lane in self.lanes))
+        requests = itertools.chain(self._waiting, *(queue.attempts for queue in self.queues))
         return len({request.route for request in requests})
 
     def spread(self) -> None:
         """Moves whole groups, with their tokens, from the fullest engines to those that have just opened."""
-        groups: dict[Lane, dict[Route, list[Request]]] = {lane: {} for lane in self.lanes if lane.open}
-        for lane, own in groups.items():
-            for request in lane.attempts:
+        groups: dict[EngineQueue, dict[Route, list[Request]]] = {queue: {} for queue in self.queues if queue.open}
+        for queue, own in groups.items():
+            for request in queue.attempts:
                 own.setdefault(request.route, []).append(request)
-        counts = {lane: len(own) for lane, own in groups.items()}
+        counts = {queue: len(own) for queue, own in groups.items()}
         while counts:
             fullest, emptiest = max(counts, key=counts.__getitem__), min(counts, key=counts.__getitem__)
             if counts[fullest] - counts[emptiest] < 2:
@@ -89,14 +89,14 @@ class Router:
     def fail(self, error: BaseException) -> None:
         """Ends every request, present and future, with an error that no engine can recover from."""
         self.failure = self.failure or error
-        for request in [*self._waiting, *(request for lane in self.lanes for request in lane.attempts)]:
+        for request in [*self._waiting, *(request for queue in self.queues for request in queue.attempts)]:
             request.finish(self.failure)
         self._waiting.clear()
 
-    def _take_back(self, lane: Lane, requests: list[Request], failure: Exception | None) -> None:
+    def _take_back(self, queue: EngineQueue, requests: list[Request], failure: Exception | None) -> None:
         self._waiting |= dict.fromkeys(requests)
         if isinstance(failure, EngineLost):
-            self._on_lost(lane, failure)
+            self._on_lost(queue, failure)
             for request in requests:
                 request.engines_lost += 1
                 if request.engines_lost >= _MAX_ENGINES_LOST:
@@ -106,7 +106,7 @@ class Router:
         self._dispatch_soon()
 
     def _changed(self) -> None:
-        runs = any(lane.open for lane in self.lanes) or (self._on_call and not self._waiting)
+        runs = any(queue.open for queue in self.queues) or (self._on_call and not self._waiting)
         self.clock.run(self._pace * runs)
         self.on_change()
 
@@ -119,22 +119,22 @@ class Router:
 
     def _dispatch(self) -> None:
         self._scheduled = False
-        load = {lane: len(lane.attempts) for lane in self.lanes if lane.open}
-        limit = max(_MAX_STREAMS, _STREAMS_PER_ENGINE * len(self.lanes))
-        if not load or sum(len(lane.streams) for lane in self.lanes) >= limit:
+        load = {queue: len(queue.attempts) for queue in self.queues if queue.open}
+        limit = max(_MAX_STREAMS, _STREAMS_PER_ENGINE * len(self.queues))
+        if not load or sum(len(queue.streams) for queue in self.queues) >= limit:
             return
-        batches: dict[tuple[Lane, bool, Request | None], list[Request]] = defaultdict(list)
+        batches: dict[tuple[EngineQueue, bool, Request | None], list[Request]] = defaultdict(list)
         for request in sorted(self._waiting, key=lambda request: not request.urgent):
             if request.is_complete():
                 request.finish()
             if request.done.done():
                 continue
             route = request.route
-            if route.engine is None or not self.lanes[route.engine].open:
+            if route.engine is None or not self.queues[route.engine].open:
                 route.engine = min(load, key=load.__getitem__).engine.index
-            load[self.lanes[route.engine]] += 1
-            batches[self.lanes[route.engine], request.urgent, request if request.alone else None].append(request)
+            load[self.queues[route.engine]] += 1
+            batches[self.queues[route.engine], request.urgent, request if request.alone else None].append(request)
         self._waiting.clear()
-        for (lane, urgent, _), requests in batches.items():
-            lane.send(requests, urgent)
+        for (queue, urgent, _), requests in batches.items():
+            queue.send(requests, urgent)
         self._changed()

@@ -11,11 +11,11 @@ from miles.data import PromptOrder
 from miles.errors import MilesError
 from miles.rollout.context import RolloutContext
 from miles.rollout.dispatcher import Dispatcher
-from miles.rollout.episodes import Player, check_groups
 from miles.rollout.hooks import AllHooks
 from miles.rollout.ledger import TALLY, Outcome
 from miles.rollout.pacing import Pace, batches_ahead
 from miles.rollout.plugins import RolloutPlugins
+from miles.rollout.sampler import Sampler, check_groups
 from miles.rollout.summary import batch_metrics, scored_metrics, staleness
 from miles.sample import Group, Sample, Status, copy_of
 
@@ -49,12 +49,12 @@ class Rollout:
         config: RolloutConfig,
         total_steps: int,
         order: PromptOrder,
-        player: Player,
+        sampler: Sampler,
         plugins: RolloutPlugins,
         hooks: AllHooks,
         needs_variance: bool = True,
     ) -> None:
-        self._config, self._player, self._function, self._hooks = config, player, plugins.function, hooks
+        self._config, self._sampler, self._function, self._hooks = config, sampler, plugins.function, hooks
         self._needs_variance = needs_variance
         size, lag = config.prompts_per_step, batches_ahead(config)
         self.dispatcher = Dispatcher(
@@ -64,7 +64,7 @@ class Rollout:
             plugins.keep,
             config.max_dropped_groups or _DROPPED_BATCHES * max(size, 4),
         )
-        self._context = RolloutContext(player, dispatcher=self.dispatcher)
+        self._context = RolloutContext(sampler, dispatcher=self.dispatcher)
         self._errors: collections.deque[str | None] = collections.deque(
             maxlen=max(_FAILURE_WINDOW, size * config.samples_per_prompt)
         )
@@ -73,9 +73,9 @@ class Rollout:
 
     async def next_batch(self, step: int) -> Batch:
         limit = self._config.batch_timeout_s
-        self._player.draw_log.forget_before(step - 1 - self._config.max_off_policy_steps)
+        self._sampler.draw_log.forget_before(step - 1 - self._config.max_off_policy_steps)
         try:
-            async with self._player.router.clock.timeout(limit) as deadline:
+            async with self._sampler.router.clock.timeout(limit) as deadline:
                 groups = await self._function(self._context, step, hooks=self._hooks)
         except TimeoutError:
             if not deadline.expired():
@@ -99,12 +99,12 @@ class Rollout:
         return Batch(step, groups, written, metrics)
 
     async def _play(self, group: Group) -> None:
-        await self._player.play(group)
+        await self._sampler.play(group)
         self._watch_failures(group)
 
     async def _check(self, groups: Any, step: int) -> None:
-        check_groups(groups, "rollout.function", self._player.vocab_size)
-        self._player.draw_log.hand_out([sample for group in groups for sample in group.samples])
+        check_groups(groups, "rollout.function", self._sampler.vocab_size)
+        self._sampler.draw_log.hand_out([sample for group in groups for sample in group.samples])
         await gather(self._play(group) for group in groups if any(each.reward is None for each in group.usable))
         if not any(group.usable for group in groups):
             raise MilesError(f"Every sample of step {step} failed. The first:\n{groups[0].samples[0].error}")

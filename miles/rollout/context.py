@@ -10,26 +10,26 @@ from miles.sample import Group, Sample
 
 if TYPE_CHECKING:  # `import miles` stays quick.
     from miles.rollout.dispatcher import Dispatcher
-    from miles.rollout.episodes import Episode, Player
+    from miles.rollout.sampler import Episode, Sampler
 
 
 class RolloutContext:
     """miles makes these. `rollout.generate` gets one for its episode, and `rollout.function` one for the run."""
 
     def __init__(
-        self, player: "Player", episode: "Episode | None" = None, dispatcher: "Dispatcher | None" = None
+        self, sampler: "Sampler", episode: "Episode | None" = None, dispatcher: "Dispatcher | None" = None
     ) -> None:
-        self._player, self._episode, self._own_dispatcher = player, episode, dispatcher
+        self._sampler, self._episode, self._own_dispatcher = sampler, episode, dispatcher
 
     @property
     def tokenizer(self) -> Any:
         """The model's `transformers` tokenizer."""
-        return self._player.tokenizer
+        return self._sampler.tokenizer
 
     @property
     def evaluation(self) -> bool:
         """Whether this episode is part of an evaluation."""
-        return self._player.evaluation
+        return self._sampler.evaluation
 
     async def generate(
         self,
@@ -52,21 +52,21 @@ class RolloutContext:
         With a `seed`, the call is no turn of this episode: that and the run's seed alone decide its tokens, and
         `max_new_tokens` may be above the run's.
         """
-        from miles.rollout.episodes import Episode
+        from miles.rollout.sampler import Episode
 
         episode = self._episode or Episode((sample.epoch, sample.row, sample.index), calls=len(sample.response_ids))
-        player = self._player
+        sampler = self._sampler
         if seed is not None:
-            budget = max_new_tokens or player.sampling.max_new_tokens
-            episode, player = (
+            budget = max_new_tokens or sampler.sampling.max_new_tokens
+            episode, sampler = (
                 Episode((seed,)),
-                replace(player, sampling=replace(player.sampling, max_new_tokens=budget)),
+                replace(sampler, sampling=replace(sampler.sampling, max_new_tokens=budget)),
             )
-        ends = (*player.sampling.stop_token_ids, *stop_token_ids)
+        ends = (*sampler.sampling.stop_token_ids, *stop_token_ids)
         given = {"temperature": temperature, "top_p": top_p, "top_k": top_k, "stop_token_ids": ends}
         sampling = {name: value for name, value in given.items() if value is not None}
         stop = [stop] if isinstance(stop, str) else stop
-        return await player.generate(episode, sample, max_new_tokens, stop, **sampling)
+        return await sampler.generate(episode, sample, max_new_tokens, stop, **sampling)
 
     @property
     def prompts_per_step(self) -> int:

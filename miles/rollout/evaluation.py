@@ -14,8 +14,8 @@ from miles.errors import ConfigError, MilesError, Problems
 from miles.plugins import load_declared
 from miles.rollout.batches import group_of
 from miles.rollout.context import RolloutContext
-from miles.rollout.episodes import Player, check_groups
 from miles.rollout.eval_figures import eval_figures
+from miles.rollout.sampler import Sampler, check_groups
 from miles.sample import Group, Status, column, copy_of
 
 _FUNCTION = "eval.function"
@@ -72,33 +72,33 @@ def load_eval_function(name: str) -> Callable[..., Awaitable[Any]]:
 
 
 async def evaluate(
-    eval_set: EvalSet, player: Player, version: int, max_failure_rate: float
+    eval_set: EvalSet, sampler: Sampler, version: int, max_failure_rate: float
 ) -> tuple[list[Group], dict[str, float]]:
     settings, prompts = eval_set.settings, eval_set.prompts
-    temperature = player.sampling.temperature * (settings.samples_per_prompt > 1)
+    temperature = sampler.sampling.temperature * (settings.samples_per_prompt > 1)
     sampling = replace(
-        player.sampling,
-        max_new_tokens=settings.max_new_tokens or player.sampling.max_new_tokens,
+        sampler.sampling,
+        max_new_tokens=settings.max_new_tokens or sampler.sampling.max_new_tokens,
         temperature=temperature if settings.temperature is None else settings.temperature,
         top_p=settings.top_p,
         top_k=settings.top_k,
     )
-    player = replace(player, sampling=sampling, salt=f"{player.salt}/{eval_set.name}", evaluation=True)
+    sampler = replace(sampler, sampling=sampling, salt=f"{sampler.salt}/{eval_set.name}", evaluation=True)
     groups = [group_of(i, prompts.sample(i), settings.samples_per_prompt) for i in range(len(prompts))]
-    turns = asyncio.Semaphore(max(1, _SAMPLES_PER_ENGINE * len(player.router.lanes) // settings.samples_per_prompt))
+    turns = asyncio.Semaphore(max(1, _SAMPLES_PER_ENGINE * len(sampler.router.queues) // settings.samples_per_prompt))
 
     async def play(group: Group) -> None:
         async with turns:  # So that an episode's deadline does not run while thousands are ahead of it.
-            await player.play(group)
+            await sampler.play(group)
 
     if settings.function:
-        groups = await _call_function(settings.function, player, eval_set.name, version, groups)
+        groups = await _call_function(settings.function, sampler, eval_set.name, version, groups)
     given = [Group(group.number, list(map(copy_of, group.samples))) for group in groups if settings.function]
     await gather(map(play, groups))
     again = [(number, group) for number, group in enumerate(groups) if len(group.usable) < len(group.samples)]
     for number, group in again:
         start = given[number] if given else group_of(number, prompts.sample(number), settings.samples_per_prompt)
-        _restart_failed(group, start, whole=not player.grader.per_sample)
+        _restart_failed(group, start, whole=not sampler.grader.per_sample)
     await gather(play(group) for _, group in again)
     samples = [sample for group in groups for sample in group.samples]
     if others := {v for sample in samples for v in set(column(sample, "weight_versions")) if v >= 0} - {version}:
@@ -113,15 +113,15 @@ async def evaluate(
     return groups, {f"eval/{eval_set.name}/{key}": value for key, value in figures.items()}
 
 
-async def _call_function(name: str, player: Player, *arguments: Any) -> list[Group]:
+async def _call_function(name: str, sampler: Sampler, *arguments: Any) -> list[Group]:
     try:
-        async with player.router.clock.timeout(player.timeout_s * _FUNCTION_EPISODES) as deadline:
-            groups = await load_eval_function(name)(RolloutContext(player), *arguments)
+        async with sampler.router.clock.timeout(sampler.timeout_s * _FUNCTION_EPISODES) as deadline:
+            groups = await load_eval_function(name)(RolloutContext(sampler), *arguments)
     except TimeoutError:
         if not deadline.expired():
             raise
         raise MilesError(f"{_FUNCTION} took over {_FUNCTION_EPISODES} times rollout.timeout_s. Raise that.") from None
-    check_groups(groups, _FUNCTION, player.vocab_size)
+    check_groups(groups, _FUNCTION, sampler.vocab_size)
     return groups
 
 

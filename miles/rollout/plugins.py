@@ -9,9 +9,9 @@ from miles.config.schema import RolloutConfig
 from miles.errors import ConfigError, Problems
 from miles.plugins import load_declared
 from miles.rollout.context import RolloutContext
-from miles.rollout.episodes import Episode, Player
 from miles.rollout.fully_async import generate_rollout_fully_async
 from miles.rollout.hooks import RolloutHooks, load_hooks
+from miles.rollout.sampler import Episode, Sampler
 from miles.rollout.summary import trajectory_rewards
 from miles.sample import Group, Sample
 
@@ -26,7 +26,7 @@ class RolloutPlugins:
     """`names` maps a config key to the plug-in that it names, for those that decide what is learned."""
 
     function: Callable[..., Awaitable[list[Group]]] = generate_rollout_fully_async
-    episode: Callable[[Player, Episode, Sample], Awaitable[Any]] | None = None
+    episode: Callable[[Sampler, Episode, Sample], Awaitable[Any]] | None = None
     keep: Callable[[Group], bool] = lambda group: True
     hooks: list[RolloutHooks] = field(default_factory=list)
     names: dict[str, str] = field(default_factory=dict)
@@ -49,7 +49,7 @@ def load_rollout_plugins(config: RolloutConfig, problems: Problems) -> RolloutPl
     with problems.collect():
         if config.generate:
             generate = load("rollout.generate", config.generate, "async def generate(sample, context)", None, None)
-            plugins.episode = lambda player, episode, sample: generate(sample, RolloutContext(player, episode))
+            plugins.episode = lambda sampler, episode, sample: generate(sample, RolloutContext(sampler, episode))
     with problems.collect():
         if config.filter == "varied_rewards":
             plugins.keep = varied_rewards

@@ -14,7 +14,7 @@ from torch import Tensor
 from miles.errors import ConfigError
 from miles.models import ModelSpec
 from miles.models.folder import INDEX, SIDE_FILES, WEIGHTS
-from miles.trainer.reading import Reader, verify_checkpoint
+from miles.trainer.rank.reading import Reader, verify_checkpoint
 from miles.trainer.spec import DTYPE_BYTES
 
 FILE_BYTES = 2**31

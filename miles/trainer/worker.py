@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from miles.devices.runtime import Device
-    from miles.trainer.rank import Rank
-    from miles.trainer.residency import Residency
+    from miles.trainer.rank.residency import Residency
+    from miles.trainer.rank.state import Rank
 
 
 class TrainerWorker:
@@ -40,7 +40,7 @@ class TrainerWorker:
 
         self.device = open_device(self.spec.device)
         with sinks_hidden():
-            from miles.trainer import process_groups, rank, residency  # noqa: F401
+            from miles.trainer.rank import process_groups, residency
 
         self._cleanup.callback(self.device.empty_cache)
         self._cleanup.callback(gc.collect)  # Megatron's modules and their hooks refer to one another.
@@ -63,7 +63,7 @@ class TrainerWorker:
 
     def load(self, checkpoint: Path | None, *, weights_only: bool = False) -> None:
         """Builds the model, from the checkpoint if there is one and from `model.path` otherwise."""
-        from miles.trainer.rank import Rank
+        from miles.trainer.rank.state import Rank
 
         self.require_bracket("load")
         with self._explaining_out_of_memory("loaded the model", "Set optim.cpu_offload=true"):

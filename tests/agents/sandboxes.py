@@ -4,7 +4,7 @@ import os
 import time
 from pathlib import Path
 
-from miles.agents.local import Bubblewrap
+from miles.agents.sandbox.local import Bubblewrap
 
 
 class Noted(Bubblewrap):

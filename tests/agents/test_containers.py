@@ -11,7 +11,7 @@ import tarfile
 
 import pytest
 
-from miles.agents import container
+from miles.agents.sandbox import container
 from miles.cli import main
 from tests.support.chat import ASK_IN_BASH, Script, play_once, playing, until, write_task
 from tests.support.runs import wait_until
@@ -120,7 +120,7 @@ def test_a_container_ends_with_a_killed_runner(tmp_path, settings, capsys):
     code = f"""
 import os, time
 from pathlib import Path
-from miles.agents.markers import Markers, Record
+from miles.agents.sandbox.markers import Markers, Record
 from miles.agents.runner import Runner, SandboxSpec
 spec = SandboxSpec(name="miles-agent-test", scratch="{tmp_path}/scratch", gateway="http://127.0.0.1:1", image="{IMAGE}")
 Markers(Path("{tmp_path}")).enter(Record("test", os.uname().nodename, os.getpid(), "podman", spec))

@@ -13,12 +13,12 @@ import openai
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
-from miles.agents import anthropic_api, openai_api
-from miles.agents import gateway as gateway_module
-from miles.agents.chat import Chat, Question
-from miles.agents.gateway import MAX_BODY_BYTES, Gateway, Session
+from miles.agents.gateway import anthropic_api, openai_api
+from miles.agents.gateway import server as gateway_module
+from miles.agents.gateway.chat import Chat, Question
+from miles.agents.gateway.server import MAX_BODY_BYTES, Gateway, Session
 from miles.engine.request import RequestRefused
-from miles.rollout.episodes import Episode
+from miles.rollout.sampler import Episode
 from miles.sample import Sample
 from tests.support.chat import Script, byte_tokenizer, tool_call, until
 
@@ -34,10 +34,10 @@ def in_a_loop(test):
 
 
 @asynccontextmanager
-async def served(*replies, turns=math.inf, **player_settings):
+async def served(*replies, turns=math.inf, **sampler_settings):
     script = Script(*replies)
     gateway = Gateway(Chat(script.tokenizer, {}, {}))
-    session = Session(script.player(**player_settings), Episode((0, 0, 0)), turns)
+    session = Session(script.sampler(**sampler_settings), Episode((0, 0, 0)), turns)
     async with (
         gateway.serving("127.0.0.1"),
         gateway.admitting(session) as key,
@@ -180,7 +180,7 @@ async def test_a_context_that_is_too_long_gets_the_error_that_each_client_knows(
 @in_a_loop
 async def test_a_key_works_only_while_its_attempt_runs_and_only_for_inference():
     async with served() as s:
-        async with s.gateway.admitting(Session(s.script.player(), Episode((0, 0, 1)), 1)) as ended:
+        async with s.gateway.admitting(Session(s.script.sampler(), Episode((0, 0, 1)), 1)) as ended:
             pass
         for key in (ended, "made-up"):
             with pytest.raises(openai.AuthenticationError) as first:

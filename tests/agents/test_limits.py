@@ -11,12 +11,12 @@ from pathlib import Path
 
 import pytest
 
-from miles.agents.disk import folder_bytes
-from miles.agents.markers import Markers
+from miles.agents.gateway.trace_folder import TraceFolder
 from miles.agents.program import Program
 from miles.agents.runner import Runner
-from miles.agents.sandbox import GIB, SandboxSpec
-from miles.agents.trace_folder import TraceFolder
+from miles.agents.sandbox.base import GIB, SandboxSpec
+from miles.agents.sandbox.disk import folder_bytes
+from miles.agents.sandbox.markers import Markers
 from miles.errors import ConfigError
 from miles.sample import Status
 from tests.support.chat import Script, agent_config, needs_bubblewrap, play_once, playing, trace_of, write_task
@@ -68,7 +68,7 @@ def test_an_agent_that_passes_a_limit_is_ended_and_scored(tmp_path, sandbox, hog
 
 @pytest.mark.parametrize(("what", "hog"), [("memory", EAT), ("disk", WRITE)])
 def test_attempts_within_their_limits_do_not_fill_the_node_together(tmp_path, what, hog, monkeypatch):
-    monkeypatch.setattr("miles.agents.limits._is_nearly_full", lambda total, free: True)
+    monkeypatch.setattr("miles.agents.sandbox.limits._is_nearly_full", lambda total, free: True)
     limits = {"agent.max_memory_gib": 2, "agent.max_disk_gib": 1 / 4, "agent.sandbox": "none", "agent.retries": 0}
     samples = play_all(tmp_path, AGENT | limits, {"large": hog + WAIT, "small": "time.sleep(0.3)"})
     assert f"nearly out of {what}" in samples["large"].error and ending(samples["small"]) == "finished"

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from miles.agents.trace import Trace
+from miles.agents.gateway.trace import Trace
 from miles.errors import MilesError
 from miles.sample import Sample
 from tests.support.chat import byte_tokenizer

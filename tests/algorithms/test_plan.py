@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from miles.api import read_request
 from miles.cli import main
-from miles.session import planned
+from miles.launch.request import read_request
+from miles.launch.train import planned
 from tests.support.models import write_model
 from tests.support.runs import words
 

@@ -13,7 +13,7 @@ from tests.support.tasks import PLUGINS
 @pytest.fixture
 def refusal(task, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("miles.session.holding_devices", None)
+    monkeypatch.setattr("miles.launch.train.holding_devices", None)
 
     def refuse(*overrides, command="train"):
         assert main([command, *words(task), *overrides]) == 2
@@ -77,7 +77,7 @@ def test_an_unusable_gpu_names_the_cpu(refusal, monkeypatch):
 
 
 def test_a_wrong_upstream_version_is_named(refusal, monkeypatch):
-    monkeypatch.setattr("miles.run.versions.metadata.requires", lambda _: ["sglang==0.1.0"])
+    monkeypatch.setattr("miles.plan.versions.metadata.requires", lambda _: ["sglang==0.1.0"])
     assert "miles needs sglang==0.1.0, and the installed one is 0.5.23" in refusal()
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from miles.cli import main
-from miles.run import memory
+from miles.plan import memory
 from tests.support.runs import words
 
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from miles.api import read_request
 from miles.config.recipe import MAX_RECIPE_BYTES
 from miles.errors import ConfigError
+from miles.launch.request import read_request
 
 FAST = "optim: {lr: 0.5}\n"
 

@@ -3,11 +3,11 @@ from pathlib import Path
 
 import pytest
 
-from miles.api import read_request
 from miles.config.load import quoted_override
 from miles.config.reference import page
 from miles.errors import ConfigError
-from miles.run.directory import RunDirectory
+from miles.launch.request import read_request
+from miles.rundir.directory import RunDirectory
 
 
 def read(*overrides, recipe=None):

@@ -6,12 +6,12 @@ import datasets
 import pytest
 
 from benchmarks.shapes import CONFIGS
-from miles.api import read_request
 from miles.cluster.placement import Node
 from miles.config.recipe import PACKAGED
 from miles.devices.host import Host
 from miles.errors import ConfigError
-from miles.run.plan import make_plan
+from miles.launch.request import read_request
+from miles.plan.plan import make_plan
 from tests.support.models import write_tokenizer
 
 GIB = 1 << 30
@@ -71,7 +71,7 @@ def test_a_node_that_cannot_build_kernels_is_refused_and_one_without_rdma_is_nam
 
     with pytest.raises(ConfigError, match="b lacks what GPU kernels need: libnuma"):
         plan(lacks_to_generate="libnuma")
-    monkeypatch.setattr("miles.run.plan.log.warning", lambda text, *values: warnings.append(text % values))
+    monkeypatch.setattr("miles.plan.plan.log.warning", lambda text, *values: warnings.append(text % values))
     warnings = []
     plan(has_unusable_rdma=True)
     assert len(warnings) == 1 and "RDMA adapters of b." in warnings[0]

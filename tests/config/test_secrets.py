@@ -5,10 +5,10 @@ import subprocess
 import pytest
 
 from miles import Group, Sample
-from miles.api import read_request
 from miles.cli import main
 from miles.config.checks import common_problems
-from miles.run.journal import sample_lines
+from miles.launch.request import read_request
+from miles.rundir.journal import sample_lines
 from miles.secrecy import masked
 
 

@@ -182,7 +182,7 @@ def test_a_pool_on_two_hosts_keeps_trainers_apart_and_clears_a_killed_job_off_bo
 ):
     settings |= {"placement.mode": "split"}
     with cluster(tmp_path / "first", settings, **gate) as first:
-        first.until(lambda: "Joined pool" in first.output, "its seat")
+        first.until(lambda: "Joined pool" in first.output, "its assignment")
         with cluster(tmp_path / "second", settings, **gate) as second:
             waiting_at_the_gate(second, pool, 2)
             assert first.worker("trainer-0") in family(cluster.nodes[HEAD])

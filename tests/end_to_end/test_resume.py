@@ -103,7 +103,7 @@ def test_a_resumed_run_has_each_step_in_its_timeline_its_sinks_and_its_report(ru
 
 
 def test_a_finished_run_exits_without_workers(runs, capsys, monkeypatch):
-    monkeypatch.setattr("miles.session.holding_devices", None)
+    monkeypatch.setattr("miles.launch.train.holding_devices", None)
     assert main(["train", f"run.dir={runs[0].folder}"]) == 0
     assert "has finished" in capsys.readouterr().out
 

@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from miles.api import read_request
+from miles.launch.request import read_request
 from tests.support.hosts import OTHER, needs_hosts
 from tests.support.models import write_model
 from tests.support.runs import Run, shared_files, wait_until, words

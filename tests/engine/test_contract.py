@@ -13,7 +13,7 @@ import torch
 from miles import RolloutContext, Sample
 from miles.cluster.handle import gather
 from miles.engine.request import Attempt, RequestRefused
-from miles.rollout.episodes import INPUT_MARGIN, OUTPUT_MARGIN
+from miles.rollout.sampler import INPUT_MARGIN, OUTPUT_MARGIN
 from tests.support.stack import PROMPT, gap
 
 CONTROL_ROUTES = [
@@ -155,7 +155,7 @@ def test_cancelling_aborts_that_request_alone(stack):
         )
         waiting.cancel()
         await going
-        while stack.job.pool.router.lanes[0].streams:
+        while stack.job.pool.router.queues[0].streams:
             await asyncio.sleep(0.01)
         return doomed, other
 
@@ -185,7 +185,7 @@ def test_a_refused_request_does_not_take_its_batch_with_it(stack):
 
 def test_an_id_outside_the_vocabulary_never_reaches_the_engine(stack):
     with pytest.raises(ValueError, match="0 to 255"):
-        stack.run(RolloutContext(stack.player).generate(Sample("", prompt_ids=[*PROMPT, 256])))
+        stack.run(RolloutContext(stack.sampler).generate(Sample("", prompt_ids=[*PROMPT, 256])))
 
 
 def test_4096_requests_complete_with_1024_files(stack):

@@ -5,7 +5,7 @@ import math
 import pytest
 
 from miles.cluster.handle import gather
-from miles.engine.lane import shared_prefixes
+from miles.engine.queue import shared_prefixes
 from miles.engine.request import Attempt, Request, Route, Sampling
 from miles.errors import MilesError
 from tests.support.fake_engine import FakeEngine, fake_pool

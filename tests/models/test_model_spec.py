@@ -14,7 +14,7 @@ from miles.errors import ConfigError
 from miles.models import fetch_model, read_model_spec
 from miles.models.families import FAMILIES
 from miles.models.hf_config import parse_config
-from miles.trainer.rope import inverse_frequencies
+from miles.trainer.rank.rope import inverse_frequencies
 from tests.support.models import write_model
 
 

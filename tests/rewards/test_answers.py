@@ -130,7 +130,7 @@ def test_a_number_is_right_in_any_form_and_its_neighbour_is_not(written, form, n
     [
         ("math", r"2\sqrt{3}", r"\sqrt{12}", "2"),
         ("math", r"(1, \frac{1}{2})", "(1,0.5)", "0.5"),
-        ("math", "east", r"\text{East}", "seat"),
+        ("math", "east", r"\text{East}", "assignment"),
         ("multiple_choice", "B", "B", "C"),
         ("exact", "New York", "New York", "York"),
         ("f1", "New York", "new york", "Paris"),

@@ -15,7 +15,7 @@ from miles.algorithms.routing import Routing
 from miles.rollout.dispatcher import Dispatcher
 from miles.rollout.pacing import Pace
 from miles.rollout.saving import save_group
-from miles.run.state import read_state, seal, write_state
+from miles.rundir.state import read_state, seal, write_state
 from miles.secrecy import hide
 
 
@@ -41,7 +41,7 @@ def test_values_keep_their_types(tmp_path):
         "seen": {(0, 1)},
         "by_id": {3: frozenset("a"), None: b"\xff"},
         "exact": [Fraction(1, 3), Decimal("0.10"), float("inf"), 2**80, datetime.date(2020, 1, 2), Path("/a")],
-        "board": np.arange(6, dtype=np.int8).reshape(2, 3),
+        "allocations": np.arange(6, dtype=np.int8).reshape(2, 3),
         "score": np.float32(0.1),
         "lookalikes": [{"__type__": "set", "value": []}, {"__array__": "arr_0"}],
     }

@@ -9,11 +9,11 @@ import pytest
 from miles import Group, Sample
 from miles.config.schema import EvalConfig
 from miles.errors import MilesError
+from miles.job.evaluation import describe_evaluation
 from miles.rollout.evaluation import EvalSet, evaluate
 from miles.rollout.plugins import RolloutPlugins, varied_rewards
+from miles.rollout.progress import Progress
 from miles.rollout.summary import pass_at
-from miles.run.evaluation import describe_evaluation
-from miles.run.progress import Progress
 from tests.support.scripted import AB, END, THINK, THOUGHT, A, B, Prompts, first_batch, rollout
 
 
@@ -40,9 +40,9 @@ async def all_wrong(sample):
 def evaluation(settings, *args, **kwargs):
     async def score():
         async with rollout(*args, **kwargs) as source:
-            before, player = source.dispatcher.state(), source.player
-            player = replace(player, sampling=replace(player.sampling, temperature=0.7))
-            _, metrics = await evaluate(EvalSet("set", Prompts(), EvalConfig(**settings)), player, 0, 0.5)
+            before, sampler = source.dispatcher.state(), source.sampler
+            sampler = replace(sampler, sampling=replace(sampler.sampling, temperature=0.7))
+            _, metrics = await evaluate(EvalSet("set", Prompts(), EvalConfig(**settings)), sampler, 0, 0.5)
             assert source.dispatcher.state() == before
         temperatures = {request.sampling.temperature for request in source.engine.served}
         own = {key.removeprefix("eval/set/"): value for key, value in metrics.items()}

@@ -7,7 +7,7 @@ import pytest
 from miles.cluster.in_process import InProcessHandle
 from miles.engine.client import EngineClient
 from miles.errors import BracketError, MilesError, WorkerError
-from miles.run.memory import Offload
+from miles.plan.memory import Offload
 from miles.trainer.worker import TrainerWorker
 from tests.support.stack import gap
 

@@ -10,17 +10,17 @@ import yaml
 from safetensors.numpy import load_file, save_file
 
 import miles
-from miles.api import read_request
 from miles.cli import main
 from miles.data import PromptOrder
 from miles.errors import ConfigError
 from miles.files import json_lines
-from miles.run.changes import adopt, rewind_changes
-from miles.run.differences import compare
-from miles.run.directory import RunDirectory
-from miles.run.identity import Identity, identify_settings
-from miles.run.rosters import drawn_before
-from miles.session import planned
+from miles.launch.request import read_request
+from miles.launch.train import planned
+from miles.resume.changes import adopt, rewind_changes
+from miles.resume.differences import compare
+from miles.resume.identity import Identity, identify_settings
+from miles.resume.rosters import drawn_before
+from miles.rundir.directory import RunDirectory
 from tests.support.runs import read_lines
 
 SECRETS = {"KEY": "sk-first-0123", "JUDGE": "first-under-another-name", "IN_URL": "first-in/a-url"}

@@ -6,7 +6,7 @@ from transformers import AutoTokenizer, GenerationConfig
 from miles.config.schema import Config
 from miles.data.template import BARE_TEMPLATE
 from miles.models.folder import read_config
-from miles.run.chat_files import adapt_chat_files
+from miles.rundir.chat_files import adapt_chat_files
 from tests.support.chat import END, byte_tokenizer
 
 CHAT = [{"role": "user", "content": "a b"}]

@@ -9,7 +9,7 @@ import torch
 
 from miles.cli import main
 from miles.errors import DamagedCheckpoint
-from miles.run.state import read_state, seal, write_state
+from miles.rundir.state import read_state, seal, write_state
 from tests.support.damage import cut, zero
 from tests.support.runs import weights_of
 

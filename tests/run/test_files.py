@@ -9,9 +9,9 @@ import pytest
 
 from miles.cli import main
 from miles.errors import ConfigError, MilesError
-from miles.run.checkpoints import save_interval
-from miles.run.journal import Journal, read_records
-from miles.run.lock import EXPIRY_S, locked
+from miles.job.checkpoints import save_interval
+from miles.rundir.journal import Journal, read_records
+from miles.rundir.lock import EXPIRY_S, locked
 from miles.trainer.worker import TrainerWorker
 from tests.support.runs import words
 

@@ -3,13 +3,13 @@
 import pytest
 
 from benchmarks.shapes import CONFIGS
-from miles.api import read_request
 from miles.cluster.placement import Node
 from miles.devices.host import Host
 from miles.errors import ConfigError
+from miles.launch.request import read_request
 from miles.models.hf_config import parse_config
-from miles.run.fit import fit_model
-from miles.run.memory import Offload
+from miles.plan.fit import fit_model
+from miles.plan.memory import Offload
 
 GIB = 1 << 30
 QWEN3 = {"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"], "vocab_size": 151936, "num_key_value_heads": 8}

@@ -6,7 +6,7 @@ import time
 from miles import Sample
 from miles.config.inputs import RewardConfig
 from miles.rewards import Grader
-from miles.run.stalls import naming_stalls
+from miles.tracking.stalls import naming_stalls
 
 
 async def blocking(sample):

@@ -14,9 +14,9 @@ import pytest
 from miles.cluster.placement import Device, Placement
 from miles.config.schema import Config
 from miles.config.tracking import TrackingConfig, tracking_problems
-from miles.run.directory import RunDirectory
-from miles.run.journal import Journal
-from miles.run.tracking import tracked
+from miles.job.tracker import tracked
+from miles.rundir.directory import RunDirectory
+from miles.rundir.journal import Journal
 from miles.tracking.stopwatch import Stopwatch
 from tests.support.runs import DEADLINE_S, is_running
 from tests.support.watching import tensorboard_curve, timeline_tracks, wandb_history, wandb_records
@@ -32,7 +32,7 @@ async def job(folder, tracking, checkpoint=0):
     config, directory = Config(tracking=tracking), RunDirectory(folder)
     config.model.path, config.reward.token = "model", KEY
     plan = types.SimpleNamespace(config=config, placement=Placement((), (Device(0, 0),), ()))
-    pool, journal = types.SimpleNamespace(router=types.SimpleNamespace(lanes=[])), Journal(folder, 1)
+    pool, journal = types.SimpleNamespace(router=types.SimpleNamespace(queues=[])), Journal(folder, 1)
     with directory.owned():
         directory.prepare(config, {})
         async with tracked(plan, directory, journal, Stopwatch(), pool):
@@ -127,7 +127,7 @@ def test_a_sink_that_fails_is_reported_at_once_without_its_key(tmp_path, faulty_
 
 
 def test_a_sink_that_hangs_holds_up_no_step_and_is_stopped(tmp_path, faulty_wandb, warnings, monkeypatch):
-    monkeypatch.setattr("miles.run.followers._FINISH_S", 0.1)
+    monkeypatch.setattr("miles.rundir.reporters._FINISH_S", 0.1)
     faulty_wandb(f"import time; open({str(tmp_path / 'hangs')!r}, 'w'); time.sleep(3600)")
 
     async def steps():
@@ -145,7 +145,7 @@ def test_a_sink_that_hangs_holds_up_no_step_and_is_stopped(tmp_path, faulty_wand
 
 
 def test_the_page_is_written_while_the_run_goes_on_and_again_when_it_fails(tmp_path, monkeypatch):
-    monkeypatch.setattr("miles.run.followers._REPORT_EVERY_S", 0.01)
+    monkeypatch.setattr("miles.rundir.reporters._REPORT_EVERY_S", 0.01)
 
     async def steps():
         async with job(tmp_path, TrackingConfig()) as journal:

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.limits import useful_flops
-from miles.api import read_request
+from miles.launch.request import read_request
 from miles.models import read_model_spec
 from tests.support.models import write_model
 

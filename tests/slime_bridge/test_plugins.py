@@ -20,10 +20,10 @@ from miles.errors import Problems
 from miles.plugins import load_plugin, plugin_digest, share_config
 from miles.rewards import Grader
 from miles.rollout.batches import Rollout
-from miles.rollout.episodes import Player
 from miles.rollout.evaluation import EvalSet, eval_settings, evaluate
 from miles.rollout.hooks import AllHooks
 from miles.rollout.plugins import load_rollout_plugins
+from miles.rollout.sampler import Sampler
 from slime_bridge.dialect.helpers import SingletonMeta
 from slime_bridge.dialect.imports import MODULES, load_function
 from slime_bridge.run import samples
@@ -99,10 +99,10 @@ def running(configure):
         engine.script, engine.batches = {position: script[(position - 1) % len(script)] for position in range(99)}, []
         async with fake_pool(engine) as pool, Grader(config.reward) as grader:
             sampling, timeout_s = Sampling(6, stop_token_ids=(END,)), config.rollout.timeout_s
-            player = Player(pool.router, letters(), grader, sampling, "seed", 64, 64, timeout_s, plugins.episode)
+            sampler = Sampler(pool.router, letters(), grader, sampling, "seed", 64, 64, timeout_s, plugins.episode)
             hooks = AllHooks([*plugins.hooks, listener])
             config.rollout.max_failure_rate = 1.0
-            source = Rollout(config.rollout, 100, Prompts(), player, plugins, hooks)
+            source = Rollout(config.rollout, 100, Prompts(), sampler, plugins, hooks)
             try:
                 yield SimpleNamespace(**locals())
             finally:
@@ -132,13 +132,13 @@ def generate(name):
 def test_a_client_of_its_own_waits_while_engines_sleep_and_its_tokens_get_their_versions(running, seen):
     async def check():
         async with running(generate("over_http"), script=(A, B, END, AB)) as run:
-            [lane] = run.pool.router.lanes
-            run.pool.router.set_open(lane, False)
+            [queue] = run.pool.router.queues
+            run.pool.router.set_open(queue, False)
             waiting = asyncio.create_task(run.source.next_batch(1))
             while not run.pool.router._waiting:
                 await asyncio.sleep(0.005)
             run.engine.weights = run.engine.version = 5
-            run.pool.router.set_open(lane, True)
+            run.pool.router.set_open(queue, True)
             return await waiting
 
     for sample in (sample for group in asyncio.run(check()).groups for sample in group.samples):
@@ -251,7 +251,7 @@ def test_a_rollout_function_counts_rounds_from_0_and_each_prompt_is_accounted_fo
             assert run.listener.events == [(0, 2, 1), "bump", "end"]
             run.engine.weights = run.engine.version = 1
             held = EvalSet("held", Prompts(), eval_settings(run.config.eval, 6)["held"])
-            groups, metrics = await evaluate(held, run.player, 1, 0.0)
+            groups, metrics = await evaluate(held, run.sampler, 1, 0.0)
             assert groups[0].samples[0].weight_versions == [1] * 3 and metrics["eval/held/samples"] == 4
             extra = run.hooks.extra_metrics(1, metrics)
             assert (extra["eval/own"], extra["eval/held"], extra["rollout/own"]) == (0.5, 4.5, 0)

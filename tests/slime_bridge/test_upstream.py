@@ -8,11 +8,11 @@ import sys
 import pytest
 
 from benchmarks.shapes import CONFIGS
-from miles.api import read_request
 from miles.cluster.placement import Node
 from miles.devices.host import Host
 from miles.devices.sglang_cpu import PLATFORM
-from miles.run.plan import make_plan
+from miles.launch.request import read_request
+from miles.plan.plan import make_plan
 from slime_bridge.flags.parse import parse
 from slime_bridge.flags.upstream import sglang_flags
 from slime_bridge.shape import shape_problems

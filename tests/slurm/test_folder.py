@@ -1,8 +1,8 @@
 import pytest
 
 from miles.errors import ConfigError, MilesError
-from miles.run.directory import RunDirectory
-from miles.slurm.folder import check_progress, open_slurm_folder
+from miles.launch.slurm.folder import check_progress, open_slurm_folder
+from miles.rundir.directory import RunDirectory
 
 
 def count_starts(folder, saves, job="7", is_warned=True):

@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from miles.api import read_request
 from miles.cli import main
 from miles.config.slurm import SlurmConfig
-from miles.run.directory import RunDirectory
-from miles.slurm.script import SUPERVISION, Launch, batch_script, time_limit_s
+from miles.launch.request import read_request
+from miles.launch.slurm.script import SUPERVISION, Launch, batch_script, time_limit_s
+from miles.rundir.directory import RunDirectory
 from tests.support import runs
 from tests.support.scripts import ROOT
 

@@ -3,7 +3,7 @@
 import ray  # noqa: F401
 
 import miles
-from miles.run import workers
+from miles.job import workers
 
 workers.FAN_OUT = 1
 

@@ -174,9 +174,9 @@ def run_steps_as_on_a_gpu(*arguments):
 
     with (
         mock.patch.object(Cpu, "kernels", lambda *_, **__: Kernels(VarlenKernel())),
-        mock.patch("miles.trainer.experts.expert_chunk_tokens", lambda *_: 11),
+        mock.patch("miles.trainer.rank.experts.expert_chunk_tokens", lambda *_: 11),
         mock.patch(
-            "miles.trainer.optimizer.DistributedDataParallelConfig",
+            "miles.trainer.rank.optimizer.DistributedDataParallelConfig",
             functools.partial(DistributedDataParallelConfig, bucket_size=10_000),
         ),
         mock.patch.object(group, "start_grad_sync", noted_start),

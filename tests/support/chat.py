@@ -21,7 +21,7 @@ from miles.engine.clock import ServingClock
 from miles.engine.request import Sampling
 from miles.errors import Problems
 from miles.rewards.grader import NoReward
-from miles.rollout.episodes import Player
+from miles.rollout.sampler import Sampler
 from miles.sample import Group, Sample
 
 needs_bubblewrap = pytest.mark.skipif(
@@ -90,9 +90,9 @@ class Script:
         self.clock, self.awake, self.aborted = ServingClock(), asyncio.Event(), 0
         self.awake.set()
 
-    def player(self, grader=None, context=20000, max_new_tokens=500):
+    def sampler(self, grader=None, context=20000, max_new_tokens=500):
         sampling = Sampling(max_new_tokens, 0.7, 0.9, 20, (END,))
-        return Player(self, self.tokenizer, grader or NoReward(), sampling, "salt", context, 260, 1000)
+        return Sampler(self, self.tokenizer, grader or NoReward(), sampling, "salt", context, 260, 1000)
 
     def context(self, number):
         return self.tokenizer.decode(self.requests[number].prompt_ids)
@@ -122,18 +122,18 @@ def agent_config(settings):
 
 
 @asynccontextmanager
-async def playing(folder, script, settings, metadata=None, **player_settings):
+async def playing(folder, script, settings, metadata=None, **sampler_settings):
     """Gives a function that plays one prompt through the real gateway, runner and sandbox, and returns its samples."""
     script.clock.run(1)
     config = agent_config(settings)
     program = Program(config)
     assert program.check_record(None, metadata or {}) is None
     agent = Agent(program, config, script.tokenizer)
-    player = replace(script.player(**player_settings), plugin=agent.play)
+    sampler = replace(script.sampler(**sampler_settings), plugin=agent.play)
 
     async def play(prompt="Go."):
         group = Group(0, [Sample(prompt, metadata=dict(metadata or {}), prompt_ids=[1])])
-        await player.play(group)
+        await sampler.play(group)
         return group.samples
 
     play.agent = agent
@@ -142,9 +142,9 @@ async def playing(folder, script, settings, metadata=None, **player_settings):
         yield play
 
 
-def play_once(folder, script, settings, metadata=None, prompt="Go.", **player_settings):
+def play_once(folder, script, settings, metadata=None, prompt="Go.", **sampler_settings):
     async def once():
-        async with playing(folder, script, settings, metadata, **player_settings) as play:
+        async with playing(folder, script, settings, metadata, **sampler_settings) as play:
             return await play(prompt)
 
     return asyncio.run(once())

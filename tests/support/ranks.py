@@ -82,7 +82,7 @@ def _serve():
     from miles.devices.runtime import open_device
 
     open_device("cpu")
-    import miles.trainer.rank  # noqa: F401
+    import miles.trainer.rank.state  # noqa: F401
 
     gc.freeze()
     while sys.stdin.buffer.peek(1):

@@ -13,9 +13,9 @@ from miles.config.schema import RolloutConfig
 from miles.engine.request import Sampling
 from miles.rewards import Grader
 from miles.rollout.batches import Rollout
-from miles.rollout.episodes import Player
 from miles.rollout.hooks import AllHooks
 from miles.rollout.plugins import RolloutPlugins
+from miles.rollout.sampler import Sampler
 from tests.support.fake_engine import FakeEngine, fake_pool
 
 A, B, AB, END, THINK, THOUGHT = 1, 2, 3, 4, 5, 6
@@ -53,14 +53,14 @@ def letters():
 async def rollout(generate=None, hooks=(), script=(A, B, END), plugins=None, reward=None, prompts=None, **settings):
     config = replace(RolloutConfig(), **{"prompts_per_step": 2, "samples_per_prompt": 4} | settings)
     plugins = plugins or RolloutPlugins()
-    episode = generate and (lambda player, own, sample: generate(sample, RolloutContext(player, own)))
+    episode = generate and (lambda sampler, own, sample: generate(sample, RolloutContext(sampler, own)))
     engine = FakeEngine(0)
     engine.script = dict(enumerate(script, 1))
     async with fake_pool(engine) as pool, Grader(RewardConfig(function=reward or f"{__file__}:by_index")) as grader:
         sampling = Sampling(6, stop_token_ids=(END,))
-        player = Player(pool.router, letters(), grader, sampling, "seed", 24, 64, config.timeout_s, episode)
-        source = Rollout(config, 100, prompts or Prompts(), player, plugins, AllHooks(hooks))
-        source.player, source.engine = player, engine
+        sampler = Sampler(pool.router, letters(), grader, sampling, "seed", 24, 64, config.timeout_s, episode)
+        source = Rollout(config, 100, prompts or Prompts(), sampler, plugins, AllHooks(hooks))
+        source.sampler, source.engine = sampler, engine
         try:
             yield source
         finally:

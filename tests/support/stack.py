@@ -5,15 +5,15 @@ from contextlib import AsyncExitStack, contextmanager
 
 import torch
 
-from miles.api import read_request
 from miles.cluster.connect import hold_devices
+from miles.cluster.signals import Stop
 from miles.engine.request import Request, Sampling
-from miles.job import Job
-from miles.rollout.episodes import INPUT_MARGIN
-from miles.run.directory import RunDirectory
-from miles.run.stop import Stop
-from miles.run.workers import make_player
-from miles.session import planned
+from miles.job.wiring import Job
+from miles.job.workers import make_sampler
+from miles.launch.request import read_request
+from miles.launch.train import planned
+from miles.rollout.sampler import INPUT_MARGIN
+from miles.rundir.directory import RunDirectory
 from tests.support.models import write_model
 from tests.support.reference import load_model, logprobs
 from tests.support.runs import words
@@ -27,7 +27,7 @@ class Stack:
     def __init__(self, runner, job, folder):
         self.job, self.folder, self._runner = job, folder, runner
         [self.engine] = job.pool.engines
-        self.player = make_player(job.plan, job.pool)
+        self.sampler = make_sampler(job.plan, job.pool)
         self._exports = 0
 
     def run(self, work):

@@ -4,8 +4,8 @@ import pytest
 
 from miles.config.schema import Config
 from miles.files import json_lines, write_parts, write_text
-from miles.run.directory import RunDirectory
-from miles.run.journal import sample_lines
+from miles.rundir.directory import RunDirectory
+from miles.rundir.journal import sample_lines
 from miles.sample import Group, Sample, Status
 
 

@@ -9,7 +9,7 @@ from miles.rollout.draw_log import DrawLog
 from miles.rollout.saving import restore_group, save_group
 from miles.sample import Group, Sample
 from miles.trainer.distributions import drawn_from
-from miles.trainer.head import Head, Supports
+from miles.trainer.rank.head import Head, Supports
 
 
 def sample_of(ids, logprobs, draws=()):

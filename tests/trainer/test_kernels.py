@@ -11,11 +11,11 @@ from torch.utils._pytree import tree_leaves
 
 from miles.devices.attention import CpuKernel, MaskedKernel, VarlenKernel
 from miles.devices.kernels.plain import Kernels
-from miles.trainer.attention import plan_attention
-from miles.trainer.head import Head
-from miles.trainer.inputs import context_spans
 from miles.trainer.memory import GATHERED_KEYS
-from miles.trainer.operators import Norm
+from miles.trainer.rank.attention import plan_attention
+from miles.trainer.rank.head import Head
+from miles.trainer.rank.inputs import context_spans
+from miles.trainer.rank.operators import Norm
 from miles.trainer.trie import build_trie
 
 PLAIN = Kernels(CpuKernel(128))

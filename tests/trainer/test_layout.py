@@ -11,7 +11,7 @@ from miles.config.training import AlgorithmConfig, OptimConfig
 from miles.models import read_model_spec
 from miles.trainer import Layout, estimate_memory, layout_problems
 from miles.trainer.layout import stage_layers
-from miles.trainer.shards import Box, Shard
+from miles.trainer.rank.shards import Box, Shard
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ def test_after_a_step_the_engine_serves_the_new_weights_and_no_old_cache(stack):
 
 
 def test_the_prefix_cache_is_emptied_by_the_update_itself(stack, monkeypatch):
-    from miles.run.memory import Offload
+    from miles.plan.memory import Offload
 
     monkeypatch.setattr(stack.job.devices, "offload", Offload())
     stack.run(stack.generate())
@@ -113,7 +113,7 @@ def test_a_tensor_that_sglang_skips_is_caught_by_the_checksums(stack, monkeypatc
         patch.setattr(f"{Buffers.__module__}.serialize", misnamed)
         with pytest.raises(MilesError, match=r"differs in model\.layers\.1\.mlp\.down_proj\.weight\."):
             stack.run(republish(stack))
-    assert stack.engine.version is None and not stack.job.pool.router.lanes[0].open
+    assert stack.engine.version is None and not stack.job.pool.router.queues[0].open
     stack.run(republish(stack))
     assert stack.run(stack.generate()).ids
 

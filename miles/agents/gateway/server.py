@@ -1,0 +1,219 @@
+"""The HTTP server that agents take for their model's API. It samples from the policy and records every call."""
+
+import asyncio
+import hashlib
+import json
+import logging
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from types import ModuleType
+
+import msgspec
+from aiohttp import web
+
+from miles.agents.gateway import anthropic_api, openai_api
+from miles.agents.gateway.chat import Answer, Chat, Question, Refusal
+from miles.agents.gateway.trace import Trace
+from miles.agents.program import MODEL
+from miles.engine.request import RequestRefused
+from miles.rollout.sampler import INPUT_MARGIN, Episode, Sampler
+from miles.sample import Sample, Status
+
+MAX_BODY_BYTES = 2**24
+MAX_CALLS_AT_ONCE = 64
+_KEEP_ALIVE_S = 10.0
+_FINAL = {"x-should-retry": "false"}  # Both official clients obey it.
+
+log = logging.getLogger(__name__)
+
+_Work = Callable[[web.Request, ModuleType, "Session"], Awaitable[web.StreamResponse]]
+
+
+@dataclass
+class Session:
+    """What one attempt's key may do, and what came of it."""
+
+    sampler: Sampler
+    episode: Episode
+    turns_left: float
+    trace: Trace = field(default_factory=Trace)
+    ending: str | None = None  # The limit that its last call ran into.
+    refusal: str | None = None
+    failure: str | None = None  # Ours and not the agent's, so the attempt is not scored.
+    fatal: Exception | None = None
+    gave_up: bool = False  # Its last call was dropped before the reply.
+    calls: set[asyncio.Task[Answer]] = field(default_factory=set)
+    room: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(MAX_CALLS_AT_ONCE))
+    is_open: bool = True
+
+
+class Gateway:
+    url: str
+
+    def __init__(self, chat: Chat) -> None:
+        self._chat = chat
+        self._sessions: dict[bytes, Session] = {}
+
+    @asynccontextmanager
+    async def serving(self, host: str) -> AsyncIterator[None]:
+        app = web.Application(client_max_size=MAX_BODY_BYTES)
+        routes: list[tuple[str, str, ModuleType, _Work]] = [
+            ("POST", "/v1/chat/completions", openai_api, self._complete),
+            ("POST", "/v1/messages", anthropic_api, self._complete),
+            ("POST", "/v1/messages/count_tokens", anthropic_api, self._count),
+            ("GET", "/v1/models", openai_api, _list_models),
+            ("*", "/{rest:.*}", anthropic_api, _not_found),  # OpenAI's clients read this shape too.
+        ]
+        for method, path, api, work in routes:
+            app.router.add_route(method, path, self._guarded(api, work))
+        runner = web.AppRunner(app, handler_cancellation=True, access_log=None, logger=log, shutdown_timeout=1)
+        await runner.setup()
+        try:
+            await web.TCPSite(runner, host, 0, backlog=4096).start()
+            self.url = f"http://{host}:{runner.addresses[0][1]}"
+            yield
+        finally:
+            await runner.cleanup()
+
+    @asynccontextmanager
+    async def admitting(self, session: Session) -> AsyncIterator[str]:
+        """A key for the session. At the end it is revoked, and calls that are still under way are aborted."""
+        key = f"sk-{secrets.token_urlsafe(32)}"
+        self._sessions[_hashed(key)] = session
+        try:
+            yield key
+        finally:
+            del self._sessions[_hashed(key)]
+            session.is_open = False
+            session.gave_up |= bool(session.calls)
+            for call in session.calls:
+                call.cancel()
+            if session.calls:
+                await asyncio.wait(session.calls)
+
+    def _guarded(self, api: ModuleType, work: _Work) -> Callable[[web.Request], Awaitable[web.StreamResponse]]:
+        async def handle(request: web.Request) -> web.StreamResponse:
+            keys = request.headers.get("x-api-key", ""), request.headers.get("authorization", "").rpartition(" ")[2]
+            session = next(filter(None, (self._sessions.get(_hashed(key)) for key in keys)), None)
+            try:
+                if not session:
+                    raise Refusal("This key belongs to no running attempt.", 401, "invalid_api_key")
+                response = await work(request, api, session)
+            except Refusal as refusal:
+                if session:
+                    session.refusal = str(refusal)
+                response = web.json_response(api.error(refusal), status=refusal.status, headers=_FINAL)
+            response.force_close()  # A sandbox may hold only so many connections, so none is left idle.
+            return response
+
+        return handle
+
+    async def _count(self, request: web.Request, api: ModuleType, session: Session) -> web.StreamResponse:
+        async with session.room:
+            context = await asyncio.to_thread(self._chat.encode, await _read(request, api))
+        return web.json_response({"input_tokens": len(context)})
+
+    async def _complete(self, request: web.Request, api: ModuleType, session: Session) -> web.StreamResponse:
+        async with session.room:
+            question = await _read(request, api)
+            context = await asyncio.to_thread(self._chat.encode, question)
+            _admit(session, api, context)
+            call = asyncio.create_task(self._answer(session, api.NAME, question, context))
+            session.calls.add(call)
+            call.add_done_callback(session.calls.discard)
+            try:
+                return await _reply(request, api, question, call)
+            finally:
+                if call.cancel():  # The client has gone.
+                    session.gave_up = True
+
+    async def _answer(self, session: Session, api: str, question: Question, context: list[int]) -> Answer:
+        sampler, reply = session.sampler, Sample("", prompt_ids=context)
+        try:
+            await sampler.generate(session.episode, reply, question.max_tokens, question.stop)
+            ids, cut = reply.response_ids, reply.status is Status.TRUNCATED
+            answer = self._chat.decode(
+                question, context, ids, ended=ids[-1] in sampler.sampling.stop_token_ids, cut=cut
+            )
+        except asyncio.CancelledError:
+            session.turns_left += 1
+            raise
+        except Exception as error:
+            session.failure = str(error)
+            session.fatal = session.fatal or (None if isinstance(error, RequestRefused) else error)
+            raise Refusal("The model's engine has failed.", 500) from None
+        session.trace.add(api, answer.finish, reply)
+        session.ending, session.gave_up = None, False
+        return answer
+
+
+def _admit(session: Session, api: ModuleType, context: list[int]) -> None:
+    if not session.is_open:
+        raise Refusal("This attempt has ended.", 401, "invalid_api_key")
+    if session.turns_left < 1:
+        session.ending = "max_turns"
+        raise Refusal("This attempt has used all of its calls (agent.max_turns).")
+    if len(context) > (limit := session.sampler.context_length - INPUT_MARGIN):
+        session.ending = "context_overflow"
+        raise api.too_long(len(context), limit)
+    if not context or max(context) >= session.sampler.vocab_size:
+        raise Refusal("These messages have no token, or one that the model lacks.")
+    session.turns_left -= 1
+
+
+async def _read(request: web.Request, api: ModuleType) -> Question:
+    too_large = Refusal(f"The request is over the limit of {MAX_BODY_BYTES >> 20} MiB.", 413, "request_too_large")
+    if (request.content_length or 0) > MAX_BODY_BYTES:
+        raise too_large
+    try:
+        question: Question = api.read(await request.read())
+    except web.HTTPRequestEntityTooLarge:
+        raise too_large from None
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise Refusal(f"The request is not understood: {error}") from None
+    return question
+
+
+async def _reply(
+    request: web.Request, api: ModuleType, question: Question, call: asyncio.Task[Answer]
+) -> web.StreamResponse:
+    """A reply is sent once it is whole, since only then can it be parsed.
+
+    Meanwhile bytes that mean nothing keep the client's read timeout from running out, however long the engines sleep.
+    """
+    if not question.stream and (await asyncio.wait([call], timeout=_KEEP_ALIVE_S))[0]:
+        return web.json_response(api.whole(question, call.result()))
+    response = web.StreamResponse(
+        headers={"content-type": "text/event-stream" if question.stream else "application/json"}
+    )
+    response.force_close()
+    with suppress(ConnectionError):
+        await response.prepare(request)
+        while (await asyncio.wait([call], timeout=_KEEP_ALIVE_S))[1]:
+            await response.write((api.KEEP_ALIVE if question.stream else " ").encode())
+        try:
+            answer = call.result()
+            text = (
+                "".join(api.streamed(question, answer)) if question.stream else json.dumps(api.whole(question, answer))
+            )
+        except Refusal as refusal:
+            # The status has gone out. The attempt has failed, whatever the client makes of this.
+            text = api.streamed_error(refusal) if question.stream else json.dumps(api.error(refusal))
+        await response.write_eof(text.encode())
+    return response
+
+
+async def _list_models(*_: object) -> web.StreamResponse:
+    return web.json_response(
+        {"object": "list", "data": [{"id": MODEL, "object": "model", "created": 0, "owned_by": ""}]}
+    )
+
+
+async def _not_found(request: web.Request, *_: object) -> web.StreamResponse:
+    raise Refusal(f"There is no {request.method} {request.path[:100]}. Use /v1/chat/completions or /v1/messages.", 404)
+
+
+def _hashed(key: str) -> bytes:
+    return hashlib.sha256(key.encode(errors="replace")).digest()

@@ -1,0 +1,1 @@
+"""The kinds of sandbox, their limits, and their removal."""

@@ -1,0 +1,141 @@
+"""The onload -> train, save_model -> offload bracket: the only way to the trainer."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from miles.engine.pool import EnginePool
+from miles.errors import BracketError, MilesError
+from miles.plan.memory import Offload
+from miles.rollout.batches import Batch
+from miles.rundir.journal import Journal
+from miles.sharing.lease import Lease
+from miles.tracking.stopwatch import Stopwatch
+from miles.trainer import TrainerSpec, prepare_batch
+from miles.trainer.group import Ranks, TrainerLost
+from miles.weights.publisher import Publisher
+from miles.weights.sender import SendingWorker
+
+log = logging.getLogger(__name__)
+
+_DEFAULT_MAX_GAP = {"float32": 1e-3, "bfloat16": 0.1}
+_UNWIND_S = 60.0  # After an error on one rank, the others may be stuck in a collective.
+
+
+class Trainer:
+    """The trainer, for as long as it holds its devices."""
+
+    def __init__(self, devices: "Devices") -> None:
+        self._devices = devices
+        self.is_held = True
+
+    @property
+    def _ranks(self) -> Ranks[SendingWorker]:
+        if not self.is_held:
+            raise BracketError("The trainer was used outside its bracket. Use `async with devices.training()`.")
+        return self._devices.ranks
+
+    async def load(self, checkpoint: Path | None, *, weights_only: bool) -> None:
+        await self._ranks.all(SendingWorker.load, checkpoint, weights_only=weights_only)
+
+    async def train(self, batch: Batch) -> None:
+        ranks, devices = self._ranks, self._devices
+        with devices.stopwatch.phase("train"):
+            parts = prepare_batch(batch.groups, devices.spec, len(ranks), batch.step - 1)
+            devices.step = None
+            staging = asyncio.create_task(devices.journal.stage_samples(batch))
+            try:  # If the samples cannot be written, the step still counts, so that it can be saved.
+                metrics = (await ranks.each(SendingWorker.train, parts))[0]
+                devices.journal.record |= metrics | {"train/logprob_alarm": int(_raises_alarm(metrics, devices.spec))}
+                devices.journal.add_batch(batch)
+                devices.step = batch.step
+                await staging
+            finally:
+                staging.cancel()
+                await asyncio.gather(staging, return_exceptions=True)
+        devices.journal.commit_samples(batch)
+        if metrics["train/skipped"]:
+            log.warning("Step %d had a gradient that is not finite, and changed no weight.", batch.step)
+
+    async def save_model(self, folder: Path, *, background: bool) -> None:
+        await self._ranks.all(SendingWorker.save_model, folder, background)
+
+    async def export_hf(self, folder: Path) -> None:
+        await self._ranks.all(SendingWorker.export_hf, folder)
+
+    async def publish(self, version: int) -> None:
+        ranks, devices = self._ranks, self._devices
+        if devices.offload.trainer:  # Makes room for the engine's weights.
+            await ranks.all(SendingWorker.offload_optimizer)
+        with devices.stopwatch.phase("sync"):
+            await devices.publisher.publish(version)
+
+
+class Devices:
+    """Opens the bracket. `step` is the one that the trainer holds and the journal has, or None during an update."""
+
+    def __init__(
+        self,
+        spec: TrainerSpec,
+        offload: Offload,
+        ranks: Ranks[SendingWorker],
+        pool: EnginePool,
+        lease: Lease,
+        publisher: Publisher,
+        journal: Journal,
+        stopwatch: Stopwatch,
+    ) -> None:
+        self.spec, self.offload, self.ranks, self.publisher = spec, offload, ranks, publisher
+        self.journal, self.stopwatch, self._pool, self._lease = journal, stopwatch, pool, lease
+        self.step: int | None = 0
+
+    @asynccontextmanager
+    async def training(self) -> AsyncIterator[Trainer]:
+        with self.stopwatch.phase("switch"):
+            engines_asleep = self._pool.asleep(cache=self.offload.cache, weights=self.offload.engine_weights)
+            async with self._lease.training(), engines_asleep, self._onloaded() as trainer:
+                yield trainer
+
+    @asynccontextmanager
+    async def _onloaded(self) -> AsyncIterator[Trainer]:
+        trainer = Trainer(self)
+        try:
+            await self.ranks.all(SendingWorker.onload)
+            yield trainer
+        except Exception as error:
+            await self._unwind(error)
+            raise
+        finally:
+            trainer.is_held = False
+        moved = await self.ranks.all(SendingWorker.offload, self.offload.trainer)
+        self.journal.record["train/offloaded_bytes"] = sum(moved)
+
+    async def _unwind(self, error: Exception) -> None:
+        """The first error is the one to report, unless it turns out to come from a rank's death."""
+        try:
+            await asyncio.wait_for(self.ranks.all(SendingWorker.offload, self.offload.trainer), _UNWIND_S)
+        except TrainerLost as lost:
+            if not isinstance(error, TrainerLost):
+                raise lost from error
+        except (MilesError, TimeoutError):
+            self.ranks.stuck = True
+        finally:
+            if self.ranks.lost or self.ranks.stuck:  # It may still fill the devices, so no engine is to wake.
+                await self._pool.stop()
+
+
+def _raises_alarm(metrics: dict[str, float], spec: TrainerSpec) -> bool:
+    """Only tokens sampled from the trainer's own version count. Older ones are meant to differ."""
+    gap = metrics.get("train/on_policy_logprob_abs_diff", 0.0)
+    limit = spec.trainer.max_logprob_diff or _DEFAULT_MAX_GAP[spec.dtype]
+    if gap <= limit:
+        return False
+    log.warning(
+        "ALARM: the trainer's log-probabilities differ from the engine's by %.2g, above trainer.max_logprob_diff=%g. "
+        "They do not see the same weights or tokens: check engine.args and rollout plug-ins, and run `miles doctor`.",
+        gap,
+        limit,
+    )
+    return True

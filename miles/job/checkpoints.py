@@ -1,0 +1,143 @@
+"""When to save, making a checkpoint appear whole or not at all, and which ones to keep."""
+
+import asyncio
+import logging
+import shutil
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, contextmanager
+from pathlib import Path
+from typing import Any
+
+from miles.config.saving import saved_values
+from miles.config.schema import Config
+from miles.errors import MilesError, WorkerError
+from miles.files import commit_folder, explaining_disk_errors, partial_name, remove_folder, start_folder
+from miles.job.bracket import Devices, Trainer
+from miles.resume.identity import weights_digest
+from miles.rundir.chat_files import adapt_chat_files
+from miles.rundir.directory import RunDirectory
+from miles.rundir.state import TRAINER_FOLDER, seal, write_state
+from miles.tracking.console import size
+from miles.trainer import checkpoint_bytes
+from miles.weights.sender import SendingWorker
+
+log = logging.getLogger(__name__)
+
+_SAVING_SHARE, _LONGEST_INTERVAL_S = 0.02, 30 * 60
+_ASSUMED_LATENCY_S, _ASSUMED_BYTES_PER_S = 0.2, 500e6  # Until a save has been timed.
+
+
+def save_interval(cost_s: float) -> float:
+    """The seconds of work between two saves that each hold up training for `cost_s`."""
+    return min(_LONGEST_INTERVAL_S, cost_s / _SAVING_SHARE - cost_s)
+
+
+async def _off_the_loop(work: Callable[..., None], *args: Any) -> None:
+    """Not on the loop's own threads, which plug-ins may have filled."""
+    with ThreadPoolExecutor(1) as thread:
+        await asyncio.wrap_future(thread.submit(work, *args))
+
+
+class Checkpoints:
+    """A job's saves. `last_step` is the newest that it has begun, and `has_failed` whether that one failed."""
+
+    def __init__(
+        self, config: Config, directory: RunDirectory, devices: Devices, rollout_state: Callable[[], dict[str, Any]]
+    ) -> None:
+        self._config, self._directory, self._devices, self._rollout_state = config, directory, devices, rollout_state
+        self.last_step, self.has_failed = directory.last_step, False
+        spec = devices.spec
+        self._bytes = checkpoint_bytes(spec.model, spec.dtype, spec.algorithm, bool(config.run.fork_from))
+        self._cost_s = _ASSUMED_LATENCY_S + self._bytes / _ASSUMED_BYTES_PER_S
+        self._last_time = time.monotonic()
+        self._unfinished: Path | None = None
+
+    def due(self, step: int) -> bool:
+        every, waited = self._config.checkpoint.every, time.monotonic() - self._last_time
+        is_time = step % every == 0 if every else waited >= save_interval(self._cost_s)
+        return is_time or step == self._config.run.steps
+
+    def lacks_best(self, step: int) -> bool:
+        """Whether this step is not saved, and its evaluation beats that of every step that is."""
+        scores = self._devices.journal.scores
+        if step <= self.last_step or step not in scores.stretches[-1]:  # Most steps, which then read no folder.
+            return False
+        return scores.beats(step, [*self._directory.checkpoint_steps(), self.last_step])
+
+    async def save(self, trainer: Trainer, step: int) -> None:
+        path = self._directory.checkpoint(step)
+        await self.finish(block=True)
+        self._cost_s = 0.0
+        with self._timed():
+            async with self._writing(path):
+                folder = start_folder(path)
+                state = {"step": step, "config": saved_values(self._config), "metrics": self._devices.journal.record}
+                write_state(folder, state | {"rollout": self._rollout_state()})
+                with explaining_disk_errors(path):
+                    (folder / TRAINER_FOLDER).mkdir()
+                await trainer.save_model(folder / TRAINER_FOLDER, background=self._config.checkpoint.background)
+        self._unfinished, self.last_step, self._last_time = path, step, time.monotonic()
+        is_last = step == self._config.run.steps  # The export must not be ahead of the checkpoints.
+        await self.finish(block=is_last or not self._config.checkpoint.background)
+        if is_last:
+            await self.export(trainer, step)
+
+    async def finish(self, *, block: bool) -> None:
+        """Puts a written checkpoint in place. Old ones go only after that."""
+        if not (path := self._unfinished):
+            return
+        with self._timed():
+            async with self._writing(path):
+                background = self._config.checkpoint.background
+                if background and not all(await self._devices.ranks.all(SendingWorker.finish_save, block)):
+                    return
+                self._devices.journal.sync()
+                await _off_the_loop(seal, partial_name(path))
+                await _off_the_loop(commit_folder, path)
+            self._unfinished = None
+            log.info("Saved %s", path)
+            await _off_the_loop(self._prune)
+
+    async def export(self, trainer: Trainer, step: int) -> None:
+        path = self._directory.hf
+        with self._devices.stopwatch.phase("save"):
+            async with self._writing(path):
+                await trainer.export_hf(start_folder(path))
+                with explaining_disk_errors(path):
+                    await _off_the_loop(adapt_chat_files, partial_name(path), self._devices.spec.model, self._config)
+                self._directory.note(hf_step=None)
+                await _off_the_loop(commit_folder, path)
+            await _off_the_loop(lambda: self._directory.note(hf_step=step, hf_digest=weights_digest(path)))
+
+    def _prune(self) -> None:
+        steps = self._directory.checkpoint_steps()
+        keep = {*steps[-self._config.checkpoint.keep :], *self._devices.journal.scores.best_steps(steps)}
+        for step in set(steps) - keep:
+            remove_folder(self._directory.checkpoint(step))
+
+    @contextmanager
+    def _timed(self) -> Iterator[None]:
+        began = time.monotonic()
+        try:
+            with self._devices.stopwatch.phase("save"):
+                yield
+        finally:
+            self._cost_s += time.monotonic() - began
+
+    @asynccontextmanager
+    async def _writing(self, path: Path) -> AsyncIterator[None]:
+        """A failed write gives its space back, and says so plainly if that was the cause."""
+        try:
+            yield
+        except MilesError as error:
+            self._unfinished, self.has_failed = None, True
+            free = shutil.disk_usage(self._directory.path).free
+            shutil.rmtree(partial_name(path), ignore_errors=True)
+            if isinstance(error, WorkerError) and (free < 1 << 20 or "No space left" in str(error)):
+                raise MilesError(
+                    f"The disk is full, so {path} was not saved. Earlier checkpoints are whole. "
+                    f"A checkpoint takes about {size(self._bytes)}: free that much, then resume."
+                ) from None
+            raise

@@ -1,0 +1,47 @@
+"""Checks the other nodes before any work starts on them."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+from miles.cluster.base import Cluster
+from miles.errors import ConfigError, Problems
+from miles.job.workers import passed_variables
+from miles.plan.plan import Plan
+from miles.plan.versions import installed_versions
+from miles.plugins import load_plugin, share_config, shared_config, ship_plugin
+from miles.rundir.directory import RunDirectory
+
+
+async def check_nodes(plan: Plan, cluster: Cluster, directory: RunDirectory) -> None:
+    if not plan.config.cluster.address:
+        return
+    folder = directory.scratch / "plugins"
+    plugins = {key: ship_plugin(name, folder) for key, name in plan.plugin_names.items()}
+    (marker := directory.scratch / "shared").touch()
+    models = {"model.path": plan.model.folder} | ({"algorithm.teacher": plan.teacher.folder} if plan.teacher else {})
+    inspect = functools.partial(_inspect, installed_versions(), marker, models, plugins, shared_config())
+    found = await cluster.on_each_node(inspect, passed_variables(plan))
+    if problems := [f"Node {node.host.name} ({node.address}): {each}" for node, own in found.items() for each in own]:
+        raise ConfigError(*problems)
+
+
+def _inspect(
+    versions: dict[str, str], marker: Path, models: dict[str, Path], plugins: dict[str, str], config: dict[str, Any]
+) -> list[str]:
+    found = [
+        f"{name} is {version}, and the driver's is {versions[name]}. Run scripts/setup.sh there."
+        for name, version in installed_versions().items()
+        if version != versions[name]
+    ]
+    for key, model in models.items():
+        if not (model / "config.json").exists():
+            found.append(f"it cannot read the model in {model}. Put {key}, or HF_HOME, on a shared file system.")
+    if not marker.exists():
+        return [*found, f"it does not share {marker.parent.parent}. Put run.dir on a shared file system."]
+    problems = Problems()
+    share_config(config)
+    for key, name in plugins.items():
+        with problems.collect():
+            load_plugin(key, name)
+    return [*found, *problems]

@@ -1,0 +1,194 @@
+"""Wires a plan's parts into a job, and takes them apart again."""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from typing import Any
+
+from miles.cluster.base import Cluster
+from miles.cluster.handle import gather
+from miles.cluster.signals import Stop
+from miles.errors import Interrupted
+from miles.job.bracket import Devices
+from miles.job.checkpoints import Checkpoints
+from miles.job.evaluation import Evaluation
+from miles.job.tracker import tracked
+from miles.job.workers import make_pool, make_rollout, make_sampler, spawn_trainer
+from miles.plan.plan import Plan
+from miles.resume.changes import rewind_changes
+from miles.resume.rosters import drawn_before
+from miles.rollout.batches import Batch
+from miles.rollout.hooks import AllHooks
+from miles.rollout.progress import Progress
+from miles.rundir.directory import RunDirectory
+from miles.rundir.journal import Journal
+from miles.rundir.state import TRAINER_FOLDER, find_checkpoint, read_state
+from miles.sharing.lease import make_lease
+from miles.tracking.stopwatch import Stopwatch
+from miles.trainer.spec import DTYPE_BYTES
+from miles.weights.buckets import bucket_limit, plan_buckets
+from miles.weights.publisher import Publisher
+from miles.weights.sender import SendingWorker
+
+log = logging.getLogger(__name__)
+
+
+class Job:
+    """One set of workers, from the newest checkpoint in the run's folder. Its start counts from `began`, or now."""
+
+    def __init__(self, plan: Plan, cluster: Cluster, directory: RunDirectory, stop: Stop, began: float = 0) -> None:
+        config, self._began = plan.config, began or time.time()
+        self.plan, self.directory, self.stop = plan, directory, stop
+        changes = rewind_changes(directory, directory.last_step)
+        self.journal = Journal(directory.path, config.run.save_samples_every, [each["step"] for each in changes])
+        self.stopwatch = Stopwatch()
+        self.pool = make_pool(plan, cluster, directory.logs)
+        spec = plan.trainer_spec(directory.scratch)
+        limit = bucket_limit(config.weights.bucket_mib, plan.model.num_parameters * DTYPE_BYTES[spec.dtype])
+        buckets = plan_buckets(plan.model.tensors(), spec.dtype, limit, len(plan.placement.trainer))
+        self.ranks = spawn_trainer(plan, cluster, spec, buckets, directory.logs)
+        self.weights = Publisher(config.weights, plan.model, buckets, cluster, self.ranks, self.pool, directory.scratch)
+        self.lease = make_lease(cluster, self.pool, self.weights.reload, self.stopwatch, config.pool.timeout_s)
+        # Progress is last, so that it ends first.
+        self.hooks = AllHooks([self.lease, *plan.plugins.hooks, Progress(config.run.steps)])
+        self.pool.on_preempt = self.hooks.report_preempt
+        sampler = make_sampler(plan, self.pool)
+        assert plan.prompts.training
+        self.rollout = make_rollout(plan, sampler, self.hooks, drawn_before(directory, changes, plan.prompts.training))
+        self.evaluation = Evaluation(plan, sampler, self.pool, self.journal, self.stopwatch)
+        self.devices = Devices(
+            spec, plan.memory.offload, self.ranks, self.pool, self.lease, self.weights, self.journal, self.stopwatch
+        )
+        self.checkpoints = Checkpoints(config, directory, self.devices, self.rollout.dispatcher.state)
+        self.trained = self.devices.step = self.checkpoints.last_step
+        self._startup: dict[str, float] = {}
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Starts the workers and serves the starting version. On a signal or a failure, saves the last whole step."""
+        async with AsyncExitStack() as stack:
+            await stack.enter_async_context(tracked(self.plan, self.directory, self.journal, self.stopwatch, self.pool))
+            await stack.enter_async_context(self.lease.kept())
+            stack.push_async_callback(self._stop_workers)
+            stack.push_async_callback(self.rollout.dispatcher.close)
+            await self.stop.within_grace(self._start_workers(), at_once=True)
+            await self.stop.within_grace(self._load(), at_once=True)
+            stack.callback(asyncio.create_task(self._stop_generating_with_others()).cancel)
+            try:
+                yield
+            except Interrupted:
+                await self._save_and_leave()
+                raise
+            except (Exception, SystemExit, asyncio.CancelledError):
+                if (task := asyncio.current_task()) and task.cancelling():  # Otherwise a plug-in let its own escape.
+                    raise
+                try:
+                    await self._save_and_leave()
+                except Exception as error:  # The first error is the one to report.
+                    log.warning("The last step could not be saved: %s", error)
+                raise
+            await self.checkpoints.finish(block=True)
+
+    @property
+    def steps(self) -> Iterator[int]:
+        self.stopwatch.lap()
+        self._startup = {"time/startup": round(time.time() - self._began, 1)}
+        for step in range(self.trained + 1, self.plan.config.run.steps + 1):
+            self.stop.check()
+            yield step
+
+    async def next_batch(self, step: int) -> Batch:
+        with self.stopwatch.phase("rollout"), self.lease.generating():
+            batch = await self.stop.within_grace(self.rollout.next_batch(step))
+        if self.stop.reached_others.is_set():
+            self.stop.check()
+        return batch
+
+    @contextmanager
+    def step(self, batch: Batch) -> Iterator[None]:
+        """Around a step's bracket: its metrics, and the hooks."""
+        self.journal.begin_step(batch)
+        with self.hooks.training(batch.step, batch.groups, self.journal.record):
+            yield
+            self.trained = batch.step
+            self.journal.record |= self.stopwatch.lap() | self._startup | {"engine/restarts": self.pool.restarts}
+            self._startup = {}
+
+    async def end_step(self, step: int) -> None:
+        try:
+            if self.evaluation.due(step):
+                began = time.perf_counter()
+                with self.lease.generating(evaluation=True):
+                    await self.stop.within_grace(self.evaluation.run(version=step), at_once=True)
+                self.journal.record["time/eval"] = round(time.perf_counter() - began, 4)
+            self.journal.record |= self.hooks.extra_metrics(step, self.journal.record)
+        finally:
+            self.journal.end_step()
+        if self.checkpoints.lacks_best(step):
+            async with self.devices.training() as trainer:
+                await self.checkpoints.save(trainer, step)
+        await self.checkpoints.finish(block=False)
+
+    async def _start_workers(self) -> None:
+        placement = self.plan.placement
+        log.info(
+            "Starting %s and %s",
+            _count(len(placement.trainer), "trainer rank"),
+            _count(len(placement.engines), "engine"),
+        )
+
+        async def start_trainer() -> None:
+            await self.ranks.gather(handle.wait_ready() for handle in self.ranks.handles)
+            await self.ranks.gather(handle.note_processes() for handle in self.ranks.handles)
+            await self.ranks.all(SendingWorker.start, self.directory.scratch / f"store-{secrets.token_hex(4)}")
+            if placement.engines:
+                await self.ranks.all(SendingWorker.prepare_host_copy)
+
+        await gather([start_trainer(), self.pool.start(self.weights.restore)])
+
+    async def _load(self) -> None:
+        step, run = self.trained, self.plan.config.run
+        checkpoint = find_checkpoint(run.fork_from, "run.fork_from") if run.fork_from and not step else None
+        state: dict[str, Any] = {}
+        if step:
+            checkpoint = self.directory.checkpoint(step)
+            state = read_state(checkpoint)
+            self.rollout.dispatcher.restore(state["rollout"], afresh=step in self.journal.changed_at)
+        log.info("Loading %s", checkpoint or self.plan.config.model.path)
+        async with self.devices.training() as trainer:
+            await trainer.load(checkpoint and checkpoint / TRAINER_FOLDER, weights_only=not step)
+            if step == run.steps:
+                await self.checkpoints.export(trainer, step)
+            await trainer.publish(version=step)
+        self.journal.rewind(step, Stopwatch().lap() | state["metrics"] if step else {})
+
+    async def _stop_generating_with_others(self) -> None:
+        await self.stop.reached_others.wait()
+        await self.rollout.dispatcher.close()
+
+    async def _save_and_leave(self) -> None:
+        await self.rollout.dispatcher.close()
+        if self.checkpoints.has_failed or self.ranks.lost or self.ranks.stuck:
+            return
+        await self.pool.stop()
+        await self.checkpoints.finish(block=True)
+        step = self.devices.step
+        if step is None and all(await self.ranks.all(SendingWorker.is_untouched)):
+            step = self.trained
+        if step is not None and step > self.checkpoints.last_step:
+            log.info("Saving step %d", step)
+            self.rollout.dispatcher.take_back(step)
+            self.journal.return_to(step)
+            async with self.devices.training() as trainer:
+                await self.checkpoints.save(trainer, step)
+            await self.checkpoints.finish(block=True)
+
+    async def _stop_workers(self) -> None:
+        await gather([self.pool.stop(), self.ranks.stop()])
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"

@@ -1,0 +1,1 @@
+"""What starts runs: on this machine, as a sweep, or under Slurm."""

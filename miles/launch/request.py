@@ -1,0 +1,61 @@
+"""The Python entry, and the one place where a recipe, overrides and a run's saved config become a config."""
+
+import dataclasses
+import os
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from miles.cluster.signals import run_to_end
+from miles.config.load import load_config
+from miles.config.recipe import find_recipe, read_recipe
+from miles.config.schema import Config
+from miles.errors import Problems
+from miles.rundir.directory import RunDirectory
+from miles.tracking.console import logging_to_terminal
+
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # Before the hub's client is imported, which reads it then.
+
+Recipe = str | os.PathLike[str] | Mapping[str, Any] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """A config, the mistakes found in it so far, and a name for its run."""
+
+    config: Config
+    problems: Problems
+    name: str
+
+
+def read_request(recipe: Recipe, overrides: Sequence[str]) -> Request:
+    """With no recipe, a run.dir that holds a run gives its own config as the recipe."""
+    problems = Problems()
+    if isinstance(recipe, Mapping):
+        values: Any = OmegaConf.to_container(recipe) if OmegaConf.is_config(recipe) else recipe
+        return Request(load_config(values, overrides, problems), problems, "run")
+    if recipe is not None and RunDirectory(os.fspath(recipe)).exists:
+        return read_request(None, [f"run.dir={recipe}", *overrides])
+    if recipe is None:
+        folder = load_config({}, overrides, Problems()).run.dir
+        values = RunDirectory(folder).saved_recipe() if folder else {}
+        return Request(load_config(values, overrides, problems), problems, "run")
+    path = find_recipe(os.fspath(recipe))
+    return Request(load_config(read_recipe(path), overrides, problems, path.parent), problems, path.stem)
+
+
+def train(config: Recipe = None, overrides: Sequence[str] = (), *, quiet: bool = False) -> Path:
+    return train_since(time.time(), config, overrides, quiet=quiet)
+
+
+def train_since(began: float, config: Recipe, overrides: Sequence[str], *, quiet: bool = False) -> Path:
+    """`time/startup` counts from `began`."""
+    with logging_to_terminal(quiet):
+        request = read_request(config, overrides)
+        from miles.launch import train as session
+
+        work = session.train(request.config, request.problems, request.name, began)
+        return run_to_end(work)

@@ -1,0 +1,199 @@
+"""A training run from its config to its summary: the checks, the folder, the cluster, and restarts."""
+
+import asyncio
+import logging
+import shutil
+import time
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+
+from miles import loop
+from miles.cluster.base import Cluster
+from miles.cluster.connect import cluster_nodes
+from miles.cluster.signals import Stop
+from miles.config.schema import Config
+from miles.devices.host import resolve_device
+from miles.errors import ConfigError, DamagedCheckpoint, Interrupted, MilesError, Problems
+from miles.files import new_folder
+from miles.job.preflight import check_nodes
+from miles.job.wiring import Job
+from miles.job.workers import holding_devices, running_agent
+from miles.plan.describe import describe_layout
+from miles.plan.fit import as_overrides
+from miles.plan.plan import Plan, make_plan
+from miles.resume.changes import adopt, check_inputs, keep_date, keep_revision
+from miles.resume.identity import weights_digest
+from miles.resume.rosters import held_out_before
+from miles.rollout.evaluation import eval_settings
+from miles.rundir.directory import RunDirectory
+from miles.rundir.journal import read_records
+from miles.rundir.state import TRAINER_FOLDER, find_checkpoint, read_state
+from miles.rundir.summary import how_to_resume, resume_command, summarize
+from miles.sharing.joining import pool_nodes
+from miles.tracking.console import logging_to_file, size
+from miles.tracking.scores import BASELINE, EVAL, rewards_in
+from miles.tracking.stalls import naming_stalls
+from miles.trainer import Layout, checkpoint_bytes
+from miles.trainer.group import TrainerLost
+
+log = logging.getLogger(__name__)
+
+
+@asynccontextmanager
+async def planned(
+    config: Config, problems: Problems, *, training: bool = True, scored_run: RunDirectory | None = None
+) -> AsyncIterator[Plan]:
+    """A checked plan. If the config names a cluster, the driver stays joined to it."""
+    config.run.device = resolve_device(config.run.device)
+    directory = RunDirectory(config.run.dir) if config.run.dir and training else None
+    held_out = None
+    with problems.collect():
+        if directory:
+            directory.check_usable()
+            keep_revision(directory, config)
+        if run := directory or scored_run:
+            keep_date(run, config)
+            held_out = held_out_before(run, config)
+    if problems and config.cluster.address:  # Before waiting for a cluster.
+        problems.raise_any()
+    async with AsyncExitStack() as stack:
+        nodes = None
+        with problems.collect():
+            nodes = await stack.enter_async_context(cluster_nodes(config.cluster, config.run.device))
+            if config.pool.is_used:
+                nodes = await pool_nodes(config, nodes)
+        plan = make_plan(config, nodes, problems, training=training, held_out=held_out)
+        if training and config.run.fork_from:
+            _check_fork(plan, config.run.fork_from, directory)
+        if directory:
+            check_inputs(directory, plan)
+        yield plan
+
+
+async def train(config: Config, problems: Problems, name: str, began: float) -> Path:
+    log.info("Checking the config, the model and the data")
+    if config.run.dir and (directory := RunDirectory(config.run.dir)).exists:
+        with directory.owned():  # First, or a plan would blame the memory that a live owner takes.
+            # Its cluster may be gone. On one machine, the plan is made anyway, to compare the inputs with the run's.
+            if config.cluster.address and not (problems or config.data.epochs) and _has_finished(config, directory):
+                return directory.path
+    async with planned(config, problems) as plan:
+        if config.run.dir and _has_finished(config, directory := RunDirectory(config.run.dir)):
+            return directory.path
+        plan.fetch_weights()
+        directory = RunDirectory(config.run.dir or new_folder(name))
+        with directory.owned():
+            directory.check_can_go_on(config.run.steps)
+            _find_whole_checkpoint(directory)
+            adopt(directory, plan)
+            with logging_to_file(directory.logs / "driver.log"):
+                await _run_and_explain(plan, directory, began)
+            summarize(directory)
+    return directory.path
+
+
+def _has_finished(config: Config, directory: RunDirectory) -> bool:
+    """Whether the last step is exported, recorded and evaluated. If so, tells the user."""
+    steps, records = config.run.steps, read_records(directory.metrics)
+    if (
+        directory.facts.get("hf_step") != steps
+        or not directory.hf.exists()
+        or not records
+        or records[-1]["step"] != steps
+    ):
+        return False
+    evaluated = rewards_in(records[-1], EVAL) | rewards_in(records[-1], BASELINE)
+    unevaluated = eval_settings(config.eval, config.rollout.max_new_tokens).keys() - evaluated.keys()
+    if not unevaluated:
+        if (digest := directory.facts.get("hf_digest")) and digest != weights_digest(directory.hf):
+            raise ConfigError(
+                f"The weights in {directory.hf} are not as they were written. "
+                "Move that folder away, and this command exports it again from the checkpoint."
+            )
+        log.info("This run has finished. To train it further, raise run.steps.")
+        summarize(directory)
+    return not unevaluated
+
+
+async def _run_and_explain(plan: Plan, directory: RunDirectory, began: float) -> None:
+    config, stop = plan.config, Stop(plan.config.run.grace_s)
+    log.info("Run folder: %s", directory.path)
+    if config.run.device == "cuda" or plan.fit.layout != Layout():
+        chosen = f" (chosen by the plan: {as_overrides(plan.fit.chosen)})" * bool(plan.fit.chosen)
+        log.info("Layout: %s%s", describe_layout(plan), chosen)
+    needed = checkpoint_bytes(plan.model, config.model.dtype or "", config.algorithm, bool(config.run.fork_from))
+    if (free := shutil.disk_usage(directory.path).free) < needed:
+        log.warning("A checkpoint takes %s, and the run's disk has %s free.", size(needed), size(free))
+    try:
+        with stop.listening(), naming_stalls(config.reward.timeout_s):
+            starts_ray = config.cluster.backend == "ray" and not (config.cluster.address or config.pool.is_used)
+            log.info("Starting Ray" if starts_ray else "Taking devices")
+            async with AsyncExitStack() as stack:
+                await stack.enter_async_context(plan.grader)
+                holding = holding_devices(plan, directory.path, directory.logs)
+                cluster = await stop.within_grace(stack.enter_async_context(holding), at_once=True)
+                await check_nodes(plan, cluster, directory)
+                agent = running_agent(plan, cluster, directory.path, directory.logs)
+                await stop.within_grace(stack.enter_async_context(agent), at_once=True)
+                await _run_with_restarts(plan, cluster, directory, stop, began)
+    except (Exception, asyncio.CancelledError) as error:
+        log.debug("The run ended early.", exc_info=True)
+        if not isinstance(error, ConfigError):
+            if not isinstance(error, Interrupted):
+                error.add_note(f"Logs: {directory.logs}")
+            error.add_note(how_to_resume(directory, resume_command(config, directory)))
+        raise
+
+
+async def _run_with_restarts(plan: Plan, cluster: Cluster, directory: RunDirectory, stop: Stop, began: float) -> None:
+    limit, restarts, reached = plan.config.run.max_restarts, 0, 0
+    while True:
+        try:
+            return await loop.run(Job(plan, cluster, directory, stop, began))
+        except DamagedCheckpoint as error:
+            _fall_back(directory, error)
+            _find_whole_checkpoint(directory)
+        except TrainerLost as error:
+            if stop.signal:
+                raise MilesError(f"{error}\nThe run was stopping on {stop.signal}, and could not save.") from None
+            step = directory.last_step
+            restarts, reached = 1 if step > reached else restarts + 1, step
+            if restarts > limit:
+                raise MilesError(f"{error}\nThe trainer has used up run.max_restarts={limit}.") from None
+            log.warning("%s\nStarting again from step %d (restart %d of %d).", error, step, restarts, limit)
+            began = time.time()
+
+
+def _find_whole_checkpoint(directory: RunDirectory) -> None:
+    """Damage inside the tensors shows only as the ranks read them."""
+    while step := directory.last_step:
+        try:
+            read_state(directory.checkpoint(step))
+            return
+        except DamagedCheckpoint as error:
+            _fall_back(directory, error)
+
+
+def _fall_back(directory: RunDirectory, error: DamagedCheckpoint) -> None:
+    """The only checkpoint stays where it is: without it the run would start over, and replace its results."""
+    if len(steps := directory.checkpoint_steps()) < 2:
+        fix = "The run has no earlier one. Restore it, or name a new run.dir." if steps else "Fork from another one."
+        raise DamagedCheckpoint(f"{error} {fix}") from None
+    log.warning("%s\nIt is kept as %s. Going back to step %d.", error, directory.set_aside(steps[-1]), steps[-2])
+
+
+def _check_fork(plan: Plan, source: str, directory: RunDirectory | None) -> None:
+    """A fork that has a checkpoint of its own no longer needs its source."""
+    if directory and directory.checkpoint_steps():
+        saved = directory.saved_recipe().get("run.fork_from") or ""
+        if not (Path(saved).is_relative_to(source) or "${" in saved):
+            raise ConfigError(f"run.fork_from starts a new run, and {directory.path} holds one. Name a new run.dir.")
+        plan.config.run.fork_from = source if "${" in saved else saved
+        return
+    from miles.trainer.export import check_checkpoint
+
+    checkpoint = find_checkpoint(source, "run.fork_from")
+    read_state(checkpoint)
+    check_checkpoint(checkpoint / TRAINER_FOLDER, plan.model)
+    plan.config.run.fork_from = str(checkpoint)

@@ -1,0 +1,218 @@
+"""A plan in words."""
+
+import json
+import shlex
+import shutil
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+
+from miles.agents.attempts import as_input
+from miles.algorithms.catalog import algorithm_of, has_reference
+from miles.config.schema import Config
+from miles.devices.host import AMPLE_BYTES
+from miles.errors import ConfigError
+from miles.models import ModelSpec
+from miles.plan.fit import Fit, as_overrides
+from miles.plan.hardware import Hardware, HardwarePlan
+from miles.plan.memory import typical_prompt
+from miles.plan.plan import Plan
+from miles.rewards.grader import Grader, NoReward
+from miles.rollout.batches import group_of
+from miles.sample import Sample, Status
+from miles.tracking.console import size
+from miles.trainer import checkpoint_bytes
+from miles.trainer.layout import data_parallel_size
+from miles.trainer.spec import DTYPE_BYTES
+from miles.weights.routes import plan_feeds
+
+_SHOWN_CHARACTERS = 2000
+_SHOWN_DEVICES = 16
+
+
+def describe_plan(plan: Plan) -> str:
+    sections = {
+        "Run": _run(plan),
+        **_on_devices(plan),
+        "Disk, estimated": _disk(plan),
+        **({"Agent": _agent(plan)} if plan.agent else {"First prompt": _prompt(plan)}),
+    }
+    return "\n".join(_section(title, list(lines)) for title, lines in sections.items())
+
+
+def describe_hardware_plan(plan: HardwarePlan, hardware: Hardware) -> str:
+    sections = {f"On {hardware}": _workload(plan.config, plan.model), **_on_devices(plan)}
+    note = "The prompts, the reward and the hosts were not checked. `miles plan` without --on does that."
+    return "\n".join([*(_section(title, list(lines)) for title, lines in sections.items()), note])
+
+
+def describe_layout(plan: Plan | HardwarePlan) -> str:
+    layout, placement = plan.fit.layout, plan.fit.placement
+    dp = data_parallel_size(layout, len(placement.trainer))
+    return (
+        f"{plan.config.placement.mode}: trainer DP {dp} x TP {layout.tp} x PP {layout.pp} x CP {layout.cp}, EP "
+        f"{layout.ep}{', recomputing' * layout.recompute}; "
+        f"{f'engine TP {placement.engine_tp}' if placement.engines else 'no engine'}"
+    )
+
+
+def _on_devices(plan: Plan | HardwarePlan) -> dict[str, Iterator[str]]:
+    time = {"A step's time, estimated": _time(plan.config, plan.fit)} if plan.config.run.device == "cuda" else {}
+    return {"Devices": _devices(plan), "Memory, estimated": _memory(plan.fit), **time}
+
+
+async def try_reward(plan: Plan) -> str:
+    """Scores the first prompt's label as if it were the reply, and then a reply that should do worse."""
+    if isinstance(plan.grader, NoReward):
+        return _section("Reward", ["each task's own tests" if plan.agent else "none is needed"])
+    prompts = plan.prompts.evaluation[0].prompts if plan.algorithm.supervised else plan.prompts.training
+    assert prompts
+    group = group_of(0, prompts.sample(0), 2)
+    label = group.samples[0].label
+    for sample, reply in zip(group.samples, [_as_reply(label, plan.grader), "I do not know."], strict=True):
+        ids = plan.tokenizer.encode(reply, add_special_tokens=False)
+        sample.append_sampled(ids, [0.0] * len(ids), [0] * len(ids))
+        sample.response, sample.status = reply, Status.COMPLETED
+    async with plan.grader:
+        await plan.grader.score(group.samples)
+    if not group.usable:
+        raise ConfigError(f"reward.function fails on the first prompt. Fix it:\n{group.samples[0].error}")
+    lines = [f"{s.response[-100:]!r} -> {_outcome(s)} {s.reward_parts or ''}".rstrip() for s in group.samples]
+    return _section(f"Reward, tried with the label {label!r:.100}", lines)
+
+
+def _outcome(sample: Sample) -> str:
+    return f"{sample.reward}, a penalty: {sample.error}" if sample.penalized else str(sample.error or sample.reward)
+
+
+def _as_reply(label: object, grader: Grader) -> str:
+    """To a built-in a list holds several right answers. To any other reward it is one, in JSON."""
+    if isinstance(label, list) and label and grader.compares_to_label:
+        label = label[0]
+    if label is None or isinstance(label, str):
+        return label or "Yes."
+    return json.dumps(label, ensure_ascii=False)
+
+
+def _section(title: str, lines: list[str]) -> str:
+    return f"{title}\n" + textwrap.indent("\n".join(lines), "  ")
+
+
+def _workload(config: Config, model: ModelSpec) -> Iterator[str]:
+    yield f"{config.model.path}: {model.family}, {model.num_parameters / 1e6:,.1f}M parameters, {config.model.dtype}"
+    rollout = config.rollout
+    steps = f"{'' if config.data.epochs else f'{config.run.steps} '}steps of {rollout.prompts_per_step}"
+    if algorithm_of(config.algorithm).supervised:
+        yield f"{config.algorithm.name}: {steps} conversations"
+    else:
+        yield (
+            f"{config.algorithm.name}, {rollout.mode}: {steps} "
+            f"prompts x {rollout.samples_per_prompt} samples x up to {rollout.max_new_tokens} tokens"
+        )
+
+
+def _run(plan: Plan) -> Iterator[str]:
+    config, prompts = plan.config, plan.prompts
+    assert prompts.training
+    yield from _workload(config, plan.model)
+    others = ["a critic"] * plan.algorithm.critic + ["a reference model"] * has_reference(config.algorithm)
+    if plan.teacher:
+        others.append(f"the teacher {config.algorithm.teacher} ({plan.teacher.num_parameters / 1e6:,.1f}M parameters)")
+    if others:
+        yield f"the trainer also holds {', '.join(others)}"
+    yield f"{len(prompts.training):,} training prompts, and {prompts.training.dropped:,} left out as too long"
+    for each in prompts.evaluation:
+        yield f'{len(each.prompts):,} prompts in the evaluation set "{each.name}"'
+
+
+def _devices(plan: Plan | HardwarePlan) -> Iterator[str]:
+    config, placement = plan.config, plan.fit.placement
+    yield describe_layout(plan)
+    if plan.fit.chosen:
+        yield f"chosen by the plan: {as_overrides(plan.fit.chosen)}"
+    feeds, devices = plan_feeds(placement, config.weights.transport), placement.devices
+    shown = devices if len(devices) <= _SHOWN_DEVICES else [*devices[:2], *devices[-2:]]
+    for device in shown:
+        if shown is not devices and device == devices[-2]:
+            yield f"[{len(devices) - len(shown)} more]"
+        users = [f"trainer rank {placement.trainer.index(device)}"] if device in placement.trainer else []
+        for index, own in enumerate(placement.engines):
+            if device in own:
+                sleeps = "sleeps while training" if placement.is_shared(index) else "stays awake"
+                users.append(f"engine {index} ({sleeps}; weights by {feeds[index].transport})")
+        yield f"{placement.nodes[device.node].address} {config.run.device}:{device.index}  {' + '.join(users)}"
+
+
+def _memory(fit: Fit) -> Iterator[str]:
+    memory, host = fit.memory, fit.placement.nodes[0].host
+    yield (
+        f"each trainer rank: {size(memory.trainer_bytes)}, {size(memory.activation_bytes)} of activations and "
+        f"{size(memory.overhead_bytes)} of overhead; micro-batches of {memory.microbatch_tokens:,} tokens"
+    )
+    if fit.placement.engines:
+        yield (
+            f"each engine rank: {size(memory.engine_weight_bytes)}, and "
+            f"{size(memory.cache_tokens * memory.cache_bytes_per_token)} "
+            f"of cache for {memory.cache_tokens:,} tokens; a sample may have {memory.context:,}"
+        )
+    yield f"host: {size(memory.host_bytes)} more on each node"
+    on_host = [f"{size(host.free_bytes)} on the host"] * (host.free_bytes < AMPLE_BYTES)
+    yield f"free: {', '.join(on_host + [f'{size(host.device_bytes)} on each GPU'] * bool(host.gpus))}"
+    yield f"offloaded at each switch: {memory.offload}"
+
+
+def _time(config: Config, fit: Fit) -> Iterator[str]:
+    if fit.card is None:
+        yield "not known, because the speed of this GPU is not"
+        return
+    overlap = config.rollout.mode == "async" and config.placement.mode == "split"
+    total = max(fit.generation_s, fit.training_s) if overlap else fit.generation_s + fit.training_s
+    parts = {"generate": fit.generation_s, "train": fit.training_s, "offload and return": fit.switch_s}
+    yield f"about {_seconds(total + fit.switch_s)}: " + ", ".join(
+        f"{_seconds(n)} to {verb}" for verb, n in parts.items() if n
+    )
+    yield (
+        f"from the {fit.card.name}'s peak rates, if prompts have {typical_prompt(config)} tokens and every reply "
+        f"{config.rollout.max_new_tokens:,}; no GPU has checked this estimate"
+    )
+
+
+def _seconds(value: float) -> str:
+    return f"{value:,.0f} s" if value >= 10 else f"{value:.1g} s" if value < 1 else f"{value:.1f} s"
+
+
+def _disk(plan: Plan) -> Iterator[str]:
+    config, dtype = plan.config, plan.config.model.dtype or ""
+    each = checkpoint_bytes(plan.model, dtype, config.algorithm, bool(config.run.fork_from))
+    export = plan.model.num_parameters * DTYPE_BYTES[dtype]
+    most = config.checkpoint.keep + 1 + bool(plan.prompts.evaluation)  # The newest is written before any is removed.
+    folder = Path(config.run.dir or "runs").expanduser().absolute()
+    free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
+    yield (
+        f"{size(each)} for each checkpoint and {size(export)} for hf/: at most "
+        f"{size(most * each + export)}, with {size(free)} free"
+    )
+
+
+def _agent(plan: Plan) -> Iterator[str]:
+    assert plan.agent and plan.prompts.training
+    config, program, sample = plan.config.agent, plan.agent.program, plan.prompts.training.sample(0)
+    setting = program.setting(sample.metadata)
+    yield shlex.join(setting.command.words)
+    where = " ".join(filter(None, [config.sandbox, setting.image or setting.build]))
+    is_open = config.network or config.sandbox == "none"
+    yield f"sandbox: {where}, with {'the network' if is_open else 'no network but the gateway'}"
+    if config.sandbox != "none":
+        for source, target, is_writable in program.spec(setting, "", "", "").mounts:
+            yield f"{'writes' if is_writable else 'reads'} {source}{f' as {target}' * (target != source)}"
+    yield f"first input: {as_input(sample.prompt)[:_SHOWN_CHARACTERS]!r}"
+
+
+def _prompt(plan: Plan) -> Iterator[str]:
+    assert plan.prompts.training
+    text = plan.prompts.training.render(0)
+    half = _SHOWN_CHARACTERS // 2
+    yield (text if len(text) <= _SHOWN_CHARACTERS else f"{text[:half]}\n[...]\n{text[-half:]}").rstrip("\n")
+    sample = plan.prompts.training.sample(0)
+    scored = f", of which {sum(sample.loss_mask):,} are learned" if plan.algorithm.supervised else ""
+    yield f"({len(sample.prompt_ids) + len(sample.response_ids):,} tokens{scored})"

@@ -1,0 +1,127 @@
+"""Loads and checks all that a user brings: the model, the prompts, the reward and other plug-ins."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+from miles.agents.attempts import AttemptGrader
+from miles.algorithms.catalog import algorithm_of
+from miles.config.schema import Config
+from miles.data import PromptSet, Tokenizer, load_prompts
+from miles.data.loading import RecordCheck
+from miles.data.roster import Roster
+from miles.data.sources import resolve_sources
+from miles.errors import ConfigError, Problems
+from miles.models import ModelSpec
+from miles.plan.memory import default_longest_prompt
+from miles.rewards.grader import Grader, NoReward
+from miles.rollout.evaluation import EvalSet, eval_settings, load_eval_function
+from miles.rollout.sampler import INPUT_MARGIN, OUTPUT_MARGIN
+
+
+@dataclass(frozen=True)
+class Prompts:
+    training: PromptSet | None
+    evaluation: list[EvalSet]
+
+
+def make_grader(config: Config, training: bool) -> Grader:
+    """An algorithm that learns from no reward needs one only to evaluate."""
+    algorithm, reward = algorithm_of(config.algorithm), config.reward
+    is_set, evaluates = reward.function or reward.group_function, config.eval.path or config.eval.holdout
+    if training and config.run.replay_from:  # The samples have their rewards.
+        return NoReward()
+    if config.agent.is_set and not is_set:  # Each task's tests score it.
+        return NoReward()
+    if training and not algorithm.advantages and not evaluates and (algorithm.supervised or not is_set):
+        return NoReward()
+    if training and config.algorithm.teacher and not is_set and not evaluates:
+        raise ConfigError("reward.function is not set. To learn from the teacher alone, set algorithm.name=distill.")
+    return AttemptGrader(reward) if config.agent.is_set else Grader(reward)
+
+
+def check_sources(config: Config, training: bool, problems: Problems) -> None:
+    """What can be said of the prompt files without a tokenizer."""
+    if config.eval.function:
+        with problems.collect():
+            load_eval_function(config.eval.function)
+    if training or config.eval.holdout:
+        with problems.collect():
+            resolve_sources("data.path", config.data.path)
+    with problems.collect():
+        for settings in eval_settings(config.eval, config.rollout.max_new_tokens).values():
+            with problems.collect():
+                if settings.path:
+                    resolve_sources("eval.path", settings.path)
+
+
+def prompt_room(config: Config, budget_key: str, budget: int, context: int, supervised: bool) -> int:
+    """The tokens that a context leaves for a prompt, beside a reply of `budget`."""
+    room, limit = context - max(budget + OUTPUT_MARGIN, INPUT_MARGIN), config.data.max_prompt_tokens
+    if room < 1:
+        raise ConfigError(f"{budget_key}={budget} leaves no room for a prompt in a context of {context}. Lower it.")
+    if (limit or 0) > room and not supervised:
+        raise ConfigError(
+            f"data.max_prompt_tokens={limit} and {budget_key}={budget} do not fit a "
+            f"context of {context} tokens. Lower one, such as the first to {room}."
+        )
+    return room
+
+
+def read_prompts(
+    config: Config,
+    model: ModelSpec,
+    tokenizer: Tokenizer,
+    checks: list[RecordCheck],
+    context: int,
+    training: bool,
+    held_before: Roster | None,
+) -> Prompts:
+    supervised, limit = training and algorithm_of(config.algorithm).supervised, config.data.max_prompt_tokens
+
+    def check(label: Any, metadata: dict[str, Any]) -> str | None:
+        for each in checks:
+            if problem := each(label, metadata):
+                return problem
+        return None
+
+    def read(key: str, path: object, budget_key: str, budget: int) -> PromptSet:
+        load = functools.partial(
+            load_prompts, config.data, tokenizer, vocab_size=model.vocab_size, key=key, path=path, check=check
+        )
+        room, most = (
+            prompt_room(config, budget_key, budget, each, supervised) for each in (context, model.context_length)
+        )
+        allowed = min(limit or default_longest_prompt(config) or most, most)
+        found = load(max_prompt_tokens=min(room, allowed))
+        if room < allowed and found.dropped and (count := len(load(max_prompt_tokens=allowed)) - len(found)):
+            raise ConfigError(
+                f"{key}: {count:,} prompts are over the {room:,} tokens that this device has planned room for. "
+                f"Set data.max_prompt_tokens: to {room} to leave them out, or higher to plan for them."
+            )
+        return found
+
+    problems, prompts, held_out, sets = Problems(), None, None, []
+    if supervised:
+        with problems.collect():
+            longest = min(limit or model.context_length, model.context_length)
+            prompts = load_prompts(
+                config.data, tokenizer, max_prompt_tokens=longest, vocab_size=model.vocab_size, supervised=True
+            )
+    elif training or config.eval.holdout:
+        with problems.collect():
+            prompts = read("data.path", config.data.path, "rollout.max_new_tokens", config.rollout.max_new_tokens)
+            if config.eval.holdout:
+                prompts, held_out = prompts.split_holdout(config.eval.holdout, held_before)
+    for name, settings in eval_settings(config.eval, config.rollout.max_new_tokens).items():
+        with problems.collect():
+            key = (
+                "eval.max_new_tokens"
+                if settings.max_new_tokens != config.rollout.max_new_tokens
+                else "rollout.max_new_tokens"
+            )
+            own = read("eval.path", settings.path, key, settings.max_new_tokens or 0) if settings.path else held_out
+            if own:
+                sets.append(EvalSet(name, own, settings))
+    problems.raise_any()
+    return Prompts(prompts, sets)

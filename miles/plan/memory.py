@@ -1,0 +1,334 @@
+"""Sizes the engines' caches and the micro-batch, and decides what must leave a shared device. Pure functions."""
+
+import collections
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from miles.algorithms.catalog import algorithm_of
+from miles.cluster.placement import Placement
+from miles.config.schema import Config
+from miles.devices.engine_options import PREFILL_TOKENS
+from miles.errors import ConfigError
+from miles.models import ModelSpec
+from miles.rollout.evaluation import eval_settings
+from miles.rollout.pacing import batches_ahead
+from miles.rollout.sampler import INPUT_MARGIN
+from miles.tracking.console import size
+from miles.trainer import Layout, TrainerMemory, checkpoint_bytes
+from miles.trainer.spec import DTYPE_BYTES
+from miles.weights.buckets import bucket_limit
+
+_GIB = 1 << 30
+_TYPICAL_PROMPT = 512
+_SMALLEST_MICROBATCH = 256
+_NCCL_GROUP = _GIB // 2  # Assumed: the buffers of one communicator on each of its GPUs.
+
+
+@dataclass(frozen=True)
+class _Defaults:
+    """The overheads are a process's imports on a CPU, and its context, kernels and graphs on a GPU."""
+
+    microbatch: int
+    longest_prompt: int
+    max_running: int
+    trainer_overhead: float
+    engine_overhead: float
+
+
+_DEFAULTS = {
+    "cpu": _Defaults(1536, 8192, 128, 0.7 * _GIB, 1.0 * _GIB),
+    "cuda": _Defaults(16384, 32768, 256, 2.0 * _GIB, 4.0 * _GIB),
+}
+
+
+class DoesNotFit(ConfigError):
+    """A device is short of `lacking` bytes. Another layout may fit."""
+
+    def __init__(self, lacking: float, problem: str) -> None:
+        super().__init__(problem)
+        self.lacking = lacking
+
+
+@dataclass(frozen=True)
+class Offload:
+    cache: bool = False
+    trainer: bool = False
+    engine_weights: bool = False
+
+    def __str__(self) -> str:
+        names = {"the KV cache": self.cache, "the trainer": self.trainer, "the engine's weights": self.engine_weights}
+        return ", ".join(name for name, moves in names.items() if moves) or "nothing"
+
+
+_EVERYTHING = Offload(True, True, True)
+_CHEAPEST_FIRST = {
+    "never": [Offload()],
+    "auto": [Offload(), Offload(True), Offload(True, True), _EVERYTHING],
+    "always": [_EVERYTHING],
+}
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """Bytes are for one device, except `host_bytes`, which is for the fullest node."""
+
+    offload: Offload
+    context: int
+    cache_tokens: int
+    max_running: int
+    microbatch_tokens: int
+    longest_sample: int  # That the trainer has been given room for.
+    allowed_sample: int  # That it may be given, as far as the config says.
+    trainer_bytes: int
+    activation_bytes: int
+    overhead_bytes: int  # Of a trainer rank's process and its collectives.
+    engine_weight_bytes: int
+    cache_bytes_per_token: int
+    host_bytes: int
+
+
+@dataclass(frozen=True)
+class _Space:
+    """Memory that workers compete for: a GPU's, or on a CPU the whole node's."""
+
+    free: float
+    ranks: int
+    shared: int  # Engine ranks that can make way for the trainer.
+    apart: int
+    reserve: float  # What an engine rank takes while it generates, beyond its overhead.
+
+
+@dataclass(frozen=True)
+class _Sizes:
+    """Bytes on one device."""
+
+    trainer: TrainerMemory
+    engine_weights: int
+    cache_per_token: int
+    bucket: int
+
+    def phases(self, spaces: Iterable[_Space], offload: Offload, tokens: int) -> Iterator[tuple[float, int]]:
+        """For training, syncing and generating in each space: the bytes left for caches, and how many there are."""
+        trainer = self.trainer
+        for space in spaces:
+            awake, caches = space.apart + space.shared, space.apart + space.shared * (not offload.cache)
+            # SGLang receives a broadcast in one bucket, and then cuts another out of it.
+            free = space.free - space.apart * (space.reserve + 2 * self.bucket)
+            training = space.ranks * (trainer.state + trainer.activations(tokens))
+            training += self.engine_weights * (space.apart + space.shared * (not offload.engine_weights))
+            # Two slots, and the pieces that a bucket is gathered from.
+            syncing = 3 * self.bucket + (trainer.parameters if offload.trainer else trainer.state)
+            generating = space.ranks * trainer.state * (not offload.trainer) + space.shared * space.reserve
+            yield free - training, caches
+            yield free - space.ranks * syncing - awake * self.engine_weights, caches
+            yield free - generating - awake * self.engine_weights, awake
+
+
+@dataclass(frozen=True)
+class _Tokens:
+    """The least that a run can do with, and what it would use."""
+
+    context: int
+    allowed_sample: int
+    least_cache: int
+    wanted_cache: int
+    least_microbatch: int
+    wanted_microbatch: int
+
+
+def plan_memory(
+    config: Config,
+    model: ModelSpec,
+    placement: Placement,
+    layout: Layout,
+    trainer: TrainerMemory,
+    for_the_longest: bool,
+) -> MemoryPlan:
+    """The trainer gets room for the longest sample that the config allows, or else for a typical prompt's."""
+    defaults = _DEFAULTS[config.run.device]
+    sizes, needs = _sizes(config, model, placement, trainer), _tokens(config, model, placement, for_the_longest)
+    host = _host_bytes(config, model, placement, trainer)
+    overhead = defaults.trainer_overhead + _collective_bytes(config, placement, layout)
+    spaces = _spaces(config, placement, host, overhead)
+
+    def cache_room(offload: Offload, tokens: int) -> float:
+        return min(
+            left / (count * sizes.cache_per_token) if count else math.copysign(math.inf, left)
+            for left, count in sizes.phases(spaces, offload, tokens)
+        )
+
+    options = _CHEAPEST_FIRST[config.placement.offload] if any(space.shared for space in spaces) else [Offload()]
+    options = [_EVERYTHING] if config.pool.is_used else options
+    tokens = needs.wanted_microbatch
+    offload = next((each for each in options if cache_room(each, tokens) >= needs.wanted_cache), options[-1])
+    fair_cache = min(needs.wanted_cache, 4 * needs.least_cache)
+    while tokens > needs.least_microbatch and cache_room(offload, tokens) < fair_cache:
+        tokens = max(needs.least_microbatch, tokens // 2)
+    if (room := cache_room(offload, tokens)) < needs.least_cache:
+        phases = sizes.phases(spaces, offload, tokens)
+        lacking = max(count * needs.least_cache * sizes.cache_per_token - left for left, count in phases)
+        raise DoesNotFit(lacking, _does_not_fit(config, model, lacking, sizes, trainer.activations(tokens)))
+    # A save copies a rank's weights and moments to the host, where the pages of its offloads are kept all the while.
+    staged = checkpoint_bytes(model, config.model.dtype or "", config.algorithm) // max(1, len(placement.trainer))
+    moved = staged * (config.checkpoint.background or not config.optim.cpu_offload)
+    moved += (trainer.parameters + trainer.optimizer) * offload.trainer
+    if config.run.device == "cuda":
+        host = [kept + moved * ranks for kept, ranks in zip(host, _ranks_by_node(placement), strict=True)]
+    _check_hosts(config, model, placement, host)
+    cache = int(min(room, needs.wanted_cache))
+    return MemoryPlan(
+        offload=offload,
+        context=min(needs.context, cache),
+        cache_tokens=cache,
+        max_running=defaults.max_running,
+        microbatch_tokens=config.trainer.max_tokens_per_microbatch or min(tokens, defaults.microbatch),
+        longest_sample=tokens,
+        allowed_sample=needs.allowed_sample,
+        trainer_bytes=trainer.state,
+        activation_bytes=trainer.activations(tokens),
+        overhead_bytes=int(overhead),
+        engine_weight_bytes=sizes.engine_weights,
+        cache_bytes_per_token=sizes.cache_per_token,
+        host_bytes=max(host),
+    )
+
+
+def default_longest_prompt(config: Config) -> int | None:
+    """Fixed, so that the same prompts are kept whatever the device, the layout or the evaluation."""
+    return None if _is_open_ended(config) else max(each.longest_prompt for each in _DEFAULTS.values())
+
+
+def typical_prompt(config: Config) -> int:
+    """Its tokens are assumed, because the plan comes before the data."""
+    return min(config.data.max_prompt_tokens or _TYPICAL_PROMPT, _TYPICAL_PROMPT)
+
+
+def _is_open_ended(config: Config) -> bool:
+    return bool(config.rollout.generate or config.rollout.function or config.agent.is_set)
+
+
+def _sizes(config: Config, model: ModelSpec, placement: Placement, trainer: TrainerMemory) -> _Sizes:
+    tp, width = placement.engine_tp, DTYPE_BYTES[config.model.dtype or ""]
+    whole = model.num_parameters * width
+    bucket = min(
+        whole, max(bucket_limit(config.weights.bucket_mib, whole), model.vocab_size * model.hidden_size * width)
+    )
+    per_token = 2 * model.num_layers * max(1, model.num_kv_heads // tp) * model.head_dim * width
+    return _Sizes(trainer, whole // tp, per_token, bucket if placement.engines else 0)
+
+
+def _tokens(config: Config, model: ModelSpec, placement: Placement, for_the_longest: bool) -> _Tokens:
+    defaults, rollout, limit = _DEFAULTS[config.run.device], config.rollout, config.data.max_prompt_tokens
+    longest_prompt = limit or defaults.longest_prompt
+    budgets = [each.max_new_tokens or 0 for each in eval_settings(config.eval, rollout.max_new_tokens).values()]
+    after_prompt = max([rollout.max_new_tokens, *budgets]) + INPUT_MARGIN
+    is_open_ended = _is_open_ended(config) or not placement.engines
+    context = model.context_length if is_open_ended else min(model.context_length, longest_prompt + after_prompt)
+    groups = (1 + batches_ahead(rollout)) * rollout.prompts_per_step + rollout.over_sampling
+    samples = groups * rollout.samples_per_prompt
+    running = min(defaults.max_running, math.ceil(samples / max(1, len(placement.engines))))
+    per_sample = min(context, rollout.max_new_tokens + typical_prompt(config) // rollout.samples_per_prompt)
+    chosen = config.trainer.max_tokens_per_microbatch
+    allowed = typical = min(context, typical_prompt(config) + rollout.max_new_tokens)
+    if config.run.device == "cuda" and placement.trainer:  # A CPU can borrow from the system for a rare long one.
+        if algorithm_of(config.algorithm).supervised:
+            allowed = min(model.context_length, limit or model.context_length)
+        else:
+            allowed = (
+                context if _is_open_ended(config) else min(context, (limit or _TYPICAL_PROMPT) + rollout.max_new_tokens)
+            )
+    # A sample longer than a micro-batch runs alone, so there must be room for one.
+    least_microbatch = max(chosen or _SMALLEST_MICROBATCH, allowed if for_the_longest else min(allowed, typical))
+    return _Tokens(
+        context=context,
+        allowed_sample=allowed,
+        least_cache=min(context, (limit or _TYPICAL_PROMPT) + after_prompt),
+        wanted_cache=max(context, running * per_sample),
+        least_microbatch=least_microbatch,
+        wanted_microbatch=max(least_microbatch, chosen or defaults.microbatch),
+    )
+
+
+def _ranks_by_node(placement: Placement) -> list[int]:
+    counts = collections.Counter(device.node for device in placement.trainer)
+    return [counts[node] for node in range(len(placement.nodes))]
+
+
+def _host_copy_bytes(config: Config, model: ModelSpec, placement: Placement) -> list[int]:
+    """Each node's part."""
+    whole = model.num_parameters * DTYPE_BYTES[config.model.dtype or ""] * bool(placement.engines)
+    return [whole * ranks // max(1, len(placement.trainer)) for ranks in _ranks_by_node(placement)]
+
+
+def _host_bytes(config: Config, model: ModelSpec, placement: Placement, trainer: TrainerMemory) -> list[int]:
+    """What each node keeps in host memory whatever the device: its part of the host copy, and offloaded state."""
+    parts = zip(_host_copy_bytes(config, model, placement), _ranks_by_node(placement), strict=True)
+    return [copy + trainer.host * ranks for copy, ranks in parts]
+
+
+def _collective_bytes(config: Config, placement: Placement, layout: Layout) -> int:
+    """NCCL's buffers on a trainer rank: for each group in which it has company, and each engine that it sends to."""
+    ranks, replica = len(placement.trainer), layout.tp * layout.pp
+    if config.run.device != "cuda" or not ranks:
+        return 0
+    sizes = [ranks, ranks // replica, replica, layout.tp, layout.cp, layout.pp]
+    if layout.ep > 1:
+        sizes += [layout.tp * layout.ep, replica * layout.ep, ranks // (replica * layout.ep)]
+    own = set(placement.trainer)
+    apart = sum(own.isdisjoint(devices) for devices in placement.engines)
+    return _NCCL_GROUP * (sum(size > 1 for size in sizes) + math.ceil(apart / ranks))
+
+
+def _engine_reserve(device_bytes: int, tp: int) -> float:
+    """What SGLang 0.5.23's own rule leaves beside the weights and the cache, with our options."""
+    mib = 512 + 1.5 * PREFILL_TOKENS + 128 * tp + 2 * _DEFAULTS["cuda"].max_running
+    return max(mib * 2**20, 10 * _GIB * (device_bytes > 60 * _GIB))
+
+
+def _neighbours(config: Config) -> int:
+    """Other jobs that may keep their overheads on a GPU. On a CPU, the free memory already shows them."""
+    return config.pool.jobs_per_device - 1 if config.pool.is_used and config.run.device == "cuda" else 0
+
+
+def _spaces(config: Config, placement: Placement, host: Sequence[int], trainer_overhead: float) -> set[_Space]:
+    on_gpu, defaults, trainer = config.run.device == "cuda", _DEFAULTS[config.run.device], set(placement.trainer)
+    engines, tp = {each for devices in placement.engines for each in devices}, placement.engine_tp
+    engine_overhead = defaults.engine_overhead + _NCCL_GROUP * (on_gpu and tp > 1)
+    spaces = set()
+    for (node, *_), group in itertools.groupby(placement.devices, lambda each: (each.node, on_gpu and each.index)):
+        devices, machine = set(group), placement.nodes[node].host
+        ranks, serving, shared = len(devices & trainer), len(devices & engines), len(devices & trainer & engines)
+        free = machine.device_bytes if on_gpu else machine.free_bytes - host[node]
+        overhead = ranks * trainer_overhead + serving * engine_overhead
+        overhead += _neighbours(config) * (defaults.trainer_overhead + defaults.engine_overhead)
+        reserve = max(0, _engine_reserve(machine.device_bytes, tp) - engine_overhead) * on_gpu
+        spaces.add(_Space(free - overhead, ranks, shared, serving - shared, reserve))
+    return spaces
+
+
+def _check_hosts(config: Config, model: ModelSpec, placement: Placement, needs: Sequence[int]) -> None:
+    for node, needed, shared in zip(placement.nodes, needs, _host_copy_bytes(config, model, placement), strict=True):
+        if config.run.device == "cuda" and needed > node.host.free_bytes:
+            raise DoesNotFit(
+                0,  # Of all the layouts that miss, this comes nearest: it fits the GPUs.
+                f"{node.host.name} needs {size(needed)} of host memory for offloaded state, a save and the weights' "
+                f"host copy, and has {size(node.host.free_bytes)}. Use more nodes or placement.mode=split"
+                f"{', or set optim.cpu_offload=false' * config.optim.cpu_offload}.",
+            )
+        if shared > node.host.shared_bytes:
+            raise ConfigError(
+                f"{node.host.name} needs {size(shared)} in /dev/shm for the weights, and has "
+                f"{size(node.host.shared_bytes)}. Enlarge it; in Docker, pass "
+                f"--shm-size={math.ceil(2 * shared / _GIB)}g."
+            )
+
+
+def _does_not_fit(config: Config, model: ModelSpec, lacking: float, sizes: _Sizes, activations: int) -> str:
+    where = "a GPU" if config.run.device == "cuda" else "in memory"
+    return (
+        f"The model ({model.num_parameters / 1e9:.2f}B parameters) does not fit {where}: {size(lacking)} more is "
+        f"needed. A trainer rank takes {size(sizes.trainer.state)} and {size(activations)} of activations, "
+        f"and an engine rank {size(sizes.engine_weights)} and its cache."
+    )

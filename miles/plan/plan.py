@@ -1,0 +1,253 @@
+"""Everything that can be decided or refused before a worker starts."""
+
+import functools
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from miles.agents.attempts import Agent
+from miles.agents.program import load_program
+from miles.algorithms.catalog import Algorithm, algorithm_of
+from miles.algorithms.checks import algorithm_problems, idle_clipping
+from miles.algorithms.plugins import check_plugins, plugin_names, shipped
+from miles.cluster.placement import Node, Placement
+from miles.config.checks import common_problems, training_problems
+from miles.config.saving import plain_values
+from miles.config.schema import Config
+from miles.data import Tokenizer, load_tokenizer
+from miles.data.loading import RecordCheck
+from miles.data.roster import Roster
+from miles.data.template import settle_template
+from miles.devices.host import default_dtype
+from miles.engine.launch import EngineSpec, argument_problems
+from miles.engine.request import support_arguments
+from miles.errors import Problems
+from miles.models import ModelSpec, fetch_model, find_model, read_model_spec
+from miles.plan.cautions import prompt_cautions
+from miles.plan.fit import Fit, fit_model, place
+from miles.plan.inputs import Prompts, check_sources, make_grader, read_prompts
+from miles.plan.memory import MemoryPlan
+from miles.plan.teacher import fetch_teacher, find_teacher
+from miles.plan.versions import version_problems
+from miles.plugins import share_config, shared_config
+from miles.rewards import Grader
+from miles.rollout.plugins import RolloutPlugins, load_rollout_plugins
+from miles.rollout.replay import leave_out_generation, replay_function
+from miles.sharing.nodes import pool_problems
+from miles.trainer import TrainerSpec
+
+log = logging.getLogger(__name__)
+
+_SMALL_MODEL = 10_000_000  # Below this, threads spend longer waiting for each other than working.
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`config` has its device, dtype and revisions filled in, and what its algorithm implies."""
+
+    config: Config
+    model: ModelSpec
+    tokenizer: Tokenizer
+    prompts: Prompts
+    grader: Grader
+    plugins: RolloutPlugins
+    fit: Fit
+    teacher: ModelSpec | None = None
+    agent: Agent | None = None
+
+    @property
+    def placement(self) -> Placement:
+        return self.fit.placement
+
+    @property
+    def memory(self) -> MemoryPlan:
+        return self.fit.memory
+
+    @property
+    def algorithm(self) -> Algorithm:
+        return algorithm_of(self.config.algorithm)
+
+    @property
+    def plugin_names(self) -> dict[str, str]:
+        """The plug-ins that decide what is learned, by config key."""
+        return self.grader.plugins | self.plugins.names | plugin_names(self.config.algorithm)
+
+    def fetch_weights(self) -> None:
+        """Apart from planning, so that a mistake costs no download."""
+        read_model_spec(fetch_model(self.config.model.path or "", self.config.model.revision)[0])
+        if self.teacher:
+            fetch_teacher(self.config.algorithm)
+
+    @property
+    def engine_spec(self) -> EngineSpec:
+        return _engine_spec(self.config, self.model, self.fit)
+
+    def trainer_spec(self, scratch: Path) -> TrainerSpec:
+        config, algorithm = self.config, self.config.algorithm
+        if config.cluster.address:
+            algorithm = shipped(algorithm, scratch / "plugins")
+        return TrainerSpec(
+            model=self.model,
+            dtype=config.model.dtype or "",
+            device=config.run.device,
+            trainer=replace(
+                config.trainer, max_tokens_per_microbatch=self.memory.microbatch_tokens, **asdict(self.fit.layout)
+            ),
+            optim=config.optim,
+            algorithm=algorithm,
+            temperature=1.0 if self.algorithm.supervised else config.rollout.temperature,
+            seed=config.run.seed,
+            total_steps=config.run.steps,
+            max_new_tokens=config.rollout.max_new_tokens,
+            scratch=scratch,
+            teacher=self.teacher,
+        )
+
+    @functools.cached_property
+    def threads(self) -> int:
+        """For each worker: a node's cores, divided among those that compute at the same time, a pool's included."""
+        placement = self.placement
+        engines = {device for devices in placement.engines for device in devices}
+        together = [placement.devices] if self.config.rollout.mode == "async" else [placement.trainer, engines]
+        shares = [
+            node.host.cores // max(1, node.pooled, sum(device.node == number for device in devices))
+            for number, node in enumerate(placement.nodes)
+            for devices in together
+        ]
+        return 1 if self.model.num_parameters < _SMALL_MODEL else max(1, min(shares))
+
+
+def make_plan(
+    config: Config,
+    nodes: Sequence[Node] | None,
+    problems: Problems,
+    *,
+    training: bool = True,
+    held_out: Roster | None = None,
+) -> Plan:
+    """Raises one ConfigError with `problems` and all that it finds itself. Without `training`, plans only engines.
+
+    `held_out` are the prompts that the run has held out so far.
+    """
+    config.model.dtype = config.model.dtype or default_dtype(config.run.device)
+    if training:
+        settle_training(config)
+    share_config(plain_values(config))
+    problems.add(*common_problems(config), *pool_problems(config), *version_problems(config.cluster.backend == "ray"))
+    if training:
+        problems.add(*training_problems(config), *algorithm_problems(config))
+        check_plugins(config.algorithm, problems)
+    grader = model = fit = tokenizer = teacher = None
+    with problems.collect():
+        grader = make_grader(config, training)
+    plugins = load_rollout_plugins(config.rollout, problems)
+    program = load_program(config, problems)
+    check_sources(config, training, problems)
+    if config.model.path:
+        with problems.collect():
+            model, config.model.revision = find_model(config.model.path, config.model.revision)
+            tokenizer = load_tokenizer(model.folder)
+            teacher = (
+                find_teacher(config.algorithm, model, tokenizer) if training and config.algorithm.teacher else None
+            )
+    if nodes:
+        with problems.collect():
+            problems.add(*placement_problems(config, model, place(config, nodes, training)))
+        with problems.collect():
+            fit = fit_model(config, model, teacher, nodes, training) if model else None
+    if model and fit:
+        problems.add(*argument_problems(_engine_spec(config, model, fit)))
+    if model and tokenizer is not None:
+        with problems.collect():
+            settle_template(config.data, tokenizer)
+            shared_config()["data"]["template_date"] = config.data.template_date
+            context = fit.memory.context if fit else model.context_length
+            checks: list[RecordCheck] = [each.check_record for each in (grader, program) if each]
+            prompts = read_prompts(config, model, tokenizer, checks, context, training, held_out)
+    problems.raise_any()
+    assert model and grader and fit
+    for key, value in fit.chosen.items():  # Plug-ins see them. The saved config does not, so a resume chooses again.
+        section, name = key.split(".")
+        shared_config()[section][name] = value
+    if config.data.epochs and prompts.training:
+        _count_steps(config, len(prompts.training))
+    if training and config.run.replay_from:
+        plugins.function = replay_function(config)
+    for caution in prompt_cautions(prompts):
+        log.warning("%s", caution)
+    if training and (idle := idle_clipping(config.algorithm)):
+        log.warning("%s", idle)
+    _warn_of_slow_links(fit.placement)
+    warn_of_long_samples(fit.memory)
+    agent = Agent(program, config, tokenizer) if program else None
+    return Plan(config, model, tokenizer, prompts, grader, plugins, fit, teacher, agent)
+
+
+def settle_training(config: Config) -> None:
+    """What a replay and the algorithm imply. It comes before any plug-in can read the config."""
+    if config.run.replay_from:
+        leave_out_generation(config)
+    algorithm = algorithm_of(config.algorithm)
+    config.rollout.filter = config.rollout.filter or algorithm.filter
+    if algorithm.supervised:
+        config.rollout.samples_per_prompt = 1
+
+
+def _count_steps(config: Config, prompts: int) -> None:
+    """The saved config has steps in place of epochs, so that a resume may raise them."""
+    config.run.steps = (config.data.epochs or 0) * max(1, prompts // config.rollout.prompts_per_step)
+    config.data.epochs = None
+    shared = shared_config()
+    shared["run"]["steps"], shared["data"]["epochs"] = config.run.steps, None
+
+
+def warn_of_long_samples(memory: MemoryPlan) -> None:
+    if memory.longest_sample < memory.allowed_sample:
+        log.warning(
+            "A sample may have %s tokens, and the trainer is sure of room only for %s. A longer one may end the run. "
+            "To be safe, lower data.max_prompt_tokens, leave the layout to the plan, or use more GPUs.",
+            f"{memory.allowed_sample:,}",
+            f"{memory.longest_sample:,}",
+        )
+
+
+def placement_problems(config: Config, model: ModelSpec | None, placement: Placement) -> Iterator[str]:
+    """Those that no layout would mend."""
+    ranks = len(placement.trainer)
+    if model and placement.engines and model.num_experts and model.tied_embeddings:
+        yield "model.path: SGLang 0.5.23 ignores tie_word_embeddings in a model with experts. Untie them first."
+    if model and ranks and config.algorithm.replay_routing and not model.num_experts:
+        yield "algorithm.replay_routing=true needs a model with experts. Remove it."
+    if ranks > 1 and config.cluster.backend == "in_process":
+        yield f"cluster.backend=in_process runs one trainer rank, not {ranks}. Set placement.trainer_devices=1."
+    for host in (node.host for node in placement.nodes):
+        if lacking := host.lacks_to_generate if placement.engines else host.lacks_to_train:
+            yield f"{host.name} lacks what GPU kernels need: {lacking}. Install that, or use run.device=cpu."
+
+
+def _warn_of_slow_links(placement: Placement) -> None:
+    hosts = [placement.nodes[number].host for number in sorted({device.node for device in placement.devices})]
+    if len(hosts) > 1 and (slow := [host.name for host in hosts if host.has_unusable_rdma]):
+        log.warning(
+            "NCCL will use TCP, because it cannot open the RDMA adapters of %s. Install libibverbs and its providers. "
+            "A container also needs /dev/infiniband.",
+            ", ".join(slow),
+        )
+
+
+def _engine_spec(config: Config, model: ModelSpec, fit: Fit) -> EngineSpec:
+    memory = fit.memory
+    return EngineSpec(
+        model=model.folder,
+        dtype=config.model.dtype or "",
+        device=config.run.device,
+        tp=fit.placement.engine_tp,
+        context=memory.context,
+        cache_tokens=memory.cache_tokens,
+        max_running=memory.max_running,
+        timeout_s=config.engine.timeout_s,
+        releases_memory=memory.offload.cache,
+        args=support_arguments(config.rollout.top_k) | config.engine.args,
+        returns_routing=config.algorithm.replay_routing,
+    )

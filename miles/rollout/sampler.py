@@ -1,0 +1,201 @@
+"""Plays a group's episodes on the engines, and has them scored."""
+
+import hashlib
+import traceback
+from array import array
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from miles.cluster.handle import gather
+from miles.data import Tokenizer, reply_text
+from miles.engine.request import Request, RequestRefused, Route, Sampling
+from miles.engine.router import Router
+from miles.errors import MilesError
+from miles.rewards import Grader
+from miles.rollout.draw_log import DrawLog
+from miles.rollout.turns import last_turn
+from miles.sample import COLUMNS, Group, Sample, Status, claim_samples, column, copy_of, hold, pack
+
+# SGLang 0.5.23 takes no input within this many tokens of its context, and ends a reply this many short of it.
+INPUT_MARGIN, OUTPUT_MARGIN = 8, 2
+_STREAMED = ("response_ids", "logprobs", "weight_versions")
+
+
+@dataclass
+class Episode:
+    """What the calls of one episode share."""
+
+    identity: tuple[int, ...]
+    route: Route = field(default_factory=Route)
+    calls: int = 0
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """`salt` tells the seeds of training from those of each evaluation set. `plugin` plays an episode if given."""
+
+    router: Router
+    tokenizer: Tokenizer
+    grader: Grader
+    sampling: Sampling
+    salt: str
+    context_length: int
+    vocab_size: int
+    timeout_s: float
+    plugin: Callable[["Sampler", Episode, Sample], Awaitable[Any]] | None = None
+    evaluation: bool = False
+    keeps_routing: bool = False
+    draw_log: DrawLog = field(default_factory=DrawLog)
+
+    async def play(self, group: Group) -> None:
+        """Does what the group still lacks, so a group from a checkpoint goes on where it was."""
+        route = Route()
+        await gather(self._finish(group, sample, route) for sample in list(group.samples))
+        group.samples.sort(key=lambda sample: sample.index)
+        await self.grader.score(self._for_grading(group.samples))
+        worst = {sample.index: sample.reward for sample in group.samples if sample.penalized}
+        for sample in group.usable:  # A trajectory's other pieces must not lift it.
+            sample.reward, sample.last_turn = worst.get(sample.index, sample.reward), None
+
+    async def generate(
+        self, episode: Episode, sample: Sample, max_new_tokens: int | None, stop: Sequence[str], **sampling: Any
+    ) -> str:
+        """One more turn, after all of the sample's tokens so far. Returns its text. `sampling` replaces the run's."""
+        context = sample.prompt_ids + sample.response_ids
+        if not context or not all(isinstance(i, int) and 0 <= i < self.vocab_size for i in context):  # Kills SGLang.
+            raise ValueError(f"A context must hold at least one token, and only ints from 0 to {self.vocab_size - 1}.")
+        request = self._request(episode, context, max_new_tokens, stop)
+        request.sampling, known = replace(request.sampling, **sampling), len(sample.draws)
+        await self._fetch(request, sample)
+        if request.draws:
+            self.draw_log.add(request.draws[known:], request.versions[-1])
+        self._cut_at_stop(request)
+        sample.append_sampled(request.ids, request.logprobs, request.versions)
+        self._conclude(sample, request)
+        return self._text(request.ids)
+
+    async def _finish(self, group: Group, sample: Sample, route: Route) -> None:
+        pieces = [sample]
+        if sample.status is Status.PENDING:
+            episode = Episode((sample.epoch, sample.row, sample.index), route)
+            try:
+                async with self.router.clock.timeout(self.timeout_s) as deadline:
+                    pieces = await (self._with_plugin if self.plugin else self._in_one_turn)(episode, sample)
+            except RequestRefused as error:
+                sample.fail(str(error))
+            except TimeoutError:
+                if not deadline.expired():
+                    raise
+                sample.fail(f"The episode took longer than rollout.timeout_s={self.timeout_s:g}.")
+            group.samples[:] = [piece for each in group.samples for piece in (pieces if each is sample else [each])]
+            claim_samples(group)
+        await self.grader.score_early(self._for_grading(pieces))
+
+    def _for_grading(self, samples: list[Sample]) -> list[Sample]:
+        for sample in samples:
+            if sample.reward is None and sample.last_turn is None and sample.status is not Status.FAILED:
+                sample.last_turn = last_turn(sample, self._text)
+        return samples
+
+    async def _in_one_turn(self, episode: Episode, sample: Sample) -> list[Sample]:
+        request = self._request(episode, sample.prompt_ids, None, ())
+        # Tokens arrive straight in the sample, where a checkpoint finds them.
+        growing = {name: array(COLUMNS[name], column(sample, name)) for name in _STREAMED}
+        request.ids, request.logprobs, request.versions = growing.values()
+        hold(sample, **growing)
+        try:
+            await self._fetch(request, sample)
+        finally:
+            hold(sample, **growing, loss_mask=array(COLUMNS["loss_mask"], (np.array(request.versions) >= 0).tobytes()))
+        self._conclude(sample, request)
+        sample.last_turn = last_turn(sample, self._text, is_untouched=True)
+        return [sample]
+
+    async def _with_plugin(self, episode: Episode, sample: Sample) -> list[Sample]:
+        """On a copy, so that an episode that does not finish starts again from its prompt."""
+        assert self.plugin
+        try:
+            result = await self.plugin(self, episode, copy_of(sample))
+        except MilesError:  # The engines' trouble, or a mistake that no other episode would avoid.
+            raise
+        except (Exception, SystemExit):
+            sample.fail(f"The episode raised:\n{traceback.format_exc().rstrip()}")
+            return [sample]
+        pieces = result if isinstance(result, list) else [result]
+        for piece in pieces or [None]:
+            check_sample(piece, "rollout.generate", self.vocab_size)
+            piece.epoch, piece.row, piece.index = episode.identity
+            if piece.status is Status.PENDING:
+                piece.status = Status.COMPLETED
+            pack(piece)
+        self.draw_log.hand_out(pieces)
+        return pieces
+
+    def _request(
+        self, episode: Episode, context: list[int], max_new_tokens: int | None, stop: Sequence[str]
+    ) -> Request:
+        budget = min(self.sampling.max_new_tokens, self.context_length - OUTPUT_MARGIN - len(context))
+        if max_new_tokens is not None:
+            budget = min(budget, max_new_tokens)
+        identity = repr((self.salt, *episode.identity, episode.calls)).encode()
+        episode.calls += 1
+        seed = int.from_bytes(hashlib.blake2b(identity, digest_size=6).digest())
+        sampling = replace(self.sampling, max_new_tokens=max(0, budget), stop=tuple(stop))
+        return Request(
+            context, sampling, seed, self.context_length - INPUT_MARGIN, episode.route, urgent=self.evaluation
+        )
+
+    async def _fetch(self, request: Request, sample: Sample) -> None:
+        if not request.is_complete():
+            request.wants_routing = self.keeps_routing and not self.evaluation
+            is_plain = (
+                request.sampling.temperature == self.sampling.temperature and not request.sampling.cuts_vocabulary
+            )
+            if not (is_plain or self.evaluation):
+                request.draws = sample.draws = list(sample.draws)  # Copies of a sample may share its list.
+            await self.router.generate(request)
+            sample.routing = request.routing or sample.routing
+
+    def _cut_at_stop(self, request: Request) -> None:
+        """An engine misses a stop string that began before the request came to it."""
+
+        def stops(length: int) -> bool:
+            text = self.tokenizer.decode(request.ids[:length])
+            return any(stop in text for stop in request.sampling.stop)
+
+        while request.sampling.stop and request.ids and stops(len(request.ids) - 1):
+            del request.ids[-1], request.logprobs[-1], request.versions[-1]
+            request.stopped = True
+
+    def _conclude(self, sample: Sample, request: Request) -> None:
+        sample.status = Status.COMPLETED if request.stopped else Status.TRUNCATED
+        sample.response = self._text(column(sample, "response_ids"))
+
+    def _text(self, ids: Sequence[int]) -> str:
+        ends_in_stop = bool(ids) and ids[-1] in self.sampling.stop_token_ids
+        return reply_text(self.tokenizer, ids[: len(ids) - ends_in_stop])
+
+
+def check_groups(groups: Any, key: str, vocab_size: int) -> None:
+    if not (isinstance(groups, list) and groups and all(isinstance(group, Group) for group in groups)):
+        raise MilesError(f"{key} must return a list of groups (miles.Group), and gave {groups!r:.100}.")
+    for group in groups:
+        for sample in group.samples:
+            check_sample(sample, key, vocab_size)
+            pack(sample)
+        claim_samples(group)
+
+
+def check_sample(sample: Any, key: str, vocab_size: int) -> None:
+    """A plug-in's sample must line up token for token, or the trainer would learn from the wrong ones."""
+    if not isinstance(sample, Sample):
+        raise MilesError(f"{key} must return samples (miles.Sample), and gave {type(sample).__name__}.")
+    lists = {name: len(column(sample, name)) for name in COLUMNS}
+    if len(set(lists.values())) > 1:
+        raise MilesError(f"{key} returned a sample with lengths {lists}. Add tokens with sample.append_context.")
+    ids = np.concatenate([sample.prompt_ids, np.array(column(sample, "response_ids"))])
+    if not sample.prompt_ids or ids.min() < 0 or ids.max() >= vocab_size:
+        raise MilesError(f"{key} returned a sample with no prompt_ids, or an id outside 0 to {vocab_size - 1}.")

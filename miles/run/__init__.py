@@ -1,1 +1,0 @@
-"""The parts of a run: its plan, its folder, the bracket, checkpoints and signals."""

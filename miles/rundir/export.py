@@ -1,0 +1,50 @@
+"""Turns a checkpoint into a Hugging Face folder."""
+
+import shutil
+from pathlib import Path
+
+from miles.config.load import load_config
+from miles.config.schema import Config
+from miles.errors import ConfigError, Problems
+from miles.files import PARTIAL, commit_folder, explaining_disk_errors, partial_name, start_folder
+from miles.models.folder import find_folder, read_config
+from miles.rundir.chat_files import adapt_chat_files
+from miles.rundir.directory import RunDirectory
+from miles.rundir.state import TRAINER_FOLDER, read_state
+
+_TEMPLATE_KEYS = ("apply_chat_template", "chat_template_args")
+
+
+def export(checkpoint: Path, target: Path, dtype: str | None = None, base: str | None = None) -> None:
+    """The config and the tokenizer come from `base`, or else from the model that the run started with."""
+    from miles.trainer.export import export_checkpoint
+
+    if target.exists() and (not target.is_dir() or any(not each.name.startswith(PARTIAL) for each in target.iterdir())):
+        raise ConfigError(f"{target} exists and is not an empty folder. Name a new one.")
+    config = _saved_config(checkpoint, with_model=not base)
+    saved, source = config.model, base or config.model.path or ""
+    model = read_config(find_folder(source, None if base else saved.revision)[0], source)
+    # An existing folder may be a mount point or the shell's own, so it is filled and not replaced.
+    staged = target / "export" if target.exists() else target
+    with explaining_disk_errors(target):
+        try:
+            export_checkpoint(checkpoint / TRAINER_FOLDER, model, dtype or saved.dtype or "", start_folder(staged))
+            adapt_chat_files(partial_name(staged), model, config)
+            commit_folder(staged)
+        finally:
+            shutil.rmtree(partial_name(staged), ignore_errors=True)
+        if staged != target:
+            for file in list(staged.iterdir()):
+                file.rename(target / file.name)
+            staged.rmdir()
+
+
+def _saved_config(checkpoint: Path, with_model: bool) -> Config:
+    """Only the keys that an export needs, since the others may read variables that are not set here."""
+    saved = read_state(checkpoint)["config"]
+    needed = {"model": saved["model"], "data": {key: saved["data"][key] for key in _TEMPLATE_KEYS}}
+    recipe = RunDirectory(checkpoint.parent.parent).relocated(needed)
+    config = load_config(recipe | ({} if with_model else {"model.path": None}), [], problems := Problems())
+    problems.raise_any()
+    config.rollout.generate, config.rollout.function = saved["rollout"]["generate"], saved["rollout"]["function"]
+    return config

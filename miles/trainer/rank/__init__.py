@@ -1,0 +1,1 @@
+"""What runs on a trainer's device. Import it only after `open_device`."""

@@ -1,0 +1,104 @@
+"""A micro-batch as one rank's tensors."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from miles.devices.kernels.plain import Kernels
+from miles.trainer.micro_batch import MicroBatch
+from miles.trainer.rank.attention import Attend, Upload, plan_attention
+from miles.trainer.rank.head import Supports
+from miles.trainer.rank.rope import inverse_frequencies, rotation
+from miles.trainer.spec import TrainerSpec
+from miles.trainer.trie import Array
+
+
+@dataclass(frozen=True)
+class Inputs:
+    # For each of this rank's nodes.
+    tokens: Tensor
+    cos: Tensor
+    sin: Tensor
+    attend: Attend
+    experts: Tensor | None
+    expert_rows: int  # The tokens that each rank brings to the experts, with padding.
+    trie_order: Tensor  # Where each node of the trie is once the context-parallel ranks' nodes are concatenated.
+    head_rows: Tensor  # The nodes that predict a scored token.
+    row_scales: Tensor | None  # The run's temperature over that of each of `head_rows`, where any differs.
+    supports: Supports | None
+    # For each of this rank's scored tokens.
+    rows: Tensor  # An index into `head_rows`.
+    targets: Tensor
+    places: Tensor
+    advantages: Tensor
+    weights: Tensor
+    engine_logprobs: Tensor
+    off_policy: Tensor
+
+
+def context_spans(length: int, cp: int, cp_rank: int) -> list[range]:
+    """A rank's nodes. Later nodes see more keys, so each rank takes an early stretch and a late one."""
+    if cp == 1:
+        return [range(length)]
+    size = length // (2 * cp)
+    return [range(part * size, (part + 1) * size) for part in (cp_rank, 2 * cp - 1 - cp_rank)]
+
+
+def rank_inputs(batch: MicroBatch, spec: TrainerSpec, kernels: Kernels, upload: Upload, cp_rank: int) -> Inputs:
+    def tensor(array: Array) -> Tensor:
+        return upload(torch.tensor(array, dtype=torch.long if array.dtype.kind == "i" else None))
+
+    model, tp, cp = spec.model, spec.layout.tp, spec.layout.cp
+    multiple = tp * (2 * cp if cp > 1 else 1)
+    trie = batch.trie.padded(multiple)
+    widest = max(len(trie), batch.widest + -batch.widest % multiple) if spec.layout.ep > 1 else len(trie)
+    spans = [context_spans(len(trie), cp, rank) for rank in range(cp)]
+    nodes = np.concatenate([np.arange(span.start, span.stop) for own in spans for span in own]).reshape(cp, -1)
+    trie_order = nodes.argsort(axis=None)
+    owners, rows = np.divmod(trie_order[batch.scored.rows], nodes.shape[1])
+    scored = batch.scored.select(owners == cp_rank)
+    drawn = batch.distributions(spec.temperature)
+    drawn = drawn and drawn.select(np.flatnonzero(owners == cp_rank))
+    head_rows, rows, scales = _head_rows(
+        rows[owners == cp_rank], spec.temperature / drawn.temperatures if drawn else None
+    )
+    supports = None
+    if drawn and len(drawn.supports):
+        supports = Supports(
+            tensor(drawn.supports), tensor(np.repeat(np.arange(len(rows)), drawn.sizes)), tensor(drawn.sizes > 0)
+        )
+    frequencies = upload(inverse_frequencies(model.rope, model.head_dim))
+    cos, sin = rotation(frequencies, model.rope.attention_factor, tensor(trie.positions[nodes[cp_rank]]))
+    experts = None
+    if spec.algorithm.replay_routing:
+        padded = batch.experts(len(trie), model.num_layers, model.experts_per_token)
+        experts = upload(torch.tensor(padded[nodes[cp_rank]]))
+    return Inputs(
+        tokens=tensor(trie.tokens[nodes[cp_rank]]),
+        cos=cos,
+        sin=sin,
+        attend=plan_attention(trie, spans[cp_rank], kernels.attention, upload),
+        experts=experts,
+        expert_rows=widest // (tp * cp),
+        trie_order=tensor(trie_order),
+        head_rows=tensor(head_rows),
+        row_scales=None if scales is None else tensor(scales),
+        supports=supports,
+        rows=tensor(rows),
+        targets=tensor(scored.targets),
+        places=tensor(scored.places),
+        advantages=tensor(scored.advantages),
+        weights=tensor(scored.weights),
+        engine_logprobs=tensor(scored.engine_logprobs),
+        off_policy=tensor(scored.off_policy),
+    )
+
+
+def _head_rows(nodes: Array, scales: Array | None) -> tuple[Array, Array, Array | None]:
+    """A row for each node and scale: the rows' nodes, each token's row, and the rows' scales unless all are 1."""
+    if scales is None or (scales == 1).all():
+        return *np.unique(nodes, return_inverse=True), None
+    pairs, rows = np.unique(np.stack([nodes, scales], 1), axis=0, return_inverse=True)
+    return pairs[:, 0].astype(nodes.dtype), rows.reshape(-1), pairs[:, 1].astype(np.float32)

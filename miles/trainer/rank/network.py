@@ -1,0 +1,84 @@
+"""A rank's model, seen as Hugging Face tensors."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from torch import Tensor
+
+from miles.devices.runtime import Device
+from miles.models.families import HEAD
+from miles.trainer.layout import stage_layers
+from miles.trainer.rank.model import build_model
+from miles.trainer.rank.shards import Box, Shard, rank_shards
+from miles.trainer.spec import TrainerSpec
+
+VALUE_HEAD = "value_head"
+
+
+class Network:
+    def __init__(self, spec: TrainerSpec, device: Device, critic: bool = False) -> None:
+        model, layout = spec.model, spec.layout
+        self.spec, self.device, self.shapes = spec, device, model.tensors()
+        heads = model.num_heads // layout.tp, model.num_kv_heads // layout.tp, model.head_dim
+        self.kernels = device.kernels(spec.dtype, heads, spec.trainer.attention)
+        self.module = build_model(spec, device.torch_device, self.kernels, critic)
+        self.parameters: dict[str, torch.nn.Parameter] = dict(self.module.named_parameters())
+        layers = stage_layers(model.num_layers, layout.pp)[parallel_state.get_pipeline_model_parallel_rank()]
+        count, ep_rank = model.num_experts // layout.ep, parallel_state.get_expert_model_parallel_rank()
+        experts = range(count * ep_rank, count * (ep_rank + 1))
+        tp_rank = parallel_state.get_tensor_model_parallel_rank()
+        self.shards = rank_shards(model, layers, experts, layout.tp, tp_rank)
+        if critic:
+            self.shapes[VALUE_HEAD] = (1, model.hidden_size)
+            head = Shard(VALUE_HEAD, Box((0, 0), (1, model.hidden_size)), VALUE_HEAD, 0, False, is_copy=tp_rank > 0)
+            self.shards = [head if shard.name == HEAD.hf else shard for shard in self.shards]
+        if unmatched := set(self.parameters) ^ {shard.parameter for shard in self.shards}:
+            raise RuntimeError(f"The {model.family} table and Megatron's model differ in {sorted(unmatched)}.")
+        self._own = {shard.name: shard for shard in self.shards if not shard.is_copy}
+        self._like = next(self.module.parameters())
+        # Each group holds one whole copy: of the dense tensors, and of the experts.
+        self._groups = {
+            False: parallel_state.get_model_parallel_group(),
+            True: parallel_state.get_expert_tensor_model_pipeline_parallel_group(),
+        }
+        self._holders = self._find_holders()
+
+    def gather(self, names: Sequence[str], outs: Sequence[Tensor] | None) -> None:
+        """Collective. Writes the whole tensors into `outs`, on the ranks that give them."""
+        targets = {} if outs is None else dict(zip(names, outs, strict=True))
+        parcels: dict[tuple[bool, int], list[tuple[str, Box]]] = defaultdict(list)
+        for name in names:
+            for expert, rank, box in self._holders[name]:
+                parcels[expert, rank].append((name, box))
+        for (expert, rank), contents in sorted(parcels.items(), key=lambda item: item[0]):
+            for (name, box), part in zip(contents, self._receive(self._groups[expert], rank, contents), strict=True):
+                if targets:
+                    targets[name][box.slices].copy_(part.view(box.shape))
+
+    def _receive(self, group: dist.ProcessGroup, rank: int, contents: list[tuple[str, Box]]) -> Sequence[Tensor]:
+        """One broadcast carries all that `rank` holds."""
+        sizes = [box.size for _, box in contents]
+        if rank == group.rank():
+            shards = (self._own[name] for name, _ in contents)
+            parts = [shard.view(self.parameters[shard.parameter]).view(-1) for shard in shards]
+            if group.size() == 1:
+                return parts
+            parcel = torch.cat(parts)
+        else:
+            parcel = self._like.new_empty(sum(sizes))
+        dist.broadcast(parcel, group=group, group_src=rank)
+        return parcel.split(sizes)
+
+    def _find_holders(self) -> dict[str, list[tuple[bool, int, Box]]]:
+        holders = defaultdict(list)
+        for expert, group in self._groups.items():
+            boxes: list[dict[str, Box]] = [{}] * group.size()
+            own = {name: shard.box for name, shard in self._own.items() if shard.expert == expert}
+            dist.all_gather_object(boxes, own, group=group)
+            for rank, held in enumerate(boxes):
+                for name, box in held.items():
+                    holders[name].append((expert, rank, box))
+        return dict(holders)
