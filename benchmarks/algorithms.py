@@ -11,7 +11,7 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from miles.launch.request import train
+from miles.launch.train import train
 from tests.support.models import write_model
 from tests.support.runs import read_lines, words
 from tests.support.tasks import learning_task

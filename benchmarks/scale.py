@@ -135,7 +135,7 @@ async def one_step(devices, folder):
                 mock.patch.object(Reporters, "start"),  # The report has a process of its own.
                 meter.ends_at(None, job, "next_batch"),
                 meter.ends_at("Requests", client, "generate_body"),
-                meter.ends_at("Replies, rewards", job.rollout.dispatcher, "oldest_finished"),
+                meter.ends_at("Replies, rewards", job.source.dispatcher, "oldest_finished"),
                 meter.ends_at("Packing", handle, "_invoke", lambda method, *_: method == "train"),
                 meter.ends_at("Samples file", job.journal, "commit_samples"),
                 meter.ends_at("Sync, switch", job.journal, "end_step", lambda: job.trained),

@@ -43,9 +43,9 @@ def train(config: str | os.PathLike[str] | Mapping[str, Any] | None = None, over
     `config` is a packaged recipe's name, a YAML file, or a nested map of keys. Raises ConfigError for bad config or
     input, and Interrupted when a signal stopped the run.
     """
-    from miles.launch import request as api
+    from miles.launch.train import train
 
-    return api.train(config, overrides)
+    return train(config, overrides)
 
 
 def export(checkpoint: str | os.PathLike[str], output: str | os.PathLike[str]) -> None:

@@ -6,51 +6,55 @@ import enum
 from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 from miles.draws import Draws
 from miles.secrecy import masked
 
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+T = TypeVar("T")
 Messages = list[dict[str, Any]]
 
 # The fields with an entry for each token of the reply, and their types as arrays.
 COLUMNS = {"response_ids": "i", "logprobs": "d", "loss_mask": "b", "weight_versions": "i"}
+_NO_TOKENS = ()
+_NOT_SAVED = ("draws", "routing", "last_turn")
 
 
 class Status(enum.StrEnum):
+    """How far a sample has come."""
+
     PENDING = "pending"
     COMPLETED = "completed"
     TRUNCATED = "truncated"  # Ran out of tokens. Scored and trained like a completed sample.
     FAILED = "failed"  # Has no reward, and is left out of training.
 
 
-class _Bulk:
-    """What is large, in slots, which are no fields: the engine's choice of experts, and the columns as arrays.
+class Column(Generic[T]):
+    """A field of a sample that has an entry for each token. It reads as a list, and until then may be kept as an array.
 
-    A token takes 17 bytes in arrays and about 96 in lists. So a column becomes a list only when its attribute is read,
-    as a plug-in does. Code that every sample passes through reads `column` instead.
+    A token takes 17 bytes in arrays and about 96 in lists, and most samples are never read by a plug-in.
     """
 
-    __slots__ = ("_packed", "routing")
-    _packed: Mapping[str, "array[Any]"]
-    routing: Any
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
 
-    def __post_init__(self) -> None:
-        self._packed, self.routing = {}, None
+    def __set__(self, sample: "Sample", values: Sequence[T]) -> None:
+        vars(sample)[self._name] = [] if values is _NO_TOKENS else values
 
-    if not TYPE_CHECKING:
-
-        def __getattr__(self, name):
-            if name not in COLUMNS or name not in self._packed:
-                raise AttributeError(f"'Sample' object has no attribute '{name}'", name=name, obj=self)
-            for each, values in self._packed.items():  # All of them, so that they line up while tokens still arrive.
-                vars(self).setdefault(each, values.tolist())
-            self._packed = {}
-            return vars(self)[name]
+    def __get__(self, sample: "Sample | None", owner: type | None = None) -> list[T]:
+        if sample is None:  # The dataclass asks for the default.
+            return cast(list[T], _NO_TOKENS)
+        stored = vars(sample)
+        if type(stored[self._name]) is array:  # All at once, so that they line up while tokens still arrive.
+            stored |= {name: stored[name].tolist() for name in COLUMNS if type(stored[name]) is array}
+        return cast(list[T], stored[self._name])
 
 
 @dataclass
-class Sample(_Bulk):
+class Sample:
     """One reply to one prompt.
 
     `logprobs`, `loss_mask` and `weight_versions` have one entry for each of `response_ids`.
@@ -67,10 +71,10 @@ class Sample(_Bulk):
     index: int = 0
     prompt_ids: list[int] = field(default_factory=list)
     response: str = ""
-    response_ids: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-    loss_mask: list[int] = field(default_factory=list)
-    weight_versions: list[int] = field(default_factory=list)
+    response_ids: Column[int] = Column()
+    logprobs: Column[float] = Column()
+    loss_mask: Column[int] = Column()
+    weight_versions: Column[int] = Column()
     status: Status = Status.PENDING
     reward: float | None = None
     reward_parts: dict[str, float] = field(default_factory=dict)
@@ -78,25 +82,34 @@ class Sample(_Bulk):
     error: str | None = None
     penalized: bool = False  # The reply broke the reward, as `error` tells, and has the worst score for that.
     draws: list[Draws] = field(default_factory=list, compare=False)  # Of tokens that were not sampled plainly.
+    routing: Any = field(default=None, compare=False)  # The engine's choice of experts, if that is replayed.
     last_turn: str | None = field(default=None, compare=False)  # Set for the reward, and not saved.
 
     def append_sampled(self, ids: Sequence[int], logprobs: Sequence[float], versions: Sequence[int]) -> None:
         """Adds tokens that the policy sampled. They are trained on."""
         if not len(ids) == len(logprobs) == len(versions):
             raise ValueError(f"{len(ids)} tokens came with {len(logprobs)} logprobs and {len(versions)} versions")
-        self.response_ids += ids
-        self.logprobs += logprobs
-        self.weight_versions += versions
-        self.loss_mask += [1] * len(ids)
+        self.response_ids.extend(ids)
+        self.logprobs.extend(logprobs)
+        self.weight_versions.extend(versions)
+        self.loss_mask.extend([1] * len(ids))
 
     def append_context(self, ids: Sequence[int]) -> None:
         """Adds tokens that the policy reads but did not write, such as a tool's output. Their version is -1."""
-        self.response_ids += ids
-        self.logprobs += [0.0] * len(ids)
-        self.weight_versions += [-1] * len(ids)
-        self.loss_mask += [0] * len(ids)
+        self.response_ids.extend(ids)
+        self.logprobs.extend([0.0] * len(ids))
+        self.weight_versions.extend([-1] * len(ids))
+        self.loss_mask.extend([0] * len(ids))
+
+    def column(self, name: str) -> "NDArray[Any]":
+        """A copy of one of COLUMNS as a NumPy array, which makes no list."""
+        import numpy as np  # `import miles` stays quick.
+
+        values = vars(self)[name]
+        return np.array(values, None if len(values) else COLUMNS[name])
 
     def fail(self, error: str) -> None:
+        """Leaves the sample out of training."""
         self.status, self.error, self.reward, self.penalized = Status.FAILED, masked(str(error)), None, False
 
 
@@ -117,9 +130,7 @@ class Group:
     @property
     def oldest_version(self) -> int | None:
         """The oldest weights that any trainable token was sampled from."""
-        import numpy as np  # `import miles` stays quick.
-
-        columns = (np.array(column(sample, "weight_versions"), np.int32) for sample in self.usable)
+        columns = (sample.column("weight_versions") for sample in self.usable)
         return min((int(sampled.min()) for each in columns if len(sampled := each[each >= 0])), default=None)
 
 
@@ -129,22 +140,15 @@ def claim_samples(group: Group) -> None:
 
 
 def column(sample: Sample, name: str) -> Sequence[Any]:
-    """One of COLUMNS as it is kept, to be read: an array or a list."""
-    return vars(sample)[name] if name in vars(sample) else sample._packed[name]
-
-
-def hold(sample: Sample, **arrays: "array[Any]") -> None:
-    """Makes these arrays the sample's columns. They are not copied, so they may go on growing."""
-    sample._packed = {**sample._packed, **arrays}
-    for name in arrays:
-        vars(sample).pop(name, None)
+    return vars(sample)[name]
 
 
 def pack(sample: Sample) -> None:
-    """A list in which a plug-in has put something unusual, such as a float in the mask, stays a list."""
-    for name in COLUMNS.keys() & vars(sample).keys():
+    """Turns its lists of tokens into arrays. One that holds something unusual, such as a float in the mask, stays."""
+    stored = vars(sample)
+    for name, kind in COLUMNS.items():
         with contextlib.suppress(TypeError, OverflowError):
-            hold(sample, **{name: array(COLUMNS[name], vars(sample)[name])})
+            stored[name] = stored[name] if type(stored[name]) is array else array(kind, stored[name])
 
 
 def copy_of(sample: Sample) -> Sample:
@@ -154,8 +158,8 @@ def copy_of(sample: Sample) -> Sample:
 
 def sample_to_json(sample: Sample) -> dict[str, Any]:
     """Its fields, and no attribute that a plug-in has added. The columns are copies."""
-    names = (each.name for each in fields(Sample) if each.name not in ("draws", "last_turn"))
-    values = {name: list(column(sample, name)) if name in COLUMNS else getattr(sample, name) for name in names}
+    stored, names = vars(sample), (each.name for each in fields(Sample) if each.name not in _NOT_SAVED)
+    values = {name: list(stored[name]) if name in COLUMNS else stored[name] for name in names}
     return values | ({"draws": [each.to_json() for each in sample.draws]} if sample.draws else {})
 
 

@@ -9,7 +9,7 @@ from array import array
 import pytest
 
 from miles.rundir.journal import sample_lines
-from miles.sample import COLUMNS, Group, Sample, column, group_from_json, hold, pack
+from miles.sample import COLUMNS, Group, Sample, group_from_json, pack
 
 
 def made(packed):
@@ -22,7 +22,7 @@ def made(packed):
 
 
 def is_packed(sample):
-    return all(isinstance(column(sample, name), array) for name in COLUMNS)
+    return all(isinstance(vars(sample)[name], array) for name in COLUMNS)
 
 
 @pytest.mark.parametrize(
@@ -41,7 +41,7 @@ def test_what_a_plug_in_assigns_or_changes_in_place_is_kept():
     sample.response_ids[0] = 9
     sample.append_context([8])
     pack(sample)
-    assert (list(column(sample, "loss_mask")), list(column(sample, "response_ids"))) == ([0, 1, 0, 0], [9, 6, 7, 8])
+    assert (sample.column("loss_mask").tolist(), sample.column("response_ids").tolist()) == ([0, 1, 0, 0], [9, 6, 7, 8])
 
 
 def test_a_mask_of_floats_stays_as_it_is():
@@ -53,7 +53,7 @@ def test_a_mask_of_floats_stays_as_it_is():
 
 def test_columns_line_up_when_they_are_read_while_tokens_arrive():
     sample, ids, logprobs = Sample("p"), array("i", [1]), array("d", [-1.0])
-    hold(sample, response_ids=ids, logprobs=logprobs)
+    sample.response_ids, sample.logprobs = ids, logprobs
     assert sample.response_ids == [1]
     ids.append(2), logprobs.append(-2.0)
     assert sample.logprobs == [-1.0]

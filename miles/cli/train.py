@@ -22,9 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     if arguments.multirun is None:
-        from miles.launch.request import train_since
+        from miles.launch.train import train
 
-        train_since(psutil.Process().create_time(), *split_words(arguments.words))
+        train(*split_words(arguments.words), began=psutil.Process().create_time())
     else:
         from miles.launch.sweep import sweep
 

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from miles.config.option import option
 
 
-@dataclass
+@dataclass(frozen=True)
 class AgentConfig:
+    """The agent program and its sandbox."""
+
     command: str | None = option(
         None, "An agent program, such as `python my_agent.py`. It reads the prompt, calls the policy and prints."
     )

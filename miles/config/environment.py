@@ -23,7 +23,7 @@ _SHORTEST_MASKED, _SHORTEST_NAMED, _LONGEST_WORD = 8, 4, 11
 
 @dataclass(frozen=True)
 class Reference:
-    """`text` gave `value`. It `is_secret` if the name of each variable, or of its own place, says so."""
+    """An interpolation `text` that gave `value`. It `is_secret` if its place's or each variable's name says so."""
 
     text: str
     value: Any

@@ -8,8 +8,10 @@ from typing import Any
 from miles.config.option import option
 
 
-@dataclass
+@dataclass(frozen=True)
 class DataConfig:
+    """The prompts: where they are, which fields hold what, and how they are rendered."""
+
     path: Any = option(
         None, "The prompts: a file, a glob, `hf:NAME`, or a list of these or of `{path: ..., weight: ...}` entries."
     )
@@ -34,8 +36,10 @@ class DataConfig:
     )
 
 
-@dataclass
+@dataclass(frozen=True)
 class RewardConfig:
+    """What scores a reply."""
+
     function: Any = option(
         None,
         "A built-in (`math`, `exact`, `last_number`, `f1`, `multiple_choice`, `remote`) or a plug-in. "

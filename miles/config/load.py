@@ -33,6 +33,8 @@ def load_config(
 ) -> Config:
     """A key with a bad value keeps its default, so that the checks that follow can still run."""
     tree = OmegaConf.structured(Config)
+    for node in (tree, *(tree[section] for section in SECTIONS)):  # It takes a frozen class for read-only.
+        OmegaConf.set_readonly(node, False)
     for key, value in leaves(values):
         _assign(tree, key, anchored(key, value, recipe_folder), problems)
     given = list(_parse(overrides, problems))
@@ -40,29 +42,22 @@ def load_config(
         _assign(tree, key, anchored(key, value, None), problems)
     for key in stale_revisions([dict(leaves(values)), dict(given)]):
         OmegaConf.update(tree, key, None)
-    config = Config(references=find_references(tree))
+    references, resolved = find_references(tree), {}
     for key in _TYPES:
         try:
             value = OmegaConf.select(tree, key, throw_on_missing=True)
-            set_value(config, key, OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value)
+            resolved[key] = OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
         except OmegaConfBaseException as error:
             problems.add(_unresolved(key, error))
+    config = Config(references=references).updated(resolved)
     if (token := (config.reward.token or "").strip()) and len(token) > 3 and token not in hidden():
         hide({token: "${reward.token}"})
     for key, problem in list(value_problems(config)):
         problems.add(problem)
-        set_value(config, key, _DEFAULTS[key])
+        config = config.updated({key: _DEFAULTS[key]})
     if config.data.epochs and any(key == "run.steps" for key, _ in given):
         problems.add("run.steps would be replaced by what data.epochs gives. Remove it, or add data.epochs=null.")
     return config
-
-
-def set_value(config: Config, key: str, value: Any) -> None:
-    *sections, name = key.split(".")
-    section = config
-    for part in sections:
-        section = getattr(section, part)
-    setattr(section, name, value)
 
 
 def quoted_override(key: str, text: str) -> str:

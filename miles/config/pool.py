@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from miles.config.option import option
 
 
-@dataclass
+@dataclass(frozen=True)
 class PoolConfig:
     """The job that starts a pool decides its settings."""
 

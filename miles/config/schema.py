@@ -1,6 +1,7 @@
 """Every key that a recipe or the command line may set."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from miles.config.agent import AgentConfig
@@ -13,8 +14,10 @@ from miles.config.tracking import TrackingConfig
 from miles.config.training import AlgorithmConfig, OptimConfig, TrainerConfig
 
 
-@dataclass
+@dataclass(frozen=True)
 class RunConfig:
+    """The run as a whole: its folder, length, seed and device."""
+
     dir: str | None = option(
         None, "The run's folder. An existing one is resumed. By default, `runs/<recipe>-<time>`.", may_change=True
     )
@@ -42,8 +45,10 @@ class RunConfig:
     max_restarts: int = option(3, "Restarts of the trainer without a new checkpoint.", at_least=0, may_change=True)
 
 
-@dataclass
+@dataclass(frozen=True)
 class ModelConfig:
+    """The model to train."""
+
     path: str | None = option(None, "A Hugging Face model's name, or a folder.")
     revision: str | None = option(
         None,
@@ -53,8 +58,10 @@ class ModelConfig:
     dtype: str | None = option(None, "By default bfloat16 on CUDA, float32 on a CPU.", choices=["float32", "bfloat16"])
 
 
-@dataclass
+@dataclass(frozen=True)
 class RolloutConfig:
+    """How a step's samples are drawn, and how far generation may run ahead."""
+
     prompts_per_step: int = option(8, "Groups in a step's batch.", at_least=1)
     samples_per_prompt: int = option(8, "Replies in a group.", at_least=1)
     max_new_tokens: int = option(256, "The most tokens that one call samples.", at_least=1)
@@ -88,8 +95,10 @@ class RolloutConfig:
     )
 
 
-@dataclass
+@dataclass(frozen=True)
 class EngineConfig:
+    """The SGLang servers."""
+
     tp: int | None = option(None, "Devices for each engine. By default the plan chooses.", at_least=1, may_change=True)
     args: dict[str, Any] = option(
         {}, "Any SGLang server option, such as `{chunked_prefill_size: 4096}`.", may_change=True
@@ -103,8 +112,10 @@ class EngineConfig:
     max_restarts: int = option(3, "Restarts of one engine with no reply in between.", at_least=0, may_change=True)
 
 
-@dataclass
+@dataclass(frozen=True)
 class PlacementConfig:
+    """Which devices train, and which generate."""
+
     mode: str = option(
         "colocate", "Which devices the trainer has.", choices=["colocate", "split", "overlap"], may_change=True
     )
@@ -122,8 +133,10 @@ class PlacementConfig:
     )
 
 
-@dataclass
+@dataclass(frozen=True)
 class ClusterConfig:
+    """Where the workers run."""
+
     address: str | None = option(
         None, "The `host:port` of a Ray cluster to join. By default, a private Ray on this machine.", may_change=True
     )
@@ -137,8 +150,10 @@ class ClusterConfig:
     )
 
 
-@dataclass
+@dataclass(frozen=True)
 class WeightsConfig:
+    """How new weights reach the engines."""
+
     transport: str = option(
         "auto",
         "`auto` shares memory on a shared device and broadcasts apart.",
@@ -159,8 +174,10 @@ class WeightsConfig:
     )
 
 
-@dataclass
+@dataclass(frozen=True)
 class CheckpointConfig:
+    """When a run saves, and what it keeps."""
+
     every: int | None = option(
         None,
         "Steps between checkpoints. By default, as often as 2% of the time pays for, and at least every 30 minutes.",
@@ -171,8 +188,10 @@ class CheckpointConfig:
     background: bool = option(False, "Write while training goes on, from a copy in host memory.", may_change=True)
 
 
-@dataclass
+@dataclass(frozen=True)
 class EvalConfig:
+    """The evaluation sets, and how they are sampled."""
+
     path: Any = option(
         None,
         "A file, or a map of names to files. In place of a file, a map with `path` and sampling keys of its own.",
@@ -203,8 +222,10 @@ class EvalConfig:
     )
 
 
-@dataclass
+@dataclass(frozen=True)
 class Config:
+    """Every section. `references` are the values that came from the environment."""
+
     run: RunConfig = field(default_factory=RunConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     data: DataConfig = field(default_factory=DataConfig)
@@ -226,3 +247,11 @@ class Config:
     references: dict[Place, Reference] = field(
         default_factory=dict, compare=False, repr=False, metadata={"omegaconf_ignore": True}
     )
+
+    def updated(self, values: Mapping[str, Any]) -> "Config":
+        """A copy with these values, by dotted key."""
+        sections: dict[str, dict[str, Any]] = {}
+        for key, value in values.items():
+            section, name = key.split(".")
+            sections.setdefault(section, {})[name] = value
+        return replace(self, **{section: replace(getattr(self, section), **own) for section, own in sections.items()})

@@ -6,8 +6,10 @@ from typing import Any
 from miles.config.option import option
 
 
-@dataclass
+@dataclass(frozen=True)
 class SlurmConfig:
+    """What a job asks of Slurm."""
+
     nodes: int | None = option(
         None, "Nodes that `miles submit` asks for. By default, `cluster.nodes`.", at_least=1, may_change=True
     )

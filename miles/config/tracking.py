@@ -9,8 +9,10 @@ from dataclasses import dataclass
 from miles.config.option import option
 
 
-@dataclass
+@dataclass(frozen=True)
 class TrackingConfig:
+    """Where metrics go besides the run's folder."""
+
     tensorboard: bool = option(False, "Also write the metrics to `tensorboard/` in the run's folder.", may_change=True)
     wandb_project: str | None = option(
         None, "Also log the metrics to this Weights & Biases project: `NAME` or `ENTITY/NAME`.", may_change=True

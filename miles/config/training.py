@@ -8,8 +8,10 @@ _GROUP_ALGORITHMS = ["grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo"]
 _ALGORITHMS = [*_GROUP_ALGORITHMS, "reinforce_plus_plus", "reinforce_plus_plus_baseline", "ppo", "distill", "sft"]
 
 
-@dataclass
+@dataclass(frozen=True)
 class AlgorithmConfig:
+    """The advantage, the loss and their terms."""
+
     name: str = option("grpo", "The advantage estimator and the loss.", choices=_ALGORITHMS)
     reduction: str | None = option(
         None,
@@ -57,8 +59,10 @@ class AlgorithmConfig:
     importance: str | None = option(None, "A plug-in that gives the importance weights: `(old, engine) -> list`.")
 
 
-@dataclass
+@dataclass(frozen=True)
 class OptimConfig:
+    """AdamW and its schedule."""
+
     lr: float = option(1e-6, "AdamW's learning rate.", at_least=0)
     critic_lr: float | None = option(None, "The critic's, in `ppo`. By default `optim.lr`.", at_least=0)
     warmup_steps: int = option(0, "Steps over which the rate rises in a line.", at_least=0)
@@ -74,8 +78,10 @@ class OptimConfig:
     cpu_offload: bool = option(False, "Keep master weights and Adam's state in host memory.", may_change=True)
 
 
-@dataclass
+@dataclass(frozen=True)
 class TrainerConfig:
+    """How the trainer divides the model and the batch."""
+
     tp: int | None = option(None, "Tensor parallel size. By default the plan chooses.", at_least=1, may_change=True)
     pp: int | None = option(None, "Pipeline parallel size. By default the plan chooses.", at_least=1, may_change=True)
     cp: int | None = option(None, "Context parallel size. By default the plan chooses.", at_least=1, may_change=True)

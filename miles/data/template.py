@@ -205,21 +205,26 @@ def _known_template(tokenizer: Tokenizer, arguments: str, date: str | None) -> C
     return ChatTemplate(tokenizer, json.loads(arguments), date)
 
 
-def settle_template(config: DataConfig, tokenizer: Tokenizer) -> None:
-    """Fills in the date if the template shows one, and warns of the variables that it never reads."""
+def template_date(config: DataConfig, tokenizer: Tokenizer) -> str | None:
+    """The one that is set, or else today's if the template shows a date."""
+    template = chat_template(config, tokenizer)
+    shows_date = template is not None and "strftime_now" in (template.variables or ())
+    return config.template_date or (_today() if shows_date else None)
+
+
+def unused_variables(config: DataConfig, tokenizer: Tokenizer) -> str | None:
+    """A warning of the variables that the template never reads, if there are any."""
     template = chat_template(config, tokenizer)
     if template is None or template.variables is None:
-        return
-    if "strftime_now" in template.variables:
-        config.template_date = config.template_date or _today()
-    if unused := sorted(config.chat_template_args.keys() - template.variables - {"chat_template"}):
-        given = {"messages", "tools", "add_generation_prompt", "strftime_now", "raise_exception"}
-        known = sorted(template.variables - given - tokenizer.special_tokens_map.keys())
-        log.warning(
-            "data.chat_template_args: the chat template never reads %s, so that has no effect. Its variables: %s.",
-            ", ".join(unused),
-            ", ".join(known) or "none",
-        )
+        return None
+    if not (unused := sorted(config.chat_template_args.keys() - template.variables - {"chat_template"})):
+        return None
+    given = {"messages", "tools", "add_generation_prompt", "strftime_now", "raise_exception"}
+    known = sorted(template.variables - given - tokenizer.special_tokens_map.keys())
+    return (
+        f"data.chat_template_args: the chat template never reads {', '.join(unused)}, so that has no effect. "
+        f"Its variables: {', '.join(known) or 'none'}."
+    )
 
 
 def _today() -> str:

@@ -23,7 +23,7 @@ def examine(overrides: Sequence[str]) -> None:
     config = request.config
     request.problems.add(*version_problems(config.cluster.backend == "ray"))
     request.problems.raise_any()
-    config.run.device = resolve_device(config.run.device)
+    config = config.updated({"run.device": resolve_device(config.run.device)})
     devices = asyncio.run(_count_devices(config))
     folder = new_folder("doctor").absolute()  # Under the working folder, which a cluster's nodes share.
     failed = []

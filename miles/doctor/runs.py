@@ -8,7 +8,7 @@ from typing import Any
 
 from miles.doctor.findings import Finding, attempt, require
 from miles.doctor.models import write_model
-from miles.launch.request import train
+from miles.launch.train import train
 from miles.rundir.journal import read_records
 from miles.sample import Sample
 from miles.tracking.console import size

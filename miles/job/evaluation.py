@@ -18,7 +18,10 @@ _CHANGE = f"{BASELINE}/change"  # The number, from 1, of the change that a basel
 
 
 class Evaluation:
-    """At the step of a change, the evaluation is the baseline for what follows, and leaves the earlier one alone."""
+    """Evaluates a job's sets when that is due, and records their scores.
+
+    At the step of a change, the evaluation is the baseline for what follows, and leaves the earlier one alone.
+    """
 
     def __init__(self, plan: Plan, sampler: Sampler, pool: EnginePool, journal: Journal, stopwatch: Stopwatch) -> None:
         self._config, self._sets = plan.config, plan.prompts.evaluation

@@ -47,7 +47,10 @@ def roles(placement: Placement) -> dict[Device, Role]:
 
 
 class Tracker(JournalListener):
-    """The first step that a job ends is the one that it started from: step 0, or its checkpoint's."""
+    """Writes a job's timeline, and starts the processes that report on it.
+
+    The first step that a job ends is the one that it started from: step 0, or its checkpoint's.
+    """
 
     def __init__(self, placement: Placement, directory: RunDirectory, reporters: Reporters) -> None:
         self._devices, self._directory, self._reporters = roles(placement), directory, reporters

@@ -16,7 +16,7 @@ from miles.job.bracket import Devices
 from miles.job.checkpoints import Checkpoints
 from miles.job.evaluation import Evaluation
 from miles.job.tracker import tracked
-from miles.job.workers import make_pool, make_rollout, make_sampler, spawn_trainer
+from miles.job.workers import make_pool, make_sampler, make_source, spawn_trainer
 from miles.plan.plan import Plan
 from miles.resume.changes import rewind_changes
 from miles.resume.rosters import drawn_before
@@ -57,12 +57,12 @@ class Job:
         self.pool.on_preempt = self.hooks.report_preempt
         sampler = make_sampler(plan, self.pool)
         assert plan.prompts.training
-        self.rollout = make_rollout(plan, sampler, self.hooks, drawn_before(directory, changes, plan.prompts.training))
+        self.source = make_source(plan, sampler, self.hooks, drawn_before(directory, changes, plan.prompts.training))
         self.evaluation = Evaluation(plan, sampler, self.pool, self.journal, self.stopwatch)
         self.devices = Devices(
             spec, plan.memory.offload, self.ranks, self.pool, self.lease, self.weights, self.journal, self.stopwatch
         )
-        self.checkpoints = Checkpoints(config, directory, self.devices, self.rollout.dispatcher.state)
+        self.checkpoints = Checkpoints(config, directory, self.devices, self.source.dispatcher.state)
         self.trained = self.devices.step = self.checkpoints.last_step
         self._startup: dict[str, float] = {}
 
@@ -73,7 +73,7 @@ class Job:
             await stack.enter_async_context(tracked(self.plan, self.directory, self.journal, self.stopwatch, self.pool))
             await stack.enter_async_context(self.lease.kept())
             stack.push_async_callback(self._stop_workers)
-            stack.push_async_callback(self.rollout.dispatcher.close)
+            stack.push_async_callback(self.source.dispatcher.close)
             await self.stop.within_grace(self._start_workers(), at_once=True)
             await self.stop.within_grace(self._load(), at_once=True)
             stack.callback(asyncio.create_task(self._stop_generating_with_others()).cancel)
@@ -102,7 +102,7 @@ class Job:
 
     async def next_batch(self, step: int) -> Batch:
         with self.stopwatch.phase("rollout"), self.lease.generating():
-            batch = await self.stop.within_grace(self.rollout.next_batch(step))
+            batch = await self.stop.within_grace(self.source.next_batch(step))
         if self.stop.reached_others.is_set():
             self.stop.check()
         return batch
@@ -156,7 +156,7 @@ class Job:
         if step:
             checkpoint = self.directory.checkpoint(step)
             state = read_state(checkpoint)
-            self.rollout.dispatcher.restore(state["rollout"], afresh=step in self.journal.changed_at)
+            self.source.dispatcher.restore(state["rollout"], afresh=step in self.journal.changed_at)
         log.info("Loading %s", checkpoint or self.plan.config.model.path)
         async with self.devices.training() as trainer:
             await trainer.load(checkpoint and checkpoint / TRAINER_FOLDER, weights_only=not step)
@@ -167,10 +167,10 @@ class Job:
 
     async def _stop_generating_with_others(self) -> None:
         await self.stop.reached_others.wait()
-        await self.rollout.dispatcher.close()
+        await self.source.dispatcher.close()
 
     async def _save_and_leave(self) -> None:
-        await self.rollout.dispatcher.close()
+        await self.source.dispatcher.close()
         if self.checkpoints.has_failed or self.ranks.lost or self.ranks.stuck:
             return
         await self.pool.stop()
@@ -180,7 +180,7 @@ class Job:
             step = self.trained
         if step is not None and step > self.checkpoints.last_step:
             log.info("Saving step %d", step)
-            self.rollout.dispatcher.take_back(step)
+            self.source.dispatcher.take_back(step)
             self.journal.return_to(step)
             async with self.devices.training() as trainer:
                 await self.checkpoints.save(trainer, step)

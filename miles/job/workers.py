@@ -20,8 +20,9 @@ from miles.engine.pool import EnginePool
 from miles.engine.request import Sampling
 from miles.plan.plan import Plan
 from miles.rewards.grader import NoReward
-from miles.rollout.batches import Rollout
+from miles.rollout.batches import BatchSource
 from miles.rollout.hooks import AllHooks
+from miles.rollout.replay import replayed
 from miles.rollout.sampler import Sampler
 from miles.rundir.chat_files import end_ids
 from miles.sharing.joining import join_pool
@@ -79,19 +80,17 @@ def make_sampler(plan: Plan, pool: EnginePool) -> Sampler:
     )
 
 
-def make_rollout(plan: Plan, sampler: Sampler, hooks: AllHooks, drawn: Drawn | None) -> Rollout:
-    """Supervised samples come complete, so that playing them asks nothing of an engine."""
-    config = plan.config
+def make_source(plan: Plan, sampler: Sampler, hooks: AllHooks, drawn: Drawn | None) -> BatchSource:
+    """Chooses where batches come from: rollouts, a data set that holds its replies, or another run's samples."""
+    config, plugins = plan.config, plan.plugins
     assert plan.prompts.training
-    return Rollout(
-        config.rollout,
-        config.run.steps,
-        PromptOrder(plan.prompts.training, config.run.seed, config.data.shuffle, drawn),
-        replace(sampler, grader=NoReward()) if plan.algorithm.supervised else sampler,
-        plan.plugins,
-        hooks,
-        needs_variance=plan.algorithm.compares_within_groups and not (plan.teacher or config.algorithm.advantage),
-    )
+    if config.run.replay_from:
+        plugins = replace(plugins, function=functools.partial(replayed, config.run.replay_from))
+    if plan.algorithm.supervised:  # Its samples come complete, so they ask nothing of an engine.
+        sampler = replace(sampler, grader=NoReward())
+    order = PromptOrder(plan.prompts.training, config.run.seed, config.data.shuffle, drawn)
+    needs_variance = plan.algorithm.compares_within_groups and not (plan.teacher or config.algorithm.advantage)
+    return BatchSource(config.rollout, config.run.steps, order, sampler, plugins, hooks, needs_variance)
 
 
 def spawn_trainer(

@@ -1,21 +1,17 @@
-"""The Python entry, and the one place where a recipe, overrides and a run's saved config become a config."""
+"""The one place where a recipe, overrides and a run's saved config become a config."""
 
 import dataclasses
 import os
-import time
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from omegaconf import OmegaConf
 
-from miles.cluster.signals import run_to_end
 from miles.config.load import load_config
 from miles.config.recipe import find_recipe, read_recipe
 from miles.config.schema import Config
 from miles.errors import Problems
 from miles.rundir.directory import RunDirectory
-from miles.tracking.console import logging_to_terminal
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # Before the hub's client is imported, which reads it then.
 
@@ -45,17 +41,3 @@ def read_request(recipe: Recipe, overrides: Sequence[str]) -> Request:
         return Request(load_config(values, overrides, problems), problems, "run")
     path = find_recipe(os.fspath(recipe))
     return Request(load_config(read_recipe(path), overrides, problems, path.parent), problems, path.stem)
-
-
-def train(config: Recipe = None, overrides: Sequence[str] = (), *, quiet: bool = False) -> Path:
-    return train_since(time.time(), config, overrides, quiet=quiet)
-
-
-def train_since(began: float, config: Recipe, overrides: Sequence[str], *, quiet: bool = False) -> Path:
-    """`time/startup` counts from `began`."""
-    with logging_to_terminal(quiet):
-        request = read_request(config, overrides)
-        from miles.launch import train as session
-
-        work = session.train(request.config, request.problems, request.name, began)
-        return run_to_end(work)

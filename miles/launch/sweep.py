@@ -21,7 +21,7 @@ from miles.errors import ConfigError, Interrupted, MilesError, Problems
 from miles.files import new_folder
 from miles.launch.request import read_request
 from miles.rundir.directory import RunDirectory
-from miles.sharing.joining import devices_for, using_pool
+from miles.sharing.joining import devices_for, running_pool, using_pool
 from miles.tracking.console import logging_to_terminal, write
 
 log = logging.getLogger(__name__)
@@ -52,9 +52,9 @@ async def _sweep(recipe: str | None, overrides: Sequence[str]) -> None:
     except OSError as error:
         raise ConfigError(f"run.dir={folder} cannot be written ({error.strerror}). Name another folder.") from None
     log.info("Sweep folder: %s", folder)
-    config.pool.name = first.config.pool.name or _pool_name(folder)
-    async with using_pool(config, devices_for(config, placements), folder):
-        pool = config.pool
+    config = config.updated({"pool.name": first.config.pool.name or _pool_name(folder)})
+    async with using_pool(config, devices_for(config, placements), folder) as (_, welcome):
+        pool = running_pool(welcome)
         # More would only queue in the pool, each with a driver's memory.
         at_once = (pool.devices or 1) // min(len(each.devices) for each in placements) * pool.jobs_per_device
         words = {
@@ -85,7 +85,7 @@ async def _check_jobs(
     recipe: str | None, jobs: dict[str, list[str]], folder: Path | None, pool: str | None
 ) -> tuple[Config, list[Placement]]:
     """Raises every job's mistakes together. One that only some jobs have is given with their names."""
-    from miles.launch.train import planned
+    from miles.launch.planning import planned
 
     found: dict[str, list[str]] = {}
     placements = []
@@ -101,7 +101,7 @@ async def _check_jobs(
         raise ConfigError(
             *(text if len(names) == len(jobs) else f"In {', '.join(names)}: {text}" for text, names in found.items())
         )
-    return request.config, placements
+    return plan.config, placements
 
 
 class _Launcher:

@@ -4,34 +4,32 @@ import asyncio
 import logging
 import shutil
 import time
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
 from pathlib import Path
 
 from miles import loop
 from miles.cluster.base import Cluster
-from miles.cluster.connect import cluster_nodes
-from miles.cluster.signals import Stop
+from miles.cluster.signals import Stop, run_to_end
 from miles.config.schema import Config
-from miles.devices.host import resolve_device
 from miles.errors import ConfigError, DamagedCheckpoint, Interrupted, MilesError, Problems
 from miles.files import new_folder
 from miles.job.preflight import check_nodes
 from miles.job.wiring import Job
 from miles.job.workers import holding_devices, running_agent
+from miles.launch.planning import planned
+from miles.launch.request import Recipe, read_request
 from miles.plan.describe import describe_layout
 from miles.plan.fit import as_overrides
-from miles.plan.plan import Plan, make_plan
-from miles.resume.changes import adopt, check_inputs, keep_date, keep_revision
+from miles.plan.plan import Plan
+from miles.resume.changes import adopt
 from miles.resume.identity import weights_digest
-from miles.resume.rosters import held_out_before
 from miles.rollout.evaluation import eval_settings
 from miles.rundir.directory import RunDirectory
 from miles.rundir.journal import read_records
-from miles.rundir.state import TRAINER_FOLDER, find_checkpoint, read_state
+from miles.rundir.state import read_state
 from miles.rundir.summary import how_to_resume, resume_command, summarize
-from miles.sharing.joining import pool_nodes
-from miles.tracking.console import logging_to_file, size
+from miles.tracking.console import logging_to_file, logging_to_terminal, size
 from miles.tracking.scores import BASELINE, EVAL, rewards_in
 from miles.tracking.stalls import naming_stalls
 from miles.trainer import Layout, checkpoint_bytes
@@ -40,38 +38,15 @@ from miles.trainer.group import TrainerLost
 log = logging.getLogger(__name__)
 
 
-@asynccontextmanager
-async def planned(
-    config: Config, problems: Problems, *, training: bool = True, scored_run: RunDirectory | None = None
-) -> AsyncIterator[Plan]:
-    """A checked plan. If the config names a cluster, the driver stays joined to it."""
-    config.run.device = resolve_device(config.run.device)
-    directory = RunDirectory(config.run.dir) if config.run.dir and training else None
-    held_out = None
-    with problems.collect():
-        if directory:
-            directory.check_usable()
-            keep_revision(directory, config)
-        if run := directory or scored_run:
-            keep_date(run, config)
-            held_out = held_out_before(run, config)
-    if problems and config.cluster.address:  # Before waiting for a cluster.
-        problems.raise_any()
-    async with AsyncExitStack() as stack:
-        nodes = None
-        with problems.collect():
-            nodes = await stack.enter_async_context(cluster_nodes(config.cluster, config.run.device))
-            if config.pool.is_used:
-                nodes = await pool_nodes(config, nodes)
-        plan = make_plan(config, nodes, problems, training=training, held_out=held_out)
-        if training and config.run.fork_from:
-            _check_fork(plan, config.run.fork_from, directory)
-        if directory:
-            check_inputs(directory, plan)
-        yield plan
+def train(recipe: Recipe, overrides: Sequence[str], *, quiet: bool = False, began: float | None = None) -> Path:
+    """Returns the run's folder. `time/startup` counts from `began`, or from now."""
+    began = began or time.time()
+    with logging_to_terminal(quiet):
+        request = read_request(recipe, overrides)
+        return run_to_end(_train(request.config, request.problems, request.name, began))
 
 
-async def train(config: Config, problems: Problems, name: str, began: float) -> Path:
+async def _train(config: Config, problems: Problems, name: str, began: float) -> Path:
     log.info("Checking the config, the model and the data")
     if config.run.dir and (directory := RunDirectory(config.run.dir)).exists:
         with directory.owned():  # First, or a plan would blame the memory that a live owner takes.
@@ -79,6 +54,7 @@ async def train(config: Config, problems: Problems, name: str, began: float) -> 
             if config.cluster.address and not (problems or config.data.epochs) and _has_finished(config, directory):
                 return directory.path
     async with planned(config, problems) as plan:
+        config = plan.config
         if config.run.dir and _has_finished(config, directory := RunDirectory(config.run.dir)):
             return directory.path
         plan.fetch_weights()
@@ -181,19 +157,3 @@ def _fall_back(directory: RunDirectory, error: DamagedCheckpoint) -> None:
         fix = "The run has no earlier one. Restore it, or name a new run.dir." if steps else "Fork from another one."
         raise DamagedCheckpoint(f"{error} {fix}") from None
     log.warning("%s\nIt is kept as %s. Going back to step %d.", error, directory.set_aside(steps[-1]), steps[-2])
-
-
-def _check_fork(plan: Plan, source: str, directory: RunDirectory | None) -> None:
-    """A fork that has a checkpoint of its own no longer needs its source."""
-    if directory and directory.checkpoint_steps():
-        saved = directory.saved_recipe().get("run.fork_from") or ""
-        if not (Path(saved).is_relative_to(source) or "${" in saved):
-            raise ConfigError(f"run.fork_from starts a new run, and {directory.path} holds one. Name a new run.dir.")
-        plan.config.run.fork_from = source if "${" in saved else saved
-        return
-    from miles.trainer.export import check_checkpoint
-
-    checkpoint = find_checkpoint(source, "run.fork_from")
-    read_state(checkpoint)
-    check_checkpoint(checkpoint / TRAINER_FOLDER, plan.model)
-    plan.config.run.fork_from = str(checkpoint)

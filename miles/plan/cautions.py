@@ -4,10 +4,38 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from miles.algorithms.checks import idle_clipping
+from miles.data.template import unused_variables
+from miles.plan.fit import Fit
 from miles.plan.inputs import Prompts
+from miles.plan.plan import Plan
 
 
-def prompt_cautions(prompts: Prompts) -> Iterator[str]:
+def input_cautions(plan: Plan) -> Iterator[str]:
+    if unused := unused_variables(plan.config.data, plan.tokenizer):
+        yield unused
+    if plan.placement.trainer and (idle := idle_clipping(plan.config.algorithm)):
+        yield idle
+    yield from _prompt_cautions(plan.prompts)
+
+
+def fit_cautions(fit: Fit) -> Iterator[str]:
+    memory, placement = fit.memory, fit.placement
+    hosts = [placement.nodes[number].host for number in sorted({device.node for device in placement.devices})]
+    if len(hosts) > 1 and (slow := [host.name for host in hosts if host.has_unusable_rdma]):
+        yield (
+            f"NCCL will use TCP, because it cannot open the RDMA adapters of {', '.join(slow)}. "
+            "Install libibverbs and its providers. A container also needs /dev/infiniband."
+        )
+    if memory.longest_sample < memory.allowed_sample:
+        yield (
+            f"A sample may have {memory.allowed_sample:,} tokens, and the trainer is sure of room only for "
+            f"{memory.longest_sample:,}. A longer one may end the run. "
+            "To be safe, lower data.max_prompt_tokens, leave the layout to the plan, or use more GPUs."
+        )
+
+
+def _prompt_cautions(prompts: Prompts) -> Iterator[str]:
     sets = {"data.path": prompts.training} | {f"eval.path ({each.name})": each.prompts for each in prompts.evaluation}
     for key, found in sets.items():
         if found and found.dropped:

@@ -1,6 +1,5 @@
 """Fits a model onto devices: checks the user's layout, chooses what they left open, and says what would fit."""
 
-import copy
 import itertools
 import math
 import operator
@@ -10,7 +9,6 @@ from dataclasses import asdict, dataclass, replace
 
 from miles.algorithms.catalog import algorithm_of
 from miles.cluster.placement import Node, Placement, plan_placement
-from miles.config.load import set_value
 from miles.config.schema import Config
 from miles.devices.cards import Card, find_card
 from miles.devices.host import AMPLE_BYTES
@@ -82,9 +80,7 @@ def advice(
     if nodes[0].host.device_bytes >= AMPLE_BYTES:
         return ["Leave the parallel sizes out, and the job will choose ones that fit its GPUs."]
     for changes in _changes_to_try(config, sum(node.devices or 0 for node in nodes)):
-        trial = copy.deepcopy(config)
-        for key, value in (dict.fromkeys(layout_keys(config)) | changes).items():
-            set_value(trial, key, value)
+        trial = config.updated(dict.fromkeys(layout_keys(config)) | changes)
         with suppress(ConfigError):
             found = _Search(trial, model, teacher, nodes, training).fastest().chosen
             return [f"These values would fit: {as_overrides(found | changes)}"]

@@ -1,7 +1,7 @@
 """Plans for GPUs that are described and not at hand, from the model's config.json alone."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from miles.algorithms.catalog import algorithm_of
 from miles.algorithms.checks import algorithm_problems
@@ -9,13 +9,14 @@ from miles.cluster.placement import Node
 from miles.config.checks import common_problems, training_problems
 from miles.config.schema import Config
 from miles.devices.cards import CARDS, Card, find_card, is_only_a_card
-from miles.devices.host import AMPLE_BYTES, Host, default_dtype
+from miles.devices.host import AMPLE_BYTES, Host
 from miles.engine.launch import reserved_argument_problems
 from miles.errors import ConfigError, Problems
 from miles.models import ModelSpec, find_shape
+from miles.plan.defaults import resolved
 from miles.plan.fit import Fit, advice, fit_model, place
 from miles.plan.inputs import prompt_room
-from miles.plan.plan import placement_problems, settle_training, warn_of_long_samples
+from miles.plan.plan import placement_problems
 from miles.plan.teacher import about_the_teacher
 from miles.sharing.nodes import pool_problems, pooled
 
@@ -45,6 +46,8 @@ class Hardware:
 
 @dataclass(frozen=True)
 class HardwarePlan:
+    """The part of a plan that needs no prompt, plug-in or weight."""
+
     config: Config
     model: ModelSpec
     fit: Fit
@@ -72,10 +75,8 @@ def read_card(where: str, text: str) -> Card:
 
 def plan_on(hardware: Hardware, config: Config, problems: Problems) -> HardwarePlan:
     """Raises one ConfigError with `problems` and all that it finds itself. Reads no prompt, plug-in or weight."""
-    config.run.device, config.model.dtype = "cuda", config.model.dtype or default_dtype("cuda")
-    config.cluster = replace(config.cluster, nodes=hardware.node_count, address="head:0", backend="ray")
-    config.run.env = []  # They are set where it runs.
-    settle_training(config)
+    there = {"run.device": "cuda", "cluster.nodes": hardware.node_count, "cluster.address": "head:0"}
+    config = resolved(config.updated(there | {"cluster.backend": "ray", "run.env": []}))  # Those are set where it runs.
     problems.add(*common_problems(config), *training_problems(config))
     model = teacher = fit = None
     with problems.collect():
@@ -109,6 +110,4 @@ def check_on(hardware: Hardware, config: Config, model: ModelSpec | None, teache
         if fit and not algorithm_of(config.algorithm).supervised:
             prompt_room(config, "rollout.max_new_tokens", config.rollout.max_new_tokens, fit.memory.context, False)
     problems.raise_any()
-    if fit:
-        warn_of_long_samples(fit.memory)
     return fit

@@ -21,6 +21,8 @@ from miles.rollout.sampler import INPUT_MARGIN, OUTPUT_MARGIN
 
 @dataclass(frozen=True)
 class Prompts:
+    """A run's training prompts, if it trains, and its evaluation sets."""
+
     training: PromptSet | None
     evaluation: list[EvalSet]
 

@@ -1,7 +1,6 @@
 """Everything that can be decided or refused before a worker starts."""
 
 import functools
-import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -9,7 +8,7 @@ from pathlib import Path
 from miles.agents.attempts import Agent
 from miles.agents.program import load_program
 from miles.algorithms.catalog import Algorithm, algorithm_of
-from miles.algorithms.checks import algorithm_problems, idle_clipping
+from miles.algorithms.checks import algorithm_problems
 from miles.algorithms.plugins import check_plugins, plugin_names, shipped
 from miles.cluster.placement import Node, Placement
 from miles.config.checks import common_problems, training_problems
@@ -18,33 +17,30 @@ from miles.config.schema import Config
 from miles.data import Tokenizer, load_tokenizer
 from miles.data.loading import RecordCheck
 from miles.data.roster import Roster
-from miles.data.template import settle_template
-from miles.devices.host import default_dtype
+from miles.data.template import template_date
 from miles.engine.launch import EngineSpec, argument_problems
 from miles.engine.request import support_arguments
 from miles.errors import Problems
 from miles.models import ModelSpec, fetch_model, find_model, read_model_spec
-from miles.plan.cautions import prompt_cautions
+from miles.plan.defaults import resolved, with_epochs_as_steps
 from miles.plan.fit import Fit, fit_model, place
 from miles.plan.inputs import Prompts, check_sources, make_grader, read_prompts
 from miles.plan.memory import MemoryPlan
 from miles.plan.teacher import fetch_teacher, find_teacher
 from miles.plan.versions import version_problems
-from miles.plugins import share_config, shared_config
+from miles.plugins import share_config
 from miles.rewards import Grader
 from miles.rollout.plugins import RolloutPlugins, load_rollout_plugins
-from miles.rollout.replay import leave_out_generation, replay_function
+from miles.rollout.replay import replay_problems
 from miles.sharing.nodes import pool_problems
 from miles.trainer import TrainerSpec
-
-log = logging.getLogger(__name__)
 
 _SMALL_MODEL = 10_000_000  # Below this, threads spend longer waiting for each other than working.
 
 
 @dataclass(frozen=True)
 class Plan:
-    """`config` has its device, dtype and revisions filled in, and what its algorithm implies."""
+    """A run, checked and ready to start: its config with every default resolved, its inputs, and how it fits."""
 
     config: Config
     model: ModelSpec
@@ -130,10 +126,8 @@ def make_plan(
 
     `held_out` are the prompts that the run has held out so far.
     """
-    config.model.dtype = config.model.dtype or default_dtype(config.run.device)
-    if training:
-        settle_training(config)
-    share_config(plain_values(config))
+    config = resolved(config, training)
+    share_config(plain_values(config))  # A plug-in may read it as it is imported.
     problems.add(*common_problems(config), *pool_problems(config), *version_problems(config.cluster.backend == "ray"))
     if training:
         problems.add(*training_problems(config), *algorithm_problems(config))
@@ -146,11 +140,11 @@ def make_plan(
     check_sources(config, training, problems)
     if config.model.path:
         with problems.collect():
-            model, config.model.revision = find_model(config.model.path, config.model.revision)
-            tokenizer = load_tokenizer(model.folder)
-            teacher = (
-                find_teacher(config.algorithm, model, tokenizer) if training and config.algorithm.teacher else None
-            )
+            model, revision = find_model(config.model.path, config.model.revision)
+            config, tokenizer = config.updated({"model.revision": revision}), load_tokenizer(model.folder)
+            if training and config.algorithm.teacher:
+                teacher, revision = find_teacher(config.algorithm, model, tokenizer)
+                config = config.updated({"algorithm.teacher_revision": revision})
     if nodes:
         with problems.collect():
             problems.add(*placement_problems(config, model, place(config, nodes, training)))
@@ -160,56 +154,21 @@ def make_plan(
         problems.add(*argument_problems(_engine_spec(config, model, fit)))
     if model and tokenizer is not None:
         with problems.collect():
-            settle_template(config.data, tokenizer)
-            shared_config()["data"]["template_date"] = config.data.template_date
+            config = config.updated({"data.template_date": template_date(config.data, tokenizer)})
             context = fit.memory.context if fit else model.context_length
             checks: list[RecordCheck] = [each.check_record for each in (grader, program) if each]
             prompts = read_prompts(config, model, tokenizer, checks, context, training, held_out)
     problems.raise_any()
     assert model and grader and fit
-    for key, value in fit.chosen.items():  # Plug-ins see them. The saved config does not, so a resume chooses again.
-        section, name = key.split(".")
-        shared_config()[section][name] = value
-    if config.data.epochs and prompts.training:
-        _count_steps(config, len(prompts.training))
+    if prompts.training:
+        config = with_epochs_as_steps(config, len(prompts.training))
     if training and config.run.replay_from:
-        plugins.function = replay_function(config)
-    for caution in prompt_cautions(prompts):
-        log.warning("%s", caution)
-    if training and (idle := idle_clipping(config.algorithm)):
-        log.warning("%s", idle)
-    _warn_of_slow_links(fit.placement)
-    warn_of_long_samples(fit.memory)
+        problems.add(*replay_problems(config.run.replay_from, config.run.steps, config.algorithm.replay_routing))
+        problems.raise_any()
+    # Plug-ins see the sizes that were chosen. The saved config lacks them, so that a resume chooses again.
+    share_config(plain_values(config.updated(fit.chosen)))
     agent = Agent(program, config, tokenizer) if program else None
     return Plan(config, model, tokenizer, prompts, grader, plugins, fit, teacher, agent)
-
-
-def settle_training(config: Config) -> None:
-    """What a replay and the algorithm imply. It comes before any plug-in can read the config."""
-    if config.run.replay_from:
-        leave_out_generation(config)
-    algorithm = algorithm_of(config.algorithm)
-    config.rollout.filter = config.rollout.filter or algorithm.filter
-    if algorithm.supervised:
-        config.rollout.samples_per_prompt = 1
-
-
-def _count_steps(config: Config, prompts: int) -> None:
-    """The saved config has steps in place of epochs, so that a resume may raise them."""
-    config.run.steps = (config.data.epochs or 0) * max(1, prompts // config.rollout.prompts_per_step)
-    config.data.epochs = None
-    shared = shared_config()
-    shared["run"]["steps"], shared["data"]["epochs"] = config.run.steps, None
-
-
-def warn_of_long_samples(memory: MemoryPlan) -> None:
-    if memory.longest_sample < memory.allowed_sample:
-        log.warning(
-            "A sample may have %s tokens, and the trainer is sure of room only for %s. A longer one may end the run. "
-            "To be safe, lower data.max_prompt_tokens, leave the layout to the plan, or use more GPUs.",
-            f"{memory.allowed_sample:,}",
-            f"{memory.longest_sample:,}",
-        )
 
 
 def placement_problems(config: Config, model: ModelSpec | None, placement: Placement) -> Iterator[str]:
@@ -224,16 +183,6 @@ def placement_problems(config: Config, model: ModelSpec | None, placement: Place
     for host in (node.host for node in placement.nodes):
         if lacking := host.lacks_to_generate if placement.engines else host.lacks_to_train:
             yield f"{host.name} lacks what GPU kernels need: {lacking}. Install that, or use run.device=cpu."
-
-
-def _warn_of_slow_links(placement: Placement) -> None:
-    hosts = [placement.nodes[number].host for number in sorted({device.node for device in placement.devices})]
-    if len(hosts) > 1 and (slow := [host.name for host in hosts if host.has_unusable_rdma]):
-        log.warning(
-            "NCCL will use TCP, because it cannot open the RDMA adapters of %s. Install libibverbs and its providers. "
-            "A container also needs /dev/infiniband.",
-            ", ".join(slow),
-        )
 
 
 def _engine_spec(config: Config, model: ModelSpec, fit: Fit) -> EngineSpec:

@@ -9,10 +9,10 @@ from miles.errors import ConfigError
 from miles.models import ModelSpec, fetch_model, find_model, read_model_spec
 
 
-def find_teacher(config: AlgorithmConfig, student: ModelSpec, tokenizer: Tokenizer) -> ModelSpec:
-    """Fills in `teacher_revision`. The teacher scores the student's ids, so each must mean the same to it."""
+def find_teacher(config: AlgorithmConfig, student: ModelSpec, tokenizer: Tokenizer) -> tuple[ModelSpec, str | None]:
+    """The model and its commit. The teacher scores the student's ids, so each must mean the same to it."""
     with about_the_teacher():
-        teacher, config.teacher_revision = find_model(config.teacher or "", config.teacher_revision)
+        teacher, revision = find_model(config.teacher or "", config.teacher_revision)
         ids = load_tokenizer(teacher.folder).get_vocab()
     fix = "Use a teacher with the same vocabulary as model.path."
     if differing := sorted((i, token) for token, i in tokenizer.get_vocab().items() if ids.get(token) != i):
@@ -26,7 +26,7 @@ def find_teacher(config: AlgorithmConfig, student: ModelSpec, tokenizer: Tokeniz
             f"algorithm.teacher={config.teacher} scores {teacher.vocab_size} ids, and the model can sample "
             f"{student.vocab_size}. {fix}"
         )
-    return teacher
+    return teacher, revision
 
 
 def fetch_teacher(config: AlgorithmConfig) -> None:

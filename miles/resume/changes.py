@@ -23,16 +23,16 @@ log = logging.getLogger(__name__)
 _ORDER_KEYS = ("data.path", "data.shuffle", "run.seed")
 
 
-def keep_revision(directory: RunDirectory, config: Config) -> None:
-    """A resume of the same model gets the run's commit, wherever the hub's branch is now."""
+def resumed_config(directory: RunDirectory, config: Config) -> Config:
+    """With what the run settled at its start: the template's date, and the model's commit in place of its branch."""
     saved = directory.saved_recipe()
-    if saved.get("model.path") == saved_values(config)["model"]["path"]:
-        config.model.revision = config.model.revision or saved.get("model.revision")
-
-
-def keep_date(directory: RunDirectory, config: Config) -> None:
-    """A resume or an evaluation shows the chat template the run's date."""
-    config.data.template_date = config.data.template_date or directory.saved_recipe().get("data.template_date")
+    is_same_model = saved.get("model.path") == saved_values(config)["model"]["path"]
+    return config.updated(
+        {
+            "model.revision": config.model.revision or (saved.get("model.revision") if is_same_model else None),
+            "data.template_date": config.data.template_date or saved.get("data.template_date"),
+        }
+    )
 
 
 def check_settings(directory: RunDirectory, config: Config) -> None:

@@ -23,6 +23,8 @@ _DECIDED_BY = {
 
 
 class Verdict(enum.IntEnum):
+    """What follows from a difference, from the mildest on."""
+
     SAID = 1  # As a rotated secret is.
     RECORDED = 2  # It is allowed, and scores from before and after it cannot be compared.
     REFUSED = 3  # Recorded too, with run.allow_changes=true.
@@ -30,6 +32,8 @@ class Verdict(enum.IntEnum):
 
 @dataclass(frozen=True)
 class Difference:
+    """A key or an input in which a resume differs from its run."""
+
     key: str
     text: str
     verdict: Verdict

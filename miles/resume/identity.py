@@ -31,8 +31,9 @@ _weights_read: dict[str, str] = {}  # By `_signature`, so that a resume does not
 
 @dataclass(frozen=True)
 class Identity:
-    """`settings` are the saved config by dotted key, and `digests` the inputs' contents by `KEY` or `KEY (PART)`.
+    """A run's settings and the digests of its inputs.
 
+    `settings` are the saved config by dotted key, and `digests` the inputs' contents by `KEY` or `KEY (PART)`.
     `environment` has two salted hashes for each key that reads a variable: of its value, and of that but for secrets.
     """
 

@@ -9,13 +9,14 @@ from miles.cluster.handle import gather
 from miles.config.schema import RolloutConfig
 from miles.data import PromptOrder
 from miles.errors import MilesError
+from miles.rollout.checks import check_groups
 from miles.rollout.context import RolloutContext
 from miles.rollout.dispatcher import Dispatcher
 from miles.rollout.hooks import AllHooks
 from miles.rollout.ledger import TALLY, Outcome
 from miles.rollout.pacing import Pace, batches_ahead
 from miles.rollout.plugins import RolloutPlugins
-from miles.rollout.sampler import Sampler, check_groups
+from miles.rollout.sampler import Sampler
 from miles.rollout.summary import batch_metrics, scored_metrics, staleness
 from miles.sample import Group, Sample, Status, copy_of
 
@@ -30,6 +31,8 @@ _FLAT_STEPS = (1, 10, 100)  # Steps in a row without a gradient that get a warni
 
 @dataclass(frozen=True)
 class Batch:
+    """A step's scored groups, and what became of all prompts since the step before."""
+
     step: int
     groups: list[Group]
     ledger_entries: list[dict[str, Any]]
@@ -43,7 +46,9 @@ def group_of(number: int, prompt: Sample, size: int) -> Group:
     return group
 
 
-class Rollout:
+class BatchSource:
+    """Gives each step its groups, through a rollout function. Its `dispatcher` has what a checkpoint must keep."""
+
     def __init__(
         self,
         config: RolloutConfig,

@@ -14,7 +14,7 @@ if TYPE_CHECKING:  # `import miles` stays quick.
 
 
 class RolloutContext:
-    """miles makes these. `rollout.generate` gets one for its episode, and `rollout.function` one for the run."""
+    """A plug-in's way to the engines. `rollout.generate` gets one for its episode, and `rollout.function` for the run."""
 
     def __init__(
         self, sampler: "Sampler", episode: "Episode | None" = None, dispatcher: "Dispatcher | None" = None

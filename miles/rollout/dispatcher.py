@@ -38,8 +38,9 @@ class _ByVersion(Generic[K]):
 
 
 class Dispatcher:
-    """Every group that the cursor has passed is in the ledger, or in exactly one of `waiting`, `lent` and `finished`.
+    """Starts groups as the pace allows, and keeps them until a step takes them or they are dropped.
 
+    Every group that the cursor has passed is in the ledger, or in exactly one of `waiting`, `lent` and `finished`.
     `play` generates and scores what a group still lacks. `keep` is the filter.
     """
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from miles.draws import Draws
-from miles.sample import Sample, column
+from miles.sample import Sample
 
 
 class DrawLog:
@@ -33,7 +33,7 @@ class DrawLog:
 
     def _missing(self, sample: Sample) -> Iterable[Draws]:
         first, held = len(sample.prompt_ids), set(map(_key, sample.draws))
-        ids, logprobs = column(sample, "response_ids"), column(sample, "logprobs")
+        ids, logprobs = sample.column("response_ids").tolist(), sample.column("logprobs").tolist()
 
         def shared(draws: Draws) -> int:
             own = slice(draws.start - first, draws.start - first + len(draws.ids))

@@ -6,6 +6,8 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from miles.cluster.handle import gather
 from miles.config.load import load_config
 from miles.config.schema import EvalConfig
@@ -13,10 +15,11 @@ from miles.data import PromptSet
 from miles.errors import ConfigError, MilesError, Problems
 from miles.plugins import load_declared
 from miles.rollout.batches import group_of
+from miles.rollout.checks import check_groups
 from miles.rollout.context import RolloutContext
 from miles.rollout.eval_figures import eval_figures
-from miles.rollout.sampler import Sampler, check_groups
-from miles.sample import Group, Status, column, copy_of
+from miles.rollout.sampler import Sampler
+from miles.sample import Group, Status, copy_of
 
 _FUNCTION = "eval.function"
 _FUNCTION_EPISODES = 24  # Its deadline, in those of an episode: by default a day, as for a step's batch.
@@ -35,6 +38,8 @@ _OWN_KEYS = (
 
 @dataclass(frozen=True)
 class EvalSet:
+    """A named set of prompts to evaluate on, and how it is sampled."""
+
     name: str
     prompts: PromptSet
     settings: EvalConfig  # With `max_new_tokens` set.
@@ -101,7 +106,9 @@ async def evaluate(
         _restart_failed(group, start, whole=not sampler.grader.per_sample)
     await gather(play(group) for _, group in again)
     samples = [sample for group in groups for sample in group.samples]
-    if others := {v for sample in samples for v in set(column(sample, "weight_versions")) if v >= 0} - {version}:
+    if others := {v for sample in samples for v in np.unique(sample.column("weight_versions")).tolist() if v >= 0} - {
+        version
+    }:
         raise MilesError(f"The evaluation of version {version} sampled from versions {sorted(others)}.")
     failed = [sample for sample in samples if sample.status is Status.FAILED or sample.penalized]
     if len(failed) == len(samples) or len(failed) > max_failure_rate * len(samples):

@@ -10,8 +10,9 @@ from miles.sample import Group
 
 
 class RolloutHooks:
-    """Subclass this and name the class in `rollout.hooks`. Methods run on the driver's event loop, so keep them quick.
+    """A listener to a run's steps.
 
+    Subclass this and name the class in `rollout.hooks`. Methods run on the driver's event loop, so keep them quick.
     `target_weight_version` is the version that the batch will be trained on: the step less one.
     """
 

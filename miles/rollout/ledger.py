@@ -10,6 +10,8 @@ TALLY = "tally"  # Stays with an entry until its step's figures are made, in a c
 
 
 class Outcome(enum.StrEnum):
+    """How a group ended."""
+
     TRAINED = "trained"
     FILTERED = "filtered"
     STALE = "stale"

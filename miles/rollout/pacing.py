@@ -12,7 +12,7 @@ def batches_ahead(config: RolloutConfig) -> int:
 
 @dataclass(frozen=True)
 class Pace:
-    """`lag` is 0 in sync mode."""
+    """How many groups may be in flight, and how stale they may become. `lag` is 0 in sync mode."""
 
     groups_per_step: int
     total_steps: int

@@ -13,6 +13,8 @@ log = logging.getLogger(__name__)
 
 
 class Progress(RolloutHooks):
+    """Shows a status line while a step runs, and logs a line when it has ended."""
+
     def __init__(self, total_steps: int) -> None:
         self._total = total_steps
         self._step = self._completed = self._wanted = 0

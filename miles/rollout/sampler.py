@@ -15,9 +15,10 @@ from miles.engine.request import Request, RequestRefused, Route, Sampling
 from miles.engine.router import Router
 from miles.errors import MilesError
 from miles.rewards import Grader
+from miles.rollout.checks import check_sample
 from miles.rollout.draw_log import DrawLog
 from miles.rollout.turns import last_turn
-from miles.sample import COLUMNS, Group, Sample, Status, claim_samples, column, copy_of, hold, pack
+from miles.sample import COLUMNS, Group, Sample, Status, claim_samples, copy_of, pack
 
 # SGLang 0.5.23 takes no input within this many tokens of its context, and ends a reply this many short of it.
 INPUT_MARGIN, OUTPUT_MARGIN = 8, 2
@@ -35,7 +36,10 @@ class Episode:
 
 @dataclass(frozen=True)
 class Sampler:
-    """`salt` tells the seeds of training from those of each evaluation set. `plugin` plays an episode if given."""
+    """Gives a group's samples their replies and their rewards.
+
+    `salt` tells the seeds of training from those of each evaluation set. `plugin` plays an episode, if there is one.
+    """
 
     router: Router
     tokenizer: Tokenizer
@@ -103,13 +107,14 @@ class Sampler:
     async def _in_one_turn(self, episode: Episode, sample: Sample) -> list[Sample]:
         request = self._request(episode, sample.prompt_ids, None, ())
         # Tokens arrive straight in the sample, where a checkpoint finds them.
-        growing = {name: array(COLUMNS[name], column(sample, name)) for name in _STREAMED}
-        request.ids, request.logprobs, request.versions = growing.values()
-        hold(sample, **growing)
+        ids, logprobs, versions = (array(COLUMNS[name], sample.column(name).tolist()) for name in _STREAMED)
+        request.ids, request.logprobs, request.versions = ids, logprobs, versions
+        sample.response_ids, sample.logprobs, sample.weight_versions = ids, logprobs, versions
         try:
             await self._fetch(request, sample)
-        finally:
-            hold(sample, **growing, loss_mask=array(COLUMNS["loss_mask"], (np.array(request.versions) >= 0).tobytes()))
+        finally:  # Again, because a plug-in that read them meanwhile has left lists.
+            sample.response_ids, sample.logprobs, sample.weight_versions = ids, logprobs, versions
+            sample.loss_mask = array(COLUMNS["loss_mask"], (np.array(versions) >= 0).tobytes())
         self._conclude(sample, request)
         sample.last_turn = last_turn(sample, self._text, is_untouched=True)
         return [sample]
@@ -172,30 +177,8 @@ class Sampler:
 
     def _conclude(self, sample: Sample, request: Request) -> None:
         sample.status = Status.COMPLETED if request.stopped else Status.TRUNCATED
-        sample.response = self._text(column(sample, "response_ids"))
+        sample.response = self._text(sample.column("response_ids"))
 
-    def _text(self, ids: Sequence[int]) -> str:
-        ends_in_stop = bool(ids) and ids[-1] in self.sampling.stop_token_ids
+    def _text(self, ids: Any) -> str:
+        ends_in_stop = len(ids) > 0 and ids[-1] in self.sampling.stop_token_ids
         return reply_text(self.tokenizer, ids[: len(ids) - ends_in_stop])
-
-
-def check_groups(groups: Any, key: str, vocab_size: int) -> None:
-    if not (isinstance(groups, list) and groups and all(isinstance(group, Group) for group in groups)):
-        raise MilesError(f"{key} must return a list of groups (miles.Group), and gave {groups!r:.100}.")
-    for group in groups:
-        for sample in group.samples:
-            check_sample(sample, key, vocab_size)
-            pack(sample)
-        claim_samples(group)
-
-
-def check_sample(sample: Any, key: str, vocab_size: int) -> None:
-    """A plug-in's sample must line up token for token, or the trainer would learn from the wrong ones."""
-    if not isinstance(sample, Sample):
-        raise MilesError(f"{key} must return samples (miles.Sample), and gave {type(sample).__name__}.")
-    lists = {name: len(column(sample, name)) for name in COLUMNS}
-    if len(set(lists.values())) > 1:
-        raise MilesError(f"{key} returned a sample with lengths {lists}. Add tokens with sample.append_context.")
-    ids = np.concatenate([sample.prompt_ids, np.array(column(sample, "response_ids"))])
-    if not sample.prompt_ids or ids.min() < 0 or ids.max() >= vocab_size:
-        raise MilesError(f"{key} returned a sample with no prompt_ids, or an id outside 0 to {vocab_size - 1}.")

@@ -8,7 +8,7 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from miles.sample import Group, Sample, Status, column
+from miles.sample import Group, Sample, Status
 
 
 class Tally(TypedDict):
@@ -100,4 +100,4 @@ def _parts(pieces: Sequence[Sample]) -> dict[str, float]:
 
 
 def _trained_tokens(sample: Sample) -> int:
-    return int(np.count_nonzero(column(sample, "loss_mask")))
+    return int(np.count_nonzero(sample.column("loss_mask")))

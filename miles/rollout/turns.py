@@ -1,24 +1,25 @@
 """What the model itself wrote last, which is all that a built-in reward may read."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from miles.rewards.answers import THINKING_OPENERS, open_thinking
-from miles.sample import Sample, column
+from miles.sample import Sample
 
 _PROMPT_END = 16  # Tokens in which a template may open the thinking.
 
 
-def last_turn(sample: Sample, text_of: Callable[[Sequence[int]], str], is_untouched: bool = False) -> str:
+def last_turn(sample: Sample, text_of: Callable[[Any], str], is_untouched: bool = False) -> str:
     """It begins with the thinking's opening tag, if the prompt or an earlier turn has left that open.
 
     A plug-in that has put something other than the transcript in `response` has chosen what is graded, and that stays.
     """
     prompt_end, response = text_of(sample.prompt_ids[-_PROMPT_END:]), sample.response
     opened = open_thinking(prompt_end) if prompt_end.rstrip().endswith(THINKING_OPENERS) else ""
-    ids, is_own = column(sample, "response_ids"), np.array(column(sample, "weight_versions"), np.int32) >= 0
+    ids, is_own = sample.column("response_ids"), sample.column("weight_versions") >= 0
     if is_untouched and is_own.all():
         return opened + response
     if not is_own.any():

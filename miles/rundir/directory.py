@@ -42,6 +42,8 @@ def _read_marker(path: Path) -> dict[str, Any]:
 
 
 class RunDirectory:
+    """A run's folder: where each file is, what run.json says of it, and who may write in it."""
+
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser().absolute()
         self.config, self.logs, self.hf = self.path / "config.yaml", self.path / "logs", self.path / "hf"

@@ -46,5 +46,4 @@ def _saved_config(checkpoint: Path, with_model: bool) -> Config:
     recipe = RunDirectory(checkpoint.parent.parent).relocated(needed)
     config = load_config(recipe | ({} if with_model else {"model.path": None}), [], problems := Problems())
     problems.raise_any()
-    config.rollout.generate, config.rollout.function = saved["rollout"]["generate"], saved["rollout"]["function"]
-    return config
+    return config.updated({f"rollout.{key}": saved["rollout"][key] for key in ("generate", "function")})

@@ -51,7 +51,7 @@ def _shown(value: Any) -> Any:
 
 
 class JournalListener:
-    """Each method gets the record of the step in progress."""
+    """What hears of the journal's changes. Each method gets the record of the step in progress."""
 
     def rewound(self, record: Record) -> None:
         """After the files have gone back to a checkpoint, or to nothing."""
@@ -64,7 +64,7 @@ class JournalListener:
 
 
 class Journal:
-    """`record` is the step in progress. Everything that measures something adds to it."""
+    """Writes each step's metrics, samples and ledger entries. `record` is the step in progress, which all add to."""
 
     def __init__(self, folder: Path, save_samples_every: int, changed_at: Sequence[int] = ()) -> None:
         self._folder, self._save_samples_every = folder, save_samples_every
@@ -83,9 +83,8 @@ class Journal:
             entries = itertools.takewhile(lambda entry: entry["step"] <= step, stream_records(self._ledger))
             write_parts(self._ledger, (json_lines([entry]).encode() for entry in entries))
         for path in [*self._folder.glob("samples/step_*.jsonl"), *self._folder.glob("eval/*/*_*.jsonl")]:
-            if (number := path.stem.removeprefix("step_").removeprefix(f"{BASELINE}_")).isdecimal() and int(
-                number
-            ) > step:
+            number = path.stem.removeprefix("step_").removeprefix(f"{BASELINE}_")
+            if number.isdecimal() and int(number) > step:
                 path.unlink()
         records = {record["step"]: record for record in kept}
         self.scores = Scores(self.changed_at, kept)

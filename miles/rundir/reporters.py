@@ -32,6 +32,8 @@ _REPORT_SHARE = 0.01  # Of one core. The page of a long run takes longer to writ
 
 
 class _Process:
+    """One reporter, which dies with the driver."""
+
     def __init__(self, name: str, arguments: Sequence[str], scratch: Path, logs: Path) -> None:
         self._name, self._log, self._scratch = name, logs / f"{name}.log", scratch
         with self._log.open("a") as output:
@@ -52,6 +54,8 @@ class _Process:
 
 
 class Reporters:
+    """A job's reporters: the writer of its report, and a process for each sink."""
+
     def __init__(self, config: TrackingConfig, directory: RunDirectory) -> None:
         self._config, self._directory = config, directory
         self._tasks: dict[str, asyncio.Task[None]] = {}

@@ -34,17 +34,17 @@ _BEAT_S = 0.5
 _LEAVE_S = 30.0
 
 
-async def pool_nodes(config: Config, nodes: Sequence[Node]) -> list[Node]:
-    """The nodes to plan for: the running pool's, whose settings the config then takes, or those that it would have."""
+async def pool_nodes(config: Config, nodes: Sequence[Node]) -> tuple[PoolConfig, list[Node]]:
+    """The settings and the nodes to plan for: the running pool's, or those that it would have."""
     welcome = None
     if config.pool.name and (link := await connect(config.pool.name)):
         with contextlib.closing(link):
             welcome = await _greet(link, config)
     if not welcome:
-        return pooled(nodes, config.pool.devices)
+        return config.pool, pooled(nodes, config.pool.devices)
     # The pool saw its GPUs empty. The hosts' memory is as its jobs have left it.
     now = {node.id: node.host for node in nodes}
-    return [
+    return running_pool(welcome), [
         replace(node, host=replace(now.get(node.id, node.host), device_bytes=node.host.device_bytes))
         for node in map(_node, welcome["nodes"])
     ]
@@ -123,23 +123,25 @@ async def _greet(link: Link, config: Config) -> Message | None:
     except TimeoutError:
         raise MilesError(f"Pool {config.pool.name} does not answer. See `miles status`.") from None
     if welcome:
-        _adopt(config, welcome)
+        _check_agrees(config, welcome)
     return welcome
 
 
-def _adopt(config: Config, welcome: Message) -> None:
-    pool = PoolConfig(**welcome["pool"])
+def running_pool(welcome: Message) -> PoolConfig:
+    return PoolConfig(**welcome["pool"] | {"devices": sum(node["pooled"] for node in welcome["nodes"])})
+
+
+def _check_agrees(config: Config, welcome: Message) -> None:
+    pool = running_pool(welcome)
     if welcome["install"] != INSTALL:
         raise ConfigError(f"Pool {pool.name} runs {welcome['install']}, and this is {INSTALL}. Use another pool.name.")
     theirs = {"run.device": welcome["device"], "cluster.address": welcome["address"]}
     ours = {"run.device": config.run.device, "cluster.address": config.cluster.address}
     if differing := [f"{key}={value or 'null'}" for key, value in theirs.items() if value != ours[key]]:
         raise ConfigError(f"Pool {pool.name} runs with {' '.join(differing)}. Set the same, or use another pool.name.")
-    pool.devices = sum(node["pooled"] for node in welcome["nodes"])
     for key, value in dataclasses.asdict(pool).items():
         if (own := getattr(config.pool, key)) not in (value, getattr(PoolConfig(), key)):
             log.warning("Pool %s is running with pool.%s=%s, so %s is not used.", pool.name, key, value, own)
-    config.pool = pool
 
 
 async def _leave(link: Link) -> None:

@@ -1,14 +1,15 @@
 """What is settled or refused about the algorithm before any worker starts."""
 
 import asyncio
+import dataclasses
 import json
 from pathlib import Path
 
 import pytest
 
 from miles.cli import main
+from miles.launch.planning import planned
 from miles.launch.request import read_request
-from miles.launch.train import planned
 from tests.support.models import write_model
 from tests.support.runs import words
 
@@ -96,7 +97,7 @@ def test_dapo_filters_unless_another_filter_is_named(task):
 def test_plug_ins_are_digested_and_on_a_cluster_the_ranks_get_a_shared_copy_of_the_loss(task, tmp_path):
     plan = planned_with(task, f"algorithm.advantage={PLUGINS}:by_token", f"algorithm.loss={PLUGINS}:squared")
     assert {"algorithm.advantage", "algorithm.loss"} < set(plan.plugin_names)
-    plan.config.cluster.address = "head:6379"
+    plan = dataclasses.replace(plan, config=plan.config.updated({"cluster.address": "head:6379"}))
     copy = Path(plan.trainer_spec(tmp_path).algorithm.loss.removesuffix(":squared"))
     assert copy.is_relative_to(tmp_path) and copy.read_bytes() == PLUGINS.read_bytes()
 

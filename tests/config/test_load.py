@@ -117,7 +117,7 @@ def test_a_saved_config_reads_back_without_its_secrets(tmp_path):
     directory = RunDirectory(tmp_path)
     directory.prepare(config, {})
     assert "hunter2" not in directory.config.read_text()
-    config.reward.token = None
+    config = config.updated({"reward.token": None})
     assert read(f"run.dir={tmp_path}") == config and config.data.system_prompt == "costs ${x}"
 
 

@@ -11,6 +11,7 @@ from miles.config.recipe import PACKAGED
 from miles.devices.host import Host
 from miles.errors import ConfigError
 from miles.launch.request import read_request
+from miles.plan.cautions import fit_cautions
 from miles.plan.plan import make_plan
 from tests.support.models import write_tokenizer
 
@@ -63,15 +64,13 @@ def test_a_recipe_fits_the_gpus_that_it_asks_for(recipe, hub, tmp_path):
     assert plan.config.trainer.tp is plan.config.engine.tp is None  # As saved, so that a resume chooses again.
 
 
-def test_a_node_that_cannot_build_kernels_is_refused_and_one_without_rdma_is_named(hub, monkeypatch):
+def test_a_node_that_cannot_build_kernels_is_refused_and_one_without_rdma_is_named(hub):
     def plan(**faults):
         request = read_request("qwen3-4b", ["run.device=cuda", "cluster.address=head:6379"])
         hosts = [Host(name, 64, 512 * GIB, 256 * GIB, 8, 78 * GIB, **own) for name, own in [("a", {}), ("b", faults)]]
-        make_plan(request.config, [Node(host.name, host.name, host, 8) for host in hosts], request.problems)
+        return make_plan(request.config, [Node(host.name, host.name, host, 8) for host in hosts], request.problems)
 
     with pytest.raises(ConfigError, match="b lacks what GPU kernels need: libnuma"):
         plan(lacks_to_generate="libnuma")
-    monkeypatch.setattr("miles.plan.plan.log.warning", lambda text, *values: warnings.append(text % values))
-    warnings = []
-    plan(has_unusable_rdma=True)
+    warnings = list(fit_cautions(plan(has_unusable_rdma=True).fit))
     assert len(warnings) == 1 and "RDMA adapters of b." in warnings[0]

@@ -8,7 +8,7 @@ import pytest
 
 from miles.config.inputs import DataConfig
 from miles.data.proof import Proof
-from miles.data.template import BARE_TEMPLATE, ChatTemplate, settle_template
+from miles.data.template import BARE_TEMPLATE, ChatTemplate, template_date, unused_variables
 from miles.errors import ConfigError
 from tests.data.test_supervised import scored
 
@@ -275,21 +275,19 @@ def test_the_date_is_the_runs_and_is_filled_in_only_for_a_template_that_shows_on
     assert under(dated, "a", template_date="2024-02-29").render(0).startswith("29 Feb 2024 00:00")
     configs = [DataConfig(chat_template_args={"chat_template": each}) for each in (dated, PLAIN)]
     days = [datetime.datetime.now(datetime.UTC).date().isoformat()]
-    for config in configs:
-        settle_template(config, tokenizer)
+    dates = [template_date(config, tokenizer) for config in configs]
     days.append(datetime.datetime.now(datetime.UTC).date().isoformat())
-    assert configs[0].template_date in days and configs[1].template_date is None
+    assert dates[0] in days and dates[1] is None
     with pytest.raises(ConfigError, match="YYYY-MM-DD"):
         under(dated, "a", template_date="today")
 
 
-def test_variables_that_the_template_never_reads_are_named(tokenizer, caplog):
+def test_variables_that_the_template_never_reads_are_named(tokenizer):
     template = "{# effort #}{% generation %}{{ terse }}{% endgeneration %}" + chatml("{{ m.thinking }}{{ m.content }}")
     arguments = {"chat_template": template, "terse": True}
-    settle_template(DataConfig(chat_template_args=arguments), tokenizer)
-    assert not caplog.text
-    settle_template(DataConfig(chat_template_args=arguments | {"thinking": False, "effort": 1}), tokenizer)
-    assert "never reads effort, thinking, so" in caplog.text and "Its variables: terse." in caplog.text
+    assert unused_variables(DataConfig(chat_template_args=arguments), tokenizer) is None
+    warning = unused_variables(DataConfig(chat_template_args=arguments | {"thinking": False, "effort": 1}), tokenizer)
+    assert "never reads effort, thinking, so" in warning and "Its variables: terse." in warning
 
 
 @pytest.mark.parametrize(

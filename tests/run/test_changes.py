@@ -14,8 +14,8 @@ from miles.cli import main
 from miles.data import PromptOrder
 from miles.errors import ConfigError
 from miles.files import json_lines
+from miles.launch.planning import planned
 from miles.launch.request import read_request
-from miles.launch.train import planned
 from miles.resume.changes import adopt, rewind_changes
 from miles.resume.differences import compare
 from miles.resume.identity import Identity, identify_settings

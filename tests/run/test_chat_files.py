@@ -27,8 +27,7 @@ def folder(tmp_path):
 
 
 def adapt(folder, generate=None, **arguments):
-    config = Config()
-    config.data.chat_template_args, config.rollout.generate = arguments, generate
+    config = Config().updated({"data.chat_template_args": arguments, "rollout.generate": generate})
     adapt_chat_files(folder, read_config(folder, ""), config)
     return AutoTokenizer.from_pretrained(folder)
 

@@ -30,7 +30,7 @@ WANDB = TrackingConfig(wandb_project="project", wandb_offline=True)
 async def job(folder, tracking, checkpoint=0):
     """A journal that has gone back to a checkpoint, and has ended that step."""
     config, directory = Config(tracking=tracking), RunDirectory(folder)
-    config.model.path, config.reward.token = "model", KEY
+    config = config.updated({"model.path": "model", "reward.token": KEY})
     plan = types.SimpleNamespace(config=config, placement=Placement((), (Device(0, 0),), ()))
     pool, journal = types.SimpleNamespace(router=types.SimpleNamespace(queues=[])), Journal(folder, 1)
     with directory.owned():

@@ -39,10 +39,7 @@ def test_an_engine_that_is_lent_misses_an_update_and_wakes_with_it(stack, job):
     async def lent_for_a_step():
         batch = await job.next_batch(job.trained + 1)
         await job.pool.lend(stack.engine, 60)
-        with job.step(batch):
-            async with job.devices.training() as trainer:
-                await trainer.train(batch)
-                await trainer.publish(version=batch.step)
+        await stack.step(batch)
         assert stack.engine.version is None
         await job.pool.take_back([stack.engine], job.weights.reload, 60)
         return await stack.generate()

@@ -19,7 +19,7 @@ from miles.engine.request import RequestRefused, Sampling
 from miles.errors import Problems
 from miles.plugins import load_plugin, plugin_digest, share_config
 from miles.rewards import Grader
-from miles.rollout.batches import Rollout
+from miles.rollout.batches import BatchSource
 from miles.rollout.evaluation import EvalSet, eval_settings, evaluate
 from miles.rollout.hooks import AllHooks
 from miles.rollout.plugins import load_rollout_plugins
@@ -101,8 +101,8 @@ def running(configure):
             sampling, timeout_s = Sampling(6, stop_token_ids=(END,)), config.rollout.timeout_s
             sampler = Sampler(pool.router, letters(), grader, sampling, "seed", 64, 64, timeout_s, plugins.episode)
             hooks = AllHooks([*plugins.hooks, listener])
-            config.rollout.max_failure_rate = 1.0
-            source = Rollout(config.rollout, 100, Prompts(), sampler, plugins, hooks)
+            config = config.updated({"rollout.max_failure_rate": 1.0})
+            source = BatchSource(config.rollout, 100, Prompts(), sampler, plugins, hooks)
             try:
                 yield SimpleNamespace(**locals())
             finally:
@@ -372,7 +372,7 @@ def test_both_spellings_give_the_same_objects_and_shadow_nothing():
     for module, (_, names) in MODULES.items():
         for name in names:
             assert load_function(f"slime.{module}.{name}") is load_function(f"miles.{module}.{name}")
-    assert load_function("miles.rollout.batches.Rollout") is Rollout and sys.modules["miles.rollout"].__file__
+    assert load_function("miles.rollout.batches.BatchSource") is BatchSource and sys.modules["miles.rollout"].__file__
 
 
 def test_a_resume_sees_the_users_file_and_reward_flags_and_not_the_layout(configure, tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ from miles.config.inputs import RewardConfig
 from miles.config.schema import RolloutConfig
 from miles.engine.request import Sampling
 from miles.rewards import Grader
-from miles.rollout.batches import Rollout
+from miles.rollout.batches import BatchSource
 from miles.rollout.hooks import AllHooks
 from miles.rollout.plugins import RolloutPlugins
 from miles.rollout.sampler import Sampler
@@ -59,7 +59,7 @@ async def rollout(generate=None, hooks=(), script=(A, B, END), plugins=None, rew
     async with fake_pool(engine) as pool, Grader(RewardConfig(function=reward or f"{__file__}:by_index")) as grader:
         sampling = Sampling(6, stop_token_ids=(END,))
         sampler = Sampler(pool.router, letters(), grader, sampling, "seed", 24, 64, config.timeout_s, episode)
-        source = Rollout(config, 100, prompts or Prompts(), sampler, plugins, AllHooks(hooks))
+        source = BatchSource(config, 100, prompts or Prompts(), sampler, plugins, AllHooks(hooks))
         source.sampler, source.engine = sampler, engine
         try:
             yield source

@@ -1,17 +1,18 @@
-"""A job on the in-process backend, driven by hand."""
+"""A job on the in-process backend, whose steps a test takes one at a time."""
 
 import asyncio
 from contextlib import AsyncExitStack, contextmanager
 
 import torch
 
+from miles import loop
 from miles.cluster.connect import hold_devices
 from miles.cluster.signals import Stop
 from miles.engine.request import Request, Sampling
 from miles.job.wiring import Job
 from miles.job.workers import make_sampler
+from miles.launch.planning import planned
 from miles.launch.request import read_request
-from miles.launch.train import planned
 from miles.rollout.sampler import INPUT_MARGIN
 from miles.rundir.directory import RunDirectory
 from tests.support.models import write_model
@@ -52,14 +53,9 @@ class Stack:
             await asyncio.sleep(0.005)
         return request, waiting
 
-    async def step(self):
-        job = self.job
-        batch = await job.next_batch(job.trained + 1)
-        with job.step(batch):
-            async with job.devices.training() as trainer:
-                await trainer.train(batch)
-                await trainer.publish(version=batch.step)
-        return job.journal.record
+    async def step(self, batch=None):
+        await loop.train_on(self.job, batch or await self.job.next_batch(self.job.trained + 1))
+        return self.job.journal.record
 
     async def trainer_model(self):
         """The trainer's weights, in transformers."""
@@ -94,6 +90,8 @@ def running_stack(folder):
         "rollout.temperature": TEMPERATURE,
         "optim.lr": 1e-4,
         "placement.offload": "always",
+        "checkpoint.every": 1000,
+        "run.steps": 1000,
         "weights.bucket_mib": 8,
         "weights.verify_every": 1,
         "cluster.backend": "in_process",

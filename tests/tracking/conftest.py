@@ -14,8 +14,7 @@ class Folder(RunDirectory):
 
     def __init__(self, path, steps=3, lr=1e-6, **metrics):
         super().__init__(path)
-        config = Config()
-        config.model.path, config.run.steps, config.optim.lr = "org/model", steps + 1, lr
+        config = Config().updated({"model.path": "org/model", "run.steps": steps + 1, "optim.lr": lr})
         self.path.mkdir(parents=True)
         self.prepare(config, {})
         if steps:

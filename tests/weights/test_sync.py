@@ -48,7 +48,7 @@ def test_the_trainer_agrees_with_the_engine_at_the_runs_temperature(stack):
 
 
 def test_logprobs_from_other_weights_raise_the_alarm(stack, monkeypatch):
-    next_batch = stack.job.rollout.next_batch
+    next_batch = stack.job.source.next_batch
 
     async def shifted(step):
         batch = await next_batch(step)
@@ -56,7 +56,7 @@ def test_logprobs_from_other_weights_raise_the_alarm(stack, monkeypatch):
             sample.logprobs = [value - 0.01 for value in sample.logprobs]
         return batch
 
-    monkeypatch.setattr(stack.job.rollout, "next_batch", shifted)
+    monkeypatch.setattr(stack.job.source, "next_batch", shifted)
     assert stack.run(stack.step())["train/logprob_alarm"] == 1
 
 

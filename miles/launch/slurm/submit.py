@@ -1,6 +1,5 @@
 """Checks a run on the login node, where a mistake costs no wait in the queue, and hands it to sbatch."""
 
-import copy
 import logging
 import os
 import re
@@ -17,7 +16,7 @@ from miles.config.checks import common_problems, training_problems
 from miles.config.option import walk
 from miles.config.schema import Config
 from miles.config.tracking import TrackingConfig
-from miles.devices.host import AMPLE_BYTES, Host, default_dtype
+from miles.devices.host import AMPLE_BYTES, Host
 from miles.errors import ConfigError
 from miles.files import new_folder, write_text
 from miles.launch.request import Request
@@ -26,11 +25,13 @@ from miles.launch.slurm.gpus import expected_card
 from miles.launch.slurm.script import Launch, batch_script, script_problems
 from miles.models import ModelSpec
 from miles.models.folder import find_folder, read_config
+from miles.plan.cautions import fit_cautions, input_cautions
+from miles.plan.defaults import resolved
 from miles.plan.describe import describe_layout
 from miles.plan.hardware import Hardware, check_on
-from miles.plan.plan import make_plan, settle_training
+from miles.plan.plan import make_plan
 from miles.plan.teacher import about_the_teacher
-from miles.resume.changes import check_settings, keep_date, keep_revision
+from miles.resume.changes import check_settings, resumed_config
 from miles.rundir.directory import RunDirectory
 
 log = logging.getLogger(__name__)
@@ -38,6 +39,7 @@ log = logging.getLogger(__name__)
 
 def preview(request: Request, words: Sequence[str]) -> str:
     """The batch script. Reads nothing but the config and the model's, and writes nothing but the hub's cache."""
+    request = replace(request, config=_in_the_job(request.config))
     launch = _check_config(request, words)
     _check_layout(request)
     request.problems.raise_any()
@@ -45,6 +47,7 @@ def preview(request: Request, words: Sequence[str]) -> str:
 
 
 def submit(request: Request, words: Sequence[str]) -> None:
+    request = replace(request, config=_in_the_job(request.config))
     config, problems = request.config, request.problems
     launch = _check_config(request, words)
     if not shutil.which("sbatch"):
@@ -73,17 +76,19 @@ def submit(request: Request, words: Sequence[str]) -> None:
     log.info("Output: %s", config.slurm.args.get("output") or launch.working_folder / f"slurm-{job}.out")
 
 
-def _check_config(request: Request, words: Sequence[str]) -> Launch:
-    """Also makes the config what it will be in the job, as far as that can be known here."""
-    config, slurm, problems = request.config, request.config.slurm, request.problems
+def _in_the_job(config: Config) -> Config:
+    """What the config will be there, as far as that can be known here."""
+    slurm, nodes = config.slurm, config.slurm.nodes or config.cluster.nodes
+    config = config.updated({"slurm.nodes": nodes, "cluster.nodes": nodes, "cluster.address": "head:0"})
     if config.run.device == "cpu":
-        slurm.gpus_per_node = 0
-    slurm.nodes = config.cluster.nodes = slurm.nodes or config.cluster.nodes
-    config.cluster.address = "head:0"
+        config = config.updated({"slurm.gpus_per_node": 0})
     if slurm.setup or slurm.container:  # Either may set the variables.
-        config.run.env = []
-    if slurm.container:  # It has sinks of its own.
-        config.tracking = TrackingConfig()
+        config = config.updated({"run.env": []})
+    return replace(config, tracking=TrackingConfig()) if slurm.container else config  # It has sinks of its own.
+
+
+def _check_config(request: Request, words: Sequence[str]) -> Launch:
+    config, slurm, problems = request.config, request.config.slurm, request.problems
     launch = _launch(request, words, Path(f"runs/{request.name}-{time.strftime('%Y%m%d-%H%M%S')}"))
     problems.add(*common_problems(config), *training_problems(config))
     problems.add(*_override_problems(config, words), *script_problems(slurm, launch))
@@ -121,7 +126,7 @@ def _override_problems(config: Config, words: Sequence[str]) -> Iterator[str]:
 
 def _check_layout(request: Request) -> Hardware | None:
     """What `miles plan --on` checks, for the job's GPUs. Returns them, if it asks for any."""
-    config, problems, model, teacher, card = copy.deepcopy(request.config), request.problems, None, None, None
+    config, problems, model, teacher, card = request.config, request.problems, None, None, None
     if not config.slurm.gpus_per_node:
         return None
     with problems.collect():
@@ -133,10 +138,10 @@ def _check_layout(request: Request) -> Hardware | None:
         with about_the_teacher():
             teacher = _shape(config.algorithm.teacher, config.algorithm.teacher_revision)
     hardware = Hardware(config.cluster.nodes, config.slurm.gpus_per_node, card)
-    config.run.device, config.model.dtype = "cuda", config.model.dtype or default_dtype("cuda")
-    settle_training(config)
     with problems.collect():
-        check_on(hardware, config, model, teacher)
+        fit = check_on(hardware, resolved(config.updated({"run.device": "cuda"})), model, teacher)
+        for caution in fit_cautions(fit) if fit else ():
+            log.warning("%s", caution)
     return hardware
 
 
@@ -155,16 +160,17 @@ def _shape(name: str | None, revision: str | None) -> ModelSpec | None:
 def _check_inputs(request: Request, hardware: Hardware | None) -> None:
     """The model, prompts and plug-ins, as `miles plan` checks them."""
     log.info("Checking the config, the model and the data")
-    config, gpus = copy.deepcopy(request.config), request.config.slurm.gpus_per_node
+    config, gpus = request.config, request.config.slurm.gpus_per_node
     ample = Host("node", 1, AMPLE_BYTES, AMPLE_BYTES, 0, AMPLE_BYTES)
     nodes = hardware.nodes if hardware else [Node("0", "", ample, None)]
     device = "cuda" if gpus or config.run.device == "cuda" else "cpu"
     resumed = RunDirectory(config.run.dir) if config.run.dir else None
     if resumed:
-        keep_revision(resumed, config)
-        keep_date(resumed, config)
-        config.model.dtype = config.model.dtype or resumed.saved_recipe().get("model.dtype")
-    plan = make_plan(replace(config, run=replace(config.run, device=device)), nodes, request.problems)
+        dtype = config.model.dtype or resumed.saved_recipe().get("model.dtype")
+        config = resumed_config(resumed, config).updated({"model.dtype": dtype})
+    plan = make_plan(config.updated({"run.device": device}), nodes, request.problems)
+    for caution in input_cautions(plan):
+        log.warning("%s", caution)
     if resumed:
         check_settings(resumed, plan.config)
     if (used := len(plan.placement.devices)) < (asked := gpus * config.cluster.nodes):

@@ -1,0 +1,33 @@
+"""Resolves the defaults that depend on the device or the algorithm. It is done once, before any plug-in reads them."""
+
+from dataclasses import replace
+
+from miles.algorithms.catalog import algorithm_of
+from miles.config.agent import AgentConfig
+from miles.config.schema import Config, EvalConfig
+from miles.devices.host import default_dtype
+
+
+def resolved(config: Config, training: bool = True) -> Config:
+    """`run.device` must be `cpu` or `cuda` already."""
+    config = config.updated({"model.dtype": config.model.dtype or default_dtype(config.run.device)})
+    if not training:
+        return config
+    if config.run.replay_from:  # So that the saved config of the run that is replayed can serve as it is.
+        config = replace(config, eval=EvalConfig(), agent=AgentConfig())
+        config = config.updated(dict.fromkeys(["rollout.generate", "rollout.function", "rollout.filter"]))
+    algorithm, rollout = algorithm_of(config.algorithm), config.rollout
+    return config.updated(
+        {
+            "rollout.filter": rollout.filter or algorithm.filter,
+            "rollout.samples_per_prompt": 1 if algorithm.supervised else rollout.samples_per_prompt,
+        }
+    )
+
+
+def with_epochs_as_steps(config: Config, prompts: int) -> Config:
+    """The saved config has steps in place of epochs, so that a resume may raise them."""
+    if not config.data.epochs:
+        return config
+    steps = config.data.epochs * max(1, prompts // config.rollout.prompts_per_step)
+    return config.updated({"run.steps": steps, "data.epochs": None})
