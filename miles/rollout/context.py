@@ -14,7 +14,7 @@ if TYPE_CHECKING:  # `import miles` stays quick.
 
 
 class RolloutContext:
-    """A plug-in's way to the engines. `rollout.generate` gets one for its episode, and `rollout.function` for the run."""
+    """A plug-in's way to the engines: one for each episode of `rollout.generate`, and one for `rollout.function`."""
 
     def __init__(
         self, sampler: "Sampler", episode: "Episode | None" = None, dispatcher: "Dispatcher | None" = None

@@ -23,7 +23,7 @@ def varied_rewards(group: Group) -> bool:
 
 @dataclass
 class RolloutPlugins:
-    """The user's rollout code, or its defaults. `names` has, by config key, the plug-ins that decide what is learned."""
+    """The user's rollout code, or its defaults. `names` has those that decide what is learned, by config key."""
 
     function: Callable[..., Awaitable[list[Group]]] = generate_rollout_fully_async
     episode: Callable[[Sampler, Episode, Sample], Awaitable[Any]] | None = None
