@@ -34,6 +34,7 @@ _TAG_NAME = r"(?:(?:final[ _-]?)?answer|ans|solution|result)"
 _TAG = re.compile(
     rf"(<{_TAG_NAME}>|\[answer\]|<\|begin_of_box\|>)|</{_TAG_NAME}>|\[/answer\]|<\|end_of_box\|>", re.IGNORECASE
 )
+_GENERAL_TAG = re.compile("<solution>|<result>", re.IGNORECASE)
 _BETWEEN_BOXES = re.compile(
     r"(?:[\s$*]|\\[()\[\] ,;]|\\q?quad|\\text\{|\}|\b\w(?:_\w)? ?=|(,|\band\b|\bor\b|\bmaybe\b|或|和))*+"
 )
@@ -62,6 +63,11 @@ _MARKER = re.compile(
 _IN_PASSING = re.compile(
     r"\b(?:if|whether|suppose|assume|check(?:ing)?|verify(?:ing)?|to (?:get|find|reach|compute|calculate|obtain))"
     r"(?: that)? (?:the|our|my|this|an) (?:final )?\Z|\b(?:wrong|incorrect|other) \Z",
+    re.IGNORECASE,
+)
+# The start of a sentence that speaks of another case, or of an answer that has been given.
+_ASIDE = re.compile(
+    r"(?:(?:\A|[\n.!?$])[ *]*(?:\(|(?:if|had|otherwise|note|notice|remark|in general)\b)[^\n.!?]*|\b(?:this|that) )\Z",
     re.IGNORECASE,
 )
 _DENIAL = re.compile(
@@ -176,7 +182,9 @@ def _tags(text: str) -> list[_Span]:
             opening = None
     if opening and not text.startswith(" tag", opening.end()):  # A stop string may have cut the closing tag off.
         spans.append(_Span(*opening.span(), len(text), len(text)))
-    return spans[-_MOST_STATEMENTS:]
+    # Beside an answer's own tags, the others hold the working or a tool's output.
+    answers = [span for span in spans if not _GENERAL_TAG.match(text, span.start)]
+    return (answers or spans)[-_MOST_STATEMENTS:]
 
 
 def _enclosed(text: str, spans: list[_Span]) -> Iterator[tuple[int, Statement]]:
@@ -201,8 +209,13 @@ def _marked(text: str, spans: list[_Span]) -> Iterator[tuple[int, Statement]]:
         is_code = marker[0].islower() and marker[0].endswith("=")
         if is_code or _IN_PASSING.search(text, max(0, start - 40), start):
             continue
+        follows_answer = any(span.end <= start for span in spans)
+        if marker["verb"] and follows_answer and _ASIDE.search(text[max(0, start - 120) : start]):
+            continue
         ends = [span.content_end for span in spans if span.content_start <= start < span.content_end]
         rest = text[marker.end() : min([marker.end() + _LONGEST_STATEMENT, *ends])]
+        if text.endswith("$", 0, start) and (formula := rest.partition("$")[0]).strip():  # As in "$Answer: 5$".
+            rest = formula
         if marker["key"] and (value := _JSON_VALUE.match(rest)):
             content = (value[1] or value[2] or "").replace("\\\\", "\\").strip()
             yield start, Statement(content, content, enclosed=True)
