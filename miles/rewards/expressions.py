@@ -34,7 +34,9 @@ _NEXT_IN_LIST = re.compile(r"[ *]*(?:,? ?and|和|to|[,;])[ *]*")
 _LEAD_IN = re.compile(r"\W*+(?:(?:approximately|about|exactly)\W*+)?", re.IGNORECASE)
 # A solution that follows "Answer:" starts with a sum or with its first numbered step.
 _WORKING = re.compile(
-    r"[$\d.,() ]++(?:[-+*/x]|\\times|\\cdot)[^=\n]*+=[^\n]*?(?:\n|\. )|1[.)] [^\n]*+\n.*?^2[.)] ", re.S | re.M
+    r"[$\d.,() ]++(?:[-+*/x]|\\times|\\cdot)(?:(?![,.;] |\b(?:as|because|since|when|where|if)\b)[^=\n])*+"
+    r"=[^\n]*?(?:\n|\. )|1[.)] [^\n]*+\n.*?^2[.)] ",
+    re.S | re.M,
 )
 _REASON = re.compile(r",? (?:because|since)\b|, (?:as|which|it|there)\b")
 _BOUND = re.compile(r"\b(?:not|than|between)[ *]*\Z")

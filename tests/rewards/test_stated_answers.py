@@ -108,6 +108,8 @@ MATH = [
     ("<answer>15</answer>\n<solution>3 * 4 = 12, and add 3.</solution>", ["15"], ["3"]),
     ("<answer>15</answer> <result>7</result>", ["15"], ["7"]),
     ("It is $Answer: (1, 2)$ units from $x = 7$.", ["(1,2)"], ["7"]),
+    ("Answer: 3/4, as x = 77.\nDone.", ["3/4"], ["77"]),
+    ("Answer: 1/2 (when x = 77). It is the least.", ["1/2"], ["77"]),
     (r"\boxed{3}. Wait, no. The answer is 4.", ["4"], ["3"]),
     ("Answer: 3\nWait, no: \\boxed{4}", ["4"], ["3"]),
     ("Answer: 5 or 6", ["6, 5"], ["5", "6"]),
