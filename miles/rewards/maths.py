@@ -8,6 +8,7 @@ from miles.rewards.notation import Quantity, bare_text, last_place, number, quan
 _EQUALS = re.compile(r"(?<![<>!\\])=")
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
 _TIME_OF_DAY = re.compile(r"\d\d?:\d\d")
+_TUPLE = re.compile(r"\((?!.*\\(?:pm|cup))[^,]*+,.*\)")
 _LETTERS = re.compile(r"[^\W\d_]+(?:[ '-][^\W\d_]+)*")
 _LONGEST_ANSWER = 2000
 _MOST_PARTS = 50
@@ -27,6 +28,8 @@ def same_mathematics(said: str, wanted: str) -> bool:
         return True
     if len(said) > _LONGEST_ANSWER:
         return False
+    if _is_money_against_measure(said, wanted) or _is_money_against_measure(wanted, said):
+        return False
     said, wanted = tidy(said), tidy(wanted)
     if _DECIMAL_COMMA.fullmatch(said) and number(said) is None and _same_value(said.replace(",", "."), wanted):
         return True
@@ -37,7 +40,11 @@ def same_mathematics(said: str, wanted: str) -> bool:
         return True
     if len(said_parts) == len(wanted_parts):
         return len(wanted_parts) > 1 and _pair_off(said_parts, wanted_parts)
-    # One side may be a set in braces, a tuple, or a formula with a plus-minus sign.
+    if len(said_parts) == 1 and _TUPLE.fullmatch(said):  # A list against a tuple takes on its order.
+        return _same_formula(said, f"({wanted})")
+    if len(wanted_parts) == 1 and _TUPLE.fullmatch(wanted):
+        return _same_formula(f"({said})", wanted)
+    # One side may be a set in braces, or a formula with a plus-minus sign.
     return any(re.search(r"\\pm|\\\{|[(\[].*,", side) for side in (said, wanted)) and _same_formula(said, wanted)
 
 
@@ -53,6 +60,11 @@ def only_number(text: str) -> Fraction | None:
     # With only a number expected, a letter after it is a unit.
     values = {number(re.sub(r"(?<=\d) ?[a-zA-Z]\Z", "", quantity(result).formula)) for result in results}
     return values.pop() if len(values) == 1 else None
+
+
+def _is_money_against_measure(money: str, other: str) -> bool:
+    """A dollar sign is dropped as layout, so it is never compared as a unit."""
+    return r"\$" in money and r"\$" not in other and (r"\circ" in other or "%" in other)
 
 
 def _pair_off(said: list[str], wanted: list[str]) -> bool:
