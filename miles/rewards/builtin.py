@@ -21,6 +21,7 @@ _MARKUP = re.compile(r"(\*{1,3}|_{1,3}|`|\$|\")(.+)\1|\\text(?:bf)?\{(.+)\}")
 # Endings that are mathematics to some labels: 5 N may be a product, and in a sentence so may 5m, or 5! a factorial.
 _UNIT_LETTER = re.compile(r"(?<=\d)(?:\\?[ ,])(?:[NJWVK]|\\Omega|Ω)\Z")
 _UNIT_LETTER_OR_EXCLAMATION = re.compile(rf"{_UNIT_LETTER.pattern}|(?<=\d)(?:[mgLNJWV]|!)\Z")
+_SENTENCE_WITH_ONE_NUMBER = re.compile(r"\\text\{([^\d{}]++[\d,.]++[^\d{}]*+)\}")
 _OPTION_WITH_VALUE = re.compile(r"(?:\\text\{)?\(([A-E])\)(?: ?\})?(?:\\?[ ,;]|~)*+([^}].*)")
 
 
@@ -37,6 +38,8 @@ def exact(reply: Reply, label: Any) -> float:
 
 def last_number(reply: Reply, label: Any) -> float:
     stated = stated_value(reply)
+    if stated and (sentence := _SENTENCE_WITH_ONE_NUMBER.fullmatch(stated)):
+        stated = stated_value(read_reply(f"<answer>{sentence[1]}</answer>"))
     said = last_number_in(plain(reply.claims)) if stated is None else only_number(stated)
     return float(said is not None and said == number_in(label))
 

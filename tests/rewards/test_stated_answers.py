@@ -191,6 +191,8 @@ LAST_NUMBER = [
     ("It is 35%.", ["35", "35%"], []),
     ("It is __35__.", ["35"], []),
     ("是-5", ["-5"], ["5"]),
+    (r"\boxed{\text{Janet makes \$18 a day.}}", ["18"], []),
+    (r"\boxed{\text{It is not 18}}", [], ["18"]),
     ("The answer is 15 apples after 3 days.", ["15"], ["3"]),
     ("<answer>10</answer> Checked 2 times.", ["10"], ["2"]),
     ("Answer: 5m", ["5"], []),
