@@ -25,13 +25,19 @@ _HEDGE = re.compile(
     rf"(?:[)\] ]{{0,3}}(?:(?:[,/&、和]|\band\b) ?){{1,2}}{_OTHER_LETTER}(?!\)? (?:is|are|was|does|has|would|and)\b))"
 )
 _LATER_HEDGE = re.compile(rf"(?:[^.\n]{{0,80}}?|\. )(?i:{_OR}) ?(?:it is |it's )?{_OTHER_LETTER}")
+_OPTION_OF_LETTERS = re.compile(r"\) (?:\w{2,20} )?[A-Z] or [A-Z]\b(?!\))")  # As in "D) A or B".
 _JOINED_TO_PREVIOUS = re.compile(rf"(?<![{_EDGE}])[A-Z]\)?(?:,? ?(?:{_OR}|and|[,/&、]) ?){{1,2}}(?:option )?\(?\Z")
 _DENIED_BEFORE = re.compile(
-    r"(?:\b(?:not|neither|nor|than|out|eliminate)|n['\u2019]t|不是|不选)(?: be)? ?(?:option )?\(?\Z"
+    r"(?:\b(?:not|never|neither|nor|than|out|eliminate)|n['\u2019]t|不是|不选)(?: be)? ?(?:option )?\(?\Z"
 )
 _DENIED_AFTER = re.compile(r"\)? (?:(?:is|are) (?:not|wrong|incorrect|false|too)|isn['\u2019]t|fails|cannot)\b")
 _AFFIRMED = re.compile(r"\)? is (?:the )?(?:correct|right|best|answer)\b")
-_CHOSEN = re.compile(r"\bI(?: will| would|'ll|'d)? (?:choose|pick|select|go with) (?:option )?\(?\Z")
+_CHOSEN = re.compile(
+    r"\b(?:I(?: will| would|'ll|'d)? (?:choose|pick|select|go with)"
+    r"|(?:(?:[Tt]he|[Mm]y) (?:answer|pick)|(?:correct|right|best|true) \w+) (?:is|would be|(?:seems|appears|has) to be)"
+    r"(?: \w+ly)?) (?:option )?\(?\Z"
+)
+_NAMED = re.compile(r"\b(?:vitamin|hepatitis|type|group|protein) \Z", re.IGNORECASE)
 _IN_OPTION_TEXT = re.compile(r"(?<![A-Za-z])[A-Z]\) (?!is\b)[^.,;:()\n]*\Z")
 
 
@@ -63,6 +69,7 @@ def _in_statement(statement: Statement) -> str | None:
 def _in_prose(text: str) -> str | None:
     """The letter that is called right, or that opens the text, or else the last that is not ruled out."""
     letters = [match for match in _CAPITAL.finditer(text) if not _is_ruled_out(match)]
+    letters = [match for match in letters if not _is_in_name(match)] or letters
     affirmed = [match for match in letters if _is_affirmed(match)]
     opening = _OPENING.match(text)
     if opening and not affirmed and len(_LISTED_OPTION.findall(text)) < 2:
@@ -78,7 +85,11 @@ def _in_prose(text: str) -> str | None:
 
 def _is_affirmed(letter: re.Match[str]) -> bool:
     text, (start, end) = letter.string, letter.span()
-    return bool(_AFFIRMED.match(text, end) or _CHOSEN.search(text, max(0, start - 30), start))
+    return bool(_AFFIRMED.match(text, end) or _CHOSEN.search(text, max(0, start - 60), start))
+
+
+def _is_in_name(letter: re.Match[str]) -> bool:
+    return bool(_NAMED.search(letter.string, max(0, letter.start() - 12), letter.start()))
 
 
 def _is_ruled_out(letter: re.Match[str]) -> bool:
@@ -93,5 +104,7 @@ def _unless_hedged(text: str, end: int) -> str:
     letter = text[end - 1].upper()
     if re.match(r"(?: [A-Z]\b){2}| [A-Z]\Z", text[end : end + 6]):
         return ""
+    if _OPTION_OF_LETTERS.match(text, end):
+        return letter
     hedge = _HEDGE.match(text, end) or _LATER_HEDGE.match(text, end)
     return "" if hedge and hedge["other"].upper() != letter else letter
