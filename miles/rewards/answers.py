@@ -67,7 +67,7 @@ _IN_PASSING = re.compile(
 )
 # The start of a sentence that speaks of another case, or of an answer that has been given.
 _ASIDE = re.compile(
-    r"(?:(?:\A|[\n.!?$])[ *]*(?:\(|(?:if|had|otherwise|note|notice|remark|in general)\b)[^\n.!?]*|\b(?:this|that) )\Z",
+    r"(?:(?:\A|[\n.!?$])[ *]*(?:\((?=[a-z]{2,9} )|(?:if|had|otherwise|note|notice|remark|in general)\b)[^\n.!?]*|\b(?:this|that) )\Z",
     re.IGNORECASE,
 )
 _DENIAL = re.compile(
@@ -77,7 +77,7 @@ _DENIAL = re.compile(
 )
 _FILLER = re.compile(
     r"(?:[\s:,]|(?:therefore|thus|then|simply|just|clearly|indeed|still|actually|probably|(?:most )?likely|exactly"
-    r"|approximately|about|equal to|option|choice|letter)\b)*+"
+    r"|definitely|certainly|obviously|surely|approximately|about|equal to|option|choice|letter)\b)*+"
 )
 _GAP = re.compile(r"[ \r]*+\n\s*+[-*•>] |\s*+")  # A dash that opens the next line is a bullet.
 _PROSE = re.compile(r"(?!(?:sqrt|pi|sin|cos|tan|log|ln)\b)(?:an? )?[a-z]{2,}(?:[ ,.]|$)(?![-+*/=^] )")
