@@ -6,7 +6,8 @@ from typing import Any
 
 import msgspec
 
-from miles.data.records import BadRecord, Example
+from miles.data.problems import BadRecord
+from miles.data.records import Example
 from miles.data.rendering import Renderer
 
 # Tokens allowed for the seams between a message and the template, and for what a template adds on seeing a keyword.

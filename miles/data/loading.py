@@ -10,8 +10,9 @@ from xxhash import xxh3_64_intdigest
 
 from miles.config.inputs import DataConfig
 from miles.data.lengths import LengthCheck
+from miles.data.problems import NOT_UTF8, TOO_DEEP, BadRecord, quoted
 from miles.data.prompts import PromptSet, Store
-from miles.data.records import NOT_UTF8, TOO_DEEP, BadRecord, Fields, check_limits, quoted
+from miles.data.records import Fields, check_limits
 from miles.data.rendering import Renderer
 from miles.data.roster import Roster, fingerprint, question_hash
 from miles.data.sources import Source, Stream, resolve_sources

@@ -89,7 +89,7 @@ def read_messages(turns: list[Any], supervised: bool) -> Messages:
         is_call = message["role"] == _CALL
         if is_call:
             message |= {"role": "assistant", "content": "", "tool_calls": _calls(message["content"], number)}
-        if supervised and message["role"] == "assistant" and not _is_learned(message, number):
+        if supervised and message["role"] == "assistant" and not _marks_allow_learning(message, number):
             message["weight"] = 0
         last = messages[-1] if messages else {}
         if is_call and last.get("role") == "assistant" and last.get("weight") == message.get("weight"):
@@ -113,11 +113,14 @@ def joined(first: Messages, second: Messages) -> Messages:
     return first + second
 
 
+def is_learned(message: dict[str, Any]) -> bool:
+    return message["role"] == "assistant" and message.get("weight") != 0
+
+
 def has_reply(messages: Messages) -> bool:
     """Whether there is an assistant turn to learn. Besides its text, it may hold calls or thinking."""
     return any(
-        message["role"] == "assistant"
-        and message.get("weight") != 0
+        is_learned(message)
         and any(not is_blank(value) for key, value in message.items() if key != "role" and key not in _LOSS_MARKS)
         for message in messages
     )
@@ -224,7 +227,7 @@ def _calls(value: Any, number: int) -> list[dict[str, Any]]:
     return [as_function(call) for call in calls]
 
 
-def _is_learned(message: dict[str, Any], number: int) -> bool:
+def _marks_allow_learning(message: dict[str, Any], number: int) -> bool:
     marks = {key: message[key] for key in _LOSS_MARKS if not is_blank(message.get(key))}
     answers = [_IS_LEARNED.get(str(value).strip().lower()) for value in marks.values()]
     for (key, value), answer in zip(marks.items(), answers, strict=True):

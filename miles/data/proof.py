@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from miles.data.forms import END_THINK, THINKING_FIELDS, Tools, calls_of, function_of, thinking_of, with_function
+from miles.data.messages import is_learned
 from miles.data.probes import ASK, ASK_AGAIN, MARK, REPLY, mark
-from miles.data.records import BadRecord
+from miles.data.problems import BadRecord
 from miles.data.template import ChatTemplate
 from miles.sample import Messages
 
@@ -18,10 +19,6 @@ log = logging.getLogger(__name__)
 _MAX_SHAPES = 4096
 _OTHER_TEMPLATE = "set data.chat_template_args.chat_template to one that shows it"
 _TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
-
-
-def is_learned(message: dict[str, Any]) -> bool:
-    return message["role"] == "assistant" and message.get("weight") != 0
 
 
 @dataclass(frozen=True)

@@ -24,11 +24,9 @@ from miles.data.messages import (
     read_prompt,
     read_tools,
 )
-from miles.data.problems import MAX_DEPTH, MAX_RECORD_BYTES, NOT_UTF8, TOO_DEEP, TOO_LARGE, BadRecord, quoted
+from miles.data.problems import MAX_DEPTH, MAX_RECORD_BYTES, TOO_DEEP, TOO_LARGE, BadRecord, quoted
 from miles.data.prompt_template import PromptTemplate
 from miles.sample import Messages
-
-__all__ = ["MAX_DEPTH", "MAX_RECORD_BYTES", "NOT_UTF8", "TOO_DEEP", "BadRecord", "Example", "Fields", "quoted"]
 
 log = logging.getLogger(__name__)
 

@@ -8,8 +8,10 @@ from contextlib import contextmanager, suppress
 
 from miles.config.inputs import DataConfig
 from miles.data.forms import calls_of
-from miles.data.proof import Proof, TurnMarkers, is_learned
-from miles.data.records import BadRecord, Example
+from miles.data.messages import as_messages
+from miles.data.problems import BadRecord
+from miles.data.proof import Proof, TurnMarkers
+from miles.data.records import Example
 from miles.data.replies import ReplyFinder, reply_tokens
 from miles.data.template import chat_template
 from miles.data.tokenizer import Tokenizer, changed_by
@@ -61,7 +63,7 @@ class Renderer:
         prompt, label = self.prompt(example), example[1]
         if not self.supervised or label is None:
             return prompt
-        messages = _as_messages(prompt)
+        messages = as_messages(prompt)
         if messages[-1]["role"] == "assistant":
             return prompt
         reply = label if isinstance(label, str) else json.dumps(label, ensure_ascii=False)
@@ -75,8 +77,6 @@ class Renderer:
                 "the prompt is already in the chat template's form, and would get it twice. "
                 "Set data.apply_chat_template=false, or give the messages without the template's markers."
             )
-        if self.supervised and not any(map(is_learned, messages)):
-            raise BadRecord('every assistant turn has "weight": 0, so there is nothing to learn. Remove the record.')
         with _blaming_the_record():
             self._whole(messages, example)
 
@@ -142,7 +142,7 @@ class Renderer:
         return ids[:length], mask[:length]
 
     def _messages(self, example: Example) -> Messages:
-        messages = _as_messages(self.turns(example))
+        messages = as_messages(self.turns(example))
         if self._system and all(message["role"] != "system" for message in messages):
             return [{"role": "system", "content": self._system}, *messages]
         return messages
@@ -179,7 +179,3 @@ def _blaming_the_record() -> Iterator[None]:
         raise
     except Exception as error:  # A template is a program, and can raise anything.
         raise BadRecord(f"the chat template refuses these messages: {error}") from None
-
-
-def _as_messages(prompt: str | Messages) -> Messages:
-    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from miles.data.forms import THINK, calls_of, function_of, with_function
+from miles.data.messages import is_learned
 from miles.data.probes import ASK, MARK, REPLY, mark
-from miles.data.proof import is_learned
-from miles.data.records import BadRecord
+from miles.data.problems import BadRecord
 from miles.data.template import ChatTemplate
 from miles.sample import Messages
 

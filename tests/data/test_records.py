@@ -11,7 +11,8 @@ import pytest
 from miles.config.inputs import DataConfig, RewardConfig
 from miles.data.keys import lookup
 from miles.data.literals import decoded
-from miles.data.records import BadRecord, Fields
+from miles.data.problems import BadRecord
+from miles.data.records import Fields
 from miles.rewards import Grader
 
 

@@ -14,7 +14,8 @@ import pyarrow.parquet
 import pytest
 
 from miles.config.inputs import DataConfig, RewardConfig
-from miles.data.records import BadRecord, Fields
+from miles.data.problems import BadRecord
+from miles.data.records import Fields
 from miles.data.tables import read_table
 from miles.errors import ConfigError
 from miles.rewards import Grader

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from miles import Sample
 from miles.rewards import labels
 from miles.rewards.answers import THINKING_OPENERS, open_thinking
-from miles.rewards.builtin import COMPARISONS, grade, label_problem
+from miles.rewards.builtin import COMPARISONS, grade
+from miles.rewards.labels import label_problem
 
 THINKING = [
     ("<think>", "</think>"),

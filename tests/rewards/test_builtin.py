@@ -1,7 +1,8 @@
 import pytest
 
 from miles import Sample
-from miles.rewards.builtin import grade, label_problem
+from miles.rewards.builtin import grade
+from miles.rewards.labels import label_problem
 
 CASES = {
     "exact": [
