@@ -20,7 +20,7 @@ _PIECE, _SLACK_PER_PIECE = 2**15, 64
 
 
 class LengthCheck:
-    """A prompt is kept or dropped on its exact length, or on a bound that settles the matter and is far cheaper.
+    """Tells whether a prompt fits: by its exact length, or by a bound that settles the matter and is far cheaper.
 
     The upper bound is what the template adds to this sequence of roles, plus the size of the messages' own text. The
     lower bound is the tokens of a beginning of the text. The renderer checks each prompt unlike the earlier ones.

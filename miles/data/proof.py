@@ -31,7 +31,7 @@ class _Part:
 
 
 class Proof:
-    """Renders once for each shape of chat. If `supervised`, chats hold the replies to learn."""
+    """Checks that a template shows all of a chat, once for each shape. If `supervised`, chats hold their replies."""
 
     def __init__(self, template: ChatTemplate, supervised: bool) -> None:
         self._template, self._supervised = template, supervised

@@ -20,7 +20,9 @@ _UNFINISHED_WORD = re.compile(r"[^\s>\]]*\Z")
 
 
 class ReplyFinder:
-    """A turn starts where the chat before it ends with a reply opened, and stops where the chat with it ends.
+    """Finds where each turn to learn lies in a rendered chat.
+
+    A turn starts where the chat before it ends with a reply opened, and stops where the chat with it ends.
 
     Those shorter chats need not be prefixes of the whole, since templates rewrite a turn once another follows it. So
     each message gets a mark, and only what comes after the last mark is compared. Roles, calls and ids stay as they

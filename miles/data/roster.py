@@ -23,7 +23,7 @@ def question_hash(prompt: str | list[dict[str, Any]]) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Roster:
-    """For each prompt: its row, ascending; a hash of its whole record; and the `fingerprint` of its text alone."""
+    """The kept prompts. Each has its row, ascending, a hash of its whole record, and the `fingerprint` of its text."""
 
     rows: np.ndarray
     records: np.ndarray

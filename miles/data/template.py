@@ -32,7 +32,7 @@ _EMPTY_BLOCK = re.compile(rf"(?:(?:{THINK}\s*)?{END_THINK}\s*)?{_OWN_THINKING}")
 
 
 class ChatTemplate:
-    """Renders for the data and for the agents' gateway. If `supervised`, chats end in a reply."""
+    """A model's chat template, for the data and for the agents' gateway. If `supervised`, chats end in a reply."""
 
     def __init__(
         self, tokenizer: Tokenizer, arguments: Mapping[str, Any], date: str | None = None, supervised: bool = False

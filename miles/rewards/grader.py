@@ -25,7 +25,7 @@ _SLICES = 10  # Of a deadline. While another plug-in blocks the driver, a waitin
 
 
 class Grader:
-    """Checks the rewards when it is made, and runs their workers inside `async with`.
+    """Scores samples. It checks the rewards when it is made, and runs their workers inside `async with`.
 
     Give `check_record` to `load_prompts` as `check`, so that data which cannot be graded is refused at start-up.
     """

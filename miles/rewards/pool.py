@@ -66,7 +66,7 @@ class _Worker:
 
 
 class WorkerPool:
-    """Starts with one process, and adds others only while calls are kept waiting."""
+    """The processes that run `def` rewards. It starts with one, and adds others only while calls are kept waiting."""
 
     def __init__(self, names: Sequence[str], size: int, timeout_s: float) -> None:
         self._names = names

@@ -17,6 +17,8 @@ _ADVICE = f"Use one of {', '.join(_BUILT_IN)}, or a plug-in such as path/to/file
 
 @dataclass(frozen=True)
 class Term:
+    """One reward function in a weighted sum."""
+
     key: str  # The config key that named it.
     function: str
     name: str  # What its score is logged as.
