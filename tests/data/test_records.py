@@ -109,6 +109,13 @@ def test_both_halves_of_an_alpaca_prompt_reach_the_model(options):
         assert read(record | {"input": blank}, True, **options)[:2] == ("Translate to French.", "Bonjour")
 
 
+@pytest.mark.parametrize("name", ["answer", "Ground Truth", "solution"])
+def test_a_reply_beside_an_answer_is_learned_but_is_no_label_to_compare_with(name):
+    record = {"prompt": "2 + 2?", "response": "It is 5.", name: "4"}
+    assert read(record)[1] is None
+    assert read(record, True)[1] == "It is 5."
+
+
 def test_a_template_that_leaves_out_alpacas_input_gets_a_warning(caplog):
     assert read({"instruction": "a", "input": ""}, prompt_template="{instruction}")[0] == "a" and not caplog.text
     assert read({"instruction": "a", "input": "b"}, prompt_template="{instruction}")[0] == "a"
