@@ -64,7 +64,7 @@ def find_layout(config: DataConfig, wanted: list[str], names: tuple[str, ...], s
 
     instruction, input_ = _first(["instruction"], free), _first(["input"], free)
     if own == "instruction":
-        is_dolly = _first(["response"], names)
+        is_dolly = is_found_by_shape or _first(["response"], names)
         instruction, input_ = None, input_ or (_first(["context"], free) if is_dolly else None)
     else:
         instruction, input_ = instruction if own == "input" else None, None

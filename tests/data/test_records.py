@@ -116,6 +116,11 @@ def test_a_reply_beside_an_answer_is_learned_but_is_no_label_to_compare_with(nam
     assert read(record, True)[1] == "It is 5."
 
 
+@pytest.mark.parametrize("reply", ["response", "output"])
+def test_the_context_of_an_instruction_reaches_the_model(reply):
+    assert read({"instruction": "Who?", "context": "Al ran.", reply: "Al"}, True)[:2] == ("Who?\n\nAl ran.", "Al")
+
+
 def test_a_template_that_leaves_out_alpacas_input_gets_a_warning(caplog):
     assert read({"instruction": "a", "input": ""}, prompt_template="{instruction}")[0] == "a" and not caplog.text
     assert read({"instruction": "a", "input": "b"}, prompt_template="{instruction}")[0] == "a"
