@@ -45,15 +45,15 @@ def as_chat(value: Any) -> list[Any] | None:
     if any(_known_role(turn) for turn in turns):
         return turns
     # Other data has such keys too, as in {"from": "Paris", "value": 3}.
-    return turns if type(value) is list and all("role" in turn and "content" in turn for turn in turns) else None
+    return turns if type(value) is list and _has_openai_form(turns) else None
 
 
 def as_reply(label: Any) -> list[Any] | None:
-    """The turns of a label. A lone object is one only if it is the assistant's, since others are answers in JSON."""
+    """The turns of a label. Without the assistant's it is an answer in JSON, unless it is a list in OpenAI's form."""
     turns = as_chat(label)
-    if turns and len(turns) == 1 and type(decoded(label)) is dict:
-        return turns if _known_role(turns[0]) in ("assistant", _CALL) else None
-    return turns
+    if not turns or any(_known_role(turn) in ("assistant", _CALL) for turn in turns):
+        return turns
+    return turns if type(decoded(label)) is list and _has_openai_form(turns) else None
 
 
 def read_prompt(value: Any, supervised: bool) -> str | Messages:
@@ -145,6 +145,10 @@ def read_tools(value: Any) -> list[dict[str, Any]] | None:
 def as_function(entry: dict[str, Any]) -> dict[str, Any]:
     """A bare schema or call, in the form that chat templates take."""
     return entry if "function" in entry else {"type": "function", "function": entry}
+
+
+def _has_openai_form(turns: list[Any]) -> bool:
+    return all("role" in turn and "content" in turn for turn in turns)
 
 
 def _said(messages: Messages) -> list[tuple[str, str]]:

@@ -206,6 +206,7 @@ def test_a_record_that_cannot_be_learned_as_meant_is_refused(record, message):
     [
         {"prompt": "a", "label": "b", "input": "stdin", "output": "c", "system": "", "history": "smoker"},
         {"prompt": '[{"from": "Paris", "value": 3}]', "label": '{"role": "user", "content": "x"}'},
+        {"prompt": "Al cut it.", "label": '[{"role": "Agent", "text": "Al"}, {"role": "Tool", "text": "knife"}]'},
         {"prompt": "[{'name': 'Al', 'role': 'admin'}] Who?", "label": [{"name": "Al"}], "messages": [ASK, FOUR]},
         {"prompt": [{"content": "a", "role": "user", "weight": 0}, FOUR | {"step_loss_mask": 1}], "label": 0},
     ],
