@@ -18,6 +18,7 @@ _NUMBER = re.compile(
 )
 _WITH_COMMA = re.compile(r"(?:\d+|[1-9]\d{0,2}(?:[. \xa0\u202f]\d{3})+)(?:,\d+)?")
 _WITH_POINT = re.compile(r"(?:\d+|[1-9]\d{0,2}(?:[, \xa0\u202f]\d{3})+)(?:\.\d+)?")
+_QUOTED_LIST = re.compile(r"""\s*+\[\s*+['"]""")
 _PRINTED_LIST = re.compile(r"""\s*+(?:array\()?\[""")
 
 
@@ -72,6 +73,8 @@ def _json_list(cell: str) -> str:
         raise BadRecord("the label is a list that NumPy has cut short with `...`. Save the data as JSONL or Parquet.")
     if type(items) is not list or not all(type(item) in (str, int, float) for item in items):
         return cell
+    if _QUOTED_LIST.match(cell) and "\\" not in cell and all(type(item) is str for item in items):
+        return cell  # The built-ins read this themselves, and a task may ask for the list as it is printed.
     try:
         json.loads(cell)
     except ValueError:

@@ -13,12 +13,14 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from miles import Sample
 from miles.config.inputs import DataConfig, RewardConfig
 from miles.data.problems import BadRecord
 from miles.data.records import Fields
 from miles.data.tables import read_table
 from miles.errors import ConfigError
 from miles.rewards import Grader
+from miles.rewards.builtin import grade
 
 BUILT_IN = Grader(RewardConfig(function="exact")).check_record
 
@@ -36,7 +38,7 @@ def pairs(prompts):
         ),
         (["1,234", "2.5", "1.234"], ["1,234", "2.5", "1.234"]),
         (["1,2", "1,2,3", "2, 5"], ["1,2", "1,2,3", "2, 5"]),
-        (["['a', 'b']", "['a' 'b']", "[1 2]"], ['["a", "b"]', '["a", "b"]', "[1, 2]"]),
+        (["['a', 'b']", "['a' 'b']", "[1 2]"], ["['a', 'b']", "['a' 'b']", "[1, 2]"]),
         (["[np.int64(1), np.str_('b')]", "array([0.5, 1. ])"], ['[1, "b"]', "[0.5, 1.0]"]),
         (
             ["[1,2]", "[0, 1)", "[.5, 1]", "[1 - 2]", "None", "007"],
@@ -66,6 +68,12 @@ def test_a_comparison_gets_what_a_cell_means_and_a_plug_in_what_it_says(load, wr
 def test_repeated_headers_and_totals_are_not_prompts(load, write, caplog, text):
     assert pairs(load(write(text, "a.csv"))) == [("a", "1"), ("b", "2")]
     assert ("line 5: the row" in caplog.text) == text.endswith(("Total,\n", "10\n"))
+
+
+def test_a_printed_list_in_a_cell_matches_each_item_and_itself(load, write):
+    [(_, label)] = pairs(load(write("prompt,label\nSplit it.,\"['a', 'b']\"\n", "a.csv"), check=BUILT_IN))
+    scores = [grade("exact", Sample("", label, response=reply)) for reply in ("a", "b", "['a', 'b']", "ab")]
+    assert scores == [1, 1, 1, 0]
 
 
 def test_rows_that_only_resemble_totals_or_headers_stay(load, write):
