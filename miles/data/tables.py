@@ -48,7 +48,7 @@ class _Table:
         try:
             for cells in reader:
                 following = first + reader.line_num
-                if following > line + 1 and self.may_lack_quoting:
+                if following > line + 1 and any("\t" in cell for cell in cells) and self.may_lack_quoting:
                     doubt = f"a quote opens here and closes on line {following - 1}, but each line looks like a row."
                     yield line, BadRecord(f"{doubt} {_QUOTE_ADVICE} If they are one row, save the data as CSV.")
                 else:

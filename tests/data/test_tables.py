@@ -76,6 +76,10 @@ def test_a_printed_list_in_a_cell_matches_each_item_and_itself(load, write):
     assert scores == [1, 1, 1, 0]
 
 
+def test_a_quoted_cell_of_two_lines_in_a_middle_column_of_a_tsv_is_read(load, write):
+    assert pairs(load(write('id\tprompt\tlabel\n1\t"two\nlines"\t4\n', "a.tsv"))) == [("two\nlines", "4")]
+
+
 def test_rows_that_only_resemble_totals_or_headers_stay(load, write):
     rows = [("cat", "3"), ("total", "5"), ("prompt", "6"), ("What is typed?", "prompt"), ("Sum: 3 4", "7")]
     assert pairs(load(write("prompt,label\n" + "".join(f"{a},{b}\n" for a, b in rows), "a.csv"))) == rows
