@@ -1,5 +1,6 @@
 """Finds the turns to learn in a rendered chat."""
 
+import contextlib
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -47,16 +48,20 @@ class ReplyFinder:
         for number, message in enumerate(messages):
             if not is_learned(message):
                 continue
-            opening = render(marked[:number], True) if number else MARK.split(render([REPLY], False))[0]
-            start, missed = _place(opening, whole)
-            with_turn = whole if number == len(messages) - 1 else render(marked[: number + 1], False)
-            end, _ = _place(self._without_closing(with_turn), whole)
-            if missed > self._longest_opening and number:
-                raise BadRecord(
-                    "the chat template rewrites a chat so much as it grows that its replies cannot be found. "
-                    "Give each record one reply, or set data.chat_template_args.chat_template."
-                )
+            start, end = _greeting(marked, number, whole, render) or self._span(marked, number, whole, render)
             yield len(MARK.sub("", whole[:start])), len(MARK.sub("", whole[: max(start, end)]))
+
+    def _span(self, marked: Messages, number: int, whole: str, render: Render) -> tuple[int, int]:
+        opening = render(marked[:number], True) if number else MARK.split(render([REPLY], False))[0]
+        start, missed = _place(opening, whole)
+        with_turn = whole if number == len(marked) - 1 else render(marked[: number + 1], False)
+        end, _ = _place(self._without_closing(with_turn), whole)
+        if missed > self._longest_opening and number:
+            raise BadRecord(
+                "the chat template rewrites a chat so much as it grows that its replies cannot be found. "
+                "Give each record one reply, or set data.chat_template_args.chat_template."
+            )
+        return start, end
 
     def _without_closing(self, text: str) -> str:
         """A call may have an ending of its own, whose token is then the one that holds the last character."""
@@ -74,6 +79,18 @@ class ReplyFinder:
             return message
         place = found.end() if (found := _BREAK.search(content, start, end)) else end
         return message | {"content": content[:place] + text + content[place:]}
+
+
+def _greeting(marked: Messages, number: int, whole: str, render: Render) -> tuple[int, int] | None:
+    """Where a turn before the user's first lies, if the template takes no chat without a user, as Qwen3.5's does."""
+    if any(message["role"] == "user" for message in marked[:number]):
+        return None
+    with contextlib.suppress(Exception):  # A template is a program, and can raise anything.
+        render(marked[: number + 1], False)
+        return None
+    content = marked[number]["content"].strip()
+    start = whole.find(content) if MARK.search(content) else -1
+    return None if start < 0 else (start, start + len(content))
 
 
 def _place(beginning: str, whole: str) -> tuple[int, int]:

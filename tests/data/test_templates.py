@@ -150,6 +150,14 @@ def test_short_ids_stay_distinct_and_paired_and_the_messages_stay_as_they_were(t
     assert messages == before
 
 
+@pytest.mark.parametrize("before", [[], [turn("system", "Be brief.")]])
+def test_a_greeting_is_learned_under_a_template_that_takes_no_chat_without_a_user(learned, before):
+    needs_user = "{% if 'user' not in messages | map(attribute='role') %}{{ raise_exception('no user') }}{% endif %}"
+    chat = [*before, turn("assistant", "Hi there."), ASK, FOUR]
+    assert learned(chatml(head=needs_user), chat) == learned(PLAIN, chat)
+    assert "Hi there." in str(learned(PLAIN, chat))
+
+
 def test_a_turn_whose_form_depends_on_an_earlier_call_is_found(learned):
     template = "{% set ns = namespace(n=0) %}" + chatml(
         calls("{% set ns.n = ns.n + 1 %}#{{ ns.n }} {{ c.function | tojson }}")
