@@ -44,7 +44,8 @@ def load_prompts(
     """
     sources = resolve_sources(key, config.path if path is _FROM_CONFIG else path)
     renderer = Renderer(config, tokenizer, supervised)
-    scan = _Scan(Fields(config, supervised, check), LengthCheck(renderer, max_prompt_tokens, vocab_size), check)
+    fields = Fields(config, supervised, check, renderer.roles)
+    scan = _Scan(fields, LengthCheck(renderer, max_prompt_tokens, vocab_size), check)
     shares = []
     for source in sources:
         scan.read_source(key, source, max_prompt_tokens)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Collection
 from typing import Any
 
 from miles.config.inputs import plain_name
@@ -56,7 +57,7 @@ def as_reply(label: Any) -> list[Any] | None:
     return turns if type(decoded(label)) is list and _has_openai_form(turns) else None
 
 
-def read_prompt(value: Any, supervised: bool) -> str | Messages:
+def read_prompt(value: Any, supervised: bool, kept_roles: Collection[str]) -> str | Messages:
     if type(value) is not list:
         if is_blank(value):
             value = []
@@ -66,14 +67,14 @@ def read_prompt(value: Any, supervised: bool) -> str | Messages:
             return value
         else:
             raise BadRecord(f"the prompt must be text or a valid list of messages, not {value!r:.60}.")
-    messages = read_messages(value, supervised)
+    messages = read_messages(value, supervised, kept_roles)
     for message in messages:
         if message["content"].strip():
             return messages
     raise BadRecord("the prompt is empty. Fill it in, or remove the record.")
 
 
-def read_messages(turns: list[Any], supervised: bool) -> Messages:
+def read_messages(turns: list[Any], supervised: bool, kept_roles: Collection[str] = ()) -> Messages:
     """If `supervised`, an assistant turn that is marked as not to be learned gets `"weight": 0`."""
     messages: Messages = []
     for number, turn in enumerate(turns, 1):
@@ -85,7 +86,7 @@ def read_messages(turns: list[Any], supervised: bool) -> Messages:
         ):
             messages.append(turn)
             continue
-        message = _message(turn, number)
+        message = _message(turn, number, kept_roles)
         is_call = message["role"] == _CALL
         if is_call:
             message |= {"role": "assistant", "content": "", "tool_calls": _calls(message["content"], number)}
@@ -97,6 +98,12 @@ def read_messages(turns: list[Any], supervised: bool) -> Messages:
         else:
             messages.append(message)
     return messages
+
+
+def roles_to_keep(known: Collection[str]) -> frozenset[str]:
+    """Of the roles that a template knows, those that no other stands for: its own, and its word for a tool."""
+    meanings = (None,) if "tool" in known else (None, "tool")
+    return frozenset(role for role in known if _ROLES.get(plain_name(role)) in meanings)
 
 
 def as_messages(prompt: str | Messages) -> Messages:
@@ -183,11 +190,12 @@ def _known_role(turn: dict[Any, Any]) -> str | None:
     return _ROLES.get(plain_name(role)) if type(role) is str and has_content else None
 
 
-def _message(turn: Any, number: int) -> dict[str, Any]:
+def _message(turn: Any, number: int, kept_roles: Collection[str]) -> dict[str, Any]:
     turn = decoded(turn)
     if type(turn) is not dict or type(turn.get(role_key := _key(turn, _ROLE_KEYS))) is not str:
         raise BadRecord(f'message {number} must look like {{"role": "user", "content": "..."}}, not {turn!r:.60}.')
-    if (role := _ROLES.get(plain_name(turn[role_key]))) is None:
+    role = turn[role_key] if turn[role_key] in kept_roles else _ROLES.get(plain_name(turn[role_key]))
+    if role is None:
         raise BadRecord(
             f"message {number} has the role {turn[role_key]!r:.40}, which is not known. "
             "Use system, user, assistant or tool."

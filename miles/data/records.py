@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from decimal import Decimal
 from typing import Any
 
@@ -23,6 +23,7 @@ from miles.data.messages import (
     read_messages,
     read_prompt,
     read_tools,
+    roles_to_keep,
 )
 from miles.data.problems import MAX_DEPTH, MAX_RECORD_BYTES, TOO_DEEP, TOO_LARGE, BadRecord, quoted
 from miles.data.prompt_template import PromptTemplate
@@ -42,11 +43,16 @@ class Fields:
     """Knows which field of a record means what. `check` says why the reward cannot grade a label and its metadata."""
 
     def __init__(
-        self, config: DataConfig, supervised: bool, check: Callable[[Any, dict[str, Any]], str | None] | None = None
+        self,
+        config: DataConfig,
+        supervised: bool,
+        check: Callable[[Any, dict[str, Any]], str | None] | None = None,
+        template_roles: Collection[str] = (),
     ) -> None:
         self._config = config
         self._supervised = supervised
         self._check = check
+        self._kept_roles = roles_to_keep(template_roles)
         self._template = None if config.prompt_template is None else PromptTemplate(config.prompt_template)
         self._layouts: dict[tuple[str, ...], Layout] = {}
         self._has_warned = False
@@ -138,7 +144,7 @@ class Fields:
             raise BadRecord(
                 f'"{name}" is not a list of messages. If its text is the prompt, set data.prompt_key={name}.'
             )
-        return read_prompt(source, self._supervised)
+        return read_prompt(source, self._supervised, self._kept_roles)
 
     def _reference(self, prompt: str | Messages, record: dict[str, Any], layout: Layout) -> Any:
         """What stands for the label in a well-known shape."""
@@ -154,16 +160,20 @@ class Fields:
         if type(label) is Decimal and self.is_compared(record):  # Its closing zeros are those of its column's type.
             return f"{label:f}".rstrip("0").rstrip(".") if "." in f"{label:f}" else f"{label:f}"
         if (turns := as_reply(label)) and self.is_compared(record):
-            replies = [
-                message["content"] for message in _label_messages(turns, False) if message["role"] == "assistant"
-            ]
+            replies = [message["content"] for message in self._label_messages(turns) if message["role"] == "assistant"]
             return replies[-1] if replies and replies[-1].strip() else None
         return msgspec.to_builtins(label, enc_hook=str) if self._supervised else label
+
+    def _label_messages(self, turns: list[Any]) -> Messages:
+        try:
+            return read_messages(turns, self._supervised, self._kept_roles)
+        except BadRecord as problem:
+            raise BadRecord(f"in the label, {problem}") from None
 
     def _complete(self, prompt: str | Messages, label: Any, record: dict[str, Any], layout: Layout) -> str | Messages:
         """Adds the parts of the prompt that have fields of their own."""
         if layout.chat and label is None and not has_reply(as_messages(prompt)) and as_chat(record[layout.chat]):
-            prompt = read_prompt(record[layout.chat], self._supervised)
+            prompt = read_prompt(record[layout.chat], self._supervised, self._kept_roles)
         if isinstance(prompt, str) and (layout.instruction or layout.input):
             halves = (
                 (record[layout.instruction], prompt) if layout.instruction else (prompt, record[layout.input or ""])
@@ -179,7 +189,7 @@ class Fields:
 
     def _with_reply(self, prompt: str | Messages, label: Any, others: dict[str, Any]) -> tuple[str | Messages, Any]:
         if label is not None and (turns := as_reply(label)):
-            prompt, label = joined(as_messages(prompt), _label_messages(turns, True)), None
+            prompt, label = joined(as_messages(prompt), self._label_messages(turns)), None
         messages = as_messages(prompt)
         if (label is not None and messages[-1]["role"] != "assistant") or has_reply(messages):
             return prompt, label
@@ -205,13 +215,6 @@ def check_limits(encoded: bytes, example: Example) -> None:
             return
         level = [inner for value in nested for inner in (value.values() if type(value) is dict else value)]
     raise BadRecord(TOO_DEEP)
-
-
-def _label_messages(turns: list[Any], supervised: bool) -> Messages:
-    try:
-        return read_messages(turns, supervised)
-    except BadRecord as problem:
-        raise BadRecord(f"in the label, {problem}") from None
 
 
 def _tools(value: Any, source: Any, record: dict[str, Any], layout: Layout) -> list[dict[str, Any]] | None:

@@ -40,6 +40,7 @@ class Renderer:
         # A text with none of these fares as any other does in its place, so `check` need not see it.
         self.cuts = template.cuts if template and is_checked else ()
         self.turn_signs = self._markers.signs if self._markers else ()
+        self.roles = template.roles if template else frozenset()
         self._round_trips_left = _ROUND_TRIPS
         self._warn = functools.cache(log.warning)
 

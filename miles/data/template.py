@@ -25,6 +25,7 @@ BARE_TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
 _OWN_ARGUMENTS = {"conversation", "messages", "tokenize", "add_generation_prompt", "continue_final_message"}
 _GENERATION_TAG = re.compile(r"\{%[-+]?\s*(?:end)?generation\s*[-+]?%\}")  # transformers' own addition to Jinja.
 _SPLIT_AT = re.compile(r"""\.r?(?:split|partition)\(\s*['"]([^'"\\]{3,40})['"]""")
+_ROLE_TEST = re.compile(r"""role['"\]]{0,2}\s*(?:==|in)\s*(?:[\[(]([^\])]*)|['"]([^'"]*))""")
 _THINKING_TAG = re.compile(r"[<\[◁][^\s<>\[\]'\"]*(?:think|thought|reason)[^\s<>\[\]'\"]*[>\]▷]", re.IGNORECASE)
 # Inside a tag, this hides it from the template. Before thinking, it takes the place of the template's empty block.
 _DISGUISE, _OWN_THINKING = mark(999_998), mark(999_999)
@@ -112,6 +113,15 @@ class ChatTemplate:
         """The tags at which the template may cut a message's text, such as `</think>`. The longest come first."""
         found = {tag for source in self._sources for each in (_SPLIT_AT, _THINKING_TAG) for tag in each.findall(source)}
         return tuple(sorted(found, key=lambda tag: (-len(tag), tag)))
+
+    @functools.cached_property
+    def roles(self) -> frozenset[str]:
+        """The roles that the template tests for. Where the user's has a token, as in GLM-4, so have the others."""
+        tests = ("".join(test) for source in self._sources for test in _ROLE_TEST.findall(source))
+        named = {role for test in tests for role in re.findall(r"\w+", test)}
+        tokens = (re.fullmatch(r"<\|(\w+)\|>", each.content) for each in self.tokenizer.added_tokens_decoder.values())
+        with_token = {token[1] for token in tokens if token}
+        return frozenset(named | with_token if "user" in with_token else named)
 
     @functools.cached_property
     def end_ids(self) -> tuple[int, ...]:

@@ -158,6 +158,23 @@ def test_a_greeting_is_learned_under_a_template_that_takes_no_chat_without_a_use
     assert "Hi there." in str(learned(PLAIN, chat))
 
 
+@pytest.mark.parametrize(
+    ("test", "role", "shown"),
+    [
+        ("m['role'] == 'environment'", "environment", "environment"),
+        ("m.role in ['document', 'control']", "control", "control"),
+        ("m.role == 'observation'", "observation", "observation"),
+        ("m.role == 'tool' or m.role == 'ipython'", "ipython", "tool"),
+    ],
+)
+def test_a_role_of_the_templates_own_is_kept(under, test, role, shown):
+    chat = [ASK, FOUR, turn(role, "4")]
+    template = chatml("{% if " + test + " %}> {% endif %}{{ m.content }}")
+    assert under(template, chat).sample(0).prompt[-1] == turn(shown, "4")
+    with pytest.raises(ConfigError, match="has the role 'narrator'"):
+        under(template, [ASK, turn("narrator", "4")])
+
+
 def test_a_turn_whose_form_depends_on_an_earlier_call_is_found(learned):
     template = "{% set ns = namespace(n=0) %}" + chatml(
         calls("{% set ns.n = ns.n + 1 %}#{{ ns.n }} {{ c.function | tojson }}")
