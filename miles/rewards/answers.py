@@ -67,7 +67,8 @@ _IN_PASSING = re.compile(
 )
 # The start of a sentence that speaks of another case, or of an answer that has been given.
 _ASIDE = re.compile(
-    r"(?:(?:\A|[\n.!?$])[ *]*(?:\((?=[a-z]{2,9} )|(?:if|had|otherwise|note|notice|remark|in general)\b)[^\n.!?]*|\b(?:this|that) )\Z",
+    r"(?:(?:\A|[\n.!?$])[ *]*(?:\((?=[a-z]{2,9} )|(?:if|had|otherwise|note|notice|remark|in general)\b)[^\n.!?]*"
+    r"|\b(?:this|that) )\Z",
     re.IGNORECASE,
 )
 _DENIAL = re.compile(
