@@ -34,6 +34,9 @@ def equal(said: str, wanted: str) -> bool:
             return False
         if _is_number(one) and _is_number(other):
             return _same_number(_exact(one), _exact(other))
+        # Simplifying the difference of 2^2005 and sin x cos x would take minutes.
+        if (_is_number(one) and _varies(other)) or (_is_number(other) and _varies(one)):
+            return False
         # math-verify's tolerances are absolute, so that by default all tiny numbers are equal.
         zeros = max(_leading_zeros(one), _leading_zeros(other))
         verify = functools.partial(
@@ -84,6 +87,18 @@ def _depth(formula: str) -> int:
 
 def _is_number(value: Any) -> bool:
     return isinstance(value, sympy.Expr) and not value.is_Matrix and bool(value.is_number)
+
+
+def _varies(value: Any) -> bool:
+    """Whether it is a formula whose value plainly depends on its symbols."""
+    if not isinstance(value, sympy.Expr) or value.is_Matrix:
+        return False
+    symbols = sorted(value.free_symbols, key=str)
+    points = ({symbol: start / (place + 1) for place, symbol in enumerate(symbols)} for start in (0.37, 0.83))
+    one, other = (value.evalf(30, subs=point) for point in points)
+    if not all(_is_number(each) and each.is_finite for each in (one, other)):
+        return False
+    return bool(abs(one - other) > 1e-9 * (1 + abs(one)))
 
 
 def _exact(value: Any) -> Any:
