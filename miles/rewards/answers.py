@@ -85,6 +85,7 @@ _PROSE = re.compile(r"(?!(?:sqrt|pi|sin|cos|tan|log|ln)\b)(?:an? )?[a-z]{2,}(?:[
 _JSON_VALUE = re.compile(r'"((?:[^"\\]|\\.)*+)"|([^,}\n]*)')
 _LINE = re.compile(r"(?:\$\$[^$]*+\$\$|\\\[(?:(?!\\[\[\]]).)*+\\\]|\\begin(?:(?!\\begin|\\end).)*+\\end|[^\n])*+", re.S)
 _NEXT_SECTION = re.compile(r"\n[#*\s]{0,10}(?:explanation|reason\w*|note|check|verif\w+|question)\b", re.IGNORECASE)
+_DOLLAR = re.compile(r"(?<!\\)\$")
 _LONE_NUMBER = re.compile(r"-?\$?[\d,./]*\d%?")
 _LONGEST_STATEMENT = 10_000
 _MOST_STATEMENTS = 32
@@ -215,7 +216,7 @@ def _marked(text: str, spans: list[_Span]) -> Iterator[tuple[int, Statement]]:
             continue
         ends = [span.content_end for span in spans if span.content_start <= start < span.content_end]
         rest = text[marker.end() : min([marker.end() + _LONGEST_STATEMENT, *ends])]
-        if text.endswith("$", 0, start) and (formula := rest.partition("$")[0]).strip():  # As in "$Answer: 5$".
+        if text.endswith("$", 0, start) and (formula := _DOLLAR.split(rest, 1)[0]).strip():  # As in "$Answer: 5$".
             rest = formula
         if marker["key"] and (value := _JSON_VALUE.match(rest)):
             content = (value[1] or value[2] or "").replace("\\\\", "\\").strip()

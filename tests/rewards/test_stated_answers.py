@@ -116,6 +116,7 @@ MATH = [
     (r"\boxed{36^\circ}", ["36"], [r"\$36"]),
     (r"\boxed{2^{2005}}", [r"2\cdot4^{1002}"], [r"2 \sin x \cos x"]),
     (r"\boxed{\sin^2 x + \cos^2 x}", ["1"], ["2"]),
+    (r"It costs $Answer: \$36$.", [r"\$36"], []),
     (r"\boxed{3}. Wait, no. The answer is 4.", ["4"], ["3"]),
     ("Answer: 3\nWait, no: \\boxed{4}", ["4"], ["3"]),
     ("Answer: 5 or 6", ["6, 5"], ["5", "6"]),
