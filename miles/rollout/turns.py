@@ -16,17 +16,23 @@ def last_turn(sample: Sample, text_of: Callable[[Sequence[int]], str], is_untouc
 
     A plug-in that has put something other than the transcript in `response` has chosen what is graded, and that stays.
     """
-    prompt_end, response = text_of(sample.prompt_ids[-_PROMPT_END:]), sample.response
-    opened = open_thinking(prompt_end) if prompt_end.rstrip().endswith(THINKING_OPENERS) else ""
+    opened, response = _opened_by(text_of(sample.prompt_ids[-_PROMPT_END:])), sample.response
     ids, is_own = column(sample, "response_ids"), np.array(column(sample, "weight_versions"), np.int32) >= 0
     if is_untouched and is_own.all():
         return opened + response
-    if not is_own.any():
-        return response
+    is_own |= np.array(column(sample, "loss_mask"), np.bool_)
     edges = np.flatnonzero(np.diff(is_own, prepend=False, append=False)).tolist()
     texts = [text_of(ids[start:end]) for start, end in itertools.pairwise([0, *edges, len(ids)])]
     contexts, turns = [each.strip() for each in texts[::2]], texts[1::2]
+    if not turns:
+        return "" if contexts[0] and contexts[0] in response else response
     quotes_a_tool = any(each and each in response and each != response.strip() for each in contexts)
     if not (quotes_a_tool or all(each.strip() in response for each in turns)):
         return response
-    return open_thinking(opened + "".join(texts[:-2])) + turns[-1]
+    before = "".join(_opened_by(context) + turn for context, turn in zip(contexts, [*turns[:-1], ""], strict=False))
+    return open_thinking(opened + before) + turns[-1]
+
+
+def _opened_by(context: str) -> str:
+    """A template opens the thinking at its very end. Anywhere else, a tag is only mentioned."""
+    return next((tag for tag in THINKING_OPENERS if context.rstrip().endswith(tag)), "")

@@ -65,6 +65,19 @@ async def ends_with_the_tool(sample, context):
     return sample
 
 
+async def is_told_how_to_think(sample, context):
+    await context.generate(sample)
+    sample.append_context([THINK, A])
+    await context.generate(sample)
+    return sample
+
+
+async def never_speaks(sample, context):
+    sample.append_context([AB])
+    sample.response = "ab"
+    return sample
+
+
 async def extracts(sample, context):
     await uses_a_tool(sample, context)
     sample.response = "chosen"
@@ -77,6 +90,8 @@ async def extracts(sample, context):
         (uses_a_tool, [B], [A, END, 0, B, END], "b", "aabb"),
         (uses_a_tool, [B], [END, 0, END], None, "ab"),
         (ends_with_the_tool, [B], [A, END], "a", "aab"),
+        (is_told_how_to_think, [B], [A, END, 0, 0, B, END], "b", "a"),
+        (never_speaks, [B], [], None, "ab"),
         (extracts, [B], [A, END, 0, B, END], "chosen", "b"),
         (uses_a_tool, [B], [THINK, END, 0, B, END], None, "b"),
         (uses_a_tool, [B], [THINK, END, 0, A, THOUGHT, B, END], "b", "a"),
