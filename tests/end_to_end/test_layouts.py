@@ -86,7 +86,8 @@ def test_steps_equal_plain_transformers_and_the_engines_serve_them(task, tmp_pat
     is_plain = "rollout.top_p" not in layout and "rollout.generate" not in layout
     assert all(("draws" in row) != is_plain for row in run.samples(1))
     assert_timeline_agrees(run)
-    assert "Warning" not in run.output
+    # For qwen2, transformers puts its own class in place of our made-up tokenizer, and the export says so.
+    assert run.output.count("Warning") == run.output.count("AutoTokenizer does not split") == (family == "qwen2")
     assert (run.folder / "logs" / "relay-1.log").exists() == ("rollout.hooks" in layout)
     (tmp_path / "out" / ".partial-export").mkdir(parents=True)  # As a failed export leaves it.
     assert main(["export", str(run.folder), str(tmp_path / "out")]) == 0
