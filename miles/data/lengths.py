@@ -6,7 +6,8 @@ from typing import Any
 
 import msgspec
 
-from miles.data.records import BadRecord, Example
+from miles.data.problems import BadRecord
+from miles.data.records import Example
 from miles.data.rendering import Renderer
 
 # Tokens allowed for the seams between a message and the template, and for what a template adds on seeing a keyword.
@@ -19,7 +20,7 @@ _PIECE, _SLACK_PER_PIECE = 2**15, 64
 
 
 class LengthCheck:
-    """A prompt is kept or dropped on its exact length, or on a bound that settles the matter and is far cheaper.
+    """Tells whether a prompt fits: by its exact length, or by a bound that settles the matter and is far cheaper.
 
     The upper bound is what the template adds to this sequence of roles, plus the size of the messages' own text. The
     lower bound is the tokens of a beginning of the text. The renderer checks each prompt unlike the earlier ones.
