@@ -8,9 +8,10 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Generic, TypeVar
 
 from miles.errors import MilesError
-from miles.rollout.ledger import Outcome, ledger_entry
+from miles.rollout.ledger import TALLY, Outcome, ledger_entry
 from miles.rollout.pacing import Pace
 from miles.rollout.saving import restore_group, save_group
+from miles.rollout.summary import tally
 from miles.sample import Group, Status
 
 _CLEAN_UP_S = 30.0
@@ -80,7 +81,7 @@ class Dispatcher:
         if self._lent.pop(group.number, None) is None and self._finished.pop(group.number, None) is None:
             raise MilesError(f"Group {group.number} was trained or discarded before, or never came from the context.")
         self._versions.discard(group.number)
-        self._entries.append(ledger_entry(group, outcome))
+        self._entries.append(ledger_entry(group, outcome) | {TALLY: tally(group)})
         if outcome is Outcome.TRAINED:
             self._dropped_in_a_row = 0
         elif outcome is not Outcome.STALE:

@@ -3,7 +3,6 @@
 import enum
 from typing import Any
 
-from miles.rollout.summary import tally
 from miles.sample import Group
 
 TALLY = "tally"  # Stays with an entry until its step's figures are made, in a checkpoint too, and is not written.
@@ -19,4 +18,4 @@ class Outcome(enum.StrEnum):
 def ledger_entry(group: Group, outcome: Outcome) -> dict[str, Any]:
     first = group.samples[0]
     entry = {"group": group.number, "row": first.row, "epoch": first.epoch, "outcome": outcome.value}
-    return entry | {"failed_samples": len(group.samples) - len(group.usable), TALLY: tally(group)}
+    return entry | {"failed_samples": len(group.samples) - len(group.usable)}

@@ -71,7 +71,8 @@ def test_the_example_trains_as_a_ray_job_and_its_recipe_gives_the_same_weights(s
         output = run(script, SAVE=str(tmp_path / "bridged"), **job)
         plain = [sys.executable, "-m", "miles", "train", "recipe.yaml", f"cluster.address={job['RAY_ADDRESS']}"]
         run(plain, cwd=tmp_path, RAY_AUTH_TOKEN=job["RAY_AUTH_TOKEN"])
-    assert "start from --hf-checkpoint" in output.stderr and "Warning" not in output.stderr
+    assert "start from --hf-checkpoint" in output.stderr
+    assert output.stderr.count("Warning") == output.stderr.count("are also in the training data") == 1
     bridged = Run.of(tmp_path / "bridged")
     assert job["RAY_ADDRESS"] in (bridged.folder / "config.yaml").read_text()
     bridged.assert_each_prompt_once()

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 
 from miles.errors import ConfigError, MilesError
@@ -39,3 +42,9 @@ def test_a_folder_of_other_files_is_left_alone(tmp_path):
     with pytest.raises(ConfigError, match="something other than a run"):
         open_slurm_folder(RunDirectory(tmp_path))
     assert [path.name for path in tmp_path.iterdir()] == ["thesis.tex"]
+
+
+def test_a_task_has_one_thread_until_it_holds_slurms_signals():
+    """Another thread, such as one of NumPy's, would take the signal and end the task."""
+    code = "import os, sys, miles.cli.submit; print(len(os.listdir('/proc/self/task')), 'numpy' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["1", "False"]
