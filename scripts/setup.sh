@@ -180,7 +180,7 @@ print(*tomllib.load(sys.stdin.buffer)["project"]["dependencies"], sep="\n")' <"$
     say "[3/4] installing miles"
     pip_install --no-deps --no-build-isolation --editable "$root"
     say "[4/4] compiling miles"
-    "$venv/bin/python" -m compileall -q "$root/miles"
+    "$venv/bin/python" -m compileall -q "$root/miles" "$root/slime_bridge"
 }
 
 install_claude_code() {

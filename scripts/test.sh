@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Sets everything up, then runs the linters and the tests. Arguments go to pytest, with paths from the checkout's root.
+# Without any, two processes share the tests.
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 
@@ -23,4 +24,5 @@ ruff check .
 ruff format --check .
 mypy
 lint-imports
-exec pytest "$@"
+(($# == 0)) || exec pytest "$@"
+exec python -m tests.support.side_by_side

@@ -5,6 +5,7 @@ import json
 import re
 import secrets
 import signal
+import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -49,6 +50,7 @@ def gate(tmp_path):
 
 def waiting_at_the_gate(run, pool, count):
     def shown():
+        time.sleep(1)  # Each look starts a Python, and would take a core from the jobs.
         text = status(pool)
         return text if len(re.findall(r"3/\d+ +0/4 +waiting on tools or rewards", text)) == count else None
 
