@@ -67,13 +67,14 @@ class Agent:
         log.info("Starting the agent's gateway, and trying its sandbox")
         allow_all_descriptors()
         self._traces = await asyncio.to_thread(TraceFolder, folder, int(config.agent.max_traces_gib * GIB))
-        devices = list({device.node: device for device in cluster.placement.devices}.values())
+        devices = list({device.node: device for device in cluster.placement.devices}.values())  # One on each node.
         chat = Chat(
             self._tokenizer, config.data.chat_template_args, normalized(config.engine.args), config.data.template_date
         )
         self._gateway = Gateway(chat)
         async with AsyncExitStack() as stack:
-            await stack.enter_async_context(self._gateway.serving(address_towards(cluster.address(devices[-1]))))
+            own_address = address_towards(cluster.address(devices[-1]))
+            await stack.enter_async_context(self._gateway.serving(own_address))
             nodes = []
             for number, device in enumerate(devices):
                 name = f"runner-{number}"
@@ -89,9 +90,8 @@ class Agent:
     async def play(self, sampler: Sampler, episode: Episode, sample: Sample) -> list[Sample]:
         setting = self.program.setting(sample.metadata)
         for retries_left in range(self._config.agent.retries, -1, -1):
-            pieces = await self._attempt(
-                Session(sampler, episode, self._config.agent.max_turns or math.inf), setting, sample
-            )
+            session = Session(sampler, episode, self._config.agent.max_turns or math.inf)
+            pieces = await self._attempt(session, setting, sample)
             if pieces[0].status is not Status.FAILED or not retries_left:
                 break
             log.log(
@@ -124,9 +124,9 @@ class Agent:
         ending = "failed" if session.failure else ended.cut or session.ending or "finished"
         facts = {"ending": ending, "exit_status": None if ended.cut or ended.status < 0 else ended.status}
         trace = Path(FOLDER, attempt[:2], f"{attempt}.json")
-        summary = (
-            facts | {"trace": str(trace), "calls": len(session.trace.calls)} | ({"rewards": rewards} if rewards else {})
-        )
+        summary: dict[str, Any] = facts | {"trace": str(trace), "calls": len(session.trace.calls)}
+        if rewards:
+            summary["rewards"] = rewards
         pieces = [] if session.failure else session.trace.samples(sample)
         texts = {"stdout": ended.stdout, "stderr": ended.stderr, "tests": tests, "error": session.failure}
         about = {"attempt": attempt, "epoch": sample.epoch, "row": sample.row, "index": sample.index}

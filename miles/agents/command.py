@@ -58,8 +58,9 @@ def resolve_command(words: Sequence[str], *, in_image: bool) -> Command:
     if interpreter := _interpreter(found):
         files.append(Path(found))
         command = [*interpreter, os.path.realpath(found), *arguments]
-    if not _venv(command[0]):  # Elsewhere a program finds its libraries from its real place.
-        command[0] = command[0] if _is_system(os.path.realpath(command[0])) else os.path.realpath(command[0])
+    real = os.path.realpath(command[0])
+    if not (_venv(command[0]) or _is_system(real)):  # Elsewhere a program finds its libraries from its real place.
+        command[0] = real
     needed = [*files, *_needs(command[0]), *(_needs(found) if interpreter else [])]
     path = dict.fromkeys([os.path.dirname(command[0]), "/usr/local/bin", "/usr/bin", "/bin", "/usr/sbin", "/sbin"])
     return Command(command, files, _read_only(needed), ":".join(path))

@@ -64,7 +64,7 @@ class RunnerHost:
 
     def close(self) -> None:
         threads = [thread for _, _, thread in self._runners.values()]
-        self.exchange([Order(attempt, method) for attempt in list(self._runners) for method in ("cancel", "remove")], 0)
+        self.exchange([Order(attempt, method) for attempt in self._runners for method in ("cancel", "remove")], 0)
         for thread in threads:
             thread.join(_CLOSE_S / len(threads))
 

@@ -15,8 +15,8 @@ from miles.agents.sandbox.base import GIB, Mount, SandboxSpec
 from miles.agents.sandbox.kinds import IN_AN_IMAGE, ON_THE_HOST, sandbox_type
 from miles.agents.task import FOLDERS, Task, read_task
 from miles.config.agent import AgentConfig
-from miles.config.option import walk
-from miles.config.schema import Config
+from miles.config.inputs import DataConfig
+from miles.config.schema import Config, RolloutConfig
 from miles.data.keys import lookup
 from miles.data.tasks import TASK_FIELD
 from miles.errors import ConfigError, Problems
@@ -44,7 +44,7 @@ class Program:
         self.first: Setting | None = None
         self._has_warned = False
         problems = Problems()
-        problems.add(*_conflicts(config))
+        problems.add(*_conflicts(agent, config.data, config.rollout))
         with problems.collect():
             sandbox_type(agent.sandbox)
         self._mounts: list[Mount] = []
@@ -126,23 +126,18 @@ def load_program(config: Config, problems: Problems) -> Program | None:
     if config.agent.is_set:
         with problems.collect():
             return Program(config)
-    elif changed := [
-        key
-        for (key, _, value), (_, _, default) in zip(walk(config.agent), walk(AgentConfig()), strict=True)
-        if value != default
-    ]:
+    elif changed := [name for name, default in vars(AgentConfig()).items() if getattr(config.agent, name) != default]:
         problems.add(f"agent.{changed[0]} is set, but there is no agent. Set agent.command or agent.harness.")
     return None
 
 
-def _conflicts(config: Config) -> list[str]:
-    agent = config.agent
+def _conflicts(agent: AgentConfig, data: DataConfig, rollout: RolloutConfig) -> list[str]:
     checks = {
-        "agent.command and rollout.generate each play the episode. Remove one.": config.rollout.generate,
+        "agent.command and rollout.generate each play the episode. Remove one.": rollout.generate,
         "An agent sends messages, which need the model's chat template. Remove data.apply_chat_template=false.": (
-            not config.data.apply_chat_template
+            not data.apply_chat_template
         ),
-        "An agent writes its own system prompt. Move data.system_prompt into it.": config.data.system_prompt,
+        "An agent writes its own system prompt. Move data.system_prompt into it.": data.system_prompt,
         f"agent.sandbox={agent.sandbox} runs no image. Use agent.sandbox=docker, or remove the image.": (
             agent.sandbox in ON_THE_HOST and (agent.image or agent.image_key)
         ),

@@ -189,8 +189,10 @@ class Runner:
                     if self._is_cancelled:
                         raise SandboxFailure("The attempt was cancelled.")
                     is_late = time.monotonic() > deadline or (until and until.is_set())
-                    cut = "timeout" if is_late else "output_limit" if output.total > MAX_OUTPUT_BYTES else None
-                    cut = cut or self._watch.poll()
+                    if is_late:
+                        cut = "timeout"
+                    else:
+                        cut = "output_limit" if output.total > MAX_OUTPUT_BYTES else self._watch.poll()
             finally:
                 if process.poll() is None or cut in OPTIONS:
                     self._end(process)

@@ -12,7 +12,7 @@ from typing import Any
 
 from miles.cluster.base import Cluster, InProcessCluster, local_node
 from miles.cluster.link import Link
-from miles.cluster.node import LOOPBACK, PRIVATE_AUTH, QUIET, start_node
+from miles.cluster.node import LOOPBACK, PRIVATE_AUTH, QUIET, reach, start_node
 from miles.cluster.placement import Node, Placement
 from miles.config.schema import ClusterConfig
 from miles.devices.host import allocator_environment, socket_environment
@@ -30,7 +30,7 @@ async def cluster_nodes(config: ClusterConfig, device: str) -> AsyncIterator[lis
     # Otherwise Ray 2.61 needs a token, from RAY_AUTH_TOKEN, RAY_AUTH_TOKEN_PATH or ~/.ray/auth_token.
     if os.environ.get("RAY_AUTH_MODE", "").lower() == "disabled":
         log.warning("RAY_AUTH_MODE=disabled: this Ray cluster has no authentication. Whoever reaches it can run code.")
-    own_address = await _address_towards(config.address, config.timeout_s)
+    own_address = await _wait_for_head(config.address, config.timeout_s)
     with _environment(QUIET), _connected(config.address, own_address):
         from miles.cluster.ray_cluster import find_nodes
 
@@ -109,16 +109,15 @@ def _connected(address: str, own_address: str) -> Iterator[None]:
         ray.shutdown()
 
 
-async def _address_towards(address: str, timeout_s: float) -> str:
-    """Waits for the head, and gives this machine's address on the way to it."""
+async def _wait_for_head(address: str, timeout_s: float) -> str:
+    """Gives this machine's address on the way to it."""
     host, _, port = address.rpartition(":")
     if not host or not port.isdigit():
         raise ConfigError(f"cluster.address={address} must be host:port, such as 10.0.0.1:6379.")
     deadline = asyncio.get_running_loop().time() + timeout_s
     while True:
         try:
-            with socket.create_connection((host, int(port)), timeout=5) as connection:
-                return str(connection.getsockname()[0])
+            return reach(address)
         except OSError as error:
             if isinstance(error, socket.gaierror) or asyncio.get_running_loop().time() > deadline:
                 raise ConfigError(

@@ -11,8 +11,6 @@ W = TypeVar("W")
 R = TypeVar("R")
 P = ParamSpec("P")
 
-_PROBE_INTERVAL_S = 0.1
-
 
 class WorkerHandle(abc.ABC, Generic[W]):
     """Calls run one at a time, in order.
@@ -26,7 +24,7 @@ class WorkerHandle(abc.ABC, Generic[W]):
         self.deadline_s = deadline_s
 
     async def call(self, method: Callable[Concatenate[W, P], R], /, *args: P.args, **kwargs: P.kwargs) -> R:
-        return await self._within(self.deadline_s, method.__name__, self._invoke(method.__name__, args, kwargs))
+        return await self._within(method.__name__, self._invoke(method.__name__, args, kwargs))
 
     def stored(self, value: R) -> R:
         """What to give in place of a large positional argument, so that many workers' calls share one copy of it."""
@@ -34,14 +32,7 @@ class WorkerHandle(abc.ABC, Generic[W]):
 
     async def wait_ready(self) -> None:
         """Returns once the worker object has been constructed."""
-        await self._within(self.deadline_s, "its start", self._ready())
-
-    async def wait_dead(self, deadline_s: float) -> None:
-        async def poll() -> None:
-            while not await self.probe_is_dead():
-                await asyncio.sleep(_PROBE_INTERVAL_S)
-
-        await self._within(deadline_s, "its exit", poll())
+        await self._within("its start", self._ready())
 
     async def note_processes(self) -> None:
         """Call it before the worker takes a device's memory, and after it starts other processes that do."""
@@ -61,12 +52,12 @@ class WorkerHandle(abc.ABC, Generic[W]):
     @abc.abstractmethod
     async def _ready(self) -> None: ...
 
-    async def _within(self, deadline_s: float, what: str, work: Awaitable[R]) -> R:
+    async def _within(self, what: str, work: Awaitable[R]) -> R:
         try:
-            return await asyncio.wait_for(work, deadline_s)
+            return await asyncio.wait_for(work, self.deadline_s)
         except TimeoutError:
             raise WorkerUnreachable(
-                f"{self.name} did not finish {what} in {deadline_s:g} s. If it is only slow, raise run.timeout_s."
+                f"{self.name} did not finish {what} in {self.deadline_s:g} s. If it is only slow, raise run.timeout_s."
             ) from None
 
 

@@ -21,7 +21,7 @@ from typing import Any
 import psutil
 
 from miles.cluster.guard import Guarded, outlasting_signals
-from miles.devices.host import describe_host, resolve_device
+from miles.devices.host import describe_host, huge_pages_environment, resolve_device
 
 LOOPBACK = "127.0.0.1"
 ADDRESS_FILE = "address"
@@ -45,12 +45,18 @@ def start_node(arguments: list[str], output: Any) -> tuple[Guarded, Path]:
     """The node, and the file in which its cluster's address appears once it is up."""
     # Not under $TMPDIR, which can be too long for the names of Ray's Unix sockets.
     scratch = Path(tempfile.mkdtemp(prefix="miles-", dir="/tmp"))
-    # Huge pages spare the workers page faults.
-    env = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", **os.environ, **QUIET}
+    env = {**os.environ, **huge_pages_environment(), **QUIET}
     env.pop("RAY_ADDRESS", None)
     command = [sys.executable, "-P", "-m", "miles.cluster.node", "--guarded", *arguments]
     with outlasting_signals():
         return Guarded(command, scratch, env, output), scratch / ADDRESS_FILE
+
+
+def reach(address: str) -> str:
+    """Connects to `host:port` once, or raises OSError. Gives this machine's address on the way there."""
+    host, _, port = address.rpartition(":")
+    with socket.create_connection((host, int(port)), timeout=5) as connection:
+        return str(connection.getsockname()[0])
 
 
 def _serve(arguments: argparse.Namespace) -> None:
@@ -64,13 +70,14 @@ def _serve(arguments: argparse.Namespace) -> None:
     scratch, host = Path(tempfile.gettempdir()), describe_host(resolve_device(arguments.device))
     if arguments.join:
         _wait_for_head(arguments.join, arguments.timeout_s)
+    store_bytes = min(_PRIVATE_STORE_BYTES, host.shared_bytes // 8, host.free_bytes // 4)
     settings = RayParams(
         node_ip_address=arguments.ip,
         gcs_address=arguments.join,
         gcs_server_port=None if arguments.join else arguments.port or None,
         num_cpus=arguments.cpu_devices or host.cores,
         num_gpus=host.gpus,
-        object_store_memory=max(80 << 20, min(_PRIVATE_STORE_BYTES, host.shared_bytes // 8, host.free_bytes // 4)),
+        object_store_memory=max(80 << 20, store_bytes),
         temp_dir=str(scratch / "ray"),  # Ray opens this folder to everyone. The one above it stays closed.
         include_dashboard=False,
         include_log_monitor=False,
@@ -88,13 +95,12 @@ def _serve(arguments: argparse.Namespace) -> None:
 
 def _wait_for_head(address: str, timeout_s: float) -> None:
     """Workers may start before the head."""
-    host, _, port = address.rpartition(":")
     deadline = time.monotonic() + timeout_s
     while time.monotonic() < deadline:
-        try:
-            return socket.create_connection((host, int(port)), timeout=5).close()
-        except OSError:
-            time.sleep(0.5)
+        with contextlib.suppress(OSError):
+            reach(address)
+            return
+        time.sleep(0.5)
     sys.exit(f"No head answered at {address} in {timeout_s:g} s. Check the address, or raise --timeout-s.")
 
 

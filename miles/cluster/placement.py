@@ -1,6 +1,7 @@
 """Which devices the trainer and each engine get: a pure function of the config and the nodes."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -66,11 +67,12 @@ def plan_placement(
     apart = placement.mode == "split" or not has_engines
     needed = trainer + rollout if apart else rollout
     pooled = sum(node.pooled for node in nodes)
-    if needed > (pooled or (needed if available is None else available)):
+    limit = pooled or available
+    if limit is not None and needed > limit:
+        supply = f"the pool has pool.devices={pooled}" if pooled else f"there are {available}"
         raise ConfigError(
             f"placement.mode={placement.mode} with {trainer} trainer and {rollout} rollout devices needs {needed}, "
-            f"and {f'the pool has pool.devices={pooled}' if pooled else f'there are {available}'}. "
-            "Lower placement.trainer_devices, placement.rollout_devices, engine.tp or "
+            f"and {supply}. Lower placement.trainer_devices, placement.rollout_devices, engine.tp or "
             f"the trainer's parallel sizes{', or use placement.mode=colocate' if apart else ''}."
         )
     free = [
@@ -88,7 +90,7 @@ def _most(available: int | None, unit: int) -> int:
 
 def _counts(placement: PlacementConfig, engine_tp: int, unit: int, available: int | None) -> tuple[int, int]:
     trainer, rollout = placement.trainer_devices, placement.rollout_devices
-    both = next(n for n in itertools.count(unit, unit) if n % engine_tp == 0)
+    both = math.lcm(unit, engine_tp)
     if placement.mode == "colocate":
         count = trainer or rollout or _most(available, both)
         return trainer or count, rollout or count

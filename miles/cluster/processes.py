@@ -18,20 +18,21 @@ def own_processes() -> list[ProcessId]:
     found = []
     for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
         with contextlib.suppress(psutil.NoSuchProcess):
-            found.append(_identity(process))
+            found.append(identify(process))
     return found
 
 
 def end_workers(workers: Sequence[Sequence[ProcessId]], timeout_s: float) -> list[int]:
     """Waits for workers that Ray has been told to end, or has seen lose their driver. Kills them if they stay, and
     then what they started. Returns the ids that outlast this."""
-    began, processes = time.monotonic(), _living(identity for worker in workers for identity in worker)
+    began, processes = time.monotonic(), living(identity for worker in workers for identity in worker)
     for process in list(processes):
         with contextlib.suppress(psutil.NoSuchProcess):
             processes.update(process.children(recursive=True))
-    roots, tidy_up_s = _living(worker[0] for worker in workers), min(_TIDY_UP_S, timeout_s / 2)
+    roots, tidy_up_s = living(worker[0] for worker in workers), min(_TIDY_UP_S, timeout_s / 2)
     while processes and (waited := time.monotonic() - began) < timeout_s:
-        for process in processes if waited > tidy_up_s else roots if waited > tidy_up_s / 5 else ():
+        overdue = processes if waited > tidy_up_s else roots if waited > tidy_up_s / 5 else set()
+        for process in overdue:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
         time.sleep(_POLL_S)
@@ -39,15 +40,15 @@ def end_workers(workers: Sequence[Sequence[ProcessId]], timeout_s: float) -> lis
     return sorted(process.pid for process in processes)
 
 
-def _identity(process: psutil.Process) -> ProcessId:
+def identify(process: psutil.Process) -> ProcessId:
     return process.pid, round(process.create_time() - psutil.boot_time(), 2)
 
 
-def _living(identities: Iterable[ProcessId]) -> set[psutil.Process]:
+def living(identities: Iterable[ProcessId]) -> set[psutil.Process]:
     found = set()
     for pid, started in identities:
         with contextlib.suppress(psutil.NoSuchProcess):
-            if _identity(process := psutil.Process(pid))[1] == started:
+            if identify(process := psutil.Process(pid))[1] == started:
                 found.add(process)
     return found
 

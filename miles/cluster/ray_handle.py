@@ -81,7 +81,7 @@ class RayHandle(WorkerHandle[W]):
 
     async def probe_is_dead(self) -> bool:
         try:
-            await asyncio.wait_for(_resolved(self._actor.__ray_ready__.remote()), _PROBE_S)
+            await asyncio.wait_for(self._actor.__ray_ready__.remote(), _PROBE_S)
         except ActorDiedError:
             return True
         except (TimeoutError, RayError):
@@ -91,7 +91,7 @@ class RayHandle(WorkerHandle[W]):
     async def kill(self) -> None:
         if not self._calls:  # An idle worker can tidy up first.
             with contextlib.suppress(TimeoutError, RayError):
-                await asyncio.wait_for(_resolved(self._actor.close.remote()), _CLOSE_S)
+                await asyncio.wait_for(self._actor.close.remote(), _CLOSE_S)
         ray.kill(self._actor)
 
     async def _invoke(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -122,7 +122,3 @@ class RayHandle(WorkerHandle[W]):
         if isinstance(result, MilesError):
             raise result
         return result
-
-
-async def _resolved(reference: Any) -> Any:
-    return await reference

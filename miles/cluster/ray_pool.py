@@ -75,7 +75,7 @@ class _PooledHandle(RayHandle[W]):
     _processes: Sequence[ProcessId] = ()
 
     async def note_processes(self) -> None:
-        self._processes = await self._within(self.deadline_s, "a call", self._result(self._actor.processes.remote()))
+        self._processes = await self._within("a call", self._result(self._actor.processes.remote()))
         self.link.send("worker", name=self.name, node=self.node.id, processes=self._processes)
 
     async def kill(self) -> None:

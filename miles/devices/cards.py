@@ -1,7 +1,7 @@
 """Common NVIDIA GPUs, for planning without one. Speeds are their makers' peaks, with no sparsity."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 _MIB, _GIB = 1 << 20, 1 << 30
 _SIZE = re.compile(r"(?<![\w.])(\d+(?:\.\d+)?) ?gi?b?\b")
@@ -54,7 +54,7 @@ def find_card(text: str) -> Card | None:
     if card is None:
         return Card("", size) if size else None
     is_its_size = not size or abs(size - card.memory_bytes) < 0.1 * size
-    return card if is_its_size else Card(card.name, size, card.flops, card.memory_rate, card.link_rate)
+    return card if is_its_size else replace(card, memory_bytes=size)
 
 
 def is_only_a_card(text: str, card: Card) -> bool:

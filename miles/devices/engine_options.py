@@ -5,6 +5,7 @@ import sys
 import sysconfig
 from typing import Any
 
+from miles.devices.host import huge_pages_environment
 from miles.devices.sglang_cpu import PLATFORM
 
 _LARGEST_PAGE = 128
@@ -43,7 +44,7 @@ def engine_environment(device: str, releases_memory: bool) -> dict[str, str]:
             # glibc would return each step's large blocks to the kernel, and fault them in again on the next.
             "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
             "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
-            "GLIBC_TUNABLES": _extended("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1"),  # Each step reads all weights.
+            **huge_pages_environment(),  # Each step reads all weights.
         }
     return {
         "SGLANG_MEMORY_SAVER_CUDA_GRAPH": str(int(releases_memory)),

@@ -137,6 +137,12 @@ def worker_environment(device: str, gpu_ids: list[str], threads: int) -> dict[st
     }
 
 
+def huge_pages_environment() -> dict[str, str]:
+    """Huge pages spare a process page faults. The user's own tunables come last, where glibc lets them win."""
+    tunables = ["glibc.malloc.hugetlb=1", os.environ.get("GLIBC_TUNABLES")]
+    return {"GLIBC_TUNABLES": ":".join(filter(None, tunables))}
+
+
 def allocator_environment(env: Mapping[str, str]) -> dict[str, str]:
     """The user's settings for torch's allocator, without expandable segments.
 

@@ -4,19 +4,10 @@ import ctypes
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Protocol
 
 import torch
 
 from miles.errors import MilesError
-
-
-class Store(Protocol):
-    """Where offloaded bytes wait."""
-
-    def write(self, offset: int, storage: torch.UntypedStorage) -> None: ...
-    def read(self, offset: int, storage: torch.UntypedStorage) -> None: ...
-    def close(self) -> None: ...
 
 
 class FileStore:
@@ -87,7 +78,7 @@ class HostStore:
 class Offloader:
     """Both ways of emptying tensors return the bytes freed, and pass over what is empty already."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: FileStore | HostStore) -> None:
         self._store = store
         self._away: list[tuple[torch.UntypedStorage, int, int | None]] = []  # Storage, size, offset in the store.
         self._stored = 0

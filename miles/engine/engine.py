@@ -6,13 +6,13 @@ import functools
 import itertools
 import secrets
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Awaitable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from miles.cluster.base import Cluster
-from miles.cluster.handle import WorkerHandle, gather
+from miles.cluster.handle import R, WorkerHandle, gather
 from miles.devices.engine_options import cache_tags
 from miles.devices.host import worker_environment
 from miles.engine.client import EngineClient, EngineLost
@@ -69,10 +69,7 @@ class Engine:
         self.starts += 1
         self._released, self._paused, self.version = set(), False, None
         keys = Keys(secrets.token_hex(24), secrets.token_hex(24))
-        try:
-            self._client = EngineClient(self.name, await self._launch(keys), keys, self.setup.timeout_s)
-        except WorkerUnreachable as error:
-            raise EngineLost(str(error)) from None
+        self._client = EngineClient(self.name, await self._launch(keys), keys, self.setup.timeout_s)
         deadline = time.monotonic() + self.setup.timeout_s
         while not await self._answers():
             if not await self.is_running():
@@ -80,7 +77,7 @@ class Engine:
             if time.monotonic() > deadline:
                 raise EngineLost(f"{self.name} did not start within engine.timeout_s. {self.log_tail()}")
             await asyncio.sleep(_POLL_S)
-        await self._note_processes()
+        await _on_workers(worker.note_processes() for worker in self._workers)
         tokens = (await self.client.info("/server_info"))["max_total_num_tokens"]
         if tokens < self.setup.spec.context:
             raise MilesError(
@@ -134,7 +131,8 @@ class Engine:
             await asyncio.sleep(_POLL_S)
 
     async def resume(self, *, weights_only: bool = False) -> None:
-        if tags := self._released & {"weights"} if weights_only else self._released:
+        tags = self._released & {"weights"} if weights_only else self._released
+        if tags:
             await self.client.control("/resume_memory_occupation", tags=sorted(tags))
             self._released = self._released - tags
 
@@ -153,21 +151,16 @@ class Engine:
             env = {**worker_environment(setup.spec.device, list(map(cluster.gpu_id, part)), setup.threads), **setup.env}
             create = functools.partial(EngineWorker, setup.spec, keys, cluster.address(part[0]), log, env)
             self._workers.append(cluster.spawn(name, create, part[0], {}, log, setup.timeout_s))
-        await gather(worker.wait_ready() for worker in self._workers)
-        await self._note_processes()
+        await _on_workers(worker.wait_ready() for worker in self._workers)
+        await _on_workers(worker.note_processes() for worker in self._workers)
         meeting = None
         if len(parts) > 1:
-            meeting = f"{cluster.address(self.devices[0])}:{await self._workers[0].call(EngineWorker.reserve_port)}"
+            [port] = await _on_workers([self._workers[0].call(EngineWorker.reserve_port)])
+            meeting = f"{cluster.address(self.devices[0])}:{port}"
         launches = (
             worker.call(EngineWorker.launch, len(parts), rank, meeting) for rank, worker in enumerate(self._workers)
         )
-        return (await gather(launches))[0]
-
-    async def _note_processes(self) -> None:
-        try:
-            await gather(worker.note_processes() for worker in self._workers)
-        except WorkerUnreachable as error:
-            raise EngineLost(str(error)) from None
+        return (await _on_workers(launches))[0]
 
     async def _answers(self) -> bool:
         try:
@@ -177,7 +170,12 @@ class Engine:
         return True
 
     async def _resident_bytes(self) -> int:
-        try:
-            return sum(await gather(worker.call(EngineWorker.resident_bytes) for worker in self._workers))
-        except WorkerUnreachable as error:
-            raise EngineLost(str(error)) from None
+        return sum(await _on_workers(worker.call(EngineWorker.resident_bytes) for worker in self._workers))
+
+
+async def _on_workers(calls: Iterable[Awaitable[R]]) -> list[R]:
+    """An engine is lost with any one of its workers."""
+    try:
+        return await gather(calls)
+    except WorkerUnreachable as error:
+        raise EngineLost(str(error)) from None

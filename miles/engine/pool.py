@@ -190,7 +190,8 @@ class EnginePool:
         try:
             while True:
                 error: EngineLost | None = await self._watch(queue)
-                failures, queue.has_replied = 0 if queue.has_replied else failures, False
+                if queue.has_replied:
+                    failures, queue.has_replied = 0, False
                 while error:
                     failures += 1
                     if failures > self._max_restarts:

@@ -97,7 +97,7 @@ class EngineQueue:
             if self.open and (wanted := [attempt for attempt in staying if not attempt.request.done.done()]):
                 await self._stream(wanted, urgent)
         except RequestRefused as error:
-            held = [attempt.request for attempt in attempts if self.attempts.get(attempt.request) is attempt]
+            held = [attempt.request for attempt in self._still_here(attempts)]
             for request in held:  # SGLang refuses a batch for one of its requests, so each tries again alone.
                 request.alone = True
             if len(attempts) == 1 and held:
@@ -106,7 +106,7 @@ class EngineQueue:
             failure = error
         finally:
             self.streams.discard(asyncio.current_task())
-            self._leave([attempt for attempt in attempts if self.attempts.get(attempt.request) is attempt], failure)
+            self._leave(self._still_here(attempts), failure)
 
     async def _prefill_shared_prompts(self, attempts: list[Attempt], urgent: bool) -> None:
         for prompts in shared_prefixes([attempt.request.prompt_ids for attempt in attempts]):
@@ -120,8 +120,11 @@ class EngineQueue:
                 if attempt.receive(chunk):
                     self.has_replied = True
                     self._leave([attempt], None)
-        if any(self.attempts.get(attempt.request) is attempt for attempt in attempts):
+        if self._still_here(attempts):
             raise EngineLost(f"{self.engine.name} ended a stream before its replies.")
+
+    def _still_here(self, attempts: list[Attempt]) -> list[Attempt]:
+        return [attempt for attempt in attempts if self.attempts.get(attempt.request) is attempt]
 
     def _leave(self, attempts: list[Attempt], failure: Exception | None) -> None:
         for attempt in attempts:

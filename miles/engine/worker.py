@@ -37,7 +37,7 @@ class EngineWorker:
         self._reserved.append(holder)
         return int(holder.getsockname()[1])
 
-    def launch(self, nodes: int = 1, node_rank: int = 0, first_node: str | None = None) -> str:
+    def launch(self, nodes: int, node_rank: int, first_node: str | None) -> str:
         """Starts the server and returns its URL at once. `first_node` is where the parts of a wide engine meet."""
         scratch, port = Path(tempfile.mkdtemp(prefix="engine-")), self.reserve_port()
         options = server_options(self._spec) | {"host": self._host, "port": port}

@@ -41,13 +41,15 @@ def find_assignment(
     def take(free: list[Device], count: int) -> list[Device]:
         """Neighbouring devices where that costs nothing, as they have the fastest links."""
         blocks = [free[start : start + count] for start in range(0, len(free) - count + 1, count or 1)]
-        return min([*blocks, sorted(sorted(free, key=lambda device: crowding([device]))[:count])], key=crowding)
+        least_crowded = sorted(free, key=lambda device: crowding([device]))[:count]
+        return min([*blocks, sorted(least_crowded)], key=crowding)
 
     @functools.cache
     def offer(node: int, count: int) -> tuple[tuple[int, int], list[Device]]:
         return crowding(best := take(room[node], count)), best
 
-    for own, part in sorted(parts.items(), key=lambda each: (-len(each[1]), -len(training.intersection(each[1])))):
+    largest_first = sorted(parts.items(), key=lambda each: (-len(each[1]), -len(training.intersection(each[1]))))
+    for own, part in largest_first:
         if not (fitting := [node for node, free in room.items() if len(free) >= len(part)]):
             return None
         nodes[own] = node = min(fitting, key=lambda node: offer(node, len(part))[0])

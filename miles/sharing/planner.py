@@ -38,7 +38,8 @@ def plan_moves(jobs: Sequence[JobState], now: float, patience_s: float) -> Moves
     for job in jobs:
         for unit in job.units:
             if unit.asked is not None and unit.hold is Hold.NONE:
-                queue.append((-1 if now - unit.asked_at >= patience_s else unit.asked, unit.asked_at, unit))
+                is_overdue = now - unit.asked_at >= patience_s
+                queue.append((-1 if is_overdue else unit.asked, unit.asked_at, unit))
         if job.waiting_since is not None and now - job.waiting_since >= patience_s:
             queue.append((-1, job.waiting_since, job))
     for _, _, claimant in sorted(queue, key=lambda entry: entry[:2]):

@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from miles.files import write_text
 from miles.tracking.masking import read_masked
@@ -33,12 +33,6 @@ class Order:
     folder: str
     first_step: int
     ending: str
-
-
-class Sink(Protocol):
-    def log(self, step: int, metrics: Metrics) -> None: ...
-
-    def close(self, status: int) -> None: ...
 
 
 class TensorBoard:
@@ -98,7 +92,10 @@ class WeightsAndBiases:
         self._run.finish(exit_code=status)
 
 
-_SINKS: dict[str, Callable[..., Sink]] = {"tensorboard": TensorBoard, "wandb": WeightsAndBiases}
+_SINKS: dict[str, Callable[..., TensorBoard | WeightsAndBiases]] = {
+    "tensorboard": TensorBoard,
+    "wandb": WeightsAndBiases,
+}
 
 
 def _follow(path: Path, ending: Path) -> Iterator[list[dict[str, Any]]]:

@@ -139,7 +139,8 @@ def rollout_adapter(args: Any, function: Callable[..., Any]) -> Callable[..., An
         nonlocal latest
         if latest and latest.context is not context:  # The job has restarted from a checkpoint.
             latest.close()
-        latest = source = latest if latest and latest.context is context else DataSource(args, context)
+            latest = None
+        latest = source = latest or DataSource(args, context)
         progress = _progress(function, hooks)
         if not progress:
             hooks.begin_progress_batch(step - 1, context.prompts_per_step, 0)

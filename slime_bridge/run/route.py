@@ -126,7 +126,8 @@ class Route:
         options = dict(body.options)
         if self._max_context:
             options["max_new_tokens"] = max(0, min(options["max_new_tokens"], self._max_context - len(ids)))
-        if options["seed"] is None and not (scope and episode and options["max_new_tokens"] <= scope.budget):
+        has_episodes_seed = scope and episode and options["max_new_tokens"] <= scope.budget
+        if options["seed"] is None and not has_episodes_seed:
             self._repeats[key := (context.evaluation, key_of(ids))] += 1
             options["seed"] = hash((self._round, *key, self._repeats[key]))
         log, turn = scope.calls if scope else self.calls, miles.Sample("", prompt_ids=ids)

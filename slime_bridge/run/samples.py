@@ -170,13 +170,15 @@ def _pieces(
     args: Any, theirs: Sample, blank: miles.Sample, logs: Sequence[CallLog], evaluation: bool
 ) -> list[miles.Sample]:
     tokens, length, claimed = list(map(int, theirs.tokens)), theirs.response_length, theirs.rollout_log_probs
-    mask, start = [1] * length if theirs.loss_mask is None else list(map(int, theirs.loss_mask)), len(tokens) - length
+    mask = [1] * length if theirs.loss_mask is None else list(map(int, theirs.loss_mask))
+    start = len(tokens) - length
     if start < 1 or len(mask) != length:
         raise miles.MilesError(
             f"A plug-in gave a sample with {len(tokens)} tokens, a response_length of {length} and a loss_mask of "
             f"{len(mask)}. tokens holds the prompt and the response, and the mask covers the response."
         )
-    mask, claimed = [0] * length if theirs.remove_sample else mask, claimed if len(claimed or ()) == length else None
+    mask = [0] * length if theirs.remove_sample else mask
+    claimed = claimed if len(claimed or ()) == length else None
     sampled = find_sampled(tokens, start, claimed, theirs.weight_versions, logs)
     logprobs = [each[0] if each else float(claimed[i]) if claimed else 0.0 for i, each in enumerate(sampled)]
     versions = [each[1] if each else -1 for each in sampled]

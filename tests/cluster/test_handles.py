@@ -20,6 +20,12 @@ from miles.errors import BracketError, WorkerError, WorkerUnreachable
 from miles.trainer.group import Ranks, TrainerLost
 
 
+async def until_dead(handle):
+    async with asyncio.timeout(60):
+        while not await handle.probe_is_dead():
+            await asyncio.sleep(0.1)
+
+
 def worker_class():
     class Worker:  # Local, so that it travels by value.
         def __init__(self, base):
@@ -80,7 +86,7 @@ def test_calls_errors_deadlines_and_death(backend, tmp_path):
             assert not await handle.probe_is_dead()
             handle.deadline_s = 60
             await handle.kill()
-            await handle.wait_dead(60)
+            await until_dead(handle)
             with pytest.raises(WorkerUnreachable):
                 await handle.call(Worker.add, 1)
             if backend == "ray":
@@ -128,7 +134,7 @@ def test_relays_keep_order_and_errors_and_arrays_come_through_the_object_store(t
             assert totals == (1 << 16, 0, 1 << 16) and all("plasma" in file for file in files)
 
             await handles[1].kill()
-            await handles[1].wait_dead(60)
+            await until_dead(handles[1])
             with pytest.raises(TrainerLost):
                 await ranks.all(Worker.add, 1)
 

@@ -53,10 +53,12 @@ def miles(*arguments, cwd=None):
 class Run:
     """`miles train` in the background. Use it in a `with`."""
 
+    arguments = ("train",)
+
     def __init__(self, folder, settings, env=None, prefix=()):
         self.folder = Path(folder)
         self._output = self.folder.with_name(f"{self.folder.name}-{time.monotonic_ns()}.out")
-        command = [*prefix, sys.executable, "-m", "miles", "train", *words(settings), f"run.dir={folder}"]
+        command = [*prefix, sys.executable, "-m", "miles", *self.arguments, *words(settings), f"run.dir={folder}"]
         with self._output.open("w") as output:
             self.process = psutil.Popen(command, stdout=output, stderr=output, env=os.environ | (env or {}))
         self.seen = set()

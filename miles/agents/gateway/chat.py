@@ -115,13 +115,10 @@ class Chat:
         except Refusal:
             raise
         except Exception as error:  # A template is a program, and can raise anything.
-            self._warn_once_of_refusal(error)
+            if not self._has_refused:
+                self._has_refused = True
+                log.warning("The model's chat template refused an agent's messages, so it got an error: %.500s", error)
             raise Refusal(f"The model's chat template refuses these messages: {error}") from None
-
-    def _warn_once_of_refusal(self, error: Exception) -> None:
-        if not self._has_refused:
-            self._has_refused = True
-            log.warning("The model's chat template refused an agent's messages, so it got an error: %.500s", error)
 
     def decode(self, question: Question, context: list[int], ids: list[int], *, ended: bool, cut: bool) -> Answer:
         """`ended` says that the last id is the model's end token, and `cut` that the budget ran out."""

@@ -23,6 +23,7 @@ from miles.agents.sandbox.disk import folder_bytes
 from miles.agents.sandbox.limits import FIRST_TO_BE_KILLED, Measured, hard_bytes, hard_processes
 from miles.agents.sandbox.processes import descendants, listed_in, start_time
 from miles.cluster import guard
+from miles.cluster.processes import identify, living
 
 SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
 _SETTINGS = ("alternatives", "ld.so.cache", "localtime", "os-release", "ssl/certs", "pki/tls/certs", "pki/ca-trust")
@@ -75,14 +76,14 @@ class _Local(Measured):
 
     def _note(self, pid: int) -> None:
         with contextlib.suppress(psutil.NoSuchProcess), Path(self.spec.scratch, "processes").open("a") as file:
-            file.write(f"{_identity(psutil.Process(pid))}\n")
+            file.write("{} {}\n".format(*identify(psutil.Process(pid))))
 
     def _keepers(self) -> Iterator[psutil.Process]:
         notes = Path(self.spec.scratch, "processes")
-        for line in notes.read_text().splitlines() if notes.exists() else []:
+        lines = notes.read_text().splitlines() if notes.exists() else []
+        for process in living((int(pid), float(started)) for pid, started in map(str.split, lines)):
             with contextlib.suppress(psutil.NoSuchProcess):
-                process = psutil.Process(int(line.split()[0]))
-                if _identity(process) == line and process.status() != psutil.STATUS_ZOMBIE:
+                if process.status() != psutil.STATUS_ZOMBIE:
                     yield process
 
     def _folder(self, inside: str) -> str:
@@ -90,11 +91,6 @@ class _Local(Measured):
         path = Path(self.spec.scratch, quote(inside, safe=""))
         path.mkdir(exist_ok=True)
         return str(path)
-
-
-def _identity(process: psutil.Process) -> str:
-    """An id is used again, but not at the same moment of the host's uptime."""
-    return f"{process.pid} {process.create_time() - psutil.boot_time():.2f}"
 
 
 def _lower_limit(pid: int, kind: int, limit: int) -> None:

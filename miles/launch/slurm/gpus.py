@@ -37,6 +37,7 @@ def _partition_kinds(partition: str | None) -> list[str]:
         return []
     kinds = []
     for name, _, resources in (line.partition(" ") for line in listed.stdout.splitlines()):
-        if name.removesuffix("*") in str(partition).split(",") if partition else name.endswith("*"):
+        is_asked_for = name.removesuffix("*") in str(partition).split(",") if partition else name.endswith("*")
+        if is_asked_for:
             kinds += re.findall(r"\bgpu:([^:,(]+)", resources)
     return kinds

@@ -8,7 +8,6 @@ import logging
 import math
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -18,7 +17,7 @@ from pathlib import Path
 
 from miles.cluster.base import local_node
 from miles.cluster.guard import Guarded
-from miles.cluster.node import LOOPBACK, start_node
+from miles.cluster.node import LOOPBACK, reach, start_node
 from miles.config.load import quoted_override
 from miles.config.schema import Config
 from miles.devices.host import address_towards, resolve_device
@@ -195,9 +194,8 @@ def _drive(words: Sequence[str], forget: Callable[[], bool]) -> int:
 
 def _has_closed(address: str) -> bool:
     """Only a refusal counts. A head that is merely silent is Ray's to give up on."""
-    host, _, port = address.rpartition(":")
     try:
-        socket.create_connection((host, int(port)), timeout=5).close()
+        reach(address)
     except OSError as error:
         return isinstance(error, ConnectionRefusedError)
     return False
