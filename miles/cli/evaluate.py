@@ -4,6 +4,7 @@ import argparse
 import json
 import logging
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from miles.cli.arguments import add_config_arguments, split_words
@@ -40,12 +41,14 @@ async def _evaluate(source: str | None, overrides: list[str], scratch: Path) -> 
     is_folder = source and Path(source).expanduser().is_dir()
     request = read_request(None if is_folder else source, overrides)
     named = {override.partition("=")[0] for override in overrides}
-    run_folder, version = source if is_folder else request.config.run.dir if "run.dir" in named else None, 0
-    run = None
+    named_run = request.config.run.dir if "run.dir" in named else None
+    run_folder = source if is_folder else named_run
+    config, run, version = request.config, None, 0
     if run_folder and "model.path" in named:
         raise ConfigError(f"model.path and {run_folder} each name a model to score. Give one of them.")
     if run_folder and (Path(run_folder).expanduser() / "config.json").exists():
         request = read_request({"model": {"path": run_folder}}, overrides)
+        config = request.config
     elif run_folder:
         checkpoint = find_checkpoint(run_folder, "miles eval")
         state, run = read_state(checkpoint), RunDirectory(checkpoint.parent.parent)
@@ -61,12 +64,11 @@ async def _evaluate(source: str | None, overrides: list[str], scratch: Path) -> 
         model = run.hf if is_exported else scratch / "model"
         if model != run.hf:
             export(checkpoint, model)
-        request.config.model.path, request.config.model.revision = str(model), None
-    config = request.config
+        config = replace(request.config, model=replace(request.config.model, path=str(model), revision=None))
     if not (config.eval.path or config.eval.holdout):
-        config.eval.path = config.data.path
         if not config.data.path:
             raise ConfigError("There is nothing to evaluate on. Set eval.path.")
+        config = replace(config, eval=replace(config.eval, path=config.data.path))
         log.warning("eval.path is not set, so this scores the prompts of data.path.")
     async with planned(config, request.problems, training=False, scored_run=run) as plan:
         folder = new_folder("eval").absolute()

@@ -8,6 +8,7 @@ import os
 import shlex
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from miles.cluster.guard import die_with_parent
@@ -21,7 +22,7 @@ from miles.errors import ConfigError, Interrupted, MilesError, Problems
 from miles.files import new_folder
 from miles.launch.request import read_request
 from miles.rundir.directory import RunDirectory
-from miles.sharing.joining import devices_for, using_pool
+from miles.sharing.joining import devices_for, running_settings, using_pool
 from miles.tracking.console import logging_to_terminal, write
 
 log = logging.getLogger(__name__)
@@ -52,9 +53,10 @@ async def _sweep(recipe: str | None, overrides: Sequence[str]) -> None:
     except OSError as error:
         raise ConfigError(f"run.dir={folder} cannot be written ({error.strerror}). Name another folder.") from None
     log.info("Sweep folder: %s", folder)
-    config.pool.name = first.config.pool.name or _pool_name(folder)
-    async with using_pool(config, devices_for(config, placements), folder):
-        pool = config.pool
+    wanted = replace(config.pool, name=first.config.pool.name or _pool_name(folder))
+    devices = devices_for(wanted, placements)
+    async with using_pool(wanted, config.cluster, config.run.device, devices, folder) as (_, welcome):
+        pool = running_settings(welcome)
         # More would only queue in the pool, each with a driver's memory.
         at_once = (pool.devices or 1) // min(len(each.devices) for each in placements) * pool.jobs_per_device
         words = {
@@ -94,6 +96,7 @@ async def _check_jobs(
         problems = Problems()
         with problems.collect():
             async with planned(request.config, request.problems) as plan:
+                config = plan.config
                 placements.append(plan.placement)
         for problem in problems:
             found.setdefault(problem, []).append(name)
@@ -101,7 +104,7 @@ async def _check_jobs(
         raise ConfigError(
             *(text if len(names) == len(jobs) else f"In {', '.join(names)}: {text}" for text, names in found.items())
         )
-    return request.config, placements
+    return config, placements
 
 
 class _Launcher:

@@ -22,7 +22,7 @@ from miles.cluster.handle import gather
 from miles.cluster.link import Link, Message, PoolLost, connect
 from miles.cluster.placement import Node, Placement
 from miles.config.pool import PoolConfig
-from miles.config.schema import Config
+from miles.config.schema import ClusterConfig, Config
 from miles.devices.host import Host
 from miles.errors import ConfigError, MilesError
 from miles.sharing.nodes import INSTALL, pooled
@@ -35,38 +35,48 @@ _LEAVE_S = 30.0
 
 
 async def pool_nodes(config: Config, nodes: Sequence[Node]) -> list[Node]:
-    """The nodes to plan for: the running pool's, whose settings the config then takes, or those that it would have."""
+    """The nodes to plan for. The config takes the pool's settings."""
+    config.pool, found = await find_pool(config.pool, config.cluster, config.run.device, nodes)
+    return found
+
+
+async def find_pool(
+    wanted: PoolConfig, cluster: ClusterConfig, device: str, nodes: Sequence[Node]
+) -> tuple[PoolConfig, list[Node]]:
+    """The settings and the nodes to plan for: the running pool's, or those that a new one would have."""
     welcome = None
-    if config.pool.name and (link := await connect(config.pool.name)):
+    if wanted.name and (link := await connect(wanted.name)):
         with contextlib.closing(link):
-            welcome = await _greet(link, config)
+            welcome = await _greet(link, wanted, cluster, device)
     if not welcome:
-        return pooled(nodes, config.pool.devices)
+        return wanted, pooled(nodes, wanted.devices)
     # The pool saw its GPUs empty. The hosts' memory is as its jobs have left it.
     now = {node.id: node.host for node in nodes}
-    return [
+    return running_settings(welcome), [
         replace(node, host=replace(now.get(node.id, node.host), device_bytes=node.host.device_bytes))
         for node in map(_node, welcome["nodes"])
     ]
 
 
 @contextlib.asynccontextmanager
-async def using_pool(config: Config, devices: int | None, logs: Path) -> AsyncIterator[tuple[Link, Message]]:
+async def using_pool(
+    wanted: PoolConfig, cluster: ClusterConfig, device: str, devices: int | None, logs: Path
+) -> AsyncIterator[tuple[Link, Message]]:
     """Keeps the pool alive inside. If there is none, starts it with so many devices and its logs in `logs`."""
-    name = config.pool.name or f"pool-{secrets.token_hex(3)}"
+    name = wanted.name or f"pool-{secrets.token_hex(3)}"
     settings = {
-        "pool": dataclasses.asdict(replace(config.pool, name=name, devices=devices)),
-        "cluster": dataclasses.asdict(config.cluster),
-        "device": config.run.device,
+        "pool": dataclasses.asdict(replace(wanted, name=name, devices=devices)),
+        "cluster": dataclasses.asdict(cluster),
+        "device": device,
         "logs": str(logs),
     }
     with contextlib.ExitStack() as links:
         with contextlib.ExitStack() as starting:
             starter, welcome = None, None
-            deadline = asyncio.get_running_loop().time() + config.cluster.timeout_s
+            deadline = asyncio.get_running_loop().time() + cluster.timeout_s
             while not welcome:
                 if link := await connect(name):
-                    welcome = await _greet(links.enter_context(contextlib.closing(link)), config)
+                    welcome = await _greet(links.enter_context(contextlib.closing(link)), wanted, cluster, device)
                 elif not starter:
                     log.info("Starting pool %s", name)
                     starter = starting.enter_context(_start(settings, logs / "pool.log"))
@@ -84,8 +94,9 @@ async def using_pool(config: Config, devices: int | None, logs: Path) -> AsyncIt
 @contextlib.asynccontextmanager
 async def join_pool(config: Config, placement: Placement, folder: Path, logs: Path) -> AsyncIterator[Cluster]:
     """The placement's devices, somewhere in the pool. Raises PoolLost in the caller's task if the pool ends."""
-    async with using_pool(config, devices_for(config, [placement]), logs) as (link, welcome):
-        pool = PoolConfig(**welcome["pool"])
+    devices = devices_for(config.pool, [placement])
+    async with using_pool(config.pool, config.cluster, config.run.device, devices, logs) as (link, welcome):
+        pool = running_settings(welcome)
         trainer, *engines = (
             [dataclasses.astuple(device) for device in own] for own in [placement.trainer, *placement.engines]
         )
@@ -99,10 +110,14 @@ async def join_pool(config: Config, placement: Placement, folder: Path, logs: Pa
                 yield cluster
 
 
-def devices_for(config: Config, placements: Sequence[Placement]) -> int | None:
+def devices_for(pool: PoolConfig, placements: Sequence[Placement]) -> int | None:
     """For a new pool. One machine's CPU has no number of its own."""
     is_open_ended = placements[0].nodes[0].devices is None
-    return config.pool.devices or (max(len(each.devices) for each in placements) if is_open_ended else None)
+    return pool.devices or (max(len(each.devices) for each in placements) if is_open_ended else None)
+
+
+def running_settings(welcome: Message) -> PoolConfig:
+    return replace(PoolConfig(**welcome["pool"]), devices=sum(node["pooled"] for node in welcome["nodes"]))
 
 
 def _start(settings: Message, log_file: Path) -> socket.socket:
@@ -115,35 +130,34 @@ def _start(settings: Message, log_file: Path) -> socket.socket:
     return ours
 
 
-async def _greet(link: Link, config: Config) -> Message | None:
+async def _greet(link: Link, wanted: PoolConfig, cluster: ClusterConfig, device: str) -> Message | None:
     """None if the pool is just ending."""
     link.send("hello")
     try:
-        welcome = await asyncio.wait_for(link.receive(), 3 * config.cluster.timeout_s)  # Ray, its nodes, its devices.
+        welcome = await asyncio.wait_for(link.receive(), 3 * cluster.timeout_s)  # Ray, its nodes, its devices.
     except TimeoutError:
-        raise MilesError(f"Pool {config.pool.name} does not answer. See `miles status`.") from None
+        raise MilesError(f"Pool {wanted.name} does not answer. See `miles status`.") from None
     if welcome:
-        _adopt(config, welcome)
+        _check_fit(welcome, wanted, cluster.address, device)
     return welcome
 
 
-def _adopt(config: Config, welcome: Message) -> None:
-    pool = PoolConfig(**welcome["pool"])
+def _check_fit(welcome: Message, wanted: PoolConfig, address: str | None, device: str) -> None:
+    """Refuses a pool that this job cannot use, and warns of each setting in which the pool overrules it."""
+    pool = running_settings(welcome)
     if welcome["install"] != INSTALL:
         raise ConfigError(f"Pool {pool.name} runs {welcome['install']}, and this is {INSTALL}. Use another pool.name.")
     theirs = {"run.device": welcome["device"], "cluster.address": welcome["address"]}
-    ours = {"run.device": config.run.device, "cluster.address": config.cluster.address}
+    ours = {"run.device": device, "cluster.address": address}
     if differing := [f"{key}={value or 'null'}" for key, value in theirs.items() if value != ours[key]]:
         raise ConfigError(f"Pool {pool.name} runs with {' '.join(differing)}. Set the same, or use another pool.name.")
-    pool.devices = sum(node["pooled"] for node in welcome["nodes"])
     for key, value in dataclasses.asdict(pool).items():
-        if (own := getattr(config.pool, key)) not in (value, getattr(PoolConfig(), key)):
+        if (own := getattr(wanted, key)) not in (value, getattr(PoolConfig(), key)):
             log.warning("Pool %s is running with pool.%s=%s, so %s is not used.", pool.name, key, value, own)
-    config.pool = pool
 
 
 async def _leave(link: Link) -> None:
-    """The pool closes the line once it has cleared up: after the last to leave, when it has ended."""
+    """The pool closes the link once it has cleared up: after the last to leave, when it has ended."""
     link.send("leave")
     with contextlib.suppress(TimeoutError, MilesError):
         async with asyncio.timeout(_LEAVE_S):

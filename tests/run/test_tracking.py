@@ -12,7 +12,8 @@ import psutil
 import pytest
 
 from miles.cluster.placement import Device, Placement
-from miles.config.schema import Config
+from miles.config.inputs import RewardConfig
+from miles.config.schema import Config, ModelConfig
 from miles.config.tracking import TrackingConfig, tracking_problems
 from miles.job.tracker import tracked
 from miles.rundir.directory import RunDirectory
@@ -29,8 +30,8 @@ WANDB = TrackingConfig(wandb_project="project", wandb_offline=True)
 @contextlib.asynccontextmanager
 async def job(folder, tracking, checkpoint=0):
     """A journal that has gone back to a checkpoint, and has ended that step."""
-    config, directory = Config(tracking=tracking), RunDirectory(folder)
-    config.model.path, config.reward.token = "model", KEY
+    config = Config(tracking=tracking, model=ModelConfig(path="model"), reward=RewardConfig(token=KEY))
+    directory = RunDirectory(folder)
     plan = types.SimpleNamespace(config=config, placement=Placement((), (Device(0, 0),), ()))
     pool, journal = types.SimpleNamespace(router=types.SimpleNamespace(queues=[])), Journal(folder, 1)
     with directory.owned():

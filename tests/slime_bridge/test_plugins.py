@@ -6,6 +6,7 @@ import json
 import sys
 import urllib.error
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -101,8 +102,7 @@ def running(configure):
             sampling, timeout_s = Sampling(6, stop_token_ids=(END,)), config.rollout.timeout_s
             sampler = Sampler(pool.router, letters(), grader, sampling, "seed", 64, 64, timeout_s, plugins.episode)
             hooks = AllHooks([*plugins.hooks, listener])
-            config.rollout.max_failure_rate = 1.0
-            source = Rollout(config.rollout, 100, Prompts(), sampler, plugins, hooks)
+            source = Rollout(replace(config.rollout, max_failure_rate=1.0), 100, Prompts(), sampler, plugins, hooks)
             try:
                 yield SimpleNamespace(**locals())
             finally:

@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from miles.config.schema import Config
+from miles.config.schema import Config, ModelConfig, RunConfig
+from miles.config.training import OptimConfig
 from miles.files import json_lines, write_parts, write_text
 from miles.rundir.directory import RunDirectory
 from miles.rundir.journal import sample_lines
@@ -14,8 +15,7 @@ class Folder(RunDirectory):
 
     def __init__(self, path, steps=3, lr=1e-6, **metrics):
         super().__init__(path)
-        config = Config()
-        config.model.path, config.run.steps, config.optim.lr = "org/model", steps + 1, lr
+        config = Config(model=ModelConfig(path="org/model"), run=RunConfig(steps=steps + 1), optim=OptimConfig(lr=lr))
         self.path.mkdir(parents=True)
         self.prepare(config, {})
         if steps:

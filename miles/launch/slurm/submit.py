@@ -38,6 +38,7 @@ log = logging.getLogger(__name__)
 
 def preview(request: Request, words: Sequence[str]) -> str:
     """The batch script. Reads nothing but the config and the model's, and writes nothing but the hub's cache."""
+    request = _as_in_the_job(request)
     launch = _check_config(request, words)
     _check_layout(request)
     request.problems.raise_any()
@@ -45,6 +46,7 @@ def preview(request: Request, words: Sequence[str]) -> str:
 
 
 def submit(request: Request, words: Sequence[str]) -> None:
+    request = _as_in_the_job(request)
     config, problems = request.config, request.problems
     launch = _check_config(request, words)
     if not shutil.which("sbatch"):
@@ -73,20 +75,28 @@ def submit(request: Request, words: Sequence[str]) -> None:
     log.info("Output: %s", config.slurm.args.get("output") or launch.working_folder / f"slurm-{job}.out")
 
 
-def _check_config(request: Request, words: Sequence[str]) -> Launch:
-    """Also makes the config what it will be in the job, as far as that can be known here."""
-    config, slurm, problems = request.config, request.config.slurm, request.problems
-    if config.run.device == "cpu":
-        slurm.gpus_per_node = 0
-    slurm.nodes = config.cluster.nodes = slurm.nodes or config.cluster.nodes
-    config.cluster.address = "head:0"
+def _as_in_the_job(request: Request) -> Request:
+    """With the config that the job will have, as far as that can be known here."""
+    config, slurm = request.config, request.config.slurm
+    nodes = slurm.nodes or config.cluster.nodes
+    gpus = 0 if config.run.device == "cpu" else slurm.gpus_per_node
+    config = replace(
+        config,
+        slurm=replace(slurm, nodes=nodes, gpus_per_node=gpus),
+        cluster=replace(config.cluster, nodes=nodes, address="head:0"),
+    )
     if slurm.setup or slurm.container:  # Either may set the variables.
-        config.run.env = []
+        config = replace(config, run=replace(config.run, env=[]))
     if slurm.container:  # It has sinks of its own.
-        config.tracking = TrackingConfig()
+        config = replace(config, tracking=TrackingConfig())
+    return replace(request, config=config)
+
+
+def _check_config(request: Request, words: Sequence[str]) -> Launch:
+    config, problems = request.config, request.problems
     launch = _launch(request, words, Path(f"runs/{request.name}-{time.strftime('%Y%m%d-%H%M%S')}"))
     problems.add(*common_problems(config), *training_problems(config))
-    problems.add(*_override_problems(config, words), *script_problems(slurm, launch))
+    problems.add(*_override_problems(config, words), *script_problems(config.slurm, launch))
     if config.run.dir:
         with problems.collect():
             RunDirectory(config.run.dir).check_usable()
@@ -121,7 +131,8 @@ def _override_problems(config: Config, words: Sequence[str]) -> Iterator[str]:
 
 def _check_layout(request: Request) -> Hardware | None:
     """What `miles plan --on` checks, for the job's GPUs. Returns them, if it asks for any."""
-    config, problems, model, teacher, card = copy.deepcopy(request.config), request.problems, None, None, None
+    config, problems = copy.deepcopy(request.config), request.problems
+    model = teacher = card = None
     if not config.slurm.gpus_per_node:
         return None
     with problems.collect():
@@ -133,11 +144,17 @@ def _check_layout(request: Request) -> Hardware | None:
         with about_the_teacher():
             teacher = _shape(config.algorithm.teacher, config.algorithm.teacher_revision)
     hardware = Hardware(config.cluster.nodes, config.slurm.gpus_per_node, card)
-    config.run.device, config.model.dtype = "cuda", config.model.dtype or default_dtype("cuda")
+    config = _on_device(config, "cuda", default_dtype("cuda"))
     settle_training(config)
     with problems.collect():
         check_on(hardware, config, model, teacher)
     return hardware
+
+
+def _on_device(config: Config, device: str, dtype: str | None) -> Config:
+    """`dtype` is for a config that names none."""
+    model = replace(config.model, dtype=config.model.dtype or dtype)
+    return replace(config, run=replace(config.run, device=device), model=model)
 
 
 def _shape(name: str | None, revision: str | None) -> ModelSpec | None:
@@ -160,11 +177,12 @@ def _check_inputs(request: Request, hardware: Hardware | None) -> None:
     nodes = hardware.nodes if hardware else [Node("0", "", ample, None)]
     device = "cuda" if gpus or config.run.device == "cuda" else "cpu"
     resumed = RunDirectory(config.run.dir) if config.run.dir else None
+    saved_dtype = resumed.saved_recipe().get("model.dtype") if resumed else None
+    config = _on_device(config, device, saved_dtype)
     if resumed:
         keep_revision(resumed, config)
         keep_date(resumed, config)
-        config.model.dtype = config.model.dtype or resumed.saved_recipe().get("model.dtype")
-    plan = make_plan(replace(config, run=replace(config.run, device=device)), nodes, request.problems)
+    plan = make_plan(config, nodes, request.problems)
     if resumed:
         check_settings(resumed, plan.config)
     if (used := len(plan.placement.devices)) < (asked := gpus * config.cluster.nodes):
