@@ -51,7 +51,7 @@ class WorkerUnreachable(MilesError):
 
 
 class Problems:
-    """Collects config errors, so that the user sees all of them at once."""
+    """The config errors found so far, so that the user sees all of them at once."""
 
     def __init__(self) -> None:
         self._found: list[str] = []

@@ -21,7 +21,10 @@ _TIS = ["args", "pg_loss", "train_log_probs", "rollout_log_probs", "loss_masks",
 
 
 class _Adapter(NamedTuple):
-    """`form` is how the user's function is called, with `=` after each keyword."""
+    """How one of miles' plug-ins is made from the user's function.
+
+    `form` is how the user's function is called, with `=` after each keyword.
+    """
 
     make: Callable[[Any, Any], Any]
     flags: tuple[str, ...] = ()  # The first that is set names the user's function.

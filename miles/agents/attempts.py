@@ -40,7 +40,7 @@ _SHOWN = 2000
 
 
 class AttemptGrader(Grader):
-    """Scores an attempt once, through its last sample, however many samples it has."""
+    """A grader that scores an attempt once, through its last sample, however many samples it has."""
 
     async def _score(self, samples: list[Sample], is_last_chance: bool) -> None:
         last = {sample.index: sample for sample in samples}
@@ -54,7 +54,7 @@ class AttemptGrader(Grader):
 
 
 class Agent:
-    """`play` works inside `running`."""
+    """The user's agent in a run, with its gateway and sandboxes. `play` works inside `running`."""
 
     def __init__(self, program: Program, config: Config, tokenizer: Tokenizer) -> None:
         self.program, self._config, self._tokenizer = program, config, tokenizer

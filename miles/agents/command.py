@@ -21,7 +21,10 @@ _PACKAGES = "node_modules"
 
 @dataclass(frozen=True)
 class Command:
-    """`files` are those that it names. Everything is mounted where it lies on the host."""
+    """An agent's command line, and what it needs to see.
+
+    `files` are those that it names. Everything is mounted where it lies on the host.
+    """
 
     words: list[str]
     files: list[Path]

@@ -24,6 +24,8 @@ _CLOSE_S = 5.0
 
 @dataclass(frozen=True)
 class Identity:
+    """Where a node's runners live: the host, the process, and its folder for temporary files."""
+
     host: str
     pid: int
     temporary: str
@@ -40,6 +42,8 @@ class Order:
 
 
 class RunnerHost:
+    """The worker that holds a node's runners, each on a thread of its own."""
+
     def __init__(self) -> None:
         self._runners: dict[str, tuple[Runner, queue.SimpleQueue[Order], threading.Thread]] = {}
         self._results: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()

@@ -15,7 +15,10 @@ _WAIT_S = 0.02  # Calls to a worker run one at a time, so an order may wait this
 
 
 class Node:
-    """Carries many attempts' calls over one handle. A worker that dies fails its calls, and the next gets a new one."""
+    """A node's runners, as the driver calls them.
+
+    Carries many attempts' calls over one handle. A worker that dies fails its calls, and the next gets a new one.
+    """
 
     identity: Identity
 

@@ -38,6 +38,8 @@ class Setting:
 
 
 class Program:
+    """The agent's checked settings, from which each row gets its command, sandbox and environment."""
+
     def __init__(self, config: Config) -> None:
         self.config = agent = config.agent
         self.has_reward = bool(config.reward.function or config.reward.group_function)

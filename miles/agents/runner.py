@@ -37,7 +37,10 @@ _READ_REWARD = "cat /logs/verifier/reward.json 2>/dev/null || cat /logs/verifier
 
 @dataclass(frozen=True)
 class Exit:
-    """`cut` says why the command was ended, if it did not end by itself. The texts are the streams' last MiB."""
+    """How a command in a sandbox ended.
+
+    `cut` says why the command was ended, if it did not end by itself. The texts are the streams' last MiB.
+    """
 
     status: int
     stdout: str
@@ -54,7 +57,10 @@ class _OverLimit(SandboxFailure):
 
 
 class Runner:
-    """Its methods run in turn on one thread, which lives as long as the attempt: bubblewrap dies with it."""
+    """One attempt's sandbox, and what runs in it.
+
+    Its methods run in turn on one thread, which lives as long as the attempt: bubblewrap dies with it.
+    """
 
     def __init__(self, kind: str, spec: SandboxSpec) -> None:
         self._spec, self._sandbox = spec, sandbox_type(kind)(spec)

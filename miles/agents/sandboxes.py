@@ -23,6 +23,8 @@ Call = Callable[..., asyncio.Future[Any]]
 
 
 class Sandboxes:
+    """All of a run's sandboxes. It opens each on the node that has the fewest."""
+
     def __init__(self, program: Program, nodes: list[Node], markers: Markers, gateway: str) -> None:
         self._program, self._nodes, self._markers, self._gateway = program, nodes, markers, gateway
         self._config = program.config

@@ -29,6 +29,8 @@ _NEEDS_IMAGE = "Use agent.sandbox=docker."
 
 @dataclass(frozen=True)
 class Task:
+    """A Harbor task, as read from its folder."""
+
     folder: Path
     timeout_s: float | None
     tests_timeout_s: float

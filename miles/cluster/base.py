@@ -19,7 +19,7 @@ def local_node(device: str) -> Node:
 
 
 class Cluster(abc.ABC):
-    """Holds a placement's devices, and starts workers on them. If they are a pool's, `pool` is the line to it."""
+    """A placement's devices, held for a job, on which it starts workers. `pool` is the link to their pool, if any."""
 
     pool: Link | None = None
 
@@ -44,6 +44,8 @@ class Cluster(abc.ABC):
 
 
 class InProcessCluster(Cluster):
+    """A cluster whose workers are threads of the driver."""
+
     def gpu_id(self, device: Device) -> str:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         return visible.split(",")[device.index] if visible else str(device.index)

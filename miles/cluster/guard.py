@@ -42,7 +42,7 @@ def outlasting_signals() -> Iterator[None]:
 
 
 class Guarded:
-    """The owner's side. `scratch` is the command's temporary folder."""
+    """A command that runs under a guard, as its owner sees it. `scratch` is the command's temporary folder."""
 
     def __init__(self, command: Sequence[str], scratch: Path, env: Mapping[str, str], output: IO[Any] | int) -> None:
         self.process = subprocess.Popen(

@@ -13,7 +13,7 @@ P = ParamSpec("P")
 
 
 class WorkerHandle(abc.ABC, Generic[W]):
-    """Calls run one at a time, in order.
+    """The driver's handle to one worker. Calls run one at a time, in order.
 
     They raise `WorkerError`, with the worker's traceback, if the method raised (a `MilesError` keeps its type),
     and `WorkerUnreachable` if the worker died or missed the deadline.

@@ -22,6 +22,8 @@ def guarded(name: str, work: Callable[[], Any]) -> Any:
 
 
 class InProcessHandle(WorkerHandle[W]):
+    """A handle to a worker on a thread of this process."""
+
     def __init__(self, name: str, deadline_s: float, create: Callable[[], W]) -> None:
         super().__init__(name, deadline_s)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix=name)

@@ -1,4 +1,4 @@
-"""The line between a pool and those who use it: JSON lines over a Unix socket in a folder that only its user opens."""
+"""The link between a pool and those who use it: JSON lines over a Unix socket in a folder that only its user opens."""
 
 import asyncio
 import contextlib
@@ -23,6 +23,8 @@ class PoolLost(MilesError):
 
 
 class Link:
+    """One end of a connection between a pool and one of its users."""
+
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
         self.is_broken = False

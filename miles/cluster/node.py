@@ -64,6 +64,8 @@ def _serve(arguments: argparse.Namespace) -> None:
     from ray._private.parameter import RayParams
 
     class QuietNode(Node):
+        """Ray's node, without its API server."""
+
         def start_api_server(self, **_: Any) -> None:
             pass
 

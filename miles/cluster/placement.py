@@ -12,8 +12,9 @@ from miles.errors import ConfigError
 
 @dataclass(frozen=True)
 class Node:
-    """`devices` is None for the CPU of a single machine, which has as many logical devices as a job asks for.
+    """One machine of a cluster.
 
+    `devices` is None for the CPU of a single machine, which has as many logical devices as a job asks for.
     `pooled` is how many of the node's devices are in the job's pool.
     """
 
@@ -26,7 +27,7 @@ class Node:
 
 @dataclass(frozen=True, order=True)
 class Device:
-    """The `index`-th, in physical order, of the devices that the job holds on node number `node`."""
+    """One of a job's devices: the `index`-th, in physical order, of those that it holds on node number `node`."""
 
     node: int
     index: int
@@ -34,6 +35,8 @@ class Device:
 
 @dataclass(frozen=True)
 class Placement:
+    """The devices of the trainer's ranks and of each engine, and the nodes that they are on."""
+
     nodes: tuple[Node, ...]
     trainer: tuple[Device, ...]
     engines: tuple[tuple[Device, ...], ...]

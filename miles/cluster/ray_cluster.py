@@ -67,6 +67,8 @@ async def find_nodes(device: str, count: int, timeout_s: float) -> list[Node]:
 
 
 class RayCluster(Cluster):
+    """A cluster whose workers are Ray actors, in a placement group with one bundle for each device."""
+
     def __init__(self, placement: Placement, group: Any, timeout_s: float) -> None:
         super().__init__(placement)
         self._group, self._timeout_s = group, timeout_s

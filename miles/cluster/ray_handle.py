@@ -23,7 +23,10 @@ _CLOSE_S = 10.0
 
 
 class _Actor:
-    """Errors travel as values, because Ray wraps a raised one in a type and a traceback of its own."""
+    """The Ray actor around a worker.
+
+    Errors travel as values, because Ray wraps a raised one in a type and a traceback of its own.
+    """
 
     _worker: Any
 
@@ -65,6 +68,8 @@ class _Actor:
 
 
 class RayHandle(WorkerHandle[W]):
+    """A handle to a worker in a Ray actor."""
+
     def __init__(
         self, name: str, deadline_s: float, create: Callable[[], W], env: Mapping[str, str], log: Path, strategy: Any
     ) -> None:

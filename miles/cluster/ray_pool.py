@@ -42,7 +42,7 @@ async def end_workers_on(node: Node, workers: Sequence[Sequence[ProcessId]], tim
 
 
 class PooledCluster(RayCluster):
-    """`terms` are what `RayCluster.lend` gave for the placement's devices."""
+    """A job's part of a pool's placement group. `terms` are what `RayCluster.lend` gave for the placement's devices."""
 
     def __init__(self, placement: Placement, terms: Mapping[str, Any], link: Link, timeout_s: float) -> None:
         super().__init__(placement, PlacementGroup(ray.PlacementGroupID.from_hex(terms["group"])), timeout_s)
@@ -67,7 +67,7 @@ def _create_in(folder: str, create: Callable[[], W]) -> W:
 
 
 class _PooledHandle(RayHandle[W]):
-    """Once its processes are noted, the pool can end them if the driver cannot."""
+    """A handle to a worker in a pool. Once its processes are noted, the pool can end them if the driver cannot."""
 
     link: Link
     node: Node

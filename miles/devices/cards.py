@@ -10,7 +10,7 @@ _PCIE, _NVLINK = 20e9, 350e9
 
 @dataclass(frozen=True)
 class Card:
-    """Rates are for a second. A card that is known only by its size has no name, and an H100's speed."""
+    """A kind of GPU. Rates are for a second. A card that is known only by its size has no name, and an H100's speed."""
 
     name: str
     memory_bytes: int

@@ -25,7 +25,10 @@ _NO_GPU = "Fix the NVIDIA driver, or set run.device=cpu."
 
 @dataclass(frozen=True)
 class Host:
-    """`device_bytes` is the free memory of the fullest GPU, and 0 on a CPU, where devices use `free_bytes`."""
+    """A machine's cores, memory and GPUs.
+
+    `device_bytes` is the free memory of the fullest GPU, and 0 on a CPU, where devices use `free_bytes`.
+    """
 
     name: str
     cores: int

@@ -52,7 +52,7 @@ def _nothing(*_: Any, **__: Any) -> None:
 
 
 class _Stream:
-    """Stands in for streams and events: work on a CPU is finished when its call returns."""
+    """A stand-in for streams and events: work on a CPU is finished when its call returns."""
 
     __init__ = wait_stream = wait_event = wait = record = synchronize = _nothing
 
@@ -61,7 +61,7 @@ class _Stream:
 
 
 class _DeviceType(type):
-    """Stands in for `torch.device`, both as a constructor and in `isinstance`."""
+    """A stand-in for `torch.device`, both as a constructor and in `isinstance`."""
 
     target: torch.device
 
@@ -109,6 +109,8 @@ def _torch_view(device: torch.device) -> types.ModuleType:
 
 
 class _Loader(importlib.machinery.SourceFileLoader):
+    """A loader that gives a Megatron module the view in place of `torch`."""
+
     view: types.ModuleType
 
     def exec_module(self, module: types.ModuleType) -> None:
@@ -124,6 +126,8 @@ class _Loader(importlib.machinery.SourceFileLoader):
 
 
 class _Finder:
+    """An import hook that has Megatron's modules loaded by `_Loader`."""
+
     def __init__(self, view: types.ModuleType) -> None:
         self._view = view
 

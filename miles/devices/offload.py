@@ -11,7 +11,7 @@ from miles.errors import MilesError
 
 
 class FileStore:
-    """For a CPU. The file has no name, so it goes when the process does."""
+    """A file in which a CPU's offloaded bytes wait. It has no name, so it goes when the process does."""
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -47,7 +47,10 @@ def _bytes(storage: torch.UntypedStorage) -> torch.Tensor:
 
 
 class HostStore:
-    """For a GPU. Pinning is slow, so pages are kept. torch rounds their size up to a power of two."""
+    """Host memory in which a GPU's offloaded bytes wait.
+
+    Pinning is slow, so pages are kept. torch rounds their size up to a power of two.
+    """
 
     def __init__(self, pinned: bool, page_bytes: int = 2**27) -> None:
         self._pinned, self._page_bytes = pinned, page_bytes
@@ -76,7 +79,10 @@ class HostStore:
 
 
 class Offloader:
-    """Both ways of emptying tensors return the bytes freed, and pass over what is empty already."""
+    """The tensors that are off a device, and the store that holds them.
+
+    Both ways of emptying tensors return the bytes freed, and pass over what is empty already.
+    """
 
     def __init__(self, store: FileStore | HostStore) -> None:
         self._store = store

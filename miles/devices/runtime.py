@@ -26,6 +26,8 @@ _UNUSED_KERNELS = ("deep_ep", "flash_attn", "flash_mla", "flashinfer")
 
 
 class Device(abc.ABC):
+    """The device of one trainer rank: its kernels, its memory, and where it offloads to."""
+
     torch_device: torch.device
     backend: str  # Of torch.distributed.
 
@@ -65,6 +67,8 @@ class Device(abc.ABC):
 
 
 class Cpu(Device):
+    """The host's cores and memory, as a rank's device."""
+
     torch_device = torch.device("cpu")
     backend = "gloo"
 
@@ -105,6 +109,8 @@ def _process_bytes(field: str) -> int:
 
 
 class Cuda(Device):
+    """One NVIDIA GPU."""
+
     backend = "nccl"
     generation: int  # The major number of its compute capability.
 

@@ -82,6 +82,8 @@ def release_shared(device: torch.device) -> None:
 
 
 class _Pickler(ForkingPickler):
+    """A pickler that writes tensors as handles to their memory, and names a GPU by its UUID."""
+
     def reducer_override(self, value: Any) -> Any:
         if not (isinstance(value, torch.Tensor) and value.is_cuda):
             return NotImplemented

@@ -19,6 +19,8 @@ _ADVICE = {
 
 @dataclass(frozen=True)
 class Finding:
+    """The outcome of one check."""
+
     check: str
     passed: bool
     text: str

@@ -21,6 +21,8 @@ class EngineLost(WorkerUnreachable):
 
 
 class EngineClient:
+    """An HTTP client for one SGLang server."""
+
     def __init__(self, name: str, url: str, keys: Keys, timeout_s: float) -> None:
         self.url = url
         self._name, self._keys, self._timeout_s = name, keys, timeout_s

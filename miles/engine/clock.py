@@ -6,6 +6,8 @@ from contextlib import asynccontextmanager
 
 
 class ServingClock:
+    """A clock for deadlines, whose rate follows how far the engines are serving."""
+
     def __init__(self) -> None:
         self._rate = 0.0
         self._left: dict[asyncio.Timeout, float] = {}

@@ -43,6 +43,8 @@ class EngineSetup:
 
 
 class Engine:
+    """One SGLang server, with a worker on each node that it spans."""
+
     def __init__(self, index: int, setup: EngineSetup, cluster: Cluster) -> None:
         self.index, self.name, self.setup = index, f"engine-{index}", setup
         self.devices = cluster.placement.engines[index]

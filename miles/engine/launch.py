@@ -37,7 +37,10 @@ _OURS = {
 
 @dataclass(frozen=True)
 class EngineSpec:
-    """`version` names the weights in `model`. Without one they are not read, because a sync will bring them."""
+    """What an engine is started with.
+
+    `version` names the weights in `model`. Without one they are not read, because a sync will bring them.
+    """
 
     model: Path
     dtype: str

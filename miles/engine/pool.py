@@ -36,7 +36,7 @@ async def _within(timeout_s: float, what: str, work: Restore, engine: Engine) ->
 
 
 class EnginePool:
-    """Engines die without notice, so whatever is done to them goes through `each`."""
+    """A job's engines. They die without notice, so whatever is done to them goes through `each`."""
 
     def __init__(self, engines: Sequence[Engine], max_restarts: int) -> None:
         self.engines = list(engines)

@@ -32,7 +32,10 @@ def shared_prefixes(prompts: Sequence[Sequence[int]]) -> list[list[tuple[int, ..
 
 
 class EngineQueue:
-    """`give_back` takes the requests that leave unfinished, and the error that drove them out, if any."""
+    """The requests in flight on one engine.
+
+    `give_back` takes the requests that leave unfinished, and the error that drove them out, if any.
+    """
 
     def __init__(
         self, engine: Engine, give_back: Callable[["EngineQueue", list[Request], Exception | None], None]

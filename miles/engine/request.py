@@ -32,6 +32,8 @@ class RequestRefused(MilesError):
 
 @dataclass(frozen=True)
 class Sampling:
+    """How tokens are drawn, and when a reply ends."""
+
     max_new_tokens: int
     temperature: float = 1.0
     top_p: float = 1.0
@@ -50,14 +52,17 @@ class Sampling:
 
 @dataclass(eq=False)
 class Route:
-    """Shared by requests that share a prefix, to keep them on the engine that has it cached."""
+    """The engine for requests that share a prefix, which keeps them where that is cached."""
 
     engine: int | None = None
 
 
 @dataclass(eq=False)
 class Request:
-    """`ids`, `logprobs` and `versions` grow as tokens arrive, and may start with those of an earlier attempt."""
+    """A prompt, and the tokens that have been sampled for it so far.
+
+    `ids`, `logprobs` and `versions` grow as tokens arrive, and may start with those of an earlier attempt.
+    """
 
     prompt_ids: list[int]
     sampling: Sampling

@@ -18,6 +18,8 @@ _MAX_ENGINES_LOST = 5
 
 
 class Router:
+    """The load balancer for a job's engines: a group stays on one, and a new group goes to the emptiest."""
+
     def __init__(self, engines: Sequence[Engine], on_lost: Callable[[EngineQueue, EngineLost], None]) -> None:
         self.queues = [EngineQueue(engine, self._take_back) for engine in engines]
         self.clock = ServingClock()

@@ -6,6 +6,8 @@ from contextlib import asynccontextmanager
 
 
 class UpdateLock:
+    """A lock that one weight update holds alone, or any number of sleeping and waking engines together."""
+
     def __init__(self) -> None:
         self._turn = asyncio.Lock()
         self._moving = 0

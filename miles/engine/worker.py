@@ -19,11 +19,15 @@ from miles.secrecy import masked
 
 @dataclass(frozen=True)
 class Keys:
+    """A server's two API keys: for generation, and for its control routes."""
+
     inference: str = field(repr=False)
     admin: str = field(repr=False)
 
 
 class EngineWorker:
+    """The worker that starts, watches and stops one node's part of an SGLang server."""
+
     def __init__(self, spec: EngineSpec, keys: Keys, host: str, log: Path, env: Mapping[str, str]) -> None:
         self._spec, self._keys, self._host, self._log, self._env = spec, keys, host, log, env
         self._server: Guarded | None = None

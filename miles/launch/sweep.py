@@ -108,7 +108,7 @@ async def _check_jobs(
 
 
 class _Launcher:
-    """Passes signals on to the jobs, and their lines to the terminal. They die with it."""
+    """The parent of a sweep's jobs, which die with it. It passes signals to them, and their lines to the terminal."""
 
     def __init__(self, at_once: int) -> None:
         self._places = asyncio.Semaphore(at_once)

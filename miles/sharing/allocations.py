@@ -1,4 +1,4 @@
-"""A pool's book of who holds what. It does no I/O and reads no clock, so a simulation can keep it too."""
+"""A pool's record of who holds what. It does no I/O and reads no clock, so a simulation can keep it too."""
 
 from collections.abc import Collection, Sequence
 
@@ -7,6 +7,8 @@ from miles.sharing.state import STAY_SWITCHES, TRAINER, Hold, JobState, Priority
 
 
 class Allocations:
+    """Which job holds or wants which devices, kept from the jobs' messages and the planner's moves."""
+
     def __init__(self, patience_s: float) -> None:
         self.jobs: dict[str, JobState] = {}
         self._patience_s = patience_s

@@ -11,7 +11,10 @@ from miles.cluster.placement import Device
 
 @dataclass(frozen=True)
 class Assignment:
-    """`nodes[n]` is the pool's node for the job's node `n`, and `devices` maps the job's devices to the pool's."""
+    """A job's place in a pool.
+
+    `nodes[n]` is the pool's node for the job's node `n`, and `devices` maps the job's devices to the pool's.
+    """
 
     nodes: list[int]
     devices: dict[Device, Device]

@@ -19,7 +19,7 @@ _REPORT_S = 0.02
 
 
 class Lease(RolloutHooks):
-    """Of a job that is alone: every device is its own, all the time."""
+    """A job's right to its devices. This one is of a job that is alone: every device is its own, all the time."""
 
     @asynccontextmanager
     async def kept(self) -> AsyncIterator[None]:
@@ -38,7 +38,10 @@ class Lease(RolloutHooks):
 
 
 class PoolLease(Lease):
-    """Carries out the pool's orders, and tells it how much work there is. `reload` gives a woken engine its weights."""
+    """A lease from a pool: it carries out the pool's orders, and reports how much work there is.
+
+    `reload` gives a woken engine its weights.
+    """
 
     def __init__(self, link: Link, pool: EnginePool, reload: Restore, stopwatch: Stopwatch, timeout_s: float) -> None:
         self._link, self._pool, self._reload, self._stopwatch = link, pool, reload, stopwatch
@@ -125,7 +128,7 @@ class PoolLease(Lease):
         self._changed.set()
 
     async def _claim(self, index: int, priority: Priority) -> None:
-        """It has no deadline of its own: whoever is ahead has one, and so has the line to the pool."""
+        """It has no deadline of its own: whoever is ahead has one, and so has the link to the pool."""
         if self._failure:
             raise self._failure
         self._claims[index] = asyncio.get_running_loop().create_future()

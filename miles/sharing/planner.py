@@ -20,6 +20,8 @@ _FREE, _LEAVING, _IDLE, _NOT_TO_BE_HAD = ((rank, 0.0, "") for rank in (0, 1, 2, 
 
 @dataclass(frozen=True)
 class Grant:
+    """Permission for a trainer or an engine to take its devices."""
+
     unit: Unit
     priority: Priority
     is_protected: bool = False
@@ -27,6 +29,8 @@ class Grant:
 
 @dataclass(frozen=True)
 class Moves:
+    """One cycle's decisions: who gets devices, and which engines must give theirs back."""
+
     grants: list[Grant] = field(default_factory=list)
     revokes: list[Unit] = field(default_factory=list)
 
@@ -64,6 +68,8 @@ def check_moves(jobs: Sequence[JobState], moves: Moves) -> None:
 
 
 class _Cycle:
+    """The planner's working state while it decides one cycle's moves."""
+
     def __init__(self, jobs: Sequence[JobState], now: float) -> None:
         self.moves = Moves()
         self._jobs, self._now = {job.name: job for job in jobs}, now

@@ -36,6 +36,8 @@ _POLL_S = 0.05
 
 
 class _Pool:
+    """The server that a pool's users connect to. It holds the devices, and runs the scheduler."""
+
     def __init__(self, settings: Message) -> None:
         self._config, self._cluster = PoolConfig(**settings["pool"]), ClusterConfig(**settings["cluster"])
         self._device, self._logs = settings["device"], Path(settings["logs"])

@@ -1,4 +1,4 @@
-"""A running pool: assignments the jobs that join, passes the planner's moves on, and clears up after those that go."""
+"""A running pool: places the jobs that join, passes the planner's moves on, and clears up after those that go."""
 
 import asyncio
 import contextlib
@@ -27,7 +27,10 @@ _TICK_S = 0.05
 
 @dataclass(eq=False)
 class _Member:
-    """`trainer` and `engines` are in the job's own numbering. `workers` are a node's id and the processes there."""
+    """A job that has joined the pool.
+
+    `trainer` and `engines` are in the job's own numbering. `workers` are a node's id and the processes there.
+    """
 
     link: Link
     name: str
@@ -47,7 +50,10 @@ class _Member:
 
 
 class Scheduler:
-    """`lend` gives the terms on which a job uses some devices. `end_workers` returns once their memory is free."""
+    """A running pool's jobs, and the loop that gives them their orders.
+
+    `lend` gives the terms on which a job uses some devices. `end_workers` returns once their memory is free.
+    """
 
     def __init__(
         self,

@@ -13,12 +13,16 @@ _LINGER_SWITCHES = (1, 0.5, 2, 4, STAY_SWITCHES)
 
 
 class Priority(enum.IntEnum):
+    """What devices are wanted for. The lowest number is served first."""
+
     START = 0  # An engine's launch, or the loading of a model.
     TRAIN = 1
     GENERATE = 2
 
 
 class Hold(enum.Enum):
+    """How a trainer or an engine holds its devices."""
+
     NONE = enum.auto()
     FIXED = enum.auto()  # Starting or training, and never preempted.
     SERVING = enum.auto()
@@ -43,7 +47,9 @@ class Unit:
 
 @dataclass(eq=False)
 class JobState:
-    """`remaining` groups are missing from its batch, and `active` groups have a request waiting or in flight.
+    """One job, as the planner sees it.
+
+    `remaining` groups are missing from its batch, and `active` groups have a request waiting or in flight.
 
     `switch_s` is what it takes to put one of its engines to sleep and wake it again. An idle engine is safe from other
     jobs' generation for `linger_s`. `pauses` are the job's last spells without any request.

@@ -10,7 +10,7 @@ _SLICES_PER_STEP, _FEWEST_SLICES = 16384, 32  # Over all devices, and for one.
 
 
 class Slice(NamedTuple):
-    """A total is the sum of many slices, so its place on the track means nothing."""
+    """A spell of one activity. A total is the sum of many slices, so its place on the track means nothing."""
 
     kind: str
     micros: int
@@ -19,6 +19,8 @@ class Slice(NamedTuple):
 
 @dataclass(frozen=True)
 class Role:
+    """What a device is used for: training, an engine, or both."""
+
     trains: bool
     engine: int | None
 
@@ -40,6 +42,8 @@ def totals(slices: Iterable[Slice]) -> list[Slice]:
 
 
 class _Track:
+    """One row of the timeline, as it is recorded."""
+
     def __init__(self, kind: str, now: int, limit: int) -> None:
         self._kind, self._since, self._limit = kind, now, limit
         self._slices: list[Slice] = []
@@ -59,7 +63,10 @@ class _Track:
 
 
 class Activity:
-    """Times are whole microseconds of one clock, so every track adds up to exactly the same."""
+    """A record of what the loop and each device are doing.
+
+    Times are whole microseconds of one clock, so every track adds up to exactly the same.
+    """
 
     def __init__(self, roles: Sequence[Role], clock: Callable[[], int] = time.perf_counter_ns) -> None:
         self._clock, self._phase = clock, "other"

@@ -48,6 +48,8 @@ def status(text: str) -> None:
 
 
 class _Terminal(logging.Handler):
+    """A handler that prints each record after the time since the start."""
+
     def __init__(self) -> None:
         super().__init__()
         self._start = time.monotonic()
@@ -60,6 +62,8 @@ class _Terminal(logging.Handler):
 
 
 class _File(logging.FileHandler):
+    """A handler for a log file, which masks secrets and outlasts a full disk."""
+
     def format(self, record: logging.LogRecord) -> str:
         return masked(super().format(record))
 

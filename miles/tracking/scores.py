@@ -19,7 +19,10 @@ def rewards_in(record: Mapping[str, Any], kind: str) -> dict[str, float]:
 
 
 class Scores:
-    """`changed_at` has the step of each change. That step's evaluation is the earlier stretch's last."""
+    """A run's evaluation scores, by stretch.
+
+    `changed_at` has the step of each change. That step's evaluation is the earlier stretch's last.
+    """
 
     def __init__(self, changed_at: Iterable[int], records: Iterable[Mapping[str, Any]] = ()) -> None:
         self._starts = sorted({0, *changed_at})

@@ -26,7 +26,10 @@ Metrics = dict[str, float]
 
 @dataclass(frozen=True)
 class Order:
-    """`first_step` and those after it are new, whatever an earlier job sent under their numbers."""
+    """What a sink's process is to send, and where.
+
+    `first_step` and those after it are new, whatever an earlier job sent under their numbers.
+    """
 
     sink: str
     options: dict[str, Any]
@@ -36,6 +39,8 @@ class Order:
 
 
 class TensorBoard:
+    """A sink that writes TensorBoard's event files in the run's folder."""
+
     def __init__(self, folder: Path, first_step: int) -> None:
         from tensorboard.compat.proto import event_pb2
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
@@ -55,6 +60,8 @@ class TensorBoard:
 
 
 class WeightsAndBiases:
+    """A sink that logs to a W&B run."""
+
     def __init__(self, folder: Path, first_step: int, project: str, offline: bool, run_id: str) -> None:
         os.environ["WANDB_ERROR_REPORTING"] = "false"  # Read as wandb is imported.
         import wandb

@@ -10,7 +10,7 @@ _OUTSIDE_THE_STEP = ("eval", "save")
 
 
 class Stopwatch:
-    """Time in a phase that is inside another counts only for the inner one."""
+    """A timer of a step's phases. Time in a phase that is inside another counts only for the inner one."""
 
     def __init__(self) -> None:
         self.on_switch: Callable[[str], None] = lambda phase: None

@@ -27,7 +27,10 @@ _MAX_BYTES = 16 << 20
 
 @dataclass(frozen=True)
 class Stretch:
-    """Steps `first` to `last`. A job's start and stop count as part of the step that it had reached."""
+    """A part of the timeline: steps `first` to `last`.
+
+    A job's start and stop count as part of the step that it had reached.
+    """
 
     name: str
     first: int
@@ -40,6 +43,8 @@ class Stretch:
 
 
 class _Event(msgspec.Struct):
+    """The fields of a trace event that are read back."""
+
     name: str
     tid: int = 0
     dur: int = 0
@@ -65,7 +70,10 @@ def read_timeline(path: Path) -> tuple[dict[int, str], list[Stretch]]:
 
 
 class Timeline:
-    """Opening it forgets what came after `step`. Time goes on from there, without the time between the jobs."""
+    """The writer of timeline.json.
+
+    Opening it forgets what came after `step`. Time goes on from there, without the time between the jobs.
+    """
 
     def __init__(self, path: Path, names: Mapping[int, str], step: int, max_bytes: int = _MAX_BYTES) -> None:
         self._path, self._max_bytes = path, max_bytes

@@ -16,6 +16,8 @@ _RETRY_AFTER_S = 1.0
 
 
 class SingletonMeta(type):
+    """slime's metaclass for a class that has one instance."""
+
     _instances: ClassVar[dict[type, Any]] = {}
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -25,7 +27,10 @@ class SingletonMeta(type):
 
 
 class GenerateState(metaclass=SingletonMeta):
-    """`aborted` stays False: a call that meets sleeping engines waits for them."""
+    """slime's shared state for generate functions.
+
+    `aborted` stays False: a call that meets sleeping engines waits for them.
+    """
 
     def __init__(self, args: Any) -> None:
         self.args, self.aborted = args, False

@@ -34,6 +34,8 @@ _ROOTS = ("slime", "miles")
 
 
 class _Aliases(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """An import hook that makes the modules of `MODULES` under one root name."""
+
     def __init__(self, root: str) -> None:
         self._root = root
 

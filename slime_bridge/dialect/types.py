@@ -8,9 +8,14 @@ from typing import Any
 
 @dataclass
 class Sample:
-    """`tokens` has the prompt and the response. `loss_mask` and `rollout_log_probs` cover the response."""
+    """slime's sample.
+
+    `tokens` has the prompt and the response. `loss_mask` and `rollout_log_probs` cover the response.
+    """
 
     class Status(enum.Enum):
+        """How far a sample has come."""
+
         PENDING = "pending"
         COMPLETED = "completed"
         TRUNCATED = "truncated"
@@ -85,17 +90,23 @@ class Sample:
 
 @dataclass
 class RolloutFnTrainOutput:
+    """What a rollout function may return: a batch of groups, with metrics."""
+
     samples: list[list[Sample]]
     metrics: dict[str, Any] | None = None
 
 
 @dataclass
 class RolloutFnEvalOutput:
+    """What an evaluation function may return: each set's results, with metrics."""
+
     data: dict[str, dict[str, Any]]
     metrics: dict[str, Any] | None = None
 
 
 @dataclass
 class DynamicFilterOutput:
+    """A filter's verdict on a group."""
+
     keep: bool
     reason: str | None = None

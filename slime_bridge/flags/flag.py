@@ -9,6 +9,8 @@ from typing import Any
 
 
 class Verdict(enum.StrEnum):
+    """What the bridge makes of a flag."""
+
     MAPPED = "mapped"
     CHECKED = "checked"  # Against the model's own config, at launch.
     NOT_NEEDED = "not needed"
@@ -18,7 +20,7 @@ class Verdict(enum.StrEnum):
 
 @dataclass(frozen=True)
 class Flag:
-    """`kind` reads one value, and `bool` marks a switch. `key` takes the value as it is.
+    """One of slime's flags. `kind` reads one value, and `bool` marks a switch. `key` takes the value as it is.
 
     With `only`, any other value is unsupported.
     """

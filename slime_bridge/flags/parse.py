@@ -21,7 +21,10 @@ SECRET_IN_URL = re.compile(r"(?<=//)[^/ ]*@|(?i:(?<=[?&])[\w-]*(key|token|secret
 
 
 class Account:
-    """`given` holds the flags' values by name."""
+    """A command line's flags, with the verdict on each and the mistakes found.
+
+    `given` holds the flags' values by name.
+    """
 
     def __init__(self) -> None:
         self.given: dict[str, Any] = {}

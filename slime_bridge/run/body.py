@@ -20,6 +20,8 @@ class BadRequest(ValueError):
 
 @dataclass(frozen=True)
 class Body:
+    """A checked request to `/generate`."""
+
     text: str | None
     input_ids: list[int] | None
     options: dict[str, Any]

@@ -30,7 +30,7 @@ def key_of(tokens: Sequence[int]) -> int:
 
 
 class CallLog:
-    """Finds calls by their context. It forgets those made before the oldest `hold` that is still open."""
+    """Recent calls, found by their context. It forgets those made before the oldest `hold` that is still open."""
 
     def __init__(self) -> None:
         self._calls: collections.deque[tuple[Call, list[Hashable]]] = collections.deque()

@@ -20,7 +20,7 @@ _PATIENCE = 16  # Rounds for which a function may hold on to a group without ret
 
 
 class _Ticket:
-    """Lives as long as any copy of a group's samples. A function says nothing when it drops a group."""
+    """A mark that lives as long as any copy of a group's samples. A function says nothing when it drops a group."""
 
     def __deepcopy__(self, _: Any) -> "_Ticket":
         return self
@@ -28,6 +28,8 @@ class _Ticket:
 
 @dataclass
 class _Loan:
+    """A group that a rollout function has taken, and not yet returned."""
+
     group: miles.Group
     prompt: Any
     ticket: weakref.ref[_Ticket]
@@ -35,7 +37,10 @@ class _Loan:
 
 
 class DataSource:
-    """Each group that it hands out ends in a batch, or in the ledger as filtered. Until then it is unfinished."""
+    """The source from which a rollout function takes its prompts.
+
+    Each group that it hands out ends in a batch, or in the ledger as filtered. Until then it is unfinished.
+    """
 
     def __init__(self, args: Any, context: miles.RolloutContext) -> None:
         self.args, self.context = args, context

@@ -31,6 +31,8 @@ _ON_POLICY = {"train/pg_clipfrac": 0.0, "train/ppo_kl": 0.0}  # With one update 
 
 
 class BridgeHooks(miles.RolloutHooks):
+    """The hooks of every bridged run."""
+
     def __init__(self, args: Any, post_process: Callable[..., Any] | None) -> None:
         self._args, self._post_process = args, post_process
 

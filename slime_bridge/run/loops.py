@@ -19,6 +19,8 @@ _CLEAN_UP_S = 10.0
 
 @dataclass
 class _Call:
+    """A coroutine that is sent to another loop, and the future through which its caller hears of its end."""
+
     coroutine: Coroutine[Any, Any, Any]
     ended: asyncio.Future[asyncio.Task[Any]]
     task: asyncio.Task[Any] | None = None

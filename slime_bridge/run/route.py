@@ -58,7 +58,10 @@ def call_and_block(flag: str, function: Callable[..., R], *args: Any) -> R:
 
 
 class Route:
-    """`calls` has those that came over HTTP or from a rollout function, and so belong to no known episode."""
+    """The `/generate` route, over HTTP and as a direct call.
+
+    `calls` has those that came over HTTP or from a rollout function, and so belong to no known episode.
+    """
 
     driver: Loop
 

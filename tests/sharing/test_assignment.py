@@ -44,7 +44,7 @@ def test_a_full_pool_has_no_assignment():
 
 
 @given(st.lists(st.integers(1, 8), min_size=1, max_size=4), st.integers(1, 3), st.randoms(use_true_random=False))
-def test_a_assignment_keeps_the_jobs_shape_and_the_limit(sizes, limit, draw):
+def test_an_assignment_keeps_the_jobs_shape_and_the_limit(sizes, limit, draw):
     shapes = [layout(*(draw.randint(1, size) for size in sizes[: draw.randint(1, len(sizes))])) for _ in range(6)]
     assignments = assignment_all(sizes, limit, *[(shape, draw.randint(0, len(shape))) for shape in shapes])
     assert assignments[0]

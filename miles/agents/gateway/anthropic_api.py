@@ -21,6 +21,8 @@ _SIGNATURE = "miles"  # Clients drop thinking that has none.
 
 
 class _Block(msgspec.Struct):
+    """A piece of a message's content: text, thinking, a tool call or its result."""
+
     type: str
     text: str = ""
     thinking: str = ""
@@ -32,18 +34,22 @@ class _Block(msgspec.Struct):
 
 
 class _Message(msgspec.Struct):
+    """One turn of the conversation."""
+
     role: str
     content: str | list[_Block]
 
 
 class _Tool(msgspec.Struct):
+    """A tool that the agent offers."""
+
     name: str
     description: str | None = None
     input_schema: dict[str, Any] | None = None  # Without one, it is a tool that Anthropic's servers define.
 
 
 class _Request(msgspec.Struct):
-    """What is not here is ignored, such as the temperature and cache_control."""
+    """The body of a call. What is not here is ignored, such as the temperature and cache_control."""
 
     messages: Annotated[list[_Message], msgspec.Meta(min_length=1)]
     model: str = ""

@@ -51,6 +51,8 @@ class Question:
 
 @dataclass(frozen=True)
 class ToolCall:
+    """A call of a tool, parsed from the model's reply."""
+
     name: str
     arguments: dict[str, Any]
     id: str = field(default_factory=lambda: secrets.token_hex(12))
@@ -58,6 +60,8 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Answer:
+    """The model's reply, parsed, for either API to send."""
+
     text: str
     thinking: str
     tool_calls: list[ToolCall]
@@ -68,7 +72,10 @@ class Answer:
 
 
 class Chat:
-    """Making one imports SGLang, which takes seconds."""
+    """The model's chat template and its parsers for tools and thinking.
+
+    Making one imports SGLang, which takes seconds.
+    """
 
     def __init__(
         self,

@@ -16,7 +16,7 @@ _Budget = Annotated[int, msgspec.Meta(ge=1)]
 
 
 class _Request(msgspec.Struct):
-    """What is not here is ignored, such as the temperature."""
+    """The body of a call. What is not here is ignored, such as the temperature."""
 
     messages: Annotated[list[dict[str, Any]], msgspec.Meta(min_length=1)]
     model: str = ""

@@ -50,6 +50,8 @@ class Session:
 
 
 class Gateway:
+    """The server that answers agents' calls. Each running attempt has a key to it."""
+
     url: str
 
     def __init__(self, chat: Chat) -> None:

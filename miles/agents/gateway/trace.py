@@ -18,7 +18,10 @@ FORMAT = 1
 
 @dataclass(frozen=True)
 class Call:
-    """Its context is the first `shared` tokens of the path of call `parent`, and then `input_ids`."""
+    """One call of the model.
+
+    Its context is the first `shared` tokens of the path of call `parent`, and then `input_ids`.
+    """
 
     api: str
     finish: str
@@ -37,6 +40,8 @@ class Call:
 
 
 class Trace:
+    """The calls of one attempt, from which its samples are made."""
+
     def __init__(self) -> None:
         self.calls: list[Call] = []
         self._branches: dict[tuple[int | None, int, int], int] = {}  # A call, by its parent, start and first token.

@@ -20,7 +20,7 @@ class SandboxFailure(Exception):
 
 @dataclass(frozen=True, kw_only=True)
 class SandboxSpec:
-    """Plain data, so that another process can remove the sandbox that it describes."""
+    """What a sandbox is to be. It is plain data, so that another process can remove the sandbox too."""
 
     name: str  # Unique, and fit to name a container.
     scratch: str  # An empty folder on the runner's host, deleted after `remove`.

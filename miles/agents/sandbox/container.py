@@ -32,7 +32,10 @@ _RESTRAINED = '{{ echo {score} > /proc/self/oom_score_adj; ulimit -f {blocks}; }
 
 
 class Docker(Measured):
-    """The container lives while its first process has our end of a pipe, so it does not outlive a killed runner."""
+    """A sandbox in a container.
+
+    The container lives while its first process has our end of a pipe, so it does not outlive a killed runner.
+    """
 
     programs: tuple[str, ...] = ("docker", "podman")
 
@@ -200,6 +203,6 @@ class Docker(Measured):
 
 
 class Podman(Docker):
-    """The same, where Docker is installed too."""
+    """A container in Podman, even where Docker is installed too."""
 
     programs = ("podman",)

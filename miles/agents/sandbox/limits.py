@@ -65,7 +65,7 @@ class Measured(Sandbox):
 
 
 class Watch:
-    """Says which limit a sandbox has passed. This one is for a plug-in, which keeps to its limits itself."""
+    """A watch that says which limit a sandbox has passed. This one is for a plug-in, which keeps its limits itself."""
 
     def poll(self) -> str | None:
         """To be called often. It measures only what is due."""

@@ -38,7 +38,10 @@ _EXIT_S = 30.0
 
 
 class _Local(Measured):
-    """Each command has one process whose end takes all the others with it. A file names those, for `remove`."""
+    """A sandbox made of the host's own processes.
+
+    Each command has one process whose end takes all the others with it. A file names those, for `remove`.
+    """
 
     ending: signal.Signals
     _keeper = 0, ""  # That of the latest command: its id, and when it started.
@@ -105,7 +108,7 @@ def _counts_processes_by_namespace() -> bool:
 
 
 class Unconfined(_Local):
-    """A fresh home and working folder, and the guard to end what is left. It hides nothing."""
+    """A sandbox that hides nothing: a fresh home and working folder, and the guard to end what is left."""
 
     ending = signal.SIGTERM
 
@@ -130,7 +133,7 @@ class Unconfined(_Local):
 
 
 class Bubblewrap(_Local):
-    """The host's programs, read-only, and nothing else of it. Each command has namespaces of its own."""
+    """A sandbox that sees only the host's programs, read-only. Each command has namespaces of its own."""
 
     ending = signal.SIGKILL
     _relay: relay.Relay | None = None

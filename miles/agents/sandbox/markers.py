@@ -16,6 +16,8 @@ LEFT_BEHIND = "Its run ended while it was in use."
 
 @dataclass(frozen=True)
 class Record:
+    """A sandbox that may exist: where it is, and how to remove it."""
+
     attempt: str
     host: str
     runner_pid: int
@@ -25,6 +27,8 @@ class Record:
 
 
 class Markers:
+    """A run's `sandboxes/` folder. A host with a marker in it takes no new attempt."""
+
     def __init__(self, run: Path) -> None:
         self._run, self._folder = run, run / FOLDER
         self._marked = {record.attempt: record for record in self.records() if record.cause}

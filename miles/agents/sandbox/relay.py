@@ -46,8 +46,9 @@ def _loop() -> asyncio.AbstractEventLoop:
 
 
 class Relay:
-    """Give the sandbox `mounts`, and put `command` before one command. `opened` is set once that has run.
+    """The way from a sandbox that has no network to the gateway.
 
+    Give the sandbox `mounts`, and put `command` before one command. `opened` is set once that has run.
     A container's first process also sends descriptors, which are then in `handed`, for the sandbox to close.
     """
 

@@ -19,7 +19,7 @@ _ALIGNED = 8  # Elements in the 16 bytes by which torch's grouped product wants 
 
 
 class FusedKernels(Kernels):
-    """Their contracts are those of the plain ones."""
+    """The kernels in Triton. Their contracts are those of the plain ones."""
 
     def launch(self, program: Any, grid: tuple[int, ...], *arguments: Any, **constants: int) -> None:
         if all(grid):

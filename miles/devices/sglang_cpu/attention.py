@@ -23,6 +23,8 @@ def _is_plain(query: Tensor, k_cache: Tensor, encoder_lens: Any, options: dict[s
 
 
 class BatchedBackend(TorchNativeAttnBackend):
+    """An attention backend that decodes all requests at once, and skips what the prefix cache holds."""
+
     _decode: DecodeAttention | None = None
 
     def init_forward_metadata(self, forward_batch: Any) -> None:

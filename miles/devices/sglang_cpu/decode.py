@@ -13,7 +13,10 @@ warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta state")
 
 
 class DecodeAttention:
-    """For all the layers of one step. Request `i` reads `slots[i, :lengths[i]]` of caches shaped like `cache`."""
+    """The attention of one decode step, for all of its layers.
+
+    Request `i` reads `slots[i, :lengths[i]]` of caches shaped like `cache`.
+    """
 
     def __init__(self, slots: Tensor, lengths: Tensor, heads: int, cache: Tensor) -> None:
         size, kv_heads, _ = cache.shape

@@ -29,6 +29,8 @@ def _on_pages(call: Any, storage: torch.UntypedStorage, flag: int) -> None:
 
 
 class _RecordAllocations(TorchDispatchMode):
+    """A mode of torch's in which each new storage is noted."""
+
     def __init__(self, storages: weakref.WeakSet[torch.UntypedStorage]) -> None:
         super().__init__()
         self.storages = storages
@@ -42,6 +44,8 @@ class _RecordAllocations(TorchDispatchMode):
 
 
 class CpuMemorySaver(TorchMemorySaverAdapter):
+    """A memory saver that frees and restores the host pages of tensors, by tag."""
+
     enabled = True
 
     def __init__(self) -> None:

@@ -27,11 +27,15 @@ class _Missing(type):
 
 
 class _Module(types.ModuleType):
+    """A module whose every attribute is a placeholder."""
+
     def __getattr__(self, name: str) -> type:
         return _missing(self.__name__, name)
 
 
 class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """An import hook that answers for torchvision with placeholders."""
+
     def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> importlib.machinery.ModuleSpec | None:
         if fullname.partition(".")[0] == "torchvision" or fullname in _CALL_TORCHVISION_ON_IMPORT:
             return importlib.machinery.ModuleSpec(fullname, self, is_package=True)

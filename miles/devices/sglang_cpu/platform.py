@@ -6,7 +6,7 @@ from sglang.srt.platforms.interface import SRTPlatform
 
 
 class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):
-    """Out of tree rather than CPU: the built-in CPU platform needs the compiled sgl_kernel."""
+    """SGLang's platform for any CPU. It is out of tree, since the built-in one needs the compiled sgl_kernel."""
 
     _enum = PlatformEnum.OOT
 

@@ -40,7 +40,7 @@ exit $status
 
 @dataclass(frozen=True)
 class Launch:
-    """`words` are the arguments of `miles train`. The paths are absolute."""
+    """What a batch script is to run, and where. `words` are the arguments of `miles train`. The paths are absolute."""
 
     name: str
     words: Sequence[str]

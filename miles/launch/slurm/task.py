@@ -38,7 +38,10 @@ _HEAD_FILE = "head"
 
 @dataclass(frozen=True)
 class Allocation:
-    """`nodes` maps Slurm's names to its addresses for them. `start` counts requeues."""
+    """The nodes that Slurm gave a job, as one of its tasks sees them.
+
+    `nodes` maps Slurm's names to its addresses for them. `start` counts requeues.
+    """
 
     job: str
     start: int
@@ -89,6 +92,8 @@ def _cpu_devices(config: Config, nodes: int) -> int:
 
 
 class _Task:
+    """What one node does for a job: the first leads, and the others follow."""
+
     def __init__(self, request: Request, allocation: Allocation) -> None:
         self._config, self._allocation = request.config, allocation
         self._directory = RunDirectory(request.config.run.dir or f"runs/{request.name}-{allocation.job}")

@@ -21,7 +21,10 @@ _MANY_TRUNCATED = 0.5
 
 @dataclass(frozen=True)
 class Evidence:
-    """`seconds` is by part. The others are shares: of the engines' time, of prompts and of replies."""
+    """What a run's files say about its speed.
+
+    `seconds` is by part. The others are shares: of the engines' time, of prompts and of replies.
+    """
 
     config: Mapping[str, Any]
     seconds: Mapping[str, float]
@@ -33,6 +36,8 @@ class Evidence:
 
 @dataclass(frozen=True)
 class Bottleneck:
+    """The part of a step that takes longest, and the key to change."""
+
     part: str
     cause: str
     key: str

@@ -13,6 +13,8 @@ MAX_POINTS = 400
 
 @dataclass
 class Series:
+    """One metric's values, and the step of each."""
+
     steps: "array[int]" = field(default_factory=lambda: array("q"))
     values: "array[float]" = field(default_factory=lambda: array("d"))
 

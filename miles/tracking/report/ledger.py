@@ -13,6 +13,8 @@ _WORST_ROWS = 10
 
 
 class _Entry(msgspec.Struct, gc=False):
+    """The fields of a ledger's line that the report counts."""
+
     row: int
     outcome: str
     failed_samples: int
