@@ -32,8 +32,8 @@ def test_each_test_runs_once_out_of_the_others_sight_and_one_failure_fails_the_w
     for name in "ab":
         (tmp_path / f"test_{name}.py").write_text(MEETS.format(name=name, unique=os.getpid()))
     (tmp_path / "test_c.py").write_text("def test_fails():\n    assert False\n")
-    command = [sys.executable, "-m", "tests.support.side_by_side", "-rA", "--timeout=60"]
-    env = os.environ | {"PYTHONPATH": str(ROOT)}
+    command = [sys.executable, "-m", "tests.support.side_by_side", "-rA", "-p", "timeout", "--timeout=60"]
+    env = os.environ | {"PYTHONPATH": str(ROOT), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     result = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
     outcomes = [line.split()[1:3] for line in result.stdout.splitlines() if line[3:].startswith(("PASSED", "FAILED"))]
     passes = [["PASSED", f"test_{name}.py::test_{test}"] for name in "ab" for test in ("follows", "meets")]
