@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Collection
 from typing import Any
 
 from miles.config.inputs import plain_name
@@ -45,18 +46,18 @@ def as_chat(value: Any) -> list[Any] | None:
     if any(_known_role(turn) for turn in turns):
         return turns
     # Other data has such keys too, as in {"from": "Paris", "value": 3}.
-    return turns if type(value) is list and all("role" in turn and "content" in turn for turn in turns) else None
+    return turns if type(value) is list and _has_openai_form(turns) else None
 
 
 def as_reply(label: Any) -> list[Any] | None:
-    """The turns of a label. A lone object is one only if it is the assistant's, since others are answers in JSON."""
+    """The turns of a label. Without the assistant's it is an answer in JSON, unless it is a list in OpenAI's form."""
     turns = as_chat(label)
-    if turns and len(turns) == 1 and type(decoded(label)) is dict:
-        return turns if _known_role(turns[0]) in ("assistant", _CALL) else None
-    return turns
+    if not turns or any(_known_role(turn) in ("assistant", _CALL) for turn in turns):
+        return turns
+    return turns if type(decoded(label)) is list and _has_openai_form(turns) else None
 
 
-def read_prompt(value: Any, supervised: bool) -> str | Messages:
+def read_prompt(value: Any, supervised: bool, kept_roles: Collection[str]) -> str | Messages:
     if type(value) is not list:
         if is_blank(value):
             value = []
@@ -66,14 +67,14 @@ def read_prompt(value: Any, supervised: bool) -> str | Messages:
             return value
         else:
             raise BadRecord(f"the prompt must be text or a valid list of messages, not {value!r:.60}.")
-    messages = read_messages(value, supervised)
+    messages = read_messages(value, supervised, kept_roles)
     for message in messages:
         if message["content"].strip():
             return messages
     raise BadRecord("the prompt is empty. Fill it in, or remove the record.")
 
 
-def read_messages(turns: list[Any], supervised: bool) -> Messages:
+def read_messages(turns: list[Any], supervised: bool, kept_roles: Collection[str] = ()) -> Messages:
     """If `supervised`, an assistant turn that is marked as not to be learned gets `"weight": 0`."""
     messages: Messages = []
     for number, turn in enumerate(turns, 1):
@@ -85,11 +86,11 @@ def read_messages(turns: list[Any], supervised: bool) -> Messages:
         ):
             messages.append(turn)
             continue
-        message = _message(turn, number)
+        message = _message(turn, number, kept_roles)
         is_call = message["role"] == _CALL
         if is_call:
             message |= {"role": "assistant", "content": "", "tool_calls": _calls(message["content"], number)}
-        if supervised and message["role"] == "assistant" and not _is_learned(message, number):
+        if supervised and message["role"] == "assistant" and not _marks_allow_learning(message, number):
             message["weight"] = 0
         last = messages[-1] if messages else {}
         if is_call and last.get("role") == "assistant" and last.get("weight") == message.get("weight"):
@@ -97,6 +98,12 @@ def read_messages(turns: list[Any], supervised: bool) -> Messages:
         else:
             messages.append(message)
     return messages
+
+
+def roles_to_keep(known: Collection[str]) -> frozenset[str]:
+    """Of the roles that a template knows, those that no other stands for: its own, and its word for a tool."""
+    meanings = (None,) if "tool" in known else (None, "tool")
+    return frozenset(role for role in known if _ROLES.get(plain_name(role)) in meanings)
 
 
 def as_messages(prompt: str | Messages) -> Messages:
@@ -113,11 +120,14 @@ def joined(first: Messages, second: Messages) -> Messages:
     return first + second
 
 
+def is_learned(message: dict[str, Any]) -> bool:
+    return message["role"] == "assistant" and message.get("weight") != 0
+
+
 def has_reply(messages: Messages) -> bool:
     """Whether there is an assistant turn to learn. Besides its text, it may hold calls or thinking."""
     return any(
-        message["role"] == "assistant"
-        and message.get("weight") != 0
+        is_learned(message)
         and any(not is_blank(value) for key, value in message.items() if key != "role" and key not in _LOSS_MARKS)
         for message in messages
     )
@@ -142,6 +152,10 @@ def read_tools(value: Any) -> list[dict[str, Any]] | None:
 def as_function(entry: dict[str, Any]) -> dict[str, Any]:
     """A bare schema or call, in the form that chat templates take."""
     return entry if "function" in entry else {"type": "function", "function": entry}
+
+
+def _has_openai_form(turns: list[Any]) -> bool:
+    return all("role" in turn and "content" in turn for turn in turns)
 
 
 def _said(messages: Messages) -> list[tuple[str, str]]:
@@ -176,11 +190,12 @@ def _known_role(turn: dict[Any, Any]) -> str | None:
     return _ROLES.get(plain_name(role)) if type(role) is str and has_content else None
 
 
-def _message(turn: Any, number: int) -> dict[str, Any]:
+def _message(turn: Any, number: int, kept_roles: Collection[str]) -> dict[str, Any]:
     turn = decoded(turn)
     if type(turn) is not dict or type(turn.get(role_key := _key(turn, _ROLE_KEYS))) is not str:
         raise BadRecord(f'message {number} must look like {{"role": "user", "content": "..."}}, not {turn!r:.60}.')
-    if (role := _ROLES.get(plain_name(turn[role_key]))) is None:
+    role = turn[role_key] if turn[role_key] in kept_roles else _ROLES.get(plain_name(turn[role_key]))
+    if role is None:
         raise BadRecord(
             f"message {number} has the role {turn[role_key]!r:.40}, which is not known. "
             "Use system, user, assistant or tool."
@@ -224,7 +239,7 @@ def _calls(value: Any, number: int) -> list[dict[str, Any]]:
     return [as_function(call) for call in calls]
 
 
-def _is_learned(message: dict[str, Any], number: int) -> bool:
+def _marks_allow_learning(message: dict[str, Any], number: int) -> bool:
     marks = {key: message[key] for key in _LOSS_MARKS if not is_blank(message.get(key))}
     answers = [_IS_LEARNED.get(str(value).strip().lower()) for value in marks.values()]
     for (key, value), answer in zip(marks.items(), answers, strict=True):

@@ -1,14 +1,15 @@
 """Finds the turns to learn in a rendered chat."""
 
+import contextlib
 import os
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from miles.data.forms import THINK, calls_of, function_of, with_function
+from miles.data.messages import is_learned
 from miles.data.probes import ASK, MARK, REPLY, mark
-from miles.data.proof import is_learned
-from miles.data.records import BadRecord
+from miles.data.problems import BadRecord
 from miles.data.template import ChatTemplate
 from miles.sample import Messages
 
@@ -20,7 +21,9 @@ _UNFINISHED_WORD = re.compile(r"[^\s>\]]*\Z")
 
 
 class ReplyFinder:
-    """A turn starts where the chat before it ends with a reply opened, and stops where the chat with it ends.
+    """Finds where each turn to learn lies in a rendered chat.
+
+    A turn starts where the chat before it ends with a reply opened, and stops where the chat with it ends.
 
     Those shorter chats need not be prefixes of the whole, since templates rewrite a turn once another follows it. So
     each message gets a mark, and only what comes after the last mark is compared. Roles, calls and ids stay as they
@@ -45,16 +48,20 @@ class ReplyFinder:
         for number, message in enumerate(messages):
             if not is_learned(message):
                 continue
-            opening = render(marked[:number], True) if number else MARK.split(render([REPLY], False))[0]
-            start, missed = _place(opening, whole)
-            with_turn = whole if number == len(messages) - 1 else render(marked[: number + 1], False)
-            end, _ = _place(self._without_closing(with_turn), whole)
-            if missed > self._longest_opening and number:
-                raise BadRecord(
-                    "the chat template rewrites a chat so much as it grows that its replies cannot be found. "
-                    "Give each record one reply, or set data.chat_template_args.chat_template."
-                )
+            start, end = _greeting(marked, number, whole, render) or self._span(marked, number, whole, render)
             yield len(MARK.sub("", whole[:start])), len(MARK.sub("", whole[: max(start, end)]))
+
+    def _span(self, marked: Messages, number: int, whole: str, render: Render) -> tuple[int, int]:
+        opening = render(marked[:number], True) if number else MARK.split(render([REPLY], False))[0]
+        start, missed = _place(opening, whole)
+        with_turn = whole if number == len(marked) - 1 else render(marked[: number + 1], False)
+        end, _ = _place(self._without_closing(with_turn), whole)
+        if missed > self._longest_opening and number:
+            raise BadRecord(
+                "the chat template rewrites a chat so much as it grows that its replies cannot be found. "
+                "Give each record one reply, or set data.chat_template_args.chat_template."
+            )
+        return start, end
 
     def _without_closing(self, text: str) -> str:
         """A call may have an ending of its own, whose token is then the one that holds the last character."""
@@ -72,6 +79,18 @@ class ReplyFinder:
             return message
         place = found.end() if (found := _BREAK.search(content, start, end)) else end
         return message | {"content": content[:place] + text + content[place:]}
+
+
+def _greeting(marked: Messages, number: int, whole: str, render: Render) -> tuple[int, int] | None:
+    """Where a turn before the user's first lies, if the template takes no chat without a user, as Qwen3.5's does."""
+    if any(message["role"] == "user" for message in marked[:number]):
+        return None
+    with contextlib.suppress(Exception):  # A template is a program, and can raise anything.
+        render(marked[: number + 1], False)
+        return None
+    content = marked[number]["content"].strip()
+    start = whole.find(content) if MARK.search(content) else -1
+    return None if start < 0 else (start, start + len(content))
 
 
 def _place(beginning: str, whole: str) -> tuple[int, int]:

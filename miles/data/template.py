@@ -25,6 +25,7 @@ BARE_TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
 _OWN_ARGUMENTS = {"conversation", "messages", "tokenize", "add_generation_prompt", "continue_final_message"}
 _GENERATION_TAG = re.compile(r"\{%[-+]?\s*(?:end)?generation\s*[-+]?%\}")  # transformers' own addition to Jinja.
 _SPLIT_AT = re.compile(r"""\.r?(?:split|partition)\(\s*['"]([^'"\\]{3,40})['"]""")
+_ROLE_TEST = re.compile(r"""role['"\]]{0,2}\s*(?:==|in)\s*(?:[\[(]([^\])]*)|['"]([^'"]*))""")
 _THINKING_TAG = re.compile(r"[<\[◁][^\s<>\[\]'\"]*(?:think|thought|reason)[^\s<>\[\]'\"]*[>\]▷]", re.IGNORECASE)
 # Inside a tag, this hides it from the template. Before thinking, it takes the place of the template's empty block.
 _DISGUISE, _OWN_THINKING = mark(999_998), mark(999_999)
@@ -32,7 +33,7 @@ _EMPTY_BLOCK = re.compile(rf"(?:(?:{THINK}\s*)?{END_THINK}\s*)?{_OWN_THINKING}")
 
 
 class ChatTemplate:
-    """Renders for the data and for the agents' gateway. If `supervised`, chats end in a reply."""
+    """A model's chat template, for the data and for the agents' gateway. If `supervised`, chats end in a reply."""
 
     def __init__(
         self, tokenizer: Tokenizer, arguments: Mapping[str, Any], date: str | None = None, supervised: bool = False
@@ -112,6 +113,15 @@ class ChatTemplate:
         """The tags at which the template may cut a message's text, such as `</think>`. The longest come first."""
         found = {tag for source in self._sources for each in (_SPLIT_AT, _THINKING_TAG) for tag in each.findall(source)}
         return tuple(sorted(found, key=lambda tag: (-len(tag), tag)))
+
+    @functools.cached_property
+    def roles(self) -> frozenset[str]:
+        """The roles that the template tests for. Where the user's has a token, as in GLM-4, so have the others."""
+        tests = ("".join(test) for source in self._sources for test in _ROLE_TEST.findall(source))
+        named = {role for test in tests for role in re.findall(r"\w+", test)}
+        tokens = (re.fullmatch(r"<\|(\w+)\|>", each.content) for each in self.tokenizer.added_tokens_decoder.values())
+        with_token = {token[1] for token in tokens if token}
+        return frozenset(named | with_token if "user" in with_token else named)
 
     @functools.cached_property
     def end_ids(self) -> tuple[int, ...]:
@@ -205,21 +215,26 @@ def _known_template(tokenizer: Tokenizer, arguments: str, date: str | None) -> C
     return ChatTemplate(tokenizer, json.loads(arguments), date)
 
 
-def settle_template(config: DataConfig, tokenizer: Tokenizer) -> None:
-    """Fills in the date if the template shows one, and warns of the variables that it never reads."""
+def template_date(config: DataConfig, tokenizer: Tokenizer) -> str | None:
+    """The one that is set, or else today's if the template shows a date."""
+    template = chat_template(config, tokenizer)
+    shows_date = template is not None and "strftime_now" in (template.variables or ())
+    return config.template_date or (_today() if shows_date else None)
+
+
+def unused_variables(config: DataConfig, tokenizer: Tokenizer) -> str | None:
+    """A warning of the variables that the template never reads, if there are any."""
     template = chat_template(config, tokenizer)
     if template is None or template.variables is None:
-        return
-    if "strftime_now" in template.variables:
-        config.template_date = config.template_date or _today()
-    if unused := sorted(config.chat_template_args.keys() - template.variables - {"chat_template"}):
-        given = {"messages", "tools", "add_generation_prompt", "strftime_now", "raise_exception"}
-        known = sorted(template.variables - given - tokenizer.special_tokens_map.keys())
-        log.warning(
-            "data.chat_template_args: the chat template never reads %s, so that has no effect. Its variables: %s.",
-            ", ".join(unused),
-            ", ".join(known) or "none",
-        )
+        return None
+    if not (unused := sorted(config.chat_template_args.keys() - template.variables - {"chat_template"})):
+        return None
+    given = {"messages", "tools", "add_generation_prompt", "strftime_now", "raise_exception"}
+    known = sorted(template.variables - given - tokenizer.special_tokens_map.keys())
+    return (
+        f"data.chat_template_args: the chat template never reads {', '.join(unused)}, so that has no effect. "
+        f"Its variables: {', '.join(known) or 'none'}."
+    )
 
 
 def _today() -> str:

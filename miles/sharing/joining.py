@@ -22,7 +22,7 @@ from miles.cluster.handle import gather
 from miles.cluster.link import Link, Message, PoolLost, connect
 from miles.cluster.placement import Node, Placement
 from miles.config.pool import PoolConfig
-from miles.config.schema import ClusterConfig, Config
+from miles.config.schema import Config
 from miles.devices.host import Host
 from miles.errors import ConfigError, MilesError
 from miles.sharing.nodes import INSTALL, pooled
@@ -34,49 +34,39 @@ _BEAT_S = 0.5
 _LEAVE_S = 30.0
 
 
-async def pool_nodes(config: Config, nodes: Sequence[Node]) -> list[Node]:
-    """The nodes to plan for. The config takes the pool's settings."""
-    config.pool, found = await find_pool(config.pool, config.cluster, config.run.device, nodes)
-    return found
-
-
-async def find_pool(
-    wanted: PoolConfig, cluster: ClusterConfig, device: str, nodes: Sequence[Node]
-) -> tuple[PoolConfig, list[Node]]:
-    """The settings and the nodes to plan for: the running pool's, or those that a new one would have."""
+async def pool_nodes(config: Config, nodes: Sequence[Node]) -> tuple[PoolConfig, list[Node]]:
+    """The settings and the nodes to plan for: the running pool's, or those that it would have."""
     welcome = None
-    if wanted.name and (link := await connect(wanted.name)):
+    if config.pool.name and (link := await connect(config.pool.name)):
         with contextlib.closing(link):
-            welcome = await _greet(link, wanted, cluster, device)
+            welcome = await _greet(link, config)
     if not welcome:
-        return wanted, pooled(nodes, wanted.devices)
+        return config.pool, pooled(nodes, config.pool.devices)
     # The pool saw its GPUs empty. The hosts' memory is as its jobs have left it.
     now = {node.id: node.host for node in nodes}
-    return running_settings(welcome), [
+    return running_pool(welcome), [
         replace(node, host=replace(now.get(node.id, node.host), device_bytes=node.host.device_bytes))
         for node in map(_node, welcome["nodes"])
     ]
 
 
 @contextlib.asynccontextmanager
-async def using_pool(
-    wanted: PoolConfig, cluster: ClusterConfig, device: str, devices: int | None, logs: Path
-) -> AsyncIterator[tuple[Link, Message]]:
+async def using_pool(config: Config, devices: int | None, logs: Path) -> AsyncIterator[tuple[Link, Message]]:
     """Keeps the pool alive inside. If there is none, starts it with so many devices and its logs in `logs`."""
-    name = wanted.name or f"pool-{secrets.token_hex(3)}"
+    name = config.pool.name or f"pool-{secrets.token_hex(3)}"
     settings = {
-        "pool": dataclasses.asdict(replace(wanted, name=name, devices=devices)),
-        "cluster": dataclasses.asdict(cluster),
-        "device": device,
+        "pool": dataclasses.asdict(replace(config.pool, name=name, devices=devices)),
+        "cluster": dataclasses.asdict(config.cluster),
+        "device": config.run.device,
         "logs": str(logs),
     }
     with contextlib.ExitStack() as links:
         with contextlib.ExitStack() as starting:
             starter, welcome = None, None
-            deadline = asyncio.get_running_loop().time() + cluster.timeout_s
+            deadline = asyncio.get_running_loop().time() + config.cluster.timeout_s
             while not welcome:
                 if link := await connect(name):
-                    welcome = await _greet(links.enter_context(contextlib.closing(link)), wanted, cluster, device)
+                    welcome = await _greet(links.enter_context(contextlib.closing(link)), config)
                 elif not starter:
                     log.info("Starting pool %s", name)
                     starter = starting.enter_context(_start(settings, logs / "pool.log"))
@@ -94,9 +84,8 @@ async def using_pool(
 @contextlib.asynccontextmanager
 async def join_pool(config: Config, placement: Placement, folder: Path, logs: Path) -> AsyncIterator[Cluster]:
     """The placement's devices, somewhere in the pool. Raises PoolLost in the caller's task if the pool ends."""
-    devices = devices_for(config.pool, [placement])
-    async with using_pool(config.pool, config.cluster, config.run.device, devices, logs) as (link, welcome):
-        pool = running_settings(welcome)
+    async with using_pool(config, devices_for(config, [placement]), logs) as (link, welcome):
+        pool = PoolConfig(**welcome["pool"])
         trainer, *engines = (
             [dataclasses.astuple(device) for device in own] for own in [placement.trainer, *placement.engines]
         )
@@ -110,14 +99,10 @@ async def join_pool(config: Config, placement: Placement, folder: Path, logs: Pa
                 yield cluster
 
 
-def devices_for(pool: PoolConfig, placements: Sequence[Placement]) -> int | None:
+def devices_for(config: Config, placements: Sequence[Placement]) -> int | None:
     """For a new pool. One machine's CPU has no number of its own."""
     is_open_ended = placements[0].nodes[0].devices is None
-    return pool.devices or (max(len(each.devices) for each in placements) if is_open_ended else None)
-
-
-def running_settings(welcome: Message) -> PoolConfig:
-    return replace(PoolConfig(**welcome["pool"]), devices=sum(node["pooled"] for node in welcome["nodes"]))
+    return config.pool.devices or (max(len(each.devices) for each in placements) if is_open_ended else None)
 
 
 def _start(settings: Message, log_file: Path) -> socket.socket:
@@ -130,29 +115,32 @@ def _start(settings: Message, log_file: Path) -> socket.socket:
     return ours
 
 
-async def _greet(link: Link, wanted: PoolConfig, cluster: ClusterConfig, device: str) -> Message | None:
+async def _greet(link: Link, config: Config) -> Message | None:
     """None if the pool is just ending."""
     link.send("hello")
     try:
-        welcome = await asyncio.wait_for(link.receive(), 3 * cluster.timeout_s)  # Ray, its nodes, its devices.
+        welcome = await asyncio.wait_for(link.receive(), 3 * config.cluster.timeout_s)  # Ray, its nodes, its devices.
     except TimeoutError:
-        raise MilesError(f"Pool {wanted.name} does not answer. See `miles status`.") from None
+        raise MilesError(f"Pool {config.pool.name} does not answer. See `miles status`.") from None
     if welcome:
-        _check_fit(welcome, wanted, cluster.address, device)
+        _check_agrees(config, welcome)
     return welcome
 
 
-def _check_fit(welcome: Message, wanted: PoolConfig, address: str | None, device: str) -> None:
-    """Refuses a pool that this job cannot use, and warns of each setting in which the pool overrules it."""
-    pool = running_settings(welcome)
+def running_pool(welcome: Message) -> PoolConfig:
+    return PoolConfig(**welcome["pool"] | {"devices": sum(node["pooled"] for node in welcome["nodes"])})
+
+
+def _check_agrees(config: Config, welcome: Message) -> None:
+    pool = running_pool(welcome)
     if welcome["install"] != INSTALL:
         raise ConfigError(f"Pool {pool.name} runs {welcome['install']}, and this is {INSTALL}. Use another pool.name.")
     theirs = {"run.device": welcome["device"], "cluster.address": welcome["address"]}
-    ours = {"run.device": device, "cluster.address": address}
+    ours = {"run.device": config.run.device, "cluster.address": config.cluster.address}
     if differing := [f"{key}={value or 'null'}" for key, value in theirs.items() if value != ours[key]]:
         raise ConfigError(f"Pool {pool.name} runs with {' '.join(differing)}. Set the same, or use another pool.name.")
     for key, value in dataclasses.asdict(pool).items():
-        if (own := getattr(wanted, key)) not in (value, getattr(PoolConfig(), key)):
+        if (own := getattr(config.pool, key)) not in (value, getattr(PoolConfig(), key)):
             log.warning("Pool %s is running with pool.%s=%s, so %s is not used.", pool.name, key, value, own)
 
 

@@ -11,7 +11,8 @@ import pytest
 from miles.config.inputs import DataConfig, RewardConfig
 from miles.data.keys import lookup
 from miles.data.literals import decoded
-from miles.data.records import BadRecord, Fields
+from miles.data.problems import BadRecord
+from miles.data.records import Fields
 from miles.rewards import Grader
 
 
@@ -108,6 +109,18 @@ def test_both_halves_of_an_alpaca_prompt_reach_the_model(options):
         assert read(record | {"input": blank}, True, **options)[:2] == ("Translate to French.", "Bonjour")
 
 
+@pytest.mark.parametrize("name", ["answer", "Ground Truth", "solution"])
+def test_a_reply_beside_an_answer_is_learned_but_is_no_label_to_compare_with(name):
+    record = {"prompt": "2 + 2?", "response": "It is 5.", name: "4"}
+    assert read(record)[1] is None
+    assert read(record, True)[1] == "It is 5."
+
+
+@pytest.mark.parametrize("reply", ["response", "output"])
+def test_the_context_of_an_instruction_reaches_the_model(reply):
+    assert read({"instruction": "Who?", "context": "Al ran.", reply: "Al"}, True)[:2] == ("Who?\n\nAl ran.", "Al")
+
+
 def test_a_template_that_leaves_out_alpacas_input_gets_a_warning(caplog):
     assert read({"instruction": "a", "input": ""}, prompt_template="{instruction}")[0] == "a" and not caplog.text
     assert read({"instruction": "a", "input": "b"}, prompt_template="{instruction}")[0] == "a"
@@ -193,6 +206,7 @@ def test_a_record_that_cannot_be_learned_as_meant_is_refused(record, message):
     [
         {"prompt": "a", "label": "b", "input": "stdin", "output": "c", "system": "", "history": "smoker"},
         {"prompt": '[{"from": "Paris", "value": 3}]', "label": '{"role": "user", "content": "x"}'},
+        {"prompt": "Al cut it.", "label": '[{"role": "Agent", "text": "Al"}, {"role": "Tool", "text": "knife"}]'},
         {"prompt": "[{'name': 'Al', 'role': 'admin'}] Who?", "label": [{"name": "Al"}], "messages": [ASK, FOUR]},
         {"prompt": [{"content": "a", "role": "user", "weight": 0}, FOUR | {"step_loss_mask": 1}], "label": 0},
     ],

@@ -2,8 +2,7 @@ import json
 
 import pytest
 
-from miles.config.schema import Config, ModelConfig, RunConfig
-from miles.config.training import OptimConfig
+from miles.config.schema import Config
 from miles.files import json_lines, write_parts, write_text
 from miles.rundir.directory import RunDirectory
 from miles.rundir.journal import sample_lines
@@ -15,7 +14,7 @@ class Folder(RunDirectory):
 
     def __init__(self, path, steps=3, lr=1e-6, **metrics):
         super().__init__(path)
-        config = Config(model=ModelConfig(path="org/model"), run=RunConfig(steps=steps + 1), optim=OptimConfig(lr=lr))
+        config = Config().updated({"model.path": "org/model", "run.steps": steps + 1, "optim.lr": lr})
         self.path.mkdir(parents=True)
         self.prepare(config, {})
         if steps:
