@@ -37,7 +37,10 @@ _READ_REWARD = "cat /logs/verifier/reward.json 2>/dev/null || cat /logs/verifier
 
 @dataclass(frozen=True)
 class Exit:
-    """`cut` says why the command was ended, if it did not end by itself. The texts are the streams' last MiB."""
+    """How a command in a sandbox ended.
+
+    `cut` says why the command was ended, if it did not end by itself. The texts are the streams' last MiB.
+    """
 
     status: int
     stdout: str
@@ -54,7 +57,10 @@ class _OverLimit(SandboxFailure):
 
 
 class Runner:
-    """Its methods run in turn on one thread, which lives as long as the attempt: bubblewrap dies with it."""
+    """One attempt's sandbox, and what runs in it.
+
+    Its methods run in turn on one thread, which lives as long as the attempt: bubblewrap dies with it.
+    """
 
     def __init__(self, kind: str, spec: SandboxSpec) -> None:
         self._spec, self._sandbox = spec, sandbox_type(kind)(spec)
@@ -189,8 +195,10 @@ class Runner:
                     if self._is_cancelled:
                         raise SandboxFailure("The attempt was cancelled.")
                     is_late = time.monotonic() > deadline or (until and until.is_set())
-                    cut = "timeout" if is_late else "output_limit" if output.total > MAX_OUTPUT_BYTES else None
-                    cut = cut or self._watch.poll()
+                    if is_late:
+                        cut = "timeout"
+                    else:
+                        cut = "output_limit" if output.total > MAX_OUTPUT_BYTES else self._watch.poll()
             finally:
                 if process.poll() is None or cut in OPTIONS:
                     self._end(process)

@@ -23,7 +23,10 @@ _CLOSE_S = 10.0
 
 
 class _Actor:
-    """Errors travel as values, because Ray wraps a raised one in a type and a traceback of its own."""
+    """The Ray actor around a worker.
+
+    Errors travel as values, because Ray wraps a raised one in a type and a traceback of its own.
+    """
 
     _worker: Any
 
@@ -65,6 +68,8 @@ class _Actor:
 
 
 class RayHandle(WorkerHandle[W]):
+    """A handle to a worker in a Ray actor."""
+
     def __init__(
         self, name: str, deadline_s: float, create: Callable[[], W], env: Mapping[str, str], log: Path, strategy: Any
     ) -> None:
@@ -81,7 +86,7 @@ class RayHandle(WorkerHandle[W]):
 
     async def probe_is_dead(self) -> bool:
         try:
-            await asyncio.wait_for(_resolved(self._actor.__ray_ready__.remote()), _PROBE_S)
+            await asyncio.wait_for(self._actor.__ray_ready__.remote(), _PROBE_S)
         except ActorDiedError:
             return True
         except (TimeoutError, RayError):
@@ -91,7 +96,7 @@ class RayHandle(WorkerHandle[W]):
     async def kill(self) -> None:
         if not self._calls:  # An idle worker can tidy up first.
             with contextlib.suppress(TimeoutError, RayError):
-                await asyncio.wait_for(_resolved(self._actor.close.remote()), _CLOSE_S)
+                await asyncio.wait_for(self._actor.close.remote(), _CLOSE_S)
         ray.kill(self._actor)
 
     async def _invoke(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -122,7 +127,3 @@ class RayHandle(WorkerHandle[W]):
         if isinstance(result, MilesError):
             raise result
         return result
-
-
-async def _resolved(reference: Any) -> Any:
-    return await reference

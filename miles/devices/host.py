@@ -25,7 +25,10 @@ _NO_GPU = "Fix the NVIDIA driver, or set run.device=cpu."
 
 @dataclass(frozen=True)
 class Host:
-    """`device_bytes` is the free memory of the fullest GPU, and 0 on a CPU, where devices use `free_bytes`."""
+    """A machine's cores, memory and GPUs.
+
+    `device_bytes` is the free memory of the fullest GPU, and 0 on a CPU, where devices use `free_bytes`.
+    """
 
     name: str
     cores: int
@@ -135,6 +138,12 @@ def worker_environment(device: str, gpu_ids: list[str], threads: int) -> dict[st
         "NCCL_CUMEM_ENABLE": "0",
         "NCCL_NVLS_ENABLE": "0",
     }
+
+
+def huge_pages_environment() -> dict[str, str]:
+    """Huge pages spare a process page faults. The user's own tunables come last, where glibc lets them win."""
+    tunables = ["glibc.malloc.hugetlb=1", os.environ.get("GLIBC_TUNABLES")]
+    return {"GLIBC_TUNABLES": ":".join(filter(None, tunables))}
 
 
 def allocator_environment(env: Mapping[str, str]) -> dict[str, str]:

@@ -4,23 +4,14 @@ import ctypes
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Protocol
 
 import torch
 
 from miles.errors import MilesError
 
 
-class Store(Protocol):
-    """Where offloaded bytes wait."""
-
-    def write(self, offset: int, storage: torch.UntypedStorage) -> None: ...
-    def read(self, offset: int, storage: torch.UntypedStorage) -> None: ...
-    def close(self) -> None: ...
-
-
 class FileStore:
-    """For a CPU. The file has no name, so it goes when the process does."""
+    """A file in which a CPU's offloaded bytes wait. It has no name, so it goes when the process does."""
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -56,7 +47,10 @@ def _bytes(storage: torch.UntypedStorage) -> torch.Tensor:
 
 
 class HostStore:
-    """For a GPU. Pinning is slow, so pages are kept. torch rounds their size up to a power of two."""
+    """Host memory in which a GPU's offloaded bytes wait.
+
+    Pinning is slow, so pages are kept. torch rounds their size up to a power of two.
+    """
 
     def __init__(self, pinned: bool, page_bytes: int = 2**27) -> None:
         self._pinned, self._page_bytes = pinned, page_bytes
@@ -85,9 +79,12 @@ class HostStore:
 
 
 class Offloader:
-    """Both ways of emptying tensors return the bytes freed, and pass over what is empty already."""
+    """The tensors that are off a device, and the store that holds them.
 
-    def __init__(self, store: Store) -> None:
+    Both ways of emptying tensors return the bytes freed, and pass over what is empty already.
+    """
+
+    def __init__(self, store: FileStore | HostStore) -> None:
         self._store = store
         self._away: list[tuple[torch.UntypedStorage, int, int | None]] = []  # Storage, size, offset in the store.
         self._stored = 0

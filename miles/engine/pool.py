@@ -36,7 +36,7 @@ async def _within(timeout_s: float, what: str, work: Restore, engine: Engine) ->
 
 
 class EnginePool:
-    """Engines die without notice, so whatever is done to them goes through `each`."""
+    """A job's engines. They die without notice, so whatever is done to them goes through `each`."""
 
     def __init__(self, engines: Sequence[Engine], max_restarts: int) -> None:
         self.engines = list(engines)
@@ -190,7 +190,8 @@ class EnginePool:
         try:
             while True:
                 error: EngineLost | None = await self._watch(queue)
-                failures, queue.has_replied = 0 if queue.has_replied else failures, False
+                if queue.has_replied:
+                    failures, queue.has_replied = 0, False
                 while error:
                     failures += 1
                     if failures > self._max_restarts:

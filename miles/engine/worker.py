@@ -19,11 +19,15 @@ from miles.secrecy import masked
 
 @dataclass(frozen=True)
 class Keys:
+    """A server's two API keys: for generation, and for its control routes."""
+
     inference: str = field(repr=False)
     admin: str = field(repr=False)
 
 
 class EngineWorker:
+    """The worker that starts, watches and stops one node's part of an SGLang server."""
+
     def __init__(self, spec: EngineSpec, keys: Keys, host: str, log: Path, env: Mapping[str, str]) -> None:
         self._spec, self._keys, self._host, self._log, self._env = spec, keys, host, log, env
         self._server: Guarded | None = None
@@ -37,7 +41,7 @@ class EngineWorker:
         self._reserved.append(holder)
         return int(holder.getsockname()[1])
 
-    def launch(self, nodes: int = 1, node_rank: int = 0, first_node: str | None = None) -> str:
+    def launch(self, nodes: int, node_rank: int, first_node: str | None) -> str:
         """Starts the server and returns its URL at once. `first_node` is where the parts of a wide engine meet."""
         scratch, port = Path(tempfile.mkdtemp(prefix="engine-")), self.reserve_port()
         options = server_options(self._spec) | {"host": self._host, "port": port}

@@ -145,7 +145,7 @@ def _check_agrees(config: Config, welcome: Message) -> None:
 
 
 async def _leave(link: Link) -> None:
-    """The pool closes the line once it has cleared up: after the last to leave, when it has ended."""
+    """The pool closes the link once it has cleared up: after the last to leave, when it has ended."""
     link.send("leave")
     with contextlib.suppress(TimeoutError, MilesError):
         async with asyncio.timeout(_LEAVE_S):

@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from miles.files import write_text
 from miles.tracking.masking import read_masked
@@ -26,7 +26,10 @@ Metrics = dict[str, float]
 
 @dataclass(frozen=True)
 class Order:
-    """`first_step` and those after it are new, whatever an earlier job sent under their numbers."""
+    """What a sink's process is to send, and where.
+
+    `first_step` and those after it are new, whatever an earlier job sent under their numbers.
+    """
 
     sink: str
     options: dict[str, Any]
@@ -35,13 +38,9 @@ class Order:
     ending: str
 
 
-class Sink(Protocol):
-    def log(self, step: int, metrics: Metrics) -> None: ...
-
-    def close(self, status: int) -> None: ...
-
-
 class TensorBoard:
+    """A sink that writes TensorBoard's event files in the run's folder."""
+
     def __init__(self, folder: Path, first_step: int) -> None:
         from tensorboard.compat.proto import event_pb2
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
@@ -61,6 +60,8 @@ class TensorBoard:
 
 
 class WeightsAndBiases:
+    """A sink that logs to a W&B run."""
+
     def __init__(self, folder: Path, first_step: int, project: str, offline: bool, run_id: str) -> None:
         os.environ["WANDB_ERROR_REPORTING"] = "false"  # Read as wandb is imported.
         import wandb
@@ -98,7 +99,10 @@ class WeightsAndBiases:
         self._run.finish(exit_code=status)
 
 
-_SINKS: dict[str, Callable[..., Sink]] = {"tensorboard": TensorBoard, "wandb": WeightsAndBiases}
+_SINKS: dict[str, Callable[..., TensorBoard | WeightsAndBiases]] = {
+    "tensorboard": TensorBoard,
+    "wandb": WeightsAndBiases,
+}
 
 
 def _follow(path: Path, ending: Path) -> Iterator[list[dict[str, Any]]]:

@@ -51,6 +51,8 @@ class Question:
 
 @dataclass(frozen=True)
 class ToolCall:
+    """A call of a tool, parsed from the model's reply."""
+
     name: str
     arguments: dict[str, Any]
     id: str = field(default_factory=lambda: secrets.token_hex(12))
@@ -58,6 +60,8 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Answer:
+    """The model's reply, parsed, for either API to send."""
+
     text: str
     thinking: str
     tool_calls: list[ToolCall]
@@ -68,7 +72,10 @@ class Answer:
 
 
 class Chat:
-    """Making one imports SGLang, which takes seconds."""
+    """The model's chat template and its parsers for tools and thinking.
+
+    Making one imports SGLang, which takes seconds.
+    """
 
     def __init__(
         self,
@@ -115,13 +122,10 @@ class Chat:
         except Refusal:
             raise
         except Exception as error:  # A template is a program, and can raise anything.
-            self._warn_once_of_refusal(error)
+            if not self._has_refused:
+                self._has_refused = True
+                log.warning("The model's chat template refused an agent's messages, so it got an error: %.500s", error)
             raise Refusal(f"The model's chat template refuses these messages: {error}") from None
-
-    def _warn_once_of_refusal(self, error: Exception) -> None:
-        if not self._has_refused:
-            self._has_refused = True
-            log.warning("The model's chat template refused an agent's messages, so it got an error: %.500s", error)
 
     def decode(self, question: Question, context: list[int], ids: list[int], *, ended: bool, cut: bool) -> Answer:
         """`ended` says that the last id is the model's end token, and `cut` that the budget ran out."""

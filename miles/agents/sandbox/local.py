@@ -23,6 +23,7 @@ from miles.agents.sandbox.disk import folder_bytes
 from miles.agents.sandbox.limits import FIRST_TO_BE_KILLED, Measured, hard_bytes, hard_processes
 from miles.agents.sandbox.processes import descendants, listed_in, start_time
 from miles.cluster import guard
+from miles.cluster.processes import identify, living
 
 SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
 _SETTINGS = ("alternatives", "ld.so.cache", "localtime", "os-release", "ssl/certs", "pki/tls/certs", "pki/ca-trust")
@@ -37,7 +38,10 @@ _EXIT_S = 30.0
 
 
 class _Local(Measured):
-    """Each command has one process whose end takes all the others with it. A file names those, for `remove`."""
+    """A sandbox made of the host's own processes.
+
+    Each command has one process whose end takes all the others with it. A file names those, for `remove`.
+    """
 
     ending: signal.Signals
     _keeper = 0, ""  # That of the latest command: its id, and when it started.
@@ -75,14 +79,14 @@ class _Local(Measured):
 
     def _note(self, pid: int) -> None:
         with contextlib.suppress(psutil.NoSuchProcess), Path(self.spec.scratch, "processes").open("a") as file:
-            file.write(f"{_identity(psutil.Process(pid))}\n")
+            file.write("{} {}\n".format(*identify(psutil.Process(pid))))
 
     def _keepers(self) -> Iterator[psutil.Process]:
         notes = Path(self.spec.scratch, "processes")
-        for line in notes.read_text().splitlines() if notes.exists() else []:
+        lines = notes.read_text().splitlines() if notes.exists() else []
+        for process in living((int(pid), float(started)) for pid, started in map(str.split, lines)):
             with contextlib.suppress(psutil.NoSuchProcess):
-                process = psutil.Process(int(line.split()[0]))
-                if _identity(process) == line and process.status() != psutil.STATUS_ZOMBIE:
+                if process.status() != psutil.STATUS_ZOMBIE:
                     yield process
 
     def _folder(self, inside: str) -> str:
@@ -90,11 +94,6 @@ class _Local(Measured):
         path = Path(self.spec.scratch, quote(inside, safe=""))
         path.mkdir(exist_ok=True)
         return str(path)
-
-
-def _identity(process: psutil.Process) -> str:
-    """An id is used again, but not at the same moment of the host's uptime."""
-    return f"{process.pid} {process.create_time() - psutil.boot_time():.2f}"
 
 
 def _lower_limit(pid: int, kind: int, limit: int) -> None:
@@ -109,7 +108,7 @@ def _counts_processes_by_namespace() -> bool:
 
 
 class Unconfined(_Local):
-    """A fresh home and working folder, and the guard to end what is left. It hides nothing."""
+    """A sandbox that hides nothing: a fresh home and working folder, and the guard to end what is left."""
 
     ending = signal.SIGTERM
 
@@ -134,7 +133,7 @@ class Unconfined(_Local):
 
 
 class Bubblewrap(_Local):
-    """The host's programs, read-only, and nothing else of it. Each command has namespaces of its own."""
+    """A sandbox that sees only the host's programs, read-only. Each command has namespaces of its own."""
 
     ending = signal.SIGKILL
     _relay: relay.Relay | None = None

@@ -8,7 +8,6 @@ import logging
 import math
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -18,7 +17,7 @@ from pathlib import Path
 
 from miles.cluster.base import local_node
 from miles.cluster.guard import Guarded
-from miles.cluster.node import LOOPBACK, start_node
+from miles.cluster.node import LOOPBACK, reach, start_node
 from miles.config.load import quoted_override
 from miles.config.schema import Config
 from miles.devices.host import address_towards, resolve_device
@@ -39,7 +38,10 @@ _HEAD_FILE = "head"
 
 @dataclass(frozen=True)
 class Allocation:
-    """`nodes` maps Slurm's names to its addresses for them. `start` counts requeues."""
+    """The nodes that Slurm gave a job, as one of its tasks sees them.
+
+    `nodes` maps Slurm's names to its addresses for them. `start` counts requeues.
+    """
 
     job: str
     start: int
@@ -90,6 +92,8 @@ def _cpu_devices(config: Config, nodes: int) -> int:
 
 
 class _Task:
+    """What one node does for a job: the first leads, and the others follow."""
+
     def __init__(self, request: Request, allocation: Allocation) -> None:
         self._config, self._allocation = request.config, allocation
         self._directory = RunDirectory(request.config.run.dir or f"runs/{request.name}-{allocation.job}")
@@ -195,9 +199,8 @@ def _drive(words: Sequence[str], forget: Callable[[], bool]) -> int:
 
 def _has_closed(address: str) -> bool:
     """Only a refusal counts. A head that is merely silent is Ray's to give up on."""
-    host, _, port = address.rpartition(":")
     try:
-        socket.create_connection((host, int(port)), timeout=5).close()
+        reach(address)
     except OSError as error:
         return isinstance(error, ConnectionRefusedError)
     return False
