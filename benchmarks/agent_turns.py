@@ -13,10 +13,9 @@ import time
 import warnings
 from pathlib import Path
 
-from benchmarks.trainer_length import make_spec, step
+from benchmarks.trainer_length import make_spec, step, train
 from miles.agents.gateway.trace import Trace
 from miles.sample import Group, Sample, Status
-from miles.trainer import prepare_batch
 from miles.trainer.worker import TrainerWorker
 
 TURNS, TASK, REPLY, TOOL = 10, 100, 16, 32
@@ -51,8 +50,7 @@ def measure(arguments: argparse.Namespace, folder: Path) -> None:
         for name, own_spec, form in [("A trie", spec, 0), ("One sample for each call", apart, 1)]:
             group = Group(0, [sample for forms in attempts for sample in forms[form]])
             began = time.perf_counter()
-            metrics = worker.train(prepare_batch([group], own_spec, 1, 0)[0])
-            worker.device.synchronize()
+            metrics = train(worker, own_spec, group)
             print(f"| {name} | {time.perf_counter() - began:.1f} | {metrics['train/grad_norm']:.5g} |")
 
 

@@ -17,7 +17,7 @@ import torch.testing._internal.distributed.fake_pg
 from benchmarks.meta_trace import TRITON_FLOPS, Trace, stored_bytes, tensors_in
 from miles.devices import megatron_cpu, runtime
 from miles.devices.kernels.fused import FusedKernels
-from miles.trainer import prepare_batch
+from miles.trainer import pack
 from miles.trainer.worker import TrainerWorker
 
 _BY_ROWS_IN_USE = ("take_rows", "sum_rows", "add_grouped_product")
@@ -57,11 +57,11 @@ class Step:
     launches: list[Launch]  # One for each way in which a Triton program was called.
 
 
-def run_step(spec, groups, world_size, flash="FA4"):
+def run_step(spec, datums, world_size, flash="FA4"):
     model, launches = spec.model, {}
     own = model.num_experts // spec.layout.ep
     used = model.experts_per_token / spec.layout.ep / min(own, model.experts_per_token) if own else 1.0
-    trace, batch = Trace(used, flash), prepare_batch(groups, spec, world_size, 0)[0]
+    trace, batch = Trace(used, flash), pack(datums, spec, world_size)[0]
 
     def launch(_, program, grid, *arguments, **constants):
         kinds = tuple(getattr(each, "dtype", type(each)) for each in arguments)
@@ -75,23 +75,23 @@ def run_step(spec, groups, world_size, flash="FA4"):
         stack.enter_context(mock.patch.object(FusedKernels, "launch", launch))
         worker = stack.enter_context(contextlib.closing(TrainerWorker(spec, 0, world_size)))
         worker.start(Path(stack.enter_context(tempfile.TemporaryDirectory()), "store"))
-        from miles.trainer.rank import models, network, passes
+        from miles.trainer.rank import network, passes, state
 
-        stack.enter_context(mock.patch.multiple(models, read_weights=mock.Mock(), Checkpointer=mock.Mock()))
+        stack.enter_context(mock.patch.multiple(state, read_weights=mock.Mock(), Checkpointer=mock.Mock()))
         stack.enter_context(mock.patch.object(network.Network, "_find_holders"))
-        stack.enter_context(mock.patch.object(passes, "_run", _timed(trace, passes._run)))
+        stack.enter_context(mock.patch.object(passes.Passes, "_run", _timed(trace, passes.Passes._run)))
         worker.onload()
         with trace:
             with torch.device("meta"):
                 worker.load(None)
-            for optimizer in worker._state.models.optimizers:
+            for optimizer in worker._state.optimizers.values():
                 optimizer.zero_grad()
             gc.collect()
             trace.start_again()
-            state = trace.held
+            held = trace.held
             worker.train(batch)
-            leftover = trace.held - state
-    return Step(trace, sum(map(len, batch.updates)), state, leftover, list(launches.values()))
+            leftover = trace.held - held
+    return Step(trace, sum(map(len, batch.updates)), held, leftover, list(launches.values()))
 
 
 def _timed(trace, function):

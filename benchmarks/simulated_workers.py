@@ -48,8 +48,8 @@ class Everyone:
         self._ready.wait()
 
     def train(self, batch):
-        lines = [line for micro_batch in batch.updates[0] for line in micro_batch.lines]
-        assert not any(line.ids.flags.writeable for line in lines), "the tokens are a copy, and not Ray's memory"
+        datums = [datum for micro_batch in batch.updates[0] for datum in micro_batch.datums]
+        assert not any(each.ids.flags.writeable for each in datums), "the tokens are a copy, and not Ray's memory"
         return batch.metrics | {"train/skipped": 0}
 
     def call_all(self, method, args, kwargs):

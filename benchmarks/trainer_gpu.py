@@ -8,6 +8,7 @@ The models have Qwen3's shapes and random weights, and nothing is downloaded.
 
 import argparse
 import contextlib
+import functools
 import gc
 import random
 import statistics
@@ -20,10 +21,14 @@ from torch.nn import attention as registry
 
 from benchmarks.meta_trace import PEAK_FLOPS
 from benchmarks.shapes import CONFIGS
+from miles.algorithms.catalog import algorithm_of, roles_of
+from miles.algorithms.datums import Batcher
+from miles.algorithms.losses import PolicyLoss, clipped
+from miles.algorithms.plugins import load_step
 from miles.config.training import AlgorithmConfig, OptimConfig, TrainerConfig
 from miles.models.hf_config import parse_config
 from miles.sample import Group, Sample, Status
-from miles.trainer import TrainerSpec, prepare_batch
+from miles.trainer import TrainerSpec, pack
 from miles.trainer.worker import TrainerWorker
 
 PROMPT, REPLY = 256, 8192
@@ -34,19 +39,24 @@ REPEATS = 5
 
 
 def make_spec(model, tokens, device="cuda", optim=None, algorithm=None, **layout):
+    config = AlgorithmConfig(**algorithm or {})
     return TrainerSpec(
         model=model,
         dtype="bfloat16",
         device=device,
         trainer=TrainerConfig(max_tokens_per_microbatch=tokens, **layout),
         optim=OptimConfig(**optim or {}),
-        algorithm=AlgorithmConfig(**algorithm or {}),
+        roles=roles_of(config),
+        load_step=functools.partial(load_step, config),
         temperature=1.0,
         seed=0,
         total_steps=1,
-        max_new_tokens=tokens,
         scratch=Path(tempfile.gettempdir()),
     )
+
+
+def make_batch(groups, model, algorithm=None):
+    return Batcher(algorithm_of(AlgorithmConfig(**algorithm or {})), model, 1.0, REPLY)(groups, 0)
 
 
 def make_groups(count, vocab_size, reply=REPLY):
@@ -76,7 +86,7 @@ def estimate():
         model = parse_config(None, name, CONFIGS[name], {})
         for flash in ("FA4", "FA2"):
             spec = make_spec(model, PROMPT + replies * REPLY, **layout)
-            step = run_step(spec, make_groups(ranks, model.vocab_size), ranks, flash)
+            step = run_step(spec, make_batch(make_groups(ranks, model.vocab_size), model), ranks, flash)
             parts = [step.trace.seconds[kind] / step.micro_batches for kind in KINDS]
             cells = " | ".join(f"{1000 * each:,.0f}" for each in [sum(parts), *parts])
             rows.append(
@@ -107,12 +117,12 @@ def time_miles(model, groups, tokens, device):
         worker.start(Path(folder, "store"))
         worker.onload()
         worker.load(None)
-        from miles.trainer.rank.loss import PolicyLoss
-        from miles.trainer.rank.passes import forward_backward
+        from miles.trainer.rank.passes import Passes
 
-        policy, [batches] = worker._state.models.policy, prepare_batch(groups, spec, 1, 0)[0].updates
-        arguments = policy.network, policy.optimizer.ddp, batches, PolicyLoss(spec.algorithm), {}, True
-        return median_seconds(lambda: forward_backward(*arguments), device)
+        [batch], state = pack(make_batch(groups, model), spec, 1), worker._state
+        passes, loss = Passes(state.networks, state.optimizers, batch), PolicyLoss(clipped, AlgorithmConfig(), True)
+        state.optimizers["policy"].zero_grad = lambda: None  # It would make Adam's state, and is no part of a pass.
+        return median_seconds(lambda: passes.forward_backward("policy", batch.updates[0], loss, {}), device)
 
 
 def time_transformers(folder, groups, device):

@@ -6,6 +6,7 @@ python benchmarks/trainer_length.py --layers 2 1000 10000
 import argparse
 import contextlib
 import dataclasses
+import functools
 import random
 import tempfile
 import threading
@@ -13,10 +14,13 @@ import time
 import warnings
 from pathlib import Path
 
+from miles.algorithms.catalog import algorithm_of, roles_of
+from miles.algorithms.datums import Batcher
+from miles.algorithms.plugins import load_step
 from miles.config.training import AlgorithmConfig, OptimConfig, TrainerConfig
 from miles.models import fetch_model, read_model_spec
 from miles.sample import Group, Sample, Status
-from miles.trainer import TrainerSpec, prepare_batch
+from miles.trainer import TrainerSpec, pack
 from miles.trainer.worker import TrainerWorker
 
 WARM_UP_TOKENS = 16
@@ -45,11 +49,11 @@ def make_spec(arguments: argparse.Namespace, scratch: Path) -> TrainerSpec:
         device=arguments.device,
         trainer=trainer,
         optim=OptimConfig(),
-        algorithm=AlgorithmConfig(),
+        roles=roles_of(AlgorithmConfig()),
+        load_step=functools.partial(load_step, AlgorithmConfig()),
         temperature=1.0,
         seed=0,
         total_steps=len(arguments.lengths) + 1,
-        max_new_tokens=longest,
         scratch=scratch,
     )
 
@@ -59,8 +63,14 @@ def step(worker: TrainerWorker, length: int) -> None:
     samples = [Sample("", index=i, prompt_ids=[1], reward=float(i), status=Status.COMPLETED) for i in range(2)]
     ids = random.Random(0).choices(range(worker.spec.model.vocab_size), k=length)
     samples[0].append_sampled(ids, [0.0] * length, [0] * length)
-    worker.train(prepare_batch([Group(0, samples)], worker.spec, 1, 0)[0])
+    train(worker, worker.spec, Group(0, samples))
+
+
+def train(worker: TrainerWorker, spec: TrainerSpec, group: Group) -> dict[str, float]:
+    batcher = Batcher(algorithm_of(AlgorithmConfig()), spec.model, spec.temperature, spec.model.context_length)
+    metrics = worker.train(pack(batcher([group], 0), spec, 1)[0])
     worker.device.synchronize()
+    return metrics
 
 
 def measure(worker: TrainerWorker, length: int) -> tuple[float, int]:

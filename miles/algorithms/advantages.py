@@ -9,15 +9,13 @@ _STD_EPS = 1e-6
 
 
 def grpo_advantages(rewards: Sequence[float]) -> list[float]:
-    """Equal rewards give exactly 0, whatever their mean rounds to, so that the trainer can leave them out."""
-    if len(set(rewards)) < 2:
-        return [0.0] * len(rewards)
-    mean = math.fsum(rewards) / len(rewards)
-    std = math.hypot(*(reward - mean for reward in rewards)) / math.sqrt(len(rewards) - 1)
-    return [(reward - mean) / (std + _STD_EPS) for reward in rewards]
+    centered = centered_advantages(rewards)
+    std = math.hypot(*centered) / math.sqrt(max(1, len(rewards) - 1))
+    return [each / (std + _STD_EPS) for each in centered]
 
 
 def centered_advantages(rewards: Sequence[float]) -> list[float]:
+    """Equal rewards give exactly 0, whatever their mean rounds to, so that they need not be computed."""
     if len(set(rewards)) < 2:
         return [0.0] * len(rewards)
     mean = math.fsum(rewards) / len(rewards)

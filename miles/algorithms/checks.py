@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from miles.algorithms.catalog import algorithm_of, has_reference
+from miles.algorithms.losses import cispo
 from miles.config.option import walk
 from miles.config.schema import Config
 from miles.config.training import AlgorithmConfig
@@ -63,7 +64,7 @@ def _idle_keys(config: Config) -> dict[str, str]:
         (not algorithm.discounted, ["algorithm.gamma"], unused),
         (algorithm.discounted, ["algorithm.advantage"], unused),
         (algorithm.advantages is None, ["algorithm.overlong_share"], unused),
-        (algorithm.loss == "cispo", ["algorithm.dual_clip"], unused),
+        (algorithm.objective is cispo, ["algorithm.dual_clip"], unused),
         (keys.loss, ["algorithm.clip", "algorithm.clip_high", "algorithm.dual_clip"], "is replaced by algorithm.loss"),
         (not keys.teacher, ["algorithm.teacher_coef", "algorithm.teacher_revision"], "needs algorithm.teacher"),
         (not has_reference(keys), ["algorithm.kl_estimator"], "needs algorithm.kl_loss_coef or kl_reward_coef"),

@@ -1,19 +1,26 @@
 """The user's advantage, loss and importance functions."""
 
+from __future__ import annotations
+
 import traceback
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from miles.algorithms.catalog import has_reference
+from miles.algorithms.catalog import algorithm_of, has_reference
 from miles.config.training import AlgorithmConfig
 from miles.errors import ConfigError, MilesError, Problems
 from miles.plugins import check_importable, load_declared, load_plugin, ship_plugin
 from miles.sample import Sample, column
+from miles.trainer.trie import Array
+from miles.trainer.verbs import Arrays, Step
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 ADVANTAGE, LOSS, IMPORTANCE = "algorithm.advantage", "algorithm.loss", "algorithm.importance"
 _FORMS = {
@@ -21,6 +28,28 @@ _FORMS = {
     LOSS: "def loss(tokens) -> Tensor",
     IMPORTANCE: "def importance(old: list[Tensor], engine: list[Tensor]) -> list[Tensor]",
 }
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """What the `algorithm.loss` plug-in gets. Only `logprobs` has a gradient."""
+
+    logprobs: Tensor
+    old_logprobs: Tensor
+    engine_logprobs: Tensor
+    advantages: Tensor
+    reference_logprobs: Tensor | None
+    teacher_logprobs: Tensor | None
+
+
+def load_step(config: AlgorithmConfig) -> Step:
+    """The algorithm's step, with the user's loss and importance in place of its own."""
+    algorithm = algorithm_of(config)
+    if config.loss:
+        algorithm = replace(algorithm, objective=partial(_objective, load_plugin(LOSS, config.loss)))
+    if config.importance:
+        algorithm = replace(algorithm, importance=partial(_importance, load_plugin(IMPORTANCE, config.importance)))
+    return partial(algorithm.step, algorithm)
 
 
 def plugin_names(config: AlgorithmConfig) -> dict[str, str]:
@@ -42,14 +71,12 @@ def check_plugins(config: AlgorithmConfig, problems: Problems) -> None:
                 _try_on_made_up_tokens(key, name, plugin, config)
 
 
-def plugin_advantages(name: str, samples: Sequence[Sample]) -> list[NDArray[Any]]:
+def plugin_advantages(name: str, samples: Sequence[Sample]) -> list[Array]:
     """For each of a group's samples, an advantage for each of its response tokens."""
     result = load_plugin(ADVANTAGE, name)(list(samples))
     try:
-        pairs = zip(result, samples, strict=True)
-        found = [
-            np.broadcast_to(np.asarray(each, np.float64), len(column(sample, "response_ids"))) for each, sample in pairs
-        ]
+        lengths = (len(column(sample, "response_ids")) for sample in samples)
+        found = [np.broadcast_to(np.asarray(each, np.float64), n) for each, n in zip(result, lengths, strict=True)]
         if all(np.isfinite(each).all() for each in found):
             return found
     except (TypeError, ValueError):
@@ -60,11 +87,12 @@ def plugin_advantages(name: str, samples: Sequence[Sample]) -> list[NDArray[Any]
     )
 
 
-def plugin_losses(plugin: Callable[[Any], Any], tokens: Any) -> Any:
+def _objective(plugin: Callable[[Tokens], Any], arrays: Arrays, _: AlgorithmConfig) -> Tensor:
+    frozen = arrays.get("reference"), arrays.get("teacher")
+    tokens = Tokens(arrays["logprobs"], arrays["old"], arrays["engine"], arrays["advantages"], *frozen)
     losses = plugin(tokens)
-    if getattr(losses, "shape", None) != tokens.logprobs.shape or (
-        tokens.logprobs.requires_grad and not getattr(losses, "requires_grad", False)
-    ):
+    lacks_gradient = tokens.logprobs.requires_grad and not getattr(losses, "requires_grad", False)
+    if getattr(losses, "shape", None) != tokens.logprobs.shape or lacks_gradient:
         raise MilesError(
             f"{LOSS} gave {losses!r:.100}. Return a tensor with a loss for each token, computed from tokens.logprobs. "
             "miles takes the mean."
@@ -72,7 +100,7 @@ def plugin_losses(plugin: Callable[[Any], Any], tokens: Any) -> Any:
     return losses
 
 
-def plugin_importance(plugin: Callable[..., Any], old: list[Any], engine: list[Any]) -> tuple[Any, dict[str, float]]:
+def _importance(plugin: Callable[..., Any], old: list[Any], engine: list[Any]) -> tuple[Any, dict[str, float]]:
     """Takes a tensor for each trajectory. Gives all of their tokens' weights as one, and the plug-in's metrics."""
     import torch
 
@@ -87,16 +115,15 @@ def plugin_importance(plugin: Callable[..., Any], old: list[Any], engine: list[A
 def _try_on_made_up_tokens(key: str, name: str, plugin: Callable[[Any], Any], config: AlgorithmConfig) -> None:
     import torch
 
-    from miles.algorithms.losses import Tokens
-
     check_importable(key, name)
-    old, advantages = torch.tensor([-0.5, -1.0, -2.0]), torch.tensor([1.0, -1.0, 0.0])
-    reference, teacher = old if has_reference(config) else None, old if config.teacher else None
+    old = torch.tensor([-0.5, -1.0, -2.0])
+    names = ["old", "engine", *["reference"] * has_reference(config), *["teacher"] * bool(config.teacher)]
+    arrays = {"logprobs": old.clone().requires_grad_(), "advantages": torch.tensor([1.0, -1.0, 0.0])}
     try:
         if key == LOSS:
-            plugin_losses(plugin, Tokens(old.clone().requires_grad_(), old, old, advantages, reference, teacher))
+            _objective(plugin, arrays | dict.fromkeys(names, old), config)
         else:
-            plugin_importance(plugin, [old, old[:2]], [old - 0.01, old[:2] + 0.01])
+            _importance(plugin, [old, old[:2]], [old - 0.01, old[:2] + 0.01])
     except MilesError as error:
         raise ConfigError(str(error)) from None
     except Exception:

@@ -4,25 +4,28 @@ A tensor holds all of a step's scored tokens, one trajectory after another. `len
 trajectory, and none is 0.
 """
 
-import torch
-from torch import Tensor
+from __future__ import annotations
 
-from miles.algorithms.catalog import algorithm_of
+from typing import TYPE_CHECKING
+
 from miles.algorithms.losses import kl_estimate
-from miles.config.training import AlgorithmConfig
+from miles.trainer.verbs import Arrays
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from miles.algorithms.catalog import Algorithm
 
 _VARIANCE_EPS = 1e-8
 
 
-def token_advantages(
-    config: AlgorithmConfig, scores: Tensor, lengths: Tensor, known: dict[str, Tensor]
-) -> tuple[Tensor, Tensor]:
+def token_advantages(algorithm: Algorithm, scores: Tensor, lengths: Tensor, known: Arrays) -> tuple[Tensor, Tensor]:
     """The advantages, and what a critic should have predicted. `scores` is what the rewards alone gave each token.
 
     `known` has the log-probabilities `old` and `reference` if there is a KL reward, and `values` if there is a critic.
     """
-    algorithm, advantages = algorithm_of(config), scores.double()
-    values = known["values"].double() if algorithm.critic else torch.zeros_like(advantages)
+    config, advantages = algorithm.config, scores.double()
+    values = known["values"].double() if "values" in known else advantages.new_zeros(len(scores))
     following = tokens_after(lengths, len(scores))
     if algorithm.discounted:
         advantages = advantages * (following == 0)
@@ -31,13 +34,13 @@ def token_advantages(
         advantages = advantages - config.kl_reward_coef * kl
     if algorithm.discounted:
         advantages = generalized_advantages(advantages, values, following, config.gamma, config.gae_lambda)
-    return (whitened(advantages) if algorithm.whiten else advantages).float(), (advantages + values).float()
+    return (whitened(advantages) if config.whiten else advantages).float(), (advantages + values).float()
 
 
 def tokens_after(lengths: Tensor, total: int) -> Tensor:
     """How many tokens of its trajectory follow each one."""
     ends = lengths.cumsum(0).repeat_interleave(lengths, output_size=total)
-    return ends - 1 - torch.arange(total, device=lengths.device)
+    return ends - lengths.new_ones(total).cumsum(0)
 
 
 def generalized_advantages(rewards: Tensor, values: Tensor, following: Tensor, gamma: float, lam: float) -> Tensor:
@@ -50,7 +53,7 @@ def discounted_sums(terms: Tensor, following: Tensor, discount: float) -> Tensor
     """From each token to its trajectory's end. Each round doubles the span that is summed, so there are few."""
     span = 1
     while span < len(terms):  # To stop at the longest trajectory, the host would have to wait for the device.
-        terms = terms + torch.where(following >= span, discount**span * terms.roll(-span), 0.0)
+        terms = terms + (discount**span * terms.roll(-span)).where(following >= span, 0.0)
         span *= 2
     return terms
 

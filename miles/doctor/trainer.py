@@ -1,6 +1,7 @@
 """One trainer rank by itself: its update against transformers, and its memory against the plan."""
 
 import contextlib
+import functools
 import random
 import statistics
 from collections.abc import Iterator
@@ -12,14 +13,17 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from miles.algorithms.routing import Routing
+from miles.algorithms.catalog import algorithm_of, roles_of
+from miles.algorithms.datums import Batcher
+from miles.algorithms.plugins import load_step
 from miles.config.training import AlgorithmConfig, OptimConfig, TrainerConfig
 from miles.doctor.findings import require
 from miles.doctor.models import write_model
 from miles.models import read_model_spec
+from miles.routing import Routing
 from miles.sample import Group, Sample, Status
 from miles.tracking.console import size
-from miles.trainer import TrainerSpec, estimate_memory, prepare_batch
+from miles.trainer import TrainerSpec, estimate_memory, pack
 from miles.trainer.worker import TrainerWorker
 
 _TEMPERATURE = 0.7
@@ -35,10 +39,10 @@ def check_update(kind: str, device: str, dtype: str, folder: Path) -> str:
     model = write_model(folder / "model", kind, noise=0.2, num_hidden_layers=2, **shape)
     group = _group(shape["vocab_size"], 21, [1, 9, 40, 17])
     expected = _reference_update(model, group, folder / "expected")
-    spec = _spec(model, device, dtype, 64, OptimConfig(clip_grad=0, **_OPTIM), replay_routing=kind == "experts")
+    spec = _spec(model, device, dtype, 64, OptimConfig(clip_grad=0, **_OPTIM))
     before, errors = load_file(model / "model.safetensors"), {}
     with _loaded(spec) as worker:
-        worker.train(prepare_batch([group], spec, 1, 0)[0])
+        _train(worker, group, 0, AlgorithmConfig(replay_routing=kind == "experts"))
         for name, weight in worker.master_weights().items():
             error = (weight.cpu() - before[name] - expected[name]).norm()
             errors[name] = float(error / expected[name].norm()) if error else 0.0  # No token may choose an expert.
@@ -51,29 +55,29 @@ def check_memory(device: str, dtype: str, folder: Path) -> str:
     tokens, vocabulary = 16384 if device == "cuda" else 2048, 16384
     model = write_model(folder / "model", "dense", vocab_size=vocabulary)
     spec, group = _spec(model, device, dtype, tokens, OptimConfig()), _group(vocabulary, 64, [(tokens - 64) // 8] * 8)
-    plan = estimate_memory(spec.model, spec.layout, spec.optim, spec.algorithm, dtype, device, 1)
+    plan = estimate_memory(spec.model, spec.layout, spec.optim, spec.roles, dtype, device, 1)
     planned = plan.state + plan.activations(tokens)
     with _loaded(spec) as worker:
         for version in range(2):
-            worker.train(prepare_batch([group], spec, 1, version)[0])
+            _train(worker, group, version, AlgorithmConfig())
         peak = worker.device.peak_bytes()
     finding = f"the trainer's peak is {size(peak)}, and the plan has {size(planned)}"
     require(planned / 2 <= peak <= planned + _UNPLANNED_BYTES, finding)
     return finding
 
 
-def _spec(model: Path, device: str, dtype: str, tokens: int, optim: OptimConfig, **algorithm: Any) -> TrainerSpec:
+def _spec(model: Path, device: str, dtype: str, tokens: int, optim: OptimConfig) -> TrainerSpec:
     return TrainerSpec(
         model=read_model_spec(model),
         dtype=dtype,
         device=device,
         trainer=TrainerConfig(max_tokens_per_microbatch=tokens),
         optim=optim,
-        algorithm=AlgorithmConfig(**algorithm),
+        roles=roles_of(AlgorithmConfig()),
+        load_step=functools.partial(load_step, AlgorithmConfig()),
         temperature=_TEMPERATURE,
         seed=0,
         total_steps=2,
-        max_new_tokens=tokens,
         scratch=model.parent,
     )
 
@@ -86,6 +90,11 @@ def _loaded(spec: TrainerSpec) -> Iterator[TrainerWorker]:
         worker.onload()
         worker.load(None)
         yield worker
+
+
+def _train(worker: TrainerWorker, group: Group, version: int, config: AlgorithmConfig) -> None:
+    batcher = Batcher(algorithm_of(config), worker.spec.model, _TEMPERATURE, worker.spec.model.context_length)
+    worker.train(pack(batcher([group], version), worker.spec, 1)[0])
 
 
 def _group(vocabulary: int, prompt_length: int, reply_lengths: list[int]) -> Group:
@@ -102,10 +111,8 @@ def _reference_update(folder: Path, group: Group, scratch: Path) -> dict[str, Te
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    rewards, choices = (
-        [sample.reward or 0.0 for sample in group.samples],
-        getattr(model.config, "num_experts_per_tok", 0),
-    )
+    rewards = [sample.reward or 0.0 for sample in group.samples]
+    choices = getattr(model.config, "num_experts_per_tok", 0)
     for sample, reward in zip(group.samples, rewards, strict=True):
         ids, scored = torch.tensor([*sample.prompt_ids, *sample.response_ids]), len(sample.response_ids)
         output = model(ids[None, :-1], use_cache=False, **{"output_router_logits": True} if choices else {})

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from miles.algorithms.routing import Routing
 from miles.draws import Draws
 from miles.errors import MilesError
+from miles.routing import Routing
 from miles.sample import COLUMNS
 
 # SGLang 0.5.23 tells a token's support only under a top-k. So top-p alone draws from at most this many ids.

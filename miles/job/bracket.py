@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 
+from miles.algorithms.datums import Batcher
 from miles.engine.pool import EnginePool
 from miles.errors import BracketError, MilesError
 from miles.plan.memory import Offload
@@ -13,7 +14,7 @@ from miles.rollout.batches import Batch
 from miles.rundir.journal import Journal
 from miles.sharing.lease import Lease
 from miles.tracking.stopwatch import Stopwatch
-from miles.trainer import TrainerSpec, prepare_batch
+from miles.trainer import TrainerSpec, pack
 from miles.trainer.group import Ranks, TrainerLost
 from miles.weights.publisher import Publisher
 from miles.weights.sender import SendingWorker
@@ -43,7 +44,7 @@ class Trainer:
     async def train(self, batch: Batch) -> None:
         ranks, devices = self._ranks, self._devices
         with devices.stopwatch.phase("train"):
-            parts = prepare_batch(batch.groups, devices.spec, len(ranks), batch.step - 1)
+            parts = pack(devices.batcher(batch.groups, batch.step - 1), devices.spec, len(ranks))
             devices.step = None
             staging = asyncio.create_task(devices.journal.stage_samples(batch))
             try:  # If the samples cannot be written, the step still counts, so that it can be saved.
@@ -74,11 +75,15 @@ class Trainer:
 
 
 class Devices:
-    """Opens the bracket. `step` is the one that the trainer holds and the journal has, or None during an update."""
+    """The job's devices, which `training` hands to the trainer and takes back.
+
+    `step` is the one that the trainer holds and the journal has, or None during an update.
+    """
 
     def __init__(
         self,
         spec: TrainerSpec,
+        batcher: Batcher,
         offload: Offload,
         ranks: Ranks[SendingWorker],
         pool: EnginePool,
@@ -87,7 +92,7 @@ class Devices:
         journal: Journal,
         stopwatch: Stopwatch,
     ) -> None:
-        self.spec, self.offload, self.ranks, self.publisher = spec, offload, ranks, publisher
+        self.spec, self.batcher, self.offload, self.ranks, self.publisher = spec, batcher, offload, ranks, publisher
         self.journal, self.stopwatch, self._pool, self._lease = journal, stopwatch, pool, lease
         self.step: int | None = 0
 

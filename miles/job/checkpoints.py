@@ -49,7 +49,7 @@ class Checkpoints:
         self._config, self._directory, self._devices, self._rollout_state = config, directory, devices, rollout_state
         self.last_step, self.has_failed = directory.last_step, False
         spec = devices.spec
-        self._bytes = checkpoint_bytes(spec.model, spec.dtype, spec.algorithm, bool(config.run.fork_from))
+        self._bytes = checkpoint_bytes(spec.model, spec.dtype, spec.roles, bool(config.run.fork_from))
         self._cost_s = _ASSUMED_LATENCY_S + self._bytes / _ASSUMED_BYTES_PER_S
         self._last_time = time.monotonic()
         self._unfinished: Path | None = None

@@ -60,7 +60,15 @@ class Job:
         self.rollout = make_rollout(plan, sampler, self.hooks, drawn_before(directory, changes, plan.prompts.training))
         self.evaluation = Evaluation(plan, sampler, self.pool, self.journal, self.stopwatch)
         self.devices = Devices(
-            spec, plan.memory.offload, self.ranks, self.pool, self.lease, self.weights, self.journal, self.stopwatch
+            spec,
+            plan.batcher,
+            plan.memory.offload,
+            self.ranks,
+            self.pool,
+            self.lease,
+            self.weights,
+            self.journal,
+            self.stopwatch,
         )
         self.checkpoints = Checkpoints(config, directory, self.devices, self.rollout.dispatcher.state)
         self.trained = self.devices.step = self.checkpoints.last_step

@@ -122,7 +122,7 @@ async def _run_and_explain(plan: Plan, directory: RunDirectory, began: float) ->
     if config.run.device == "cuda" or plan.fit.layout != Layout():
         chosen = f" (chosen by the plan: {as_overrides(plan.fit.chosen)})" * bool(plan.fit.chosen)
         log.info("Layout: %s%s", describe_layout(plan), chosen)
-    needed = checkpoint_bytes(plan.model, config.model.dtype or "", config.algorithm, bool(config.run.fork_from))
+    needed = checkpoint_bytes(plan.model, config.model.dtype or "", plan.roles, bool(config.run.fork_from))
     if (free := shutil.disk_usage(directory.path).free) < needed:
         log.warning("A checkpoint takes %s, and the run's disk has %s free.", size(needed), size(free))
     try:

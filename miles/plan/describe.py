@@ -183,7 +183,7 @@ def _seconds(value: float) -> str:
 
 def _disk(plan: Plan) -> Iterator[str]:
     config, dtype = plan.config, plan.config.model.dtype or ""
-    each = checkpoint_bytes(plan.model, dtype, config.algorithm, bool(config.run.fork_from))
+    each = checkpoint_bytes(plan.model, dtype, plan.roles, bool(config.run.fork_from))
     export = plan.model.num_parameters * DTYPE_BYTES[dtype]
     most = config.checkpoint.keep + 1 + bool(plan.prompts.evaluation)  # The newest is written before any is removed.
     folder = Path(config.run.dir or "runs").expanduser().absolute()

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 
-from miles.algorithms.catalog import algorithm_of
+from miles.algorithms.catalog import algorithm_of, roles_of
 from miles.cluster.placement import Node, Placement, plan_placement
 from miles.config.load import set_value
 from miles.config.schema import Config
@@ -221,8 +221,8 @@ class _Search:
         config = self._config
         if not self._ranks:
             return TrainerMemory()
-        settings = config.optim, config.algorithm, config.model.dtype or "", config.run.device
-        return estimate_memory(self._model, layout, *settings, self._ranks, self._teacher)
+        settings = config.optim, roles_of(config.algorithm, self._teacher), config.model.dtype or "", config.run.device
+        return estimate_memory(self._model, layout, *settings, self._ranks)
 
     def _trainer_problems(self, layout: Layout) -> list[str]:
         if not self._ranks:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from miles.algorithms.catalog import algorithm_of
+from miles.algorithms.catalog import algorithm_of, roles_of
 from miles.cluster.placement import Placement
 from miles.config.schema import Config
 from miles.devices.engine_options import PREFILL_TOKENS
@@ -171,7 +171,8 @@ def plan_memory(
         lacking = max(count * needs.least_cache * sizes.cache_per_token - left for left, count in phases)
         raise DoesNotFit(lacking, _does_not_fit(config, model, lacking, sizes, trainer.activations(tokens)))
     # A save copies a rank's weights and moments to the host, where the pages of its offloads are kept all the while.
-    staged = checkpoint_bytes(model, config.model.dtype or "", config.algorithm) // max(1, len(placement.trainer))
+    roles = roles_of(config.algorithm)
+    staged = checkpoint_bytes(model, config.model.dtype or "", roles) // max(1, len(placement.trainer))
     moved = staged * (config.checkpoint.background or not config.optim.cpu_offload)
     moved += (trainer.parameters + trainer.optimizer) * offload.trainer
     if config.run.device == "cuda":

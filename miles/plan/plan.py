@@ -8,9 +8,10 @@ from pathlib import Path
 
 from miles.agents.attempts import Agent
 from miles.agents.program import load_program
-from miles.algorithms.catalog import Algorithm, algorithm_of
+from miles.algorithms.catalog import Algorithm, algorithm_of, roles_of
 from miles.algorithms.checks import algorithm_problems, idle_clipping
-from miles.algorithms.plugins import check_plugins, plugin_names, shipped
+from miles.algorithms.datums import Batcher
+from miles.algorithms.plugins import check_plugins, load_step, plugin_names, shipped
 from miles.cluster.placement import Node, Placement
 from miles.config.checks import common_problems, training_problems
 from miles.config.saving import plain_values
@@ -36,6 +37,7 @@ from miles.rollout.plugins import RolloutPlugins, load_rollout_plugins
 from miles.rollout.replay import leave_out_generation, replay_function
 from miles.sharing.nodes import pool_problems
 from miles.trainer import TrainerSpec
+from miles.trainer.spec import Roles
 
 log = logging.getLogger(__name__)
 
@@ -83,6 +85,15 @@ class Plan:
     def engine_spec(self) -> EngineSpec:
         return _engine_spec(self.config, self.model, self.fit)
 
+    @property
+    def roles(self) -> Roles:
+        return roles_of(self.config.algorithm, self.teacher, self.config.optim.critic_lr)
+
+    @property
+    def batcher(self) -> Batcher:
+        temperature = 1.0 if self.algorithm.supervised else self.config.rollout.temperature
+        return Batcher(self.algorithm, self.model, temperature, self.config.rollout.max_new_tokens)
+
     def trainer_spec(self, scratch: Path) -> TrainerSpec:
         config, algorithm = self.config, self.config.algorithm
         if config.cluster.address:
@@ -95,13 +106,12 @@ class Plan:
                 config.trainer, max_tokens_per_microbatch=self.memory.microbatch_tokens, **asdict(self.fit.layout)
             ),
             optim=config.optim,
-            algorithm=algorithm,
-            temperature=1.0 if self.algorithm.supervised else config.rollout.temperature,
+            roles=self.roles,
+            load_step=functools.partial(load_step, algorithm),
+            temperature=self.batcher.temperature,
             seed=config.run.seed,
             total_steps=config.run.steps,
-            max_new_tokens=config.rollout.max_new_tokens,
             scratch=scratch,
-            teacher=self.teacher,
         )
 
     @functools.cached_property

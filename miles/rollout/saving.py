@@ -12,7 +12,7 @@ from uuid import UUID
 
 import numpy as np
 
-from miles.algorithms.routing import Routing
+from miles.routing import Routing
 from miles.sample import COLUMNS, Group, Sample, group_from_json, sample_to_json
 from miles.secrecy import masked, revealed
 

@@ -18,7 +18,7 @@ class TrainerLost(WorkerUnreachable):
 
 
 class Ranks(Generic[W]):
-    """If there are `relays`, they hold all of the handles, in order."""
+    """Calls the trainer's workers together. If there are `relays`, they hold all of the handles, in order."""
 
     def __init__(self, handles: Sequence[WorkerHandle[W]], relays: Sequence[WorkerHandle[Relay[W]]] = ()) -> None:
         self.handles, self._relays = list(handles), relays

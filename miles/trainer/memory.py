@@ -4,12 +4,11 @@ import functools
 import math
 from dataclasses import dataclass, replace
 
-from miles.algorithms.catalog import algorithm_of, has_reference
-from miles.config.training import AlgorithmConfig, OptimConfig
+from miles.config.training import OptimConfig
 from miles.models import ModelSpec
 from miles.models.families import HEAD
 from miles.trainer.layout import Layout, layout_for, stage_layers
-from miles.trainer.spec import DTYPE_BYTES
+from miles.trainer.spec import DTYPE_BYTES, Role, Roles
 
 # The LM head keeps this many logits of a micro-batch for the backward pass, and computes the rest again.
 KEPT_LOGITS = 2**26
@@ -46,18 +45,20 @@ def estimate_memory(
     model: ModelSpec,
     layout: Layout,
     optim: OptimConfig,
-    algorithm: AlgorithmConfig,
+    roles: Roles,
     dtype: str,
     device: str,
     world_size: int,
-    teacher: ModelSpec | None = None,
 ) -> TrainerMemory:
-    """With the reference model, the teacher and the critic. They run in turn, so their activations do not add up."""
-    width, frozen_models = DTYPE_BYTES[dtype], filter(None, [model if has_reference(algorithm) else None, teacher])
-    learners = [_stage_parameters(model, layout, world_size)]
-    if algorithm_of(algorithm).critic:
-        learners.append(_stage_parameters(model, layout, world_size, with_head=False))
-    frozen = [_stage_parameters(each, layout_for(each, layout), world_size) for each in frozen_models]
+    """Of all the models. They run in turn, so their activations do not add up."""
+    width = DTYPE_BYTES[dtype]
+
+    def stages(role: Role) -> list[tuple[float, float]]:
+        own = role.source or model
+        return _stage_parameters(own, layout_for(own, layout), world_size, with_head=not role.value_head)
+
+    learners = [stages(role) for role in roles.values() if role.trained]
+    frozen = [stages(role) for role in roles.values() if not role.trained]
     held, trained, updated = max(
         (sum(each[n][0] for each in learners + frozen), *(sum(each[n][i] for each in learners) for i in (0, 1)))
         for n in range(layout.pp)
@@ -66,9 +67,9 @@ def estimate_memory(
     state = math.ceil(updated * (12 if has_masters else 8))
     activations = _activations(model, layout, len(stage_layers(model.num_layers, layout.pp)[0]))
     buffers = [_logits(model, layout, device), _expert_rows(model, layout)]
-    if teacher:  # A forward pass keeps no layer's activations.
-        activations = max(activations, _activations(teacher, layout_for(teacher, layout), 0))
-        buffers.append(_expert_rows(teacher, layout_for(teacher, layout)))
+    for other in filter(None, (role.source for role in roles.values())):  # These keep no layer's activations.
+        activations = max(activations, _activations(other, layout_for(other, layout), 0))
+        buffers.append(_expert_rows(other, layout_for(other, layout)))
     scale = width * _FRAGMENTATION[device]
     return TrainerMemory(
         parameters=math.ceil(held * width),
@@ -84,15 +85,14 @@ def expert_chunk_tokens(hidden_size: int, units: int, rows_per_token: int) -> in
     return max(1, _EXPERT_CHUNK // (rows_per_token * (hidden_size + 3 * units)))
 
 
-def checkpoint_bytes(
-    model: ModelSpec, dtype: str, algorithm: AlgorithmConfig | None = None, forked: bool = False
-) -> int:
-    """Weights and Adam's two moments are saved in float32 whatever the model's type. A fork saves its reference too."""
-    size = 12 * model.num_parameters
-    if algorithm and algorithm_of(algorithm).critic:
-        size += 12 * (replace(model, tied_embeddings=True).num_parameters + model.hidden_size)
-    if algorithm and forked and has_reference(algorithm):
-        size += DTYPE_BYTES[dtype] * model.num_parameters
+def checkpoint_bytes(model: ModelSpec, dtype: str, roles: Roles, forked: bool = False) -> int:
+    """Weights and Adam's two moments are saved in float32 whatever the model's type. A fork saves its start too."""
+    size = 0
+    for role in roles.values():
+        own = role.source or model
+        count = (replace(own, tied_embeddings=True) if role.value_head else own).num_parameters
+        width = 12 if role.trained else DTYPE_BYTES[dtype] * (forked and not role.source)
+        size += width * (count + own.hidden_size * role.value_head)
     return size
 
 

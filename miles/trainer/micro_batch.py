@@ -1,84 +1,21 @@
-"""What travels to a rank: each sample as a few arrays. The rank builds the trie, so that the driver does not."""
+"""What travels to a rank. The rank builds the trie, so that the driver does not."""
 
-import dataclasses
 import functools
 from dataclasses import dataclass
 
 import numpy as np
 
-from miles.trainer.distributions import Distributions
+from miles.trainer.datum import UNROUTED, Datum, Distributions, StepBatch
 from miles.trainer.trie import Array, Trie, build_trie
-
-UNROUTED = -1
-
-
-@dataclass(frozen=True)
-class Scored:
-    """The tokens that the loss covers. Each array has one entry for each."""
-
-    rows: Array  # The input that predicts the token: its node in a trie.
-    targets: Array
-    places: Array  # Among the scored tokens of the whole step, which are numbered one trajectory after another.
-    advantages: Array
-    weights: Array  # The token's share in its update's loss, which is then a plain sum however the batch is cut.
-    engine_logprobs: Array
-    off_policy: Array
-
-    def arrays(self) -> list[Array]:
-        return [getattr(self, field.name) for field in dataclasses.fields(self)]
-
-    def select(self, which: Array) -> "Scored":
-        return Scored(*(array[which] for array in self.arrays()))
-
-
-_NOTHING = Scored(*(np.empty(0, kind) for kind in (*[np.int32] * 3, *[np.float32] * 3, np.bool_)))
-
-
-@dataclass(frozen=True)
-class Line:
-    """A sample, up to its last scored token."""
-
-    ids: Array
-    is_scored: Array  # For each of `ids`.
-    experts: Array | None  # The engine's choices, by input and layer, if they are replayed.
-    first_place: int
-    weight: float
-    # For each scored token. One advantage may stand for all.
-    advantages: float | Array
-    engine_logprobs: Array
-    off_policy: Array
-    distributions: Distributions | None = None
-
-    def keys(self) -> Array:
-        """The inputs in the low 32 bits. A digest of the experts above them keeps differently routed tokens apart."""
-        inputs = self.ids[:-1]
-        if self.experts is None:
-            return inputs
-        rows = self.experts.reshape(len(inputs), -1)
-        return (rows @ _digest_factors(rows.shape[1]) << 32) | inputs
-
-    def scored(self, path: Array) -> Scored:
-        """`path` has the node of each input."""
-        count = len(self.engine_logprobs)
-        return Scored(
-            rows=path[self.is_scored[1:]],
-            targets=self.ids[self.is_scored],
-            places=np.arange(self.first_place, self.first_place + count, dtype=np.int32),
-            advantages=np.full(count, self.advantages, np.float32),
-            weights=np.full(count, self.weight, np.float32),
-            engine_logprobs=self.engine_logprobs,
-            off_policy=self.off_policy,
-        )
-
-
-@functools.cache
-def _digest_factors(count: int) -> Array:
-    return np.random.default_rng(0).integers(2**32, size=count) | 1
 
 
 @dataclass(frozen=True)
 class MicroBatch:
-    lines: list[Line]
+    """The datums of one forward pass. A replica that has run out of them takes part with none."""
+
+    datums: list[Datum]
+    places: list[int]  # Of each datum's first scored token.
+    types: dict[str, str]  # Of the named arrays.
     share_prefix: bool
     widest: int  # The nodes of the largest trie that any replica computes at the same time.
 
@@ -87,26 +24,51 @@ class MicroBatch:
         return self._built[0]
 
     @functools.cached_property
-    def scored(self) -> Scored:
-        parts = [_NOTHING, *map(Line.scored, self.lines, self._built[1])]
-        return Scored(*map(np.concatenate, zip(*map(Scored.arrays, parts), strict=True)))
+    def scored(self) -> dict[str, Array]:
+        """For each scored token: the named arrays, its id and place, and the node of the trie that predicts it."""
+        types = self.types | dict.fromkeys(["targets", "places", "nodes"], "int32")
+        parts = {name: [np.empty(0, kind)] for name, kind in types.items()}
+        for datum, place, path in zip(self.datums, self.places, self._built[1], strict=True):
+            targets, nodes = datum.ids[datum.is_scored], path[datum.is_scored[1:]]
+            own = {"targets": targets, "places": place + np.arange(len(targets)), "nodes": nodes}
+            for name, values in (datum.arrays | own).items():
+                parts[name].append(np.full(len(targets), values, types[name]))
+        return {name: np.concatenate(each) for name, each in parts.items()}
 
     def distributions(self, temperature: float) -> Distributions | None:
-        """For each of `scored`, unless all were drawn from the whole vocabulary at this temperature."""
-        if not any(line.distributions for line in self.lines):
+        """For each scored token, unless all were drawn from the whole vocabulary at this temperature."""
+        if not any(datum.distributions for datum in self.datums):
             return None
-        return Distributions.join(
-            [line.distributions or Distributions.plain(len(line.off_policy), temperature) for line in self.lines]
-        )
+        return Distributions.join([d.distributions or Distributions.plain(d.count, temperature) for d in self.datums])
 
-    def experts(self, nodes: int, layers: int, chosen: int) -> Array:
-        """By node and layer. `nodes` counts any padding after the trie."""
-        experts = np.full((nodes, layers, chosen), UNROUTED, np.int16)
-        for line, path in zip(self.lines, self._built[1], strict=True):
-            assert line.experts is not None
-            experts[path] = line.experts
+    def experts(self, nodes: int) -> Array | None:
+        """By node, layer and choice, if any are given. `nodes` counts any padding after the trie."""
+        given = [(p, d.experts) for d, p in zip(self.datums, self._built[1], strict=True) if d.experts is not None]
+        if not given:
+            return None
+        experts = np.full((nodes, *given[0][1].shape[1:]), UNROUTED, np.int16)
+        for path, own in given:
+            experts[path] = own
         return experts
 
     @functools.cached_property
     def _built(self) -> tuple[Trie, list[Array]]:
-        return build_trie([line.keys() for line in self.lines], self.share_prefix)
+        return build_trie(list(map(trie_keys, self.datums)), self.share_prefix)
+
+
+Update = list[MicroBatch]  # A replica's part of one optimizer step.
+RankBatch = StepBatch[MicroBatch]
+
+
+def trie_keys(datum: Datum) -> Array:
+    """The inputs in the low 32 bits. A digest of the experts above them keeps differently routed tokens apart."""
+    inputs = datum.ids[:-1]
+    if datum.experts is None:
+        return inputs
+    rows = datum.experts.reshape(len(inputs), -1)
+    return (rows @ _digest_factors(rows.shape[1]) << 32) | inputs
+
+
+@functools.cache
+def _digest_factors(count: int) -> Array:
+    return np.random.default_rng(0).integers(2**32, size=count) | 1

@@ -19,6 +19,8 @@ Array = NDArray[Any]
 
 @dataclass(frozen=True)
 class Trie:
+    """Sequences with their shared prefixes stored once. Each array has an entry for each node."""
+
     tokens: Array
     positions: Array
     ends: Array  # One past each node's last descendant.

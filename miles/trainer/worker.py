@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING
 
 from miles.errors import BracketError, MilesError
 from miles.tracking.optional import sinks_hidden
-from miles.trainer.batch import RankBatch
-from miles.trainer.spec import TrainerSpec
+from miles.trainer.micro_batch import RankBatch
+from miles.trainer.spec import POLICY, TrainerSpec
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 
 class TrainerWorker:
+    """The process of one rank. It enforces the bracket: its models can be used only between onload and offload."""
+
     device: Device
     _residency: Residency
 
@@ -57,9 +59,7 @@ class TrainerWorker:
 
     def require_bracket(self, what: str) -> None:
         if not self._in_bracket:
-            raise BracketError(
-                f"{what} was called while the trainer was offloaded. Call it between onload and offload."
-            )
+            raise BracketError(f"{what} was called on an offloaded trainer. Call it between onload and offload.")
 
     def load(self, checkpoint: Path | None, *, weights_only: bool = False) -> None:
         """Builds the model, from the checkpoint if there is one and from `model.path` otherwise."""
@@ -88,7 +88,7 @@ class TrainerWorker:
 
     def finish_save(self, block: bool) -> bool:
         """Whether this rank has no save under way. Raises if one has failed. It needs no bracket."""
-        return self._state is None or self._state.models.finish_save(block)
+        return self._state is None or self._state.finish_save(block)
 
     def gather(self, names: Sequence[str], outs: Sequence[Tensor] | None) -> None:
         """Writes whole Hugging Face tensors into `outs`, on the ranks that give them."""
@@ -96,9 +96,9 @@ class TrainerWorker:
 
     def master_weights(self) -> dict[str, Tensor]:
         """Of a lone rank: each Hugging Face tensor as the optimizer has it, in float32."""
-        policy = self._loaded("master_weights", needs_optimizer=True).models.policy
-        owned, parameters = policy.optimizer.owned(), policy.network.parameters
-        return {each.name: each.view(owned[parameters[each.parameter]].state.weight) for each in policy.network.shards}
+        state = self._loaded("master_weights", needs_optimizer=True)
+        owned, parameters = state.optimizers[POLICY].owned(), state.network.parameters
+        return {each.name: each.view(owned[parameters[each.parameter]][1].weight) for each in state.network.shards}
 
     def export_hf(self, folder: Path) -> None:
         self._loaded("export_hf").export(folder)
@@ -106,7 +106,7 @@ class TrainerWorker:
     def offload_optimizer(self) -> None:
         """Frees the gradients and moves the optimizer's state. The weights can still be gathered."""
         self._has_optimizer = False
-        for optimizer in self._state.models.optimizers if self._state else ():
+        for optimizer in self._state.optimizers.values() if self._state else ():
             self._residency.release(optimizer.device_state(), discard=optimizer.gradients())
 
     def offload(self, move: bool) -> int:
@@ -114,7 +114,8 @@ class TrainerWorker:
         self._in_bracket = False
         if move:
             self.offload_optimizer()
-            self._residency.release(self._state.models.parameters() if self._state else (), discard=())
+            networks = self._state.networks.values() if self._state else ()
+            self._residency.release([each for network in networks for each in network.parameters.values()], discard=())
         return self._residency.confirm()
 
     def close(self) -> None:

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from miles.algorithms import losses
+from miles.config.training import AlgorithmConfig
 
 RATIOS = torch.tensor([0.5, 1.1, 1.5, 0.5, 1.5, 4.0])
 ADVANTAGES = torch.tensor([2.0, 2.0, 2.0, -2.0, -2.0, -2.0])
@@ -15,30 +16,32 @@ def with_gradient(loss, log_ratios):
     return values.tolist(), torch.autograd.grad(values.sum(), logprobs)[0].tolist()
 
 
-def test_the_policy_gradient_is_the_negated_advantage():
-    logprobs, advantages = torch.tensor([-1.0, -3.0], requires_grad=True), torch.tensor([2.0, -0.5])
-    losses.policy_gradient(logprobs, advantages).sum().backward()
-    assert logprobs.grad.tolist() == [-2.0, 0.5]
+def objective(function, advantages, **keys):
+    config = AlgorithmConfig(**keys)
+    return lambda logprobs, ratio: function({"logprobs": logprobs, "ratio": ratio, "advantages": advantages}, config)
+
+
+def test_at_a_ratio_of_1_the_gradient_is_the_negated_advantage():
+    _, gradient = with_gradient(objective(losses.clipped, torch.tensor([2.0, -0.5])), torch.zeros(2))
+    assert gradient == [-2.0, 0.5]
 
 
 @pytest.mark.parametrize(("dual", "last", "last_gradient"), [(None, 8, 8), (3.0, 6, 0)])
 def test_the_clip_stops_only_tokens_that_have_moved_far_enough(dual, last, last_gradient):
     values, gradient = with_gradient(
-        lambda _, ratio: losses.clipped_policy_gradient(ratio, ADVANTAGES, 0.2, 0.28, dual), RATIOS.log()
+        objective(losses.clipped, ADVANTAGES, clip_high=0.28, dual_clip=dual), RATIOS.log()
     )
     assert values == pytest.approx([-1, -2.2, -2.56, 1.6, 3, last])
     assert gradient == pytest.approx([-1, -2.2, 0, 0, 3, last_gradient])
 
 
 def test_a_ratio_too_large_for_a_float_is_still_clipped():
-    found = with_gradient(
-        lambda _, ratio: losses.clipped_policy_gradient(ratio, torch.ones(1), 0.2, 0.25, None), torch.tensor([200.0])
-    )
+    found = with_gradient(objective(losses.clipped, torch.ones(1), clip_high=0.25), torch.tensor([200.0]))
     assert found == ([-1.25], [0])
 
 
 def test_cispo_keeps_every_tokens_gradient():
-    _, gradient = with_gradient(lambda lp, ratio: losses.cispo(lp, ratio, ADVANTAGES, 0.2, 0.28), RATIOS.log())
+    _, gradient = with_gradient(objective(losses.cispo, ADVANTAGES, clip_high=0.28), RATIOS.log())
     assert gradient == pytest.approx([-1.6, -2.2, -2.56, 1.6, 2.56, 2.56])
 
 

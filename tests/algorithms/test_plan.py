@@ -97,7 +97,7 @@ def test_plug_ins_are_digested_and_on_a_cluster_the_ranks_get_a_shared_copy_of_t
     plan = planned_with(task, f"algorithm.advantage={PLUGINS}:by_token", f"algorithm.loss={PLUGINS}:squared")
     assert {"algorithm.advantage", "algorithm.loss"} < set(plan.plugin_names)
     plan.config.cluster.address = "head:6379"
-    copy = Path(plan.trainer_spec(tmp_path).algorithm.loss.removesuffix(":squared"))
+    copy = Path(plan.trainer_spec(tmp_path).load_step.args[0].loss.removesuffix(":squared"))
     assert copy.is_relative_to(tmp_path) and copy.read_bytes() == PLUGINS.read_bytes()
 
 

@@ -3,6 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from miles.algorithms.catalog import algorithm_of
 from miles.algorithms.returns import discounted_sums, token_advantages, tokens_after, trajectory_means, whitened
 from miles.config.training import AlgorithmConfig
 
@@ -12,7 +13,9 @@ SCORES = torch.tensor([2.0, 2.0, 2.0, 1.0])
 
 def test_gae_by_hand():
     config = AlgorithmConfig(name="ppo", gamma=0.5, gae_lambda=0.5)
-    advantages, returns = token_advantages(config, SCORES, LENGTHS, {"values": torch.tensor([1.0, 4.0, 0.5, 3.0])})
+    advantages, returns = token_advantages(
+        algorithm_of(config), SCORES, LENGTHS, {"values": torch.tensor([1.0, 4.0, 0.5, 3.0])}
+    )
     # The errors are 0.5 * 4 - 1, 0.5 * 0.5 - 4, 2 - 0.5 and 1 - 3. Each adds a quarter of the next advantage.
     assert advantages.tolist() == [0.15625, -3.375, 1.5, -2.0]
     assert returns.tolist() == [1.15625, 0.625, 2.0, 1.0]
@@ -24,7 +27,7 @@ def test_gae_by_hand():
 def test_the_kl_reward_flows_back_only_where_returns_do(name, expected):
     known = {"old": torch.tensor([-1.0, -1.0, -1.0, -2.0]), "reference": torch.tensor([-2.0, -3.0, -1.0, -1.0])}
     config = AlgorithmConfig(name=name, kl_reward_coef=0.5, whiten=False)
-    assert token_advantages(config, SCORES, LENGTHS, known)[0].tolist() == expected
+    assert token_advantages(algorithm_of(config), SCORES, LENGTHS, known)[0].tolist() == expected
 
 
 @given(st.lists(st.lists(st.floats(-9, 9), min_size=1, max_size=20), max_size=4), st.floats(0, 1))

@@ -3,7 +3,7 @@ import pickle
 
 import numpy as np
 
-from miles.algorithms.routing import Routing
+from miles.routing import Routing
 from miles.rundir.journal import sample_lines
 from miles.sample import Group, Sample
 

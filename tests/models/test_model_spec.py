@@ -153,7 +153,7 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_downloaded(hub):
 
 
 def test_what_the_driver_imports_does_not_import_torch():
-    code = "import sys, miles.models, miles.trainer.worker; sys.exit('torch' in sys.modules)"
+    code = "import sys, miles.models, miles.trainer.worker, miles.job.bracket; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 from miles import Group, Sample, Status
-from miles.algorithms.routing import Routing
 from miles.rollout.dispatcher import Dispatcher
 from miles.rollout.pacing import Pace
 from miles.rollout.saving import save_group
+from miles.routing import Routing
 from miles.rundir.state import read_state, seal, write_state
 from miles.secrecy import hide
 

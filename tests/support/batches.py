@@ -10,6 +10,9 @@ from unittest import mock
 
 import torch
 
+from miles.algorithms.catalog import algorithm_of, roles_of
+from miles.algorithms.datums import Batcher
+from miles.algorithms.plugins import load_step
 from miles.config.training import AlgorithmConfig, OptimConfig, TrainerConfig
 from miles.devices.attention import VarlenKernel
 from miles.devices.kernels.plain import Kernels
@@ -17,7 +20,7 @@ from miles.devices.runtime import Cpu
 from miles.draws import Draws
 from miles.models import read_model_spec
 from miles.sample import Group, Sample, Status
-from miles.trainer import TrainerSpec, prepare_batch
+from miles.trainer import TrainerSpec, pack
 from miles.trainer.worker import TrainerWorker
 
 # A large epsilon keeps Adam from magnifying the rounding in gradients that are nearly 0.
@@ -25,21 +28,34 @@ OPTIM = {"lr": 1e-3, "eps": 1e-5, "weight_decay": 0.1, "clip_grad": 0.5}
 TEMPERATURE = 0.7
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Spec(TrainerSpec):
+    """With the driver's half of the algorithm, so that one argument describes a whole run."""
+
+    batcher: Batcher
+
+
 def make_spec(folder, *, dtype="float32", temperature=TEMPERATURE, optim=None, algorithm=None, **trainer):
-    return TrainerSpec(
-        model=read_model_spec(folder),
+    model, optim = read_model_spec(folder), OptimConfig(**OPTIM | (optim or {}))
+    config = AlgorithmConfig(**algorithm or {})
+    return Spec(
+        model=model,
         dtype=dtype,
         device="cpu",
         trainer=TrainerConfig(**{"max_tokens_per_microbatch": 48} | trainer),
-        optim=OptimConfig(**OPTIM | (optim or {})),
-        algorithm=AlgorithmConfig(**algorithm or {}),
+        optim=optim,
+        roles=roles_of(config, config.teacher and read_model_spec(Path(config.teacher)), optim.critic_lr),
+        load_step=functools.partial(load_step, config),
         temperature=temperature,
         seed=0,
         total_steps=10,
-        max_new_tokens=32,
         scratch=folder.parent / "scratch",
-        teacher=read_model_spec(Path(algorithm["teacher"])) if "teacher" in (algorithm or {}) else None,
+        batcher=Batcher(algorithm_of(config), model, temperature, max_new_tokens=32),
     )
+
+
+def prepare_batch(groups, spec, world_size, version):
+    return pack(spec.batcher(groups, version), spec, world_size)
 
 
 def make_sample(prompt, response, reward, index=0, version=0):
@@ -187,7 +203,7 @@ def run_steps_as_on_a_gpu(*arguments):
 def gradients(rank, world_size, store_file, spec, groups):
     with loaded_worker(spec, rank, world_size, store_file) as worker:
         train(worker, groups)
-        return torch.cat(worker._state.models.policy.optimizer.gradients())
+        return torch.cat(worker._state.optimizers["policy"].gradients())
 
 
 def rendezvous_seconds(rank, world_size, store_file, spec):

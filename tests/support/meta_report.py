@@ -8,7 +8,7 @@ from triton.backends.compiler import GPUTarget
 
 from benchmarks.meta_step import run_step
 from benchmarks.shapes import CONFIGS
-from benchmarks.trainer_gpu import PROMPT, REPLY, make_groups, make_spec
+from benchmarks.trainer_gpu import PROMPT, REPLY, make_batch, make_groups, make_spec
 from miles.devices.kernels import programs
 from miles.models.hf_config import parse_config
 from miles.trainer import estimate_memory
@@ -44,8 +44,9 @@ def build(launch):
 def report(name, changes, ranks, settings):
     model, tokens = parse_config(None, name, CONFIGS[name] | changes, {}), PROMPT + 2 * REPLY
     spec = make_spec(model, tokens, **settings)
-    step = run_step(spec, make_groups(ranks // (spec.layout.tp * spec.layout.cp), model.vocab_size), ranks)
-    plan = estimate_memory(model, spec.layout, spec.optim, spec.algorithm, "bfloat16", "cuda", ranks)
+    groups = make_groups(ranks // (spec.layout.tp * spec.layout.cp), model.vocab_size)
+    step = run_step(spec, make_batch(groups, model, settings.get("algorithm")), ranks)
+    plan = estimate_memory(model, spec.layout, spec.optim, spec.roles, "bfloat16", "cuda", ranks)
     return {
         "syncs": step.trace.syncs,
         "host_tensors": step.trace.host_tensors,

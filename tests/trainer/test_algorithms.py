@@ -136,9 +136,9 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def spec(folder):
-    def spec(case, model="llama", **layout):
+    def spec(case, model="llama", changes=None, **layout):
         algorithm = {key: str(folder(value)) if key == "teacher" else value for key, value in CASES[case][0].items()}
-        return make_spec(folder(model), algorithm=algorithm, **layout)
+        return make_spec(folder(model), algorithm=algorithm | (changes or {}), **layout)
 
     return spec
 
@@ -205,10 +205,13 @@ def test_the_critic_and_the_reference_resume_under_another_layout(ranks, spec, e
 def test_a_forks_reference_is_where_it_started_and_outlives_its_parent(
     ranks, spec, tmp_path, model, world_size, layout
 ):
-    parent, child, own = tmp_path / "parent", tmp_path / "child", spec("everything", model, **layout)
+    parent, child, own = (
+        tmp_path / "parent",
+        tmp_path / "child",
+        spec("everything", model, {"minibatches": 1}, **layout),
+    )
     parent.mkdir(), child.mkdir()
     ranks.run(world_size, run_steps, spec("rloo", model, **layout), steps([0]), None, {1: parent})
-    own = dataclasses.replace(own, algorithm=dataclasses.replace(own.algorithm, minibatches=1))
     [(metrics, weights), *_] = ranks.run(world_size, run_steps, own, steps([0, 1]), parent, {1: child}, None, True)
     assert metrics[0]["train/kl"] == metrics[0]["critic/value"] == 0 < metrics[1]["train/kl"]
     shutil.rmtree(parent)
@@ -216,7 +219,7 @@ def test_a_forks_reference_is_where_it_started_and_outlives_its_parent(
     assert resumed == metrics[1:]
     torch.testing.assert_close(resumed_weights, weights, rtol=0, atol=0)
     size = sum(path.stat().st_size for path in child.rglob("*.distcp"))
-    assert size == pytest.approx(checkpoint_bytes(own.model, own.dtype, own.algorithm, forked=True), rel=0.2)
+    assert size == pytest.approx(checkpoint_bytes(own.model, own.dtype, own.roles, forked=True), rel=0.2)
 
 
 def test_a_fork_keeps_its_parents_critic(ranks, spec, tmp_path):
@@ -227,8 +230,8 @@ def test_a_fork_keeps_its_parents_critic(ranks, spec, tmp_path):
 
 def test_every_model_is_in_the_estimate_and_moves_with_the_offload(ranks, spec):
     own = spec("everything")
-    memory = estimate_memory(own.model, own.layout, own.optim, own.algorithm, own.dtype, "cpu", 1, own.teacher)
-    assert memory.parameters == 4 * (3 * own.model.num_parameters + own.teacher.num_parameters)
+    memory = estimate_memory(own.model, own.layout, own.optim, own.roles, own.dtype, "cpu", 1)
+    assert memory.parameters == 4 * (3 * own.model.num_parameters + own.roles["teacher"].source.num_parameters)
     [(metrics, _)] = ranks.run(1, run_steps, own, steps([0]))
     assert metrics[0]["moved"] == pytest.approx(memory.parameters + memory.optimizer, rel=0.01)
 

@@ -3,12 +3,12 @@
 import numpy as np
 import torch
 
+from miles.algorithms.datums import drawn_from
 from miles.devices.kernels.plain import Kernels
 from miles.draws import Draws
 from miles.rollout.draw_log import DrawLog
 from miles.rollout.saving import restore_group, save_group
 from miles.sample import Group, Sample
-from miles.trainer.distributions import drawn_from
 from miles.trainer.rank.head import Head, Supports
 
 

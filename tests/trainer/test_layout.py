@@ -7,6 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from miles.algorithms.catalog import roles_of
 from miles.config.training import AlgorithmConfig, OptimConfig
 from miles.models import read_model_spec
 from miles.trainer import Layout, estimate_memory, layout_problems
@@ -40,7 +41,9 @@ def test_spare_layers_go_to_the_first_stages():
 def test_replicas_share_the_optimizer_and_cpu_offload_moves_it_to_the_host(tiny_model):
     model = read_model_spec(tiny_model)
     plain, offloaded = (
-        estimate_memory(model, Layout(), OptimConfig(cpu_offload=host), AlgorithmConfig(), "bfloat16", "cpu", 4)
+        estimate_memory(
+            model, Layout(), OptimConfig(cpu_offload=host), roles_of(AlgorithmConfig()), "bfloat16", "cpu", 4
+        )
         for host in (False, True)
     )
     count = model.num_parameters

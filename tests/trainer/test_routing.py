@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from miles.algorithms.routing import Routing
+from miles.routing import Routing
 from miles.sample import Group
-from miles.trainer import prepare_batch
-from tests.support.batches import TEMPERATURE, make_sample, make_spec, run_steps
+from tests.support.batches import TEMPERATURE, make_sample, make_spec, prepare_batch, run_steps
 from tests.support.models import write_model
 from tests.support.reference import load_model, logprobs
 

@@ -193,7 +193,7 @@ def test_offload_moves_what_was_estimated_and_changes_nothing(start, dtype):
     for move in (False, True):
         with start(dtype=dtype) as worker:
             spec = worker.spec
-            memory = estimate_memory(spec.model, spec.layout, spec.optim, spec.algorithm, dtype, "cpu", 1)
+            memory = estimate_memory(spec.model, spec.layout, spec.optim, spec.roles, dtype, "cpu", 1)
             train(worker, make_groups(0))
             assert worker.offload(move) == pytest.approx(move * (memory.parameters + memory.optimizer), rel=0.01)
             worker.onload()
@@ -229,7 +229,7 @@ def test_a_background_save_holds_the_state_of_its_call(start, tmp_path):
     with start(checkpoint=tmp_path / "saved") as worker:
         torch.testing.assert_close(weights(worker), saved, rtol=0, atol=0)
     size = sum(path.stat().st_size for path in (tmp_path / "saved").iterdir())
-    assert size == pytest.approx(checkpoint_bytes(worker.spec.model, "float32"), rel=0.2)
+    assert size == pytest.approx(checkpoint_bytes(worker.spec.model, "float32", worker.spec.roles), rel=0.2)
 
 
 def test_a_failed_background_save_is_raised(start, tmp_path):

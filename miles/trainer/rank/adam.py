@@ -13,7 +13,7 @@ from miles.config.training import OptimConfig
 
 @dataclass(frozen=True)
 class AdamState:
-    """In float32."""
+    """A parameter's master weights and moments, in float32."""
 
     weight: Tensor
     exp_avg: Tensor
@@ -21,7 +21,7 @@ class AdamState:
 
 
 class Adam:
-    """With `optim.cpu_offload` its parameters are the model's own, and it keeps their master weights."""
+    """AdamW. With `optim.cpu_offload` its parameters are the model's own, and it keeps their master weights."""
 
     def __init__(self, param_groups: list[dict[str, Any]], config: OptimConfig) -> None:
         self.param_groups = param_groups

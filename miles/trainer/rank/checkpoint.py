@@ -36,34 +36,24 @@ class Checkpointer:
         self._group: Any = dist.new_group(backend="gloo")  # The writer's own: training goes on beside it.
         self._pending: Future[None] | None = None
 
-    def save(self, folder: Path, network: Network, optimizer: Optimizer, counters: dict[str, int], copy: bool) -> None:
+    def save(
+        self, folder: Path, network: Network, optimizer: Optimizer | None, counters: dict[str, int], copy: bool
+    ) -> None:
         """Starts writing. Unless `copy`, the state must stay as it is until `finish` has returned True."""
         self.finish(block=True)
-        random: list[Any] = [None] * dist.get_world_size()
-        own = {"torch": torch.get_rng_state(), "megatron": get_cuda_rng_tracker().get_states()}
-        dist.all_gather_object(random, own | {"backend": str(dist.get_backend())}, group=self._group)
-        state = {"optimizer": optimizer.counters(), "counters": counters, "random": random}
-        self._write(folder, network, _optimizer_boxes(network, optimizer, with_copies=False), state, copy)
-
-    def save_weights(self, folder: Path, network: Network, copy: bool) -> None:
-        """For a model with no optimizer. The first replica writes them, in the model's type."""
-        self.finish(block=True)
-        replica = {
-            False: parallel_state.get_data_parallel_rank(with_context_parallel=True),
-            True: parallel_state.get_expert_data_parallel_rank(),
-        }
-        own = [shard for shard in network.shards if not shard.is_copy and replica[shard.expert] == 0]
-        self._write(folder, network, _weight_boxes(network, own), {}, copy)
-
-    def finish(self, block: bool) -> bool:
-        if self._pending is not None:
-            if not block and not self._pending.done():
-                return False
-            pending, self._pending = self._pending, None
-            pending.result()
-        return True
-
-    def _write(self, folder: Path, network: Network, boxes: Iterable[_Part], state: dict[str, Any], copy: bool) -> None:
+        if optimizer:
+            random: list[Any] = [None] * dist.get_world_size()
+            own = {"torch": torch.get_rng_state(), "megatron": get_cuda_rng_tracker().get_states()}
+            dist.all_gather_object(random, own | {"backend": str(dist.get_backend())}, group=self._group)
+            state = {"optimizer": optimizer.counters(), "counters": counters, "random": random}
+            boxes = _optimizer_boxes(network, optimizer, with_copies=False)
+        else:  # The first replica writes the weights, in the model's type.
+            replica = {
+                False: parallel_state.get_data_parallel_rank(with_context_parallel=True),
+                True: parallel_state.get_expert_data_parallel_rank(),
+            }
+            shards = [shard for shard in network.shards if not shard.is_copy and replica[shard.expert] == 0]
+            state, boxes = {}, _weight_boxes(network, shards)
         # torch 2.13 clones each view that it saves and keeps the clones. DLPack gives a view a storage of its own.
         tensors = [
             _sharded(network, key, name, box, torch.from_dlpack(data.to("cpu", copy=copy)))
@@ -72,6 +62,12 @@ class Checkpointer:
         writer = _ThreadWriter(self._group)
         dist_checkpointing.save({"tensors": tensors} | state, str(folder), writer, validate_access_integrity=False)
         self._pending = writer.written
+
+    def finish(self, block: bool) -> bool:
+        if self._pending and (block or self._pending.done()):
+            pending, self._pending = self._pending, None
+            pending.result()
+        return self._pending is None
 
 
 def load_weights(folder: Path, network: Network, shards: Iterable[Shard]) -> None:
@@ -106,10 +102,11 @@ def _optimizer_boxes(network: Network, optimizer: Optimizer, with_copies: bool) 
     """All that this rank updates."""
     owned = optimizer.owned()
     for shard in network.shards:
-        part = owned.get(network.parameters[shard.parameter])
-        if part is not None and (with_copies or not shard.is_copy):
+        parameter = network.parameters[shard.parameter]
+        if parameter in owned and (with_copies or not shard.is_copy):
+            start, state = owned[parameter]
             for field, prefix in _PREFIXES.items():
-                for box, data in shard.within(getattr(part.state, field).view(-1), part.start):
+                for box, data in shard.within(getattr(state, field).view(-1), start):
                     yield prefix + shard.name, shard.name, box, data
 
 

@@ -14,8 +14,8 @@ import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
 
+from miles.trainer.datum import UNROUTED
 from miles.trainer.memory import expert_chunk_tokens
-from miles.trainer.micro_batch import UNROUTED
 from miles.trainer.rank.inputs import Inputs
 from miles.trainer.rank.operators import Float32Linear, main_grad
 

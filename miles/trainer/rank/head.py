@@ -82,6 +82,8 @@ def _from_all(own: Tensor, group: dist.ProcessGroup) -> Tensor:
 
 
 class _Logprobs(torch.autograd.Function):
+    """`Head.score` and its gradient. Tiles of logits that there was no room to keep are computed again."""
+
     @staticmethod
     def forward(
         ctx: Any,

@@ -17,6 +17,8 @@ from miles.trainer.trie import Array
 
 @dataclass(frozen=True)
 class Inputs:
+    """What a forward pass reads, on the device."""
+
     # For each of this rank's nodes.
     tokens: Tensor
     cos: Tensor
@@ -32,10 +34,7 @@ class Inputs:
     rows: Tensor  # An index into `head_rows`.
     targets: Tensor
     places: Tensor
-    advantages: Tensor
-    weights: Tensor
-    engine_logprobs: Tensor
-    off_policy: Tensor
+    arrays: dict[str, Tensor]  # The datums' named ones.
 
 
 def context_spans(length: int, cp: int, cp_rank: int) -> list[range]:
@@ -46,7 +45,9 @@ def context_spans(length: int, cp: int, cp_rank: int) -> list[range]:
     return [range(part * size, (part + 1) * size) for part in (cp_rank, 2 * cp - 1 - cp_rank)]
 
 
-def rank_inputs(batch: MicroBatch, spec: TrainerSpec, kernels: Kernels, upload: Upload, cp_rank: int) -> Inputs:
+def rank_inputs(
+    batch: MicroBatch, spec: TrainerSpec, kernels: Kernels, upload: Upload, cp_rank: int, with_experts: bool
+) -> Inputs:
     def tensor(array: Array) -> Tensor:
         return upload(torch.tensor(array, dtype=torch.long if array.dtype.kind == "i" else None))
 
@@ -57,23 +58,20 @@ def rank_inputs(batch: MicroBatch, spec: TrainerSpec, kernels: Kernels, upload: 
     spans = [context_spans(len(trie), cp, rank) for rank in range(cp)]
     nodes = np.concatenate([np.arange(span.start, span.stop) for own in spans for span in own]).reshape(cp, -1)
     trie_order = nodes.argsort(axis=None)
-    owners, rows = np.divmod(trie_order[batch.scored.rows], nodes.shape[1])
-    scored = batch.scored.select(owners == cp_rank)
+    owners, rows = np.divmod(trie_order[batch.scored["nodes"]], nodes.shape[1])
+    is_own = owners == cp_rank
+    scored = {name: tensor(each[is_own]) for name, each in batch.scored.items() if name != "nodes"}
     drawn = batch.distributions(spec.temperature)
-    drawn = drawn and drawn.select(np.flatnonzero(owners == cp_rank))
-    head_rows, rows, scales = _head_rows(
-        rows[owners == cp_rank], spec.temperature / drawn.temperatures if drawn else None
-    )
+    drawn = drawn and drawn.select(np.flatnonzero(is_own))
+    head_rows, rows, scales = _head_rows(rows[is_own], spec.temperature / drawn.temperatures if drawn else None)
     supports = None
     if drawn and len(drawn.supports):
-        supports = Supports(
-            tensor(drawn.supports), tensor(np.repeat(np.arange(len(rows)), drawn.sizes)), tensor(drawn.sizes > 0)
-        )
+        members_of = np.repeat(np.arange(len(rows)), drawn.sizes)
+        supports = Supports(tensor(drawn.supports), tensor(members_of), tensor(drawn.sizes > 0))
     frequencies = upload(inverse_frequencies(model.rope, model.head_dim))
     cos, sin = rotation(frequencies, model.rope.attention_factor, tensor(trie.positions[nodes[cp_rank]]))
     experts = None
-    if spec.algorithm.replay_routing:
-        padded = batch.experts(len(trie), model.num_layers, model.experts_per_token)
+    if with_experts and (padded := batch.experts(len(trie))) is not None:
         experts = upload(torch.tensor(padded[nodes[cp_rank]]))
     return Inputs(
         tokens=tensor(trie.tokens[nodes[cp_rank]]),
@@ -87,12 +85,9 @@ def rank_inputs(batch: MicroBatch, spec: TrainerSpec, kernels: Kernels, upload: 
         row_scales=None if scales is None else tensor(scales),
         supports=supports,
         rows=tensor(rows),
-        targets=tensor(scored.targets),
-        places=tensor(scored.places),
-        advantages=tensor(scored.advantages),
-        weights=tensor(scored.weights),
-        engine_logprobs=tensor(scored.engine_logprobs),
-        off_policy=tensor(scored.off_policy),
+        targets=scored.pop("targets"),
+        places=scored.pop("places"),
+        arrays=scored,
     )
 
 

@@ -28,11 +28,10 @@ from miles.trainer.spec import TrainerSpec
 
 class TrieModel(GPTModel):
     head: Head
-    has_entropy_bonus = False
-    is_critic = False
+    gives_values = False
 
-    def forward(self, inputs: Inputs) -> Tensor | tuple[Tensor, Tensor | None]:
-        """On the last pipeline stage, each scored token's log-probability or value, and the entropy if it is trained.
+    def forward(self, inputs: Inputs, with_entropy: bool) -> Tensor | tuple[Tensor, Tensor | None]:
+        """On the last pipeline stage, each scored token's log-probability or value, and the entropy if asked for.
 
         The other stages give hidden states.
         """
@@ -43,14 +42,14 @@ class TrieModel(GPTModel):
         hidden = self.decoder(hidden, attention_mask=None, packed_seq_params=Packed(inputs))
         if not self.post_process:
             return hidden
-        if self.is_critic:
+        if self.gives_values:
             values = Float32Linear.apply(self.config.kernels, hidden.squeeze(1), self.value_head)
             values = tensor_parallel.gather_from_sequence_parallel_region(values, False, group=group)
             return values.flatten()[inputs.head_rows[inputs.rows]], None
         hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, group=group).squeeze(1)
         tied = self.share_embeddings_and_output_weights
         weight = self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
-        hidden, with_entropy = hidden.index_select(0, inputs.head_rows), self.has_entropy_bonus and hidden.requires_grad
+        hidden = hidden.index_select(0, inputs.head_rows)
         if inputs.row_scales is not None:
             hidden = (hidden * inputs.row_scales[:, None]).to(hidden.dtype)
         if inputs.supports:
@@ -58,8 +57,8 @@ class TrieModel(GPTModel):
         return self.head.score(weight, hidden, inputs.rows, inputs.targets, with_entropy)
 
 
-def build_model(spec: TrainerSpec, device: torch.device, kernels: Kernels, critic: bool = False) -> TrieModel:
-    """Its weights are zeros. A critic has a value head in place of the LM head."""
+def build_model(spec: TrainerSpec, device: torch.device, kernels: Kernels, value_head: bool = False) -> TrieModel:
+    """Its weights are zeros. A value head takes the place of the LM head."""
     model, tp = spec.model, spec.layout.tp
     config = _transformer_config(spec, device, kernels)
     _add_weight_gradients_with(kernels)
@@ -78,8 +77,8 @@ def build_model(spec: TrainerSpec, device: torch.device, kernels: Kernels, criti
     group = parallel_state.get_tensor_model_parallel_group() if tp > 1 else None
     vocabulary = range(first, min(first + rows, model.vocab_size))
     module.head = Head(kernels, vocabulary, spec.temperature, HEAD_TILE[spec.device], group)
-    module.has_entropy_bonus, module.is_critic = bool(spec.algorithm.entropy_coef), critic
-    if critic and module.post_process:
+    module.gives_values = value_head
+    if value_head and module.post_process:
         del module.output_layer
         module.value_head = torch.nn.Parameter(torch.zeros(1, model.hidden_size, dtype=config.params_dtype))
         module.value_head.sequence_parallel = config.sequence_parallel

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,16 +16,8 @@ from miles.trainer.rank.model import TrieModel
 from miles.trainer.spec import TrainerSpec
 
 
-@dataclass(frozen=True)
-class Owned:
-    """The elements of a parameter that this rank updates, from `start` of the flattened parameter."""
-
-    start: int
-    state: AdamState
-
-
 class Optimizer:
-    """Build it once the model has its weights: the master weights start as a copy of them."""
+    """A model's gradients, AdamW and schedule. Build it once the model has weights: the master weights copy them."""
 
     def __init__(self, module: TrieModel, spec: TrainerSpec) -> None:
         optim, replicas = spec.optim, parallel_state.get_data_parallel_world_size(with_context_parallel=True)
@@ -52,7 +43,7 @@ class Optimizer:
         self._megatron = get_megatron_optimizer(config, [self.ddp], use_gloo_process_groups=False)
         for part in self._megatron.chained_optimizers:
             part.optimizer = Adam(part.optimizer.param_groups, optim)
-        self._schedule, self.steps_begun = _schedule(self._megatron, spec), 0
+        self._schedule = _schedule(self._megatron, spec)
 
     @property
     def lr(self) -> float:
@@ -67,7 +58,6 @@ class Optimizer:
 
     def step(self) -> float:
         """Returns the gradient's norm, the same on all ranks. If it is not finite, the update is skipped."""
-        self.steps_begun += 1
         self._megatron.prepare_grads()
         norm = float(sum(map(self._squared_norm, self._megatron.chained_optimizers))) ** 0.5
         if math.isfinite(norm):
@@ -91,16 +81,18 @@ class Optimizer:
     def follow_schedule(self, other: "Optimizer") -> None:
         self._schedule.step(other._schedule.num_steps - self._schedule.num_steps)
 
-    def owned(self) -> dict[torch.nn.Parameter, Owned]:
-        owned: dict[torch.nn.Parameter, Owned] = {}
+    def owned(self) -> dict[Tensor, tuple[int, AdamState]]:
+        """Of each parameter, the elements that this rank updates: where they start once flattened, and their state."""
+        owned: dict[Tensor, tuple[int, AdamState]] = {}
         for part in self._megatron.chained_optimizers:
             if not self._distributed:
-                owned |= {parameter: Owned(0, part.optimizer.state(parameter)) for parameter in part.get_parameters()}
+                owned |= {parameter: (0, part.optimizer.state(parameter)) for parameter in part.get_parameters()}
                 continue
-            for groups in _parameter_groups(part):
-                for parameter, updated in zip(*groups, strict=True):
+            groups = zip(part.model_float16_groups, part.model_fp32_groups, part.param_groups, strict=True)
+            for halves, singles, group in groups:  # A model has a single type, so one of the two is empty.
+                for parameter, updated in zip(singles + halves, group["params"], strict=True):
                     start = part._get_model_param_range_map(parameter)["param"].start
-                    owned[parameter] = Owned(start, part.optimizer.state(updated))
+                    owned[parameter] = start, part.optimizer.state(updated)
         return owned
 
     def counters(self) -> dict[str, int]:
@@ -122,14 +114,6 @@ class Optimizer:
                 yield from part.get_parameters()
 
 
-def _parameter_groups(part: Any) -> Iterator[tuple[list[torch.nn.Parameter], list[Tensor]]]:
-    """Model parameters, and what a distributed optimizer's inner one updates for each. A model has a single type."""
-    for halves, singles, group in zip(
-        part.model_float16_groups, part.model_fp32_groups, part.param_groups, strict=True
-    ):
-        yield singles + halves, group["params"]
-
-
 def _schedule(optimizer: Any, spec: TrainerSpec) -> OptimizerParamScheduler:
     """It also sets each group's weight decay, which is how norms and biases are spared."""
     lr, decay = spec.optim.lr, spec.optim.weight_decay
@@ -139,7 +123,7 @@ def _schedule(optimizer: Any, spec: TrainerSpec) -> OptimizerParamScheduler:
         optimizer,
         init_lr=lr / (warmup + 1),  # A rate of 0 would waste the first batch.
         max_lr=lr,
-        min_lr=min(lr, spec.optim.min_lr),  # A critic's rate may be below it.
+        min_lr=min(lr, spec.optim.min_lr),  # A role's own rate may be below it.
         lr_warmup_steps=warmup,
         lr_decay_steps=steps,
         lr_decay_style=spec.optim.schedule,

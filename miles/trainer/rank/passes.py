@@ -1,6 +1,7 @@
-"""Forward and backward passes, through Megatron's schedules. All ranks call them together, and get the same result."""
+"""The verbs of a step, through Megatron's schedules. All ranks call them together, and get the same result."""
 
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,84 +11,89 @@ from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
-from miles.trainer.micro_batch import MicroBatch
+from miles.trainer.micro_batch import RankBatch, Update
 from miles.trainer.rank.inputs import Inputs, rank_inputs
-from miles.trainer.rank.loss import CriticLoss, Known, PolicyLoss
 from miles.trainer.rank.network import Network
+from miles.trainer.rank.optimizer import Optimizer
+from miles.trainer.spec import POLICY
+from miles.trainer.verbs import Arrays, Loss
 
 _Finish = Callable[[Inputs, Tensor, Any], tuple[Tensor, Any]]
 
 
-def predict(network: Network, micro_batches: Sequence[MicroBatch], tokens: int) -> Tensor:
-    """A log-probability or a value for each of the step's scored tokens, and 0 for those outside the micro-batches."""
-    found = torch.zeros(tokens, dtype=torch.float32, device=network.device.torch_device)
+class Passes:
+    """`Verbs` on one batch. `norms` has the gradient's norm at each of a model's updates."""
 
-    def finish(inputs: Inputs, outputs: Tensor, _: Any) -> tuple[Tensor, Any]:
-        return outputs.sum(), (inputs.places, outputs)
+    def __init__(self, networks: dict[str, Network], optimizers: dict[str, Optimizer], batch: RankBatch) -> None:
+        self._networks, self._optimizers, self._batch = networks, optimizers, batch
+        self.norms: dict[str, list[float]] = {}
+        self.models: Collection[str] = networks.keys()
+        self._device = networks[POLICY].device
+        self.lengths = self._device.upload(torch.tensor(batch.lengths))
 
-    for places, outputs in _run(network, network.module, micro_batches, finish, backward=False):
-        found[places] = outputs
-    dist.all_reduce(found)
-    return found
+    def array(self, name: str) -> Tensor:
+        found = np.zeros(self._batch.lengths.sum(), np.float32)
+        for batch in itertools.chain(*self._batch.updates):
+            found[batch.scored["places"]] = batch.scored[name]
+        whole = self._device.upload(torch.tensor(found))
+        dist.all_reduce(whole, group=parallel_state.get_data_parallel_group())
+        return whole
 
+    def forward(self, model: str, updates: Sequence[Update]) -> Tensor:
+        def finish(inputs: Inputs, outputs: Tensor, _: Any) -> tuple[Tensor, Any]:
+            return outputs.sum(), (inputs.places, outputs)
 
-def whole_column(network: Network, micro_batches: Sequence[MicroBatch], name: str, tokens: int) -> Tensor:
-    """A field of `Scored` for all of the step's tokens, of which each replica was sent only its own."""
-    found = np.zeros(tokens, np.float32)
-    for batch in micro_batches:
-        found[batch.scored.places] = getattr(batch.scored, name)
-    whole = network.device.upload(torch.tensor(found))
-    dist.all_reduce(whole, group=parallel_state.get_data_parallel_group())
-    return whole
+        found = torch.zeros(int(self._batch.lengths.sum()), dtype=torch.float32, device=self._device.torch_device)
+        for places, outputs in self._run(model, list(itertools.chain(*updates)), finish):
+            found[places] = outputs
+        dist.all_reduce(found)
+        return found
 
+    def forward_backward(self, model: str, update: Update, loss: Loss, known: Arrays) -> dict[str, float]:
+        def finish(inputs: Inputs, outputs: Tensor, entropy: Tensor | None) -> tuple[Tensor, Any]:
+            arrays = inputs.arrays | {name: whole[inputs.places] for name, whole in known.items()}
+            sums = loss(outputs, arrays if entropy is None else arrays | {"entropy": entropy})
+            return sums["loss"].sum(), torch.stack([sums[name].detach().sum(dtype=torch.float64) for name in loss.sums])
 
-def forward_backward(
-    network: Network,
-    model: Any,
-    micro_batches: Sequence[MicroBatch],
-    loss: PolicyLoss | CriticLoss,
-    known: Known,
-    backward: bool,
-) -> dict[str, float]:
-    """Gives the sums. Leaves the gradient, summed over all ranks, in the buffers of `model`: the network's wrapper."""
+        self._optimizers[model].zero_grad()
+        totals = torch.zeros(len(loss.sums), dtype=torch.float64, device=self._device.torch_device)
+        if sums := self._run(model, update, finish, self._batch.has_gradient, loss.needs_entropy):
+            totals += torch.stack(sums).sum(0)
+        dist.all_reduce(totals)
+        return dict(zip(loss.sums, totals.tolist(), strict=True))
 
-    def finish(inputs: Inputs, outputs: Tensor, entropy: Any) -> tuple[Tensor, Any]:
-        value, sums = loss(known, inputs, outputs, entropy)
-        return value, torch.stack([sums[name].detach().sum(dtype=torch.float64) for name in loss.sums])
+    def optim_step(self, model: str) -> None:
+        norms = self.norms.setdefault(model, [])  # First, so that an update that raises is seen to have begun.
+        norms.append(self._optimizers[model].step())
 
-    totals = torch.zeros(len(loss.sums), dtype=torch.float64, device=network.device.torch_device)
-    if sums := _run(network, model, micro_batches, finish, backward):
-        totals += torch.stack(sums).sum(0)
-    dist.all_reduce(totals)
-    return dict(zip(loss.sums, totals.tolist(), strict=True))
+    def _run(self, name: str, batches: Update, finish: _Finish, backward: bool = False, entropy: bool = False) -> list:
+        """The second result of `finish` for each micro-batch, on one rank of those that compute the same ones."""
+        if not batches:
+            return []
+        network, cp_rank = self._networks[name], parallel_state.get_context_parallel_rank()
+        module = self._optimizers[name].ddp if backward else network.module
+        settings = network.spec, network.kernels, self._device.upload, cp_rank
 
+        def forward(source: Iterator[Inputs], module: Any) -> tuple[Any, Callable[[Any], Any]]:
+            inputs = next(source)
 
-def _run(network: Network, model: Any, batches: Sequence[MicroBatch], finish: _Finish, backward: bool) -> list[Any]:
-    """The second result of `finish` for each micro-batch, on one rank of those that compute the same ones."""
-    if not batches:
-        return []
-    cp_rank, upload = parallel_state.get_context_parallel_rank(), network.device.upload
+            def on_last_stage(outputs: tuple[Tensor, Any]) -> tuple[Tensor, int, Any]:
+                loss, result = finish(inputs, *outputs)
+                return loss, 0, result  # Megatron expects a token count, and does not use it.
 
-    def forward(source: Iterator[Inputs], model: Any) -> tuple[Any, Callable[[Any], Any]]:
-        inputs = next(source)
+            return module(inputs, entropy), on_last_stage
 
-        def on_last_stage(outputs: tuple[Tensor, Any]) -> tuple[Tensor, int, Any]:
-            loss, result = finish(inputs, *outputs)
-            return loss, 0, result  # Megatron expects a token count, and does not use it.
-
-        return model(inputs), on_last_stage
-
-    # Only the last micro-batch reduces. Without a backward pass, a pipeline would enter this and never leave it.
-    network.module.config.no_sync_func = model.no_sync if backward else None
-    with torch.set_grad_enabled(backward):
-        results = get_forward_backward_func()(
-            forward_step_func=forward,
-            data_iterator=(rank_inputs(each, network.spec, network.kernels, upload, cp_rank) for each in batches),
-            model=[model],
-            num_microbatches=len(batches),
-            seq_length=1,  # Not used with `variable_seq_lengths`.
-            micro_batch_size=1,
-            forward_only=not backward,
-        )
-    parallel_state.get_global_memory_buffer().buffer.clear()  # Or it would stay on the device after an offload.
-    return results if parallel_state.get_tensor_model_parallel_rank() == 0 else []
+        # Only the last micro-batch reduces. Without a backward pass, a pipeline would enter this and never leave it.
+        network.module.config.no_sync_func = module.no_sync if backward else None
+        with torch.set_grad_enabled(backward):
+            results = get_forward_backward_func()(
+                forward_step_func=forward,
+                data_iterator=(rank_inputs(each, *settings, with_experts=name == POLICY) for each in batches),
+                model=[module],
+                num_microbatches=len(batches),
+                seq_length=1,  # Not used with `variable_seq_lengths`.
+                micro_batch_size=1,
+                forward_only=not backward,
+            )
+        parallel_state.get_global_memory_buffer().buffer.clear()  # Or it would stay on the device after an offload.
+        return results if parallel_state.get_tensor_model_parallel_rank() == 0 else []

@@ -103,6 +103,8 @@ def verify_checkpoint(folder: Path) -> None:
 
 
 class _Unpickler(pickle.Unpickler):
+    """Reads a checkpoint's index, and refuses any class that an index does not need."""
+
     def find_class(self, module: str, name: str) -> Any:
         if name not in _ALLOWED.get(module, ()):
             raise pickle.UnpicklingError(f"it asks to run {module}.{name}, which miles does not do")

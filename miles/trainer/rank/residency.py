@@ -13,6 +13,8 @@ _SLACK_BYTES = 2**25
 
 
 class Residency:
+    """The tensors that a rank has taken off its device in this bracket, and the memory that this freed."""
+
     def __init__(self, device: Device, scratch: Path) -> None:
         self._device = device
         self._offloader = device.offloader(scratch)

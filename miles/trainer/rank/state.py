@@ -1,7 +1,9 @@
 """One Megatron rank: its models, optimizers and checkpoints. Import it only after `open_device`."""
 
+import itertools
 import math
-from collections.abc import Sequence
+import statistics
+from dataclasses import replace
 from pathlib import Path
 
 import torch.distributed as dist
@@ -10,56 +12,122 @@ from torch import Tensor
 from miles.devices.runtime import Device
 from miles.errors import MilesError
 from miles.plugins import share_config
-from miles.trainer.batch import RankBatch
-from miles.trainer.export import plan_files, write_folder
-from miles.trainer.rank.loss import PolicyLoss
-from miles.trainer.rank.models import Models
-from miles.trainer.rank.step import train_step
-from miles.trainer.spec import TrainerSpec
+from miles.trainer.export import check_checkpoint, plan_files, write_folder
+from miles.trainer.layout import layout_for
+from miles.trainer.micro_batch import RankBatch
+from miles.trainer.rank.checkpoint import Checkpointer, load_training_state, load_weights
+from miles.trainer.rank.network import VALUE_HEAD, Network
+from miles.trainer.rank.optimizer import Optimizer
+from miles.trainer.rank.passes import Passes
+from miles.trainer.rank.shards import read_weights
+from miles.trainer.spec import POLICY, Role, TrainerSpec
 
 _MAX_SKIPS = 3
 
 
 class Rank:
+    """A network for each of the spec's roles, an optimizer for each that is trained, and the step that runs on them.
+
+    With `weights_only`, the checkpoint is where a new run starts: a fork.
+    """
+
     def __init__(self, spec: TrainerSpec, device: Device, checkpoint: Path | None, weights_only: bool) -> None:
         share_config(spec.run_config)
-        self._spec, self._loss = spec, PolicyLoss(spec.algorithm)
-        self.models = Models(spec, device, checkpoint, weights_only)
-        self.network = self.models.policy.network
-        self._skips = self.models.counters.get("skips", 0)
-        self._steps_before = 0
+        self._spec, self._step = spec, spec.load_step()
+        self._norms: dict[str, list[float]] = {}  # Of the last step's updates.
+        self._skips = 0  # Steps in a row whose gradient was not finite.
+        self.networks: dict[str, Network] = {}
+        self.optimizers: dict[str, Optimizer] = {}
+        self._writers: dict[str, Checkpointer] = {}
+        if checkpoint:
+            check_checkpoint(checkpoint, spec.model)
+        for name, role in spec.roles.items():
+            self.networks[name] = network = Network(_spec_for(role, spec), device, role.value_head)
+            network.module.requires_grad_(role.trained)
+            start, is_own = _start(name, role, checkpoint, weights_only)
+            shards = [shard for shard in network.shards if is_own or shard.name != VALUE_HEAD]
+            if start:
+                load_weights(start, network, shards)
+            else:
+                read_weights(network.spec.model, shards, network.parameters)
+            if role.trained or start:  # A fork's parent may prune the weights that it starts from.
+                self._writers[name] = Checkpointer()
+            if role.trained:
+                self.optimizers[name] = optimizer = Optimizer(network.module, network.spec)
+                if start and is_own and not weights_only:
+                    self._skips += load_training_state(start, network, optimizer).get("skips", 0)
+                optimizer.follow_schedule(self.optimizers[POLICY])
+        self.network = self.networks[POLICY]
         device.empty_cache()
 
     @property
     def is_untouched(self) -> bool:
-        """Whether the last `train` ended before its first update. The policy is updated before the critic."""
-        return self.models.policy.optimizer.steps_begun == self._steps_before
+        """Whether the last `train` ended before its first update."""
+        return not self._norms
 
     def train(self, batch: RankBatch) -> dict[str, float]:
-        self._steps_before = self.models.policy.optimizer.steps_begun
-        metrics = train_step(self.models, self._loss, batch)
-        is_finite = math.isfinite(metrics["train/grad_norm"] + metrics.get("critic/grad_norm", 0.0))
+        passes = Passes(self.networks, self.optimizers, batch)
+        self._norms = passes.norms
+        metrics = self._step(passes, batch)
+        for name, norms in self._norms.items():
+            prefix, optimizer = "train" if name == POLICY else name, self.optimizers[name]
+            metrics |= {f"{prefix}/grad_norm": statistics.fmean(norms), f"{prefix}/lr": optimizer.lr}
+            optimizer.advance_schedule()
+        is_finite = math.isfinite(sum(map(sum, self._norms.values())))
         self._skips = 0 if is_finite else self._skips + 1
         if self._skips >= _MAX_SKIPS:
             raise MilesError(
                 f"The gradient was not finite in {_MAX_SKIPS} steps in a row. Those updates were skipped. "
-                "Check the rewards and the model's weights, or lower optim.lr and start from an earlier checkpoint."
+                "Check the advantages and the model's weights, or lower optim.lr and start from an earlier checkpoint."
             )
         return metrics | batch.metrics | {"train/skipped": int(self._skips > 0)}
 
-    def save(self, folder: Path, background: bool) -> None:
-        self.models.save(folder, {"skips": self._skips}, copy=background)
+    def save(self, checkpoint: Path, background: bool) -> None:
+        for name, writer in self._writers.items():
+            folder, counters = _folder(checkpoint, name), {"skips": self._skips} if name == POLICY else {}
+            if name != POLICY:
+                dist.barrier()  # Megatron first checks, on rank 0, that the policy's folder is empty.
+                folder.mkdir(exist_ok=True)
+            writer.save(folder, self.networks[name], self.optimizers.get(name), counters, copy=background)
         if not background:
-            self.models.finish_save(block=True)
+            self.finish_save(block=True)
+
+    def finish_save(self, block: bool) -> bool:
+        return all(writer.finish(block) for writer in self._writers.values())
 
     def export(self, folder: Path) -> None:
-        model, dtype = self._spec.model, self._spec.dtype
-        if dist.get_rank() == 0:
-            write_folder(model, dtype, folder, lambda tensors: self._gather_singly(list(tensors), tensors))
-        else:
-            self._gather_singly([name for names in plan_files(model, dtype).values() for name in names], None)
+        """One tensor at a time, so that the device needs no room for a whole file."""
 
-    def _gather_singly(self, names: Sequence[str], outs: dict[str, Tensor] | None) -> None:
-        """The device then needs room for one tensor, not for a whole file."""
-        for name in names:
-            self.network.gather([name], None if outs is None else [outs[name]])
+        def gather(tensors: dict[str, Tensor]) -> None:
+            for name, tensor in tensors.items():
+                self.network.gather([name], [tensor])
+
+        if dist.get_rank() == 0:
+            write_folder(self._spec.model, self._spec.dtype, folder, gather)
+        else:
+            for name in itertools.chain(*plan_files(self._spec.model, self._spec.dtype).values()):
+                self.network.gather([name], None)
+
+
+def _start(name: str, role: Role, checkpoint: Path | None, is_fork: bool) -> tuple[Path | None, bool]:
+    """The checkpoint that a model loads, or None for its Hugging Face folder, and whether that model saved it."""
+    may_be_own = role.trained or not is_fork  # A fork freezes its own start, and not its parent's.
+    if checkpoint and may_be_own and _folder(checkpoint, name).is_dir():
+        return _folder(checkpoint, name), True
+    starts_as_policy = not role.source and (role.trained or is_fork)
+    return checkpoint if starts_as_policy else None, False
+
+
+def _folder(checkpoint: Path, name: str) -> Path:
+    return checkpoint if name == POLICY else checkpoint / name
+
+
+def _spec_for(role: Role, spec: TrainerSpec) -> TrainerSpec:
+    model = role.source or spec.model
+    layout = layout_for(model, spec.layout)
+    return replace(
+        spec,
+        model=replace(model, tied_embeddings=False) if role.value_head else model,
+        trainer=replace(spec.trainer, ep=layout.ep, recompute=layout.recompute and role.trained),
+        optim=spec.optim if role.lr is None else replace(spec.optim, lr=role.lr),
+    )

@@ -5,14 +5,19 @@ import pytest
 
 from miles.errors import MilesError
 from miles.sample import Group
-from miles.trainer import prepare_batch
-from tests.support.batches import make_groups, make_sample, make_spec
+from tests.support.batches import make_groups, make_sample, make_spec, prepare_batch
+from tests.support.models import write_model
 
-PLUGINS = Path(__file__).parents[1] / "algorithms" / "plugins.py"
+PLUGINS = Path(__file__).parent / "plugins.py"
+
+
+@pytest.fixture(scope="module")
+def tiny_model(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("tiny") / "model")
 
 
 def column(batch, name):
-    return np.concatenate([getattr(micro_batch.scored, name) for micro_batch in batch.updates[0]])
+    return np.concatenate([micro_batch.scored[name] for micro_batch in batch.updates[0]])
 
 
 def test_groups_are_normalised_apart_and_failures_are_left_out(tiny_model):
@@ -34,7 +39,7 @@ def test_an_episode_counts_the_same_as_one_sample_and_as_five(tiny_model):
     whole = [make_sample([1], reply, 1.0)]
     pieces = [make_sample([1, *reply[:n]], [reply[n]], 1.0) for n in range(5)]
     [a], [b] = (prepare_batch([Group(0, [*s, other])], make_spec(tiny_model), 1, 0) for s in (whole, pieces))
-    names = ("rows", "targets", "advantages", "weights")
+    names = ("nodes", "targets", "advantages", "weights")
     tokens = [sorted(zip(*(column(batch, name) for name in names), strict=True)) for batch in (a, b)]
     assert tokens[0] == tokens[1]
 
