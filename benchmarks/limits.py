@@ -34,7 +34,7 @@ def useful_flops(model: ModelSpec, samples: list[dict]) -> float:
     scored = {node for s, path in zip(trained, paths, strict=True) for node in path[len(s["prompt_ids"]) - 1 :]}
     layers = sum(math.prod(shape) for name, shape in model.tensors().items() if name.endswith("_proj.weight"))
     head = model.vocab_size * model.hidden_size
-    attention = 2 * model.num_layers * model.query_size  # For each pair of a token and one that it sees.
+    attention = model.flops_per_key // 2  # For each pair of a token and one that it sees.
     return 6.0 * (layers * len(trie) + head * len(scored) + attention * int((trie.positions + 1).sum()))
 
 

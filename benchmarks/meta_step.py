@@ -59,7 +59,7 @@ class Step:
 
 def run_step(spec, groups, world_size, flash="FA4"):
     model, launches = spec.model, {}
-    own = model.num_experts // spec.layout.ep
+    own = max((each.count for each in model.experts), default=0) // spec.layout.ep
     used = model.experts_per_token / spec.layout.ep / min(own, model.experts_per_token) if own else 1.0
     trace, batch = Trace(used, flash), prepare_batch(groups, spec, world_size, 0)[0]
 

@@ -40,7 +40,7 @@ def make_spec(arguments: argparse.Namespace, scratch: Path) -> TrainerSpec:
         max_tokens_per_microbatch=longest, recompute=arguments.recompute, attention=arguments.attention
     )
     return TrainerSpec(
-        model=dataclasses.replace(model, num_layers=arguments.layers or model.num_layers),
+        model=dataclasses.replace(model, layers=model.layers[: arguments.layers or None]),
         dtype=arguments.dtype,
         device=arguments.device,
         trainer=trainer,

@@ -41,7 +41,8 @@ def _skip_other_models() -> None:
     """SGLang imports each of its hundreds of model files, unless told not to."""
     import sglang.srt.models
 
-    others = {module.name for module in pkgutil.iter_modules(sglang.srt.models.__path__)} - FAMILIES.keys()
+    ours = {family.sglang_module for family in FAMILIES.values()}
+    others = {module.name for module in pkgutil.iter_modules(sglang.srt.models.__path__)} - ours
     os.environ.setdefault("SGLANG_DISABLED_MODEL_ARCHS", ",".join(sorted(others)))
 
 

@@ -8,10 +8,9 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from miles.errors import ConfigError
-from miles.models.families import EMBEDDING, HEAD
 from miles.models.hf_config import parse_config
 from miles.models.hub import download
-from miles.models.spec import ModelSpec
+from miles.models.spec import EMBEDDING, HEAD, ModelSpec
 from miles.models.tied import are_copies
 
 WEIGHTS = "model.safetensors"
@@ -71,7 +70,7 @@ def read_model_spec(folder: Path) -> ModelSpec:
     expected = spec.tensors()
     files = weight_files(folder)
     found = {name: shape for shapes in files.values() for name, shape in shapes.items()}
-    unused = [name for name in found if name not in expected and name != HEAD.hf and not name.endswith(".inv_freq")]
+    unused = [name for name in found if name not in expected and name != HEAD and not name.endswith(".inv_freq")]
     faults = {
         "missing": [name for name in expected if name not in found],
         "of the wrong shape": [
@@ -90,9 +89,9 @@ def read_model_spec(folder: Path) -> ModelSpec:
     if problems:
         raise ConfigError(*problems)
     places = {name: (path, name) for path, shapes in files.items() for name in shapes}
-    if spec.tied_embeddings and HEAD.hf in places and not are_copies(places[HEAD.hf], places[EMBEDDING.hf]):
+    if spec.tied_embeddings and HEAD in places and not are_copies(places[HEAD], places[EMBEDDING]):
         raise ConfigError(
-            f"model.path={folder}: config.json says tie_word_embeddings, but the weights have an {HEAD.hf} that "
+            f"model.path={folder}: config.json says tie_word_embeddings, but the weights have an {HEAD} that "
             "differs from the embedding. To keep that head, as transformers does, set tie_word_embeddings to false in "
             "a copy of the folder. To train the tied model, remove the tensor."
         )

@@ -1,112 +1,100 @@
-"""A model's shape, and the names of its tensors on both sides."""
+"""A model as a tuple of layers, and what is true of the whole."""
 
 import functools
-import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from miles.models.families import EMBEDDING, FAMILIES, FINAL_NORM, HEAD, QK_NORM, Row
+from miles.models.layers import Experts, FeedForward, Layer, Mixer, Weight, norm_weight
 
-
-@dataclass(frozen=True)
-class Rope:
-    """The keys of a config's `rope_parameters`."""
-
-    rope_type: str
-    rope_theta: float
-    factor: float = 1.0
-    original_max_position_embeddings: int = 0
-    low_freq_factor: float = 1.0
-    high_freq_factor: float = 4.0
-    beta_fast: float = 32.0
-    beta_slow: float = 1.0
-    truncate: bool = True
-    attention_factor: float = 1.0
-
-
-@dataclass(frozen=True)
-class Weight:
-    """A family's `Row`, spelled out for one layer and expert."""
-
-    hf: str
-    megatron: str
-    shape: tuple[int, ...]
-    split: int | None
-    expert: bool = False
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+MEGATRON_HEAD = "output_layer.weight"
 
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """A model without its numbers: an embedding, a tuple of layers, a norm and an LM head."""
+
     folder: Path
     family: str
     vocab_size: int
     hidden_size: int
-    mlp_size: int  # Of one expert, if there are experts.
-    num_layers: int
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
-    num_experts: int
-    experts_per_token: int
-    normalize_routing: bool
+    layers: tuple[Layer, ...]
     norm_eps: float
-    rope: Rope
     context_length: int
     tied_embeddings: bool
     eos_token_ids: tuple[int, ...]
 
     @property
-    def query_size(self) -> int:
-        return self.num_heads * self.head_dim
+    def num_layers(self) -> int:
+        return len(self.layers)
+
+    @functools.cached_property
+    def layer_counts(self) -> Counter[Layer]:
+        """Each distinct layer, and how often it occurs. A plan sums over layers thousands of times."""
+        return Counter(self.layers)
+
+    @functools.cached_property
+    def parts(self) -> tuple[Mixer | FeedForward, ...]:
+        """The mixer and the feed-forward of each distinct layer."""
+        return tuple(part for layer in self.layer_counts for part in (layer.mixer, layer.feed_forward))
+
+    @functools.cached_property
+    def experts(self) -> tuple[Experts, ...]:
+        """Those of `parts` that have experts."""
+        return tuple(part for part in self.parts if isinstance(part, Experts))
 
     @property
-    def kv_size(self) -> int:
-        return self.num_kv_heads * self.head_dim
+    def experts_per_token(self) -> int:
+        """The most that any layer chooses."""
+        return max((each.per_token for each in self.experts), default=0)
 
     @functools.cached_property
     def num_parameters(self) -> int:
-        return sum(map(math.prod, self.tensors().values()))
+        everything = range(self.num_layers)
+        ends = sum(weight.size for weight in (*self.first_weights(everything), *self.last_weights(everything)))
+        return ends + sum(n * weight.size for layer, n in self.layer_counts.items() for weight in layer.weights())
 
-    @property
-    def has_qk_norm(self) -> bool:
-        return QK_NORM[0] in FAMILIES[self.family].layer
-
-    @property
+    @functools.cached_property
     def flops_per_token(self) -> int:
         """Of a forward pass's matrix products, the LM head's included."""
-        attention, router = 2 * (self.query_size + self.kv_size), self.num_experts
-        mlp = 3 * self.mlp_size * max(1, self.experts_per_token)
-        return 2 * self.hidden_size * (self.num_layers * (attention + router + mlp) + self.vocab_size)
+        layers = sum(layer.mixer.flops_per_token + layer.feed_forward.flops_per_token for layer in self.layers)
+        return layers + 2 * self.hidden_size * self.vocab_size
 
-    @property
+    @functools.cached_property
     def flops_per_key(self) -> int:
         """What a forward pass adds to that for each key that the token attends to."""
-        return 4 * self.num_layers * self.query_size
+        return sum(layer.mixer.flops_per_key for layer in self.layers)
+
+    def cache_per_token(self, tp: int) -> int:
+        """The numbers that each of an engine's `tp` ranks keeps."""
+        return sum(n * layer.mixer.cache_per_token(tp) for layer, n in self.layer_counts.items())
 
     def tensors(self) -> dict[str, tuple[int, ...]]:
         """The name and shape of every tensor in a Hugging Face checkpoint, in a fixed order."""
-        return {weight.hf: weight.shape for weight in self.weights(range(self.num_layers), range(self.num_experts))}
+        return {weight.hf: weight.shape for weight in self.weights(range(self.num_layers))}
 
-    def weights(self, layers: range, experts: range) -> Iterator[Weight]:
-        """What a rank with these layers and experts holds. Megatron's names count layers from the rank's first."""
-        family = FAMILIES[self.family]
-        if layers.start == 0:
-            yield Weight(EMBEDDING.hf, EMBEDDING.megatron, self._shape(EMBEDDING), EMBEDDING.split)
-        for local_layer, layer in enumerate(layers):
-            hf, megatron = f"model.layers.{layer}.", f"decoder.layers.{local_layer}."
-            for row in family.layer:
-                yield Weight(hf + row.hf, megatron + row.megatron, self._shape(row), row.split)
-            for expert in experts:
-                for row in family.expert:
-                    names = hf + row.hf.format(expert=expert), megatron + row.megatron
-                    yield Weight(*names, self._shape(row), row.split, expert=True)
-        if layers.stop == self.num_layers:
-            yield Weight(FINAL_NORM.hf, FINAL_NORM.megatron, self._shape(FINAL_NORM), FINAL_NORM.split)
-            # With tied embeddings, the last stage of a pipeline has its own copy of them.
-            if not self.tied_embeddings or layers.start > 0:
-                name = EMBEDDING.hf if self.tied_embeddings else HEAD.hf
-                yield Weight(name, HEAD.megatron, self._shape(HEAD), HEAD.split)
+    def weights(self, stage: range, ep: int = 1, ep_rank: int = 0) -> Iterator[Weight]:
+        """What a rank with the layers in `stage` holds. Megatron's names count layers from the stage's first."""
+        yield from self.first_weights(stage)
+        for local, index in enumerate(stage):
+            outside, inside = f"model.layers.{index}.", f"decoder.layers.{local}."
+            for hf, megatron, sglang, *rest in self.layers[index].weights(ep, ep_rank):
+                yield Weight._make((outside + hf, inside + megatron, outside + sglang, *rest))
+        yield from self.last_weights(stage)
 
-    def _shape(self, row: Row) -> tuple[int, ...]:
-        return tuple(getattr(self, size) for size in row.shape)
+    def first_weights(self, stage: range) -> Iterator[Weight]:
+        """What a stage holds before its layers."""
+        if stage.start == 0:
+            yield self._vocabulary_weight(EMBEDDING, "embedding.word_embeddings.weight")
+
+    def last_weights(self, stage: range) -> Iterator[Weight]:
+        """What it holds after them. With tied embeddings, the last stage of a pipeline has its own copy of them."""
+        if stage.stop == self.num_layers:
+            yield norm_weight("model.norm", "decoder.final_layernorm", self.hidden_size)
+            if not self.tied_embeddings or stage.start > 0:
+                yield self._vocabulary_weight(EMBEDDING if self.tied_embeddings else HEAD, MEGATRON_HEAD)
+
+    def _vocabulary_weight(self, hf: str, megatron: str) -> Weight:
+        return Weight(hf, megatron, hf, (self.vocab_size, self.hidden_size), split=0)

@@ -124,7 +124,10 @@ def _place(config: Config, nodes: Sequence[Node], trainer_unit: int, engine_tp: 
 
 
 class _Search:
-    """Starts from the least layout, whose mistakes are the user's. The others must use all of its devices."""
+    """A search through the layouts that keep the user's values.
+
+    It starts from the least one, whose mistakes are the user's. The others must use all of its devices.
+    """
 
     def __init__(
         self, config: Config, model: ModelSpec, teacher: ModelSpec | None, nodes: Sequence[Node], training: bool
@@ -194,7 +197,7 @@ class _Search:
             sizes(given.tp, self._node_size),
             sizes(given.pp, _MOST_STAGES),
             sizes(given.cp, _MOST_CONTEXT_RANKS),
-            sizes(given.ep, self._model.num_experts or 1),
+            sizes(given.ep, min((each.count for each in self._model.experts), default=1)),
             [False, True] if given.recompute is None else [given.recompute],
         )
         return (layout for layout in itertools.starmap(Layout, choices) if not any(self._trainer_problems(layout)))
@@ -206,7 +209,7 @@ class _Search:
         if self._on_gpu and least.engines and not self._config.engine.tp:
             counts = replace(self._config.placement, trainer_devices=self._ranks, rollout_devices=len(least.engines))
             for tp in range(2, len(least.engines) + 1):
-                if not any(self._engine_problems(tp)) and len(least.engines) % tp == 0:
+                if len(least.engines) % tp == 0 and _engine_can_split(self._model, tp):
                     with suppress(ConfigError):
                         yield plan_placement(counts, tp, min(1, self._ranks), self._nodes)
 
@@ -234,7 +237,7 @@ class _Search:
 
     def _engine_problems(self, tp: int) -> Iterator[str]:
         if not _engine_can_split(self._model, tp):
-            sizes = [n for n in range(1, self._model.num_heads + 1) if _engine_can_split(self._model, n)]
+            sizes = [n for n in range(1, self._model.hidden_size + 1) if _engine_can_split(self._model, n)]
             yield f"engine.tp={tp} does not divide the model's heads, MLP or vocabulary. Use one of {sizes}."
 
 
@@ -249,7 +252,5 @@ def _cost(fit: Fit) -> float:
 
 
 def _engine_can_split(model: ModelSpec, tp: int) -> bool:
-    """SGLang pads the vocabulary to a multiple of 64, and copies KV heads when there are fewer than ranks."""
-    kv_heads_fit = model.num_kv_heads % tp == 0 or tp % model.num_kv_heads == 0
-    sizes = (model.num_heads, model.mlp_size, math.ceil(model.vocab_size / 64) * 64)
-    return kv_heads_fit and not any(each % tp for each in sizes)
+    """SGLang pads the vocabulary to a multiple of 64."""
+    return math.ceil(model.vocab_size / 64) * 64 % tp == 0 and all(part.engine_can_split(tp) for part in model.parts)

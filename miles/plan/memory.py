@@ -28,7 +28,10 @@ _NCCL_GROUP = _GIB // 2  # Assumed: the buffers of one communicator on each of i
 
 @dataclass(frozen=True)
 class _Defaults:
-    """The overheads are a process's imports on a CPU, and its context, kernels and graphs on a GPU."""
+    """What a plan assumes of a kind of device.
+
+    The overheads are a process's imports on a CPU, and its context, kernels and graphs on a GPU.
+    """
 
     microbatch: int
     longest_prompt: int
@@ -53,6 +56,8 @@ class DoesNotFit(ConfigError):
 
 @dataclass(frozen=True)
 class Offload:
+    """What leaves a device that the trainer and an engine share, while the other works."""
+
     cache: bool = False
     trainer: bool = False
     engine_weights: bool = False
@@ -72,7 +77,7 @@ _CHEAPEST_FIRST = {
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """Bytes are for one device, except `host_bytes`, which is for the fullest node."""
+    """The sizes that a run is given. Bytes are for one device, except `host_bytes`, for the fullest node."""
 
     offload: Offload
     context: int
@@ -102,7 +107,7 @@ class _Space:
 
 @dataclass(frozen=True)
 class _Sizes:
-    """Bytes on one device."""
+    """What competes for one device, in bytes."""
 
     trainer: TrainerMemory
     engine_weights: int
@@ -128,7 +133,7 @@ class _Sizes:
 
 @dataclass(frozen=True)
 class _Tokens:
-    """The least that a run can do with, and what it would use."""
+    """A run's needs in tokens: the least that it can do with, and what it would use."""
 
     context: int
     allowed_sample: int
@@ -215,7 +220,7 @@ def _sizes(config: Config, model: ModelSpec, placement: Placement, trainer: Trai
     bucket = min(
         whole, max(bucket_limit(config.weights.bucket_mib, whole), model.vocab_size * model.hidden_size * width)
     )
-    per_token = 2 * model.num_layers * max(1, model.num_kv_heads // tp) * model.head_dim * width
+    per_token = model.cache_per_token(tp) * width
     return _Sizes(trainer, whole // tp, per_token, bucket if placement.engines else 0)
 
 

@@ -23,7 +23,7 @@ from miles.devices.host import default_dtype
 from miles.engine.launch import EngineSpec, argument_problems
 from miles.engine.request import support_arguments
 from miles.errors import Problems
-from miles.models import ModelSpec, fetch_model, find_model, read_model_spec
+from miles.models import ModelSpec, fetch_model, find_model, read_model_spec, serving_problems
 from miles.plan.cautions import prompt_cautions
 from miles.plan.fit import Fit, fit_model, place
 from miles.plan.inputs import Prompts, check_sources, make_grader, read_prompts
@@ -215,9 +215,9 @@ def warn_of_long_samples(memory: MemoryPlan) -> None:
 def placement_problems(config: Config, model: ModelSpec | None, placement: Placement) -> Iterator[str]:
     """Those that no layout would mend."""
     ranks = len(placement.trainer)
-    if model and placement.engines and model.num_experts and model.tied_embeddings:
-        yield "model.path: SGLang 0.5.23 ignores tie_word_embeddings in a model with experts. Untie them first."
-    if model and ranks and config.algorithm.replay_routing and not model.num_experts:
+    if model and placement.engines:
+        yield from serving_problems(model)
+    if model and ranks and config.algorithm.replay_routing and not model.experts:
         yield "algorithm.replay_routing=true needs a model with experts. Remove it."
     if ranks > 1 and config.cluster.backend == "in_process":
         yield f"cluster.backend=in_process runs one trainer rank, not {ranks}. Set placement.trainer_devices=1."

@@ -6,6 +6,7 @@ from miles.cluster.placement import Placement
 from miles.config.schema import Config
 from miles.devices.cards import Card
 from miles.models import ModelSpec
+from miles.models.layers import Experts
 from miles.plan.memory import MemoryPlan, typical_prompt
 from miles.trainer import Layout, TrainerMemory
 from miles.trainer.layout import data_parallel_size
@@ -43,17 +44,18 @@ def training_seconds(
         """The rate in a group that spans so many neighbouring ranks."""
         return card.link_rate if span <= placement.nodes[0].host.gpus else min(card.link_rate, _NETWORK_RATE)
 
-    # What crosses the links for each token and layer, in a forward and a backward pass.
-    hidden, sharers = width * model.hidden_size, layout.tp * layout.ep
-    talk = (5 if model.num_experts else 10) * hidden * (layout.tp - 1) / link(layout.tp)
-    talk += 4 * width * model.kv_size * (layout.cp - 1) / link(layout.tp * layout.cp)
-    talk += 5 * hidden * (sharers - 1) / link(sharers) * bool(model.num_experts)
-    passes = in_all / ranks * (flops / (card.flops * _COMPUTE_SHARE) + model.num_layers * talk)
+    talk = launches = 0.0  # The links' seconds for each token in both passes, and the host's for each micro-batch.
+    for layer, count in model.layer_counts.items():
+        ep = layout.ep if isinstance(layer.feed_forward, Experts) else 1
+        # The mixer and the feed-forward each gather and scatter hidden states, among the ranks that share them.
+        hidden = sum(5 * model.hidden_size * (sharers - 1) / link(sharers) for sharers in (layout.tp, layout.tp * ep))
+        keys = 2 * layer.mixer.cache_per_token(1) * (layout.cp - 1) / link(layout.tp * layout.cp)
+        talk += count * width * (hidden + keys)
+        collectives = 10 * (layout.tp > 1) + 2 * (layout.cp > 1) + 5 * (ep > 1)
+        launches += count * (_TRAINER_LAYER_S + collectives * _COLLECTIVE_S)
+    passes = in_all / ranks * (flops / (card.flops * _COMPUTE_SHARE) + talk)
     passes += micro_batches * 2 * (state.parameters + state.gradients) / card.memory_rate
-    collectives = 10 * (layout.tp > 1) + 2 * (layout.cp > 1) + 5 * (layout.ep > 1)
-    passes = max(
-        passes, micro_batches * model.num_layers / layout.pp * (_TRAINER_LAYER_S + collectives * _COLLECTIVE_S)
-    )
+    passes = max(passes, micro_batches * launches / layout.pp)
     reduction = (state.parameters + state.gradients) / link(ranks // layout.pp) * (ranks > layout.tp * layout.pp)
     return passes * (1 + (layout.pp - 1) / micro_batches) + reduction
 

@@ -11,7 +11,7 @@ from miles.models import ModelSpec
 
 @dataclass(frozen=True)
 class Layout:
-    """The keys of `trainer` that the plan chooses where the user has not."""
+    """How a model is divided among ranks: the keys of `trainer` that the plan chooses where the user has not."""
 
     tp: int = 1
     pp: int = 1
@@ -48,26 +48,25 @@ def stage_layers(num_layers: int, pp: int) -> list[range]:
 
 def layout_for(model: ModelSpec, layout: Layout) -> Layout:
     """The policy's layout for another model, which may have no experts to divide."""
-    return layout if model.num_experts else replace(layout, ep=1)
+    return layout if model.experts else replace(layout, ep=1)
 
 
 def layout_problems(model: ModelSpec, layout: Layout, world_size: int) -> list[str]:
     tp, pp, cp, ep = layout.tp, layout.pp, layout.cp, layout.ep
     problems = []
-    split = {"attention heads": model.num_heads, "key-value heads": model.num_kv_heads, "MLP units": model.mlp_size}
-    if undivided := [f"{size} {what}" for what, size in split.items() if size % tp]:
-        problems.append(f"trainer.tp={tp} does not divide the model's {undivided[0]}. Use {_divisors(split.values())}.")
+    split = [each for part in model.parts for each in part.split_sizes()]
+    if undivided := [f"{size} {what}" for size, what in split if size % tp]:
+        works = _divisors(size for size, _ in split)
+        problems.append(f"trainer.tp={tp} does not divide the model's {undivided[0]}. Use {works}.")
     if pp > model.num_layers:
         problems.append(
             f"trainer.pp={pp} is more than the model's {model.num_layers} layers. Use 1 to {model.num_layers}."
         )
-    if ep > 1 and not model.num_experts:
+    counts = [each.count for each in model.experts]
+    if ep > 1 and not counts:
         problems.append(f"trainer.ep={ep} needs a model with experts. Use 1.")
-    elif model.num_experts % ep:
-        problems.append(
-            f"trainer.ep={ep} does not divide the model's {model.num_experts} experts. "
-            f"Use {_divisors([model.num_experts])}."
-        )
+    elif uneven := [count for count in counts if count % ep]:
+        problems.append(f"trainer.ep={ep} does not divide the model's {uneven[0]} experts. Use {_divisors(counts)}.")
     for key, size in {"cp": cp, "ep": ep}.items():
         if world_size % (tp * pp * size):
             problems.append(

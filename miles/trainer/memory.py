@@ -2,12 +2,16 @@
 
 import functools
 import math
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import assert_never
 
 from miles.algorithms.catalog import algorithm_of, has_reference
 from miles.config.training import AlgorithmConfig, OptimConfig
 from miles.models import ModelSpec
-from miles.models.families import HEAD
+from miles.models.layers import Attention, Dense, Experts, FeedForward, Layer, Mixer, Weight
+from miles.models.spec import MEGATRON_HEAD
 from miles.trainer.layout import Layout, layout_for, stage_layers
 from miles.trainer.spec import DTYPE_BYTES
 
@@ -22,7 +26,7 @@ _FRAGMENTATION = {"cpu": 1.4, "cuda": 1.15}
 
 @dataclass(frozen=True)
 class TrainerMemory:
-    """Bytes on the fullest rank. `host` is what `optim.cpu_offload` keeps off the device at all times."""
+    """The bytes that the fullest rank needs. `host` is what `optim.cpu_offload` keeps off the device at all times."""
 
     parameters: int = 0
     gradients: int = 0
@@ -64,11 +68,11 @@ def estimate_memory(
     )
     has_masters = dtype != "float32" or optim.cpu_offload
     state = math.ceil(updated * (12 if has_masters else 8))
-    activations = _activations(model, layout, len(stage_layers(model.num_layers, layout.pp)[0]))
-    buffers = [_logits(model, layout, device), _expert_rows(model, layout)]
-    if teacher:  # A forward pass keeps no layer's activations.
-        activations = max(activations, _activations(teacher, layout_for(teacher, layout), 0))
-        buffers.append(_expert_rows(teacher, layout_for(teacher, layout)))
+    activations = _activations(model, layout, backward=True)
+    buffers = [_logits(model, layout, device), *(_expert_rows(each, layout) for each in model.experts)]
+    if teacher:
+        activations = max(activations, _activations(teacher, layout_for(teacher, layout), backward=False))
+        buffers += [_expert_rows(each, layout) for each in teacher.experts]
     scale = width * _FRAGMENTATION[device]
     return TrainerMemory(
         parameters=math.ceil(held * width),
@@ -100,38 +104,61 @@ def _stage_parameters(
     model: ModelSpec, layout: Layout, world_size: int, with_head: bool = True
 ) -> list[tuple[float, float]]:
     """For each stage, the parameters that one of its ranks holds, and those that it updates."""
-    replicas, own_experts = max(1, world_size // (layout.tp * layout.pp)), model.num_experts // layout.ep
-    return [
-        (dense + own_experts * expert, dense / replicas + own_experts * expert / max(1, replicas // layout.ep))
-        for dense, expert in _stage_sizes(model, layout.tp, layout.pp, with_head)
-    ]
-
-
-@functools.cache
-def _stage_sizes(model: ModelSpec, tp: int, pp: int, with_head: bool) -> list[list[float]]:
-    """For each stage, a rank's parameters outside the experts, and those for each expert that it has."""
-    stages = []
-    for layers in stage_layers(model.num_layers, pp):
-        stages.append(sizes := [0.0, 0.0])
-        for weight in model.weights(layers, range(min(1, model.num_experts))):
-            if with_head or weight.megatron != HEAD.megatron:
-                sizes[weight.expert] += math.prod(weight.shape) / (1 if weight.split is None else tp)
+    replicas, stages = max(1, world_size // (layout.tp * layout.pp)), []
+    for stage, layers in _stages(model, layout.pp).items():
+        ends = *model.first_weights(stage), *model.last_weights(stage)
+        common, experts = _share((each for each in ends if with_head or each.megatron != MEGATRON_HEAD), layout.tp), 0.0
+        for layer, count in layers.items():
+            outside, inside = _layer_parameters(layer, layout.tp, layout.ep)
+            common, experts = common + count * outside, experts + count * inside
+        stages.append((common + experts, common / replicas + experts / max(1, replicas // layout.ep)))
     return stages
 
 
-def _activations(model: ModelSpec, layout: Layout, layers: int) -> float:
-    """Numbers for each token of a micro-batch on the first stage, which has `pp` micro-batches in flight."""
-    hidden, queries, keys = model.hidden_size, model.query_size, model.kv_size
-    attention = 4 * hidden + 2 * queries + 2 * keys * layout.cp + (queries + 2 * keys) * model.has_qk_norm
-    mlp = mlp_backward = 3 * model.mlp_size
-    if model.num_experts:
-        sharers, choices = layout.tp * layout.ep, model.experts_per_token
-        routing = 10 * choices * sharers + 2 * model.num_experts
-        mlp, mlp_backward = routing + 2 * choices * model.mlp_size * (layout.ep == 1), 3 * hidden * sharers
-    attention_backward = 3 * queries + GATHERED_KEYS * (8 * keys + queries) * layout.cp
-    kept = layout.pp * layers * (hidden if layout.recompute else attention + mlp)
-    working = (attention + mlp) * (layout.recompute or not layers) + max(attention_backward, mlp_backward)
-    return (kept + working + 3 * hidden * layout.tp) / (layout.tp * layout.cp)
+@functools.cache
+def _stages(model: ModelSpec, pp: int) -> dict[range, Counter[Layer]]:
+    return {stage: Counter(model.layers[index] for index in stage) for stage in stage_layers(model.num_layers, pp)}
+
+
+@functools.cache
+def _layer_parameters(layer: Layer, tp: int, ep: int) -> tuple[float, float]:
+    """What one rank holds outside the experts, and in them."""
+    weights = layer.weights(ep)
+    return _share((w for w in weights if not w.expert), tp), _share((w for w in weights if w.expert), tp)
+
+
+def _share(weights: Iterable[Weight], tp: int) -> float:
+    return sum(weight.size / (1 if weight.split is None else tp) for weight in weights)
+
+
+def _activations(model: ModelSpec, layout: Layout, backward: bool) -> float:
+    """Numbers for each token of a micro-batch on the fullest stage. Stage `n` has `pp - n` micro-batches in flight."""
+    keeps_all, kept, working = backward and not layout.recompute, {}, 0
+    for layer in model.layer_counts:
+        saved, passing = zip(*(_footprint(part, layout) for part in (layer.mixer, layer.feed_forward)), strict=True)
+        kept[layer] = sum(saved) if keeps_all else model.hidden_size * backward
+        working = max(working, sum(saved) * (not keeps_all) + max(passing))
+    most = max(
+        (layout.pp - n) * sum(count * kept[layer] for layer, count in layers.items())
+        for n, layers in enumerate(_stages(model, layout.pp).values())
+    )
+    return (most + working + 3 * model.hidden_size * layout.tp) / (layout.tp * layout.cp)
+
+
+def _footprint(part: Mixer | FeedForward, layout: Layout) -> tuple[int, int]:
+    """Numbers for each token: those saved for the backward pass, and those that it needs only while it is there."""
+    match part:
+        case Attention():
+            queries, keys = part.query_size, part.kv_size
+            saved = 4 * part.hidden_size + 2 * queries + 2 * keys * layout.cp + (queries + 2 * keys) * part.qk_norm
+            return saved, 3 * queries + GATHERED_KEYS * (8 * keys + queries) * layout.cp
+        case Dense():
+            return 3 * part.units, 3 * part.units
+        case Experts():
+            sharers = layout.tp * layout.ep
+            routing = 10 * part.per_token * sharers + 2 * part.count
+            return routing + 2 * part.per_token * part.units * (layout.ep == 1), 3 * part.hidden_size * sharers
+    assert_never(part)
 
 
 def _logits(model: ModelSpec, layout: Layout, device: str) -> tuple[float, float]:
@@ -139,10 +166,9 @@ def _logits(model: ModelSpec, layout: Layout, device: str) -> tuple[float, float
     return model.vocab_size / (layout.tp * layout.cp), KEPT_LOGITS + HEAD_TILE[device]
 
 
-def _expert_rows(model: ModelSpec, layout: Layout) -> tuple[float, float]:
+def _expert_rows(experts: Experts, layout: Layout) -> tuple[float, float]:
     """The buffers of one chunk in the backward pass: numbers for each token, and the most."""
-    if not model.num_experts:
-        return 0, 0
-    units, rows = model.mlp_size // layout.tp, min(model.experts_per_token, model.num_experts // layout.ep)
-    each = rows * max(2 * model.hidden_size + 3 * units, model.hidden_size + 5 * units)
-    return each * layout.ep / layout.cp, each * expert_chunk_tokens(model.hidden_size, units, rows)
+    hidden, units = experts.hidden_size, experts.units // layout.tp
+    rows = min(experts.per_token, experts.count // layout.ep)
+    each = rows * max(2 * hidden + 3 * units, hidden + 5 * units)
+    return each * layout.ep / layout.cp, each * expert_chunk_tokens(hidden, units, rows)

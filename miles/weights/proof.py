@@ -29,7 +29,7 @@ def copies(name: str, model: ModelSpec, tp: int) -> int:
     """How many of an engine's ranks hold each element of a tensor."""
     if name.endswith(("norm.weight", ".gate.weight")):
         return tp
-    return max(1, tp // model.num_kv_heads) if re.search(r"\.[kv]_proj\.", name) else 1
+    return max(1, tp // model.layers[0].mixer.kv_heads) if re.search(r"\.[kv]_proj\.", name) else 1
 
 
 def mismatches(sent: Mapping[str, int], ranks: Sequence[Mapping[str, str]], model: ModelSpec) -> list[str]:

@@ -81,6 +81,13 @@ def test_what_cannot_run_exits_2_with_its_cause(plan, words, cause):
     assert cause in plan("qwen3-4b", *words, status=2)
 
 
+def test_dense_layers_among_experts_are_refused_only_where_an_engine_would_serve_them(plan, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIGS["Qwen3-30B-A3B"] | {"decoder_sparse_step": 2}))
+    words = f"model.path={tmp_path}", "--on", "8xH100"
+    assert "SGLang 0.5.23 gives every layer of this family experts" in plan(*words, status=2)
+    assert plan("algorithm.name=sft", *words).count("trainer rank ") == 8
+
+
 def test_a_folder_needs_only_its_config(plan, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(CONFIGS["Qwen3-0.6B"]))
     assert "596.0M parameters" in plan(f"model.path={tmp_path}", "--on", "L4")

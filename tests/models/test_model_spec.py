@@ -1,7 +1,10 @@
+import importlib.util
 import json
+import math
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import huggingface_hub
 import pytest
@@ -11,9 +14,10 @@ from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from miles.errors import ConfigError
-from miles.models import fetch_model, read_model_spec
+from miles.models import fetch_model, read_model_spec, serving_problems
 from miles.models.families import FAMILIES
 from miles.models.hf_config import parse_config
+from miles.models.layers import Dense, Experts
 from miles.trainer.rank.rope import inverse_frequencies
 from tests.support.models import write_model
 
@@ -30,6 +34,27 @@ def test_tensors_are_those_that_transformers_saves(tmp_path, family, tied):
     assert spec.tensors() == {name: tuple(tensor.shape) for name, tensor in saved.items()}
     assert spec.num_parameters == sum(tensor.numel() for tensor in saved.values())
     assert pickle.loads(pickle.dumps(spec)) == spec
+
+
+@pytest.mark.parametrize(
+    ("config", "kinds"),
+    [({"mlp_only_layers": [0, 2]}, [Dense, Experts, Dense]), ({"decoder_sparse_step": 3}, [Dense, Dense, Experts])],
+)
+def test_dense_layers_among_experts_are_read_as_transformers_does_and_not_served(tmp_path, config, kinds):
+    spec = read_model_spec(write_model(tmp_path, "qwen3_moe", num_hidden_layers=3, **config))  # It checks each tensor.
+    assert [type(layer.feed_forward) for layer in spec.layers] == kinds
+    products = [math.prod(shape) for name, shape in spec.tensors().items() if len(shape) == 2 and "embed" not in name]
+    unchosen = kinds.count(Experts) * (4 - 2) * 3 * 32 * 64
+    assert spec.flops_per_token == 2 * (sum(products) - unchosen)
+    [problem] = serving_problems(spec)
+    assert "mlp_only_layers" in problem
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_sglang_has_each_family_in_the_module_that_it_names(family):
+    models = Path(importlib.util.find_spec("sglang").origin).parent / "srt" / "models"
+    source = (models / f"{FAMILIES[family].sglang_module}.py").read_text()
+    assert f"class {FAMILIES[family].architecture}(" in source
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -55,9 +80,10 @@ def test_rope_scaling_equals_that_of_transformers_in_both_spellings(scaling, con
     config = AutoConfig.for_model("qwen3", rope_scaling=dict(scaling), rope_theta=5e5)
     spec = parse("qwen3", rope_scaling=scaling, rope_theta=5e5)
     assert spec == parse("qwen3", **config.to_dict())
-    frequencies, attention_factor = ROPE_INIT_FUNCTIONS[spec.rope.rope_type](config)
-    torch.testing.assert_close(inverse_frequencies(spec.rope, spec.head_dim), frequencies, rtol=1e-6, atol=0)
-    assert spec.rope.attention_factor == pytest.approx(attention_factor)
+    rope = spec.layers[0].mixer.rope
+    frequencies, attention_factor = ROPE_INIT_FUNCTIONS[rope.rope_type](config)
+    torch.testing.assert_close(inverse_frequencies(rope), frequencies, rtol=1e-6, atol=0)
+    assert rope.attention_factor == pytest.approx(attention_factor)
     assert spec.context_length == context_length
 
 
@@ -76,7 +102,9 @@ def test_rope_scaling_equals_that_of_transformers_in_both_spellings(scaling, con
         ("qwen3", {"attention_bias": True}, "attention_bias"),
         ("llama", {"mlp_bias": True}, "mlp_bias"),
         ("llama", {"hidden_act": "gelu"}, "hidden_act=gelu"),
-        ("qwen3_moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
+        ("qwen3_moe", {"mlp_only_layers": 1}, "mlp_only_layers=1"),
+        ("qwen3_moe", {"decoder_sparse_step": 0}, "decoder_sparse_step=0"),
+        ("mixtral", {"num_local_experts": None}, "num_local_experts=None"),
         ("llama", {"num_attention_heads": 0}, "num_attention_heads"),
     ],
 )

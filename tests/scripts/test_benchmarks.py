@@ -40,9 +40,10 @@ def test_useful_flops_count_a_shared_token_once_and_no_sample_without_an_advanta
     model = read_model_spec(write_model(tmp_path))
     replies = [([7, 8], 1.0), ([9, 8], -1.0), ([5, 5], 0.0)]
     samples = [{"prompt_ids": [1, 2], "response_ids": ids, "advantage": value} for ids, value in replies]
-    layer = model.hidden_size * (2 * model.query_size + 2 * model.kv_size + 3 * model.mlp_size)
+    attention, mlp = model.parts
+    layer = model.hidden_size * (2 * attention.query_size + 2 * attention.kv_size + 3 * mlp.units)
     tokens, head_rows, pairs = 4, 3, 1 + 2 + 3 + 3
-    layers = model.num_layers * (layer * tokens + 2 * model.query_size * pairs)
+    layers = model.num_layers * (layer * tokens + 2 * attention.query_size * pairs)
     assert useful_flops(model, samples) == 6 * (layers + model.vocab_size * model.hidden_size * head_rows)
 
 

@@ -9,9 +9,16 @@ from hypothesis import strategies as st
 
 from miles.config.training import AlgorithmConfig, OptimConfig
 from miles.models import read_model_spec
+from miles.models.hf_config import parse_config
 from miles.trainer import Layout, estimate_memory, layout_problems
 from miles.trainer.layout import stage_layers
 from miles.trainer.rank.shards import Box, Shard
+
+
+def qwen3_moe(**config):
+    shape = {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
+    experts = {"num_experts": 4, "num_experts_per_tok": 2}
+    return parse_config(None, "m", {"model_type": "qwen3_moe"} | shape | experts | config, {})
 
 
 @pytest.mark.parametrize(
@@ -26,11 +33,27 @@ from miles.trainer.rank.shards import Box, Shard
         (0, 3, {"cp": 2}, "placement.trainer_devices a multiple of 2"),
     ],
 )
-def test_an_impossible_layout_names_its_key_and_what_works(tiny_model, experts, world_size, layout, problem):
-    model = dataclasses.replace(read_model_spec(tiny_model), num_experts=experts)
+def test_an_impossible_layout_names_its_key_and_what_works(experts, world_size, layout, problem):
+    model = qwen3_moe(mlp_only_layers=[] if experts else [0, 1])
     [found] = layout_problems(model, Layout(**layout), world_size)
     assert problem in found
     assert layout_problems(model, Layout(), world_size) == []
+
+
+@pytest.mark.parametrize("odd", ["intermediate_size", "moe_intermediate_size"])
+def test_every_kind_of_layer_must_divide(odd):
+    [found] = layout_problems(qwen3_moe(mlp_only_layers=[0], **{odd: 33}), Layout(tp=2), 2)
+    assert "does not divide the model's 33 MLP units. Use 1." in found
+
+
+def test_the_fullest_stage_counts_wherever_it_is():
+    def memory(dense):
+        model = qwen3_moe(mlp_only_layers=dense, intermediate_size=10**6)
+        return estimate_memory(model, Layout(pp=2), OptimConfig(), AlgorithmConfig(), "bfloat16", "cuda", 2)
+
+    none, last, both = memory([]), memory([1]), memory([0, 1])
+    assert none.parameters < last.parameters == both.parameters
+    assert both.per_token / 2 < last.per_token < both.per_token  # The first stage has two micro-batches in flight.
 
 
 def test_spare_layers_go_to_the_first_stages():

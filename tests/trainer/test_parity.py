@@ -31,6 +31,8 @@ MODELS = {
     "qwen3": ("qwen3", {"rope_parameters": {"rope_type": "yarn", "factor": 8.0} | SHORT}),
     "qwen3_moe": ("qwen3_moe", {}),
     "qwen3_moe_raw_scores": ("qwen3_moe", {"norm_topk_prob": False}),
+    # Dense, dense, dense and experts: of two stages, the first has no experts.
+    "qwen3_moe_mixed": ("qwen3_moe", {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [1]}),
     "mixtral": ("mixtral", {}),
 }
 HOST = {"optim": {"cpu_offload": True}}
@@ -82,6 +84,7 @@ def describe(value):
         ("llama", 4, {"tp": 2, "pp": 2}),
         ("qwen3", 4, {"tp": 2, "cp": 2}),
         ("qwen3_moe", 4, {"pp": 2, "ep": 2}),
+        ("qwen3_moe_mixed", 4, {"pp": 2, "ep": 2}),
         ("mixtral", 4, {"tp": 2, "ep": 2}),
         ("qwen3_moe", 4, {"ep": 2} | HOST),
     ],
@@ -124,6 +127,7 @@ def test_resume_in_the_same_layout_is_bit_identical(ranks, case, tmp_path, name,
         ("llama", (4, {"pp": 2}), (1, {})),
         ("qwen2", (3, HOST), (4, {"tp": 2})),
         ("qwen3_moe", (2, {"ep": 2}), (2, {"tp": 2} | HOST)),
+        ("qwen3_moe_mixed", (4, {"pp": 2, "ep": 2}), (2, {"tp": 2, "recompute": True})),
         ("mixtral", (1, {}), (4, {"ep": 4})),
     ],
 )

@@ -29,6 +29,8 @@ def plan_attention(trie: Trie, spans: Sequence[range], kernel: MaskedKernel | Va
 
 @dataclass(frozen=True)
 class _Block:
+    """Some neighbouring queries, and the keys that they need."""
+
     rows: slice  # Of the queries.
     nodes: slice  # The same rows, in the trie.
     columns: list[slice]  # The nodes that any of them sees.
@@ -75,6 +77,8 @@ def _by_head(rows: Tensor, kv_heads: int) -> Tensor:
 
 
 class _Blocked(torch.autograd.Function):
+    """The two passes of a `BlockedAttention`."""
+
     @staticmethod
     def forward(ctx: Any, plan: BlockedAttention, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         ctx.plan, ctx.kept = plan, []
@@ -160,6 +164,8 @@ def _joined(parts: list[Tensor]) -> Tensor:
 
 
 class _Chained(torch.autograd.Function):
+    """The two passes of a `ChainedAttention`."""
+
     @staticmethod
     def forward(ctx: Any, plan: ChainedAttention, *inputs: Tensor) -> Tensor:
         outputs = [plan.kernel.forward(_gathered(call, *inputs), call.offsets) for call in plan.calls]

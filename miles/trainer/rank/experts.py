@@ -14,34 +14,35 @@ import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
 
+from miles.models.layers import Experts
 from miles.trainer.memory import expert_chunk_tokens
 from miles.trainer.micro_batch import UNROUTED
 from miles.trainer.rank.inputs import Inputs
 from miles.trainer.rank.operators import Float32Linear, main_grad
 
 
-class Experts(torch.nn.Module):
-    """A rank's experts are stacked in `gate_and_up` and `down`. Tensor parallelism divides each one's units."""
+class ExpertMLP(torch.nn.Module):
+    """The router and this rank's experts, of the layer with this `index`.
 
-    def __init__(self, config: Any) -> None:
+    The experts are stacked in `gate_and_up` and `down`. Tensor parallelism divides each one's units.
+    """
+
+    def __init__(self, config: Any, spec: Experts, index: int) -> None:
         super().__init__()
-        self.config, self.kernels = config, config.kernels
-        tp, ep, hidden = config.tensor_model_parallel_size, config.expert_model_parallel_size, config.hidden_size
-        count, units = config.num_moe_experts // ep, config.moe_ffn_hidden_size // tp
-        self.own = range(first := count * parallel_state.get_expert_model_parallel_rank(), first + count)
+        self.config, self.kernels, self._spec, self._index = config, config.kernels, spec, index
+        tp, ep, hidden = config.tensor_model_parallel_size, config.expert_model_parallel_size, spec.hidden_size
+        self.own = spec.own(ep, parallel_state.get_expert_model_parallel_rank())
+        count, units = len(self.own), spec.units // tp
         self.group = parallel_state.get_expert_tensor_and_model_parallel_group()
-        self.chunk_tokens = expert_chunk_tokens(hidden, units, min(count, config.moe_router_topk))
+        self.chunk_tokens = expert_chunk_tokens(hidden, units, min(count, spec.per_token))
         self.router, self.gate_and_up, self.down = (
             torch.nn.Parameter(torch.zeros(shape, dtype=config.params_dtype, device=config.device))
-            for shape in [(config.num_moe_experts, hidden), (count, 2 * units, hidden), (count, hidden, units)]
+            for shape in [(spec.count, hidden), (count, 2 * units, hidden), (count, hidden, units)]
         )
         vars(self.router).update(sequence_parallel=config.sequence_parallel)
         for weight, dimension in (self.gate_and_up, 1), (self.down, 2):
             tensor_parallel.set_tensor_model_parallel_attributes(weight, True, dimension, 1)
             vars(weight).update(allreduce=ep == 1)  # Megatron reduces the others among their experts' replicas.
-
-    def set_layer_number(self, number: int) -> None:
-        self._layer = number - 1
 
     def forward(self, hidden: Tensor, inputs: Inputs) -> Tensor:
         x = hidden.squeeze(1)
@@ -62,12 +63,12 @@ class Experts(torch.nn.Module):
 
     def _route(self, x: Tensor, inputs: Inputs) -> tuple[Tensor, Tensor]:
         """Each token's experts, and their shares in it. An engine's choices overrule the router's."""
-        config, logits = self.config, Float32Linear.apply(self.kernels, x, self.router)
-        chosen = logits.topk(config.moe_router_topk).indices
+        logits = Float32Linear.apply(self.kernels, x, self.router)
+        chosen = logits.topk(self._spec.per_token).indices
         if inputs.experts is not None:
-            given = inputs.experts[:, self._layer].split(len(x))[parallel_state.get_tensor_model_parallel_rank()]
+            given = inputs.experts[:, self._index].split(len(x))[parallel_state.get_tensor_model_parallel_rank()]
             chosen = torch.where(given == UNROUTED, chosen, given)
-        if config.moe_router_pre_softmax:
+        if not self._spec.normalize:
             return logits.softmax(1).gather(1, chosen), chosen.int()
         return logits.gather(1, chosen).softmax(1), chosen.int()
 
@@ -95,7 +96,7 @@ def _sort_chunk(own: range, shares: Tensor, chosen: Tensor, tokens: slice) -> _C
 
 
 class _Mix(torch.autograd.Function):
-    """Takes this rank's tokens, and all ranks' choices.
+    """The sum of each token's experts, by their shares. It takes this rank's tokens, and all ranks' choices.
 
     For the backward pass it keeps only its own tokens, and the experts' first products if all of their rows are in use.
     A pass that repeats the layer for its backward pass does nothing here, because the layer's result is not read again.
@@ -103,7 +104,7 @@ class _Mix(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, layer: Experts, is_repeat: bool, x: Tensor, shares: Tensor, chosen: Tensor, *weights: Tensor
+        ctx: Any, layer: ExpertMLP, is_repeat: bool, x: Tensor, shares: Tensor, chosen: Tensor, *weights: Tensor
     ) -> Tensor:
         kernels, (gate_and_up, down), size = layer.kernels, weights, layer.chunk_tokens
         chunks = [_sort_chunk(layer.own, shares, chosen, slice(i, i + size)) for i in range(0, len(chosen), size)]

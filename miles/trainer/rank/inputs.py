@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from miles.devices.kernels.plain import Kernels
+from miles.models.rope import Rope
 from miles.trainer.micro_batch import MicroBatch
 from miles.trainer.rank.attention import Attend, Upload, plan_attention
 from miles.trainer.rank.head import Supports
-from miles.trainer.rank.rope import inverse_frequencies, rotation
+from miles.trainer.rank.rope import rotations
 from miles.trainer.spec import TrainerSpec
 from miles.trainer.trie import Array
 
@@ -19,8 +20,7 @@ from miles.trainer.trie import Array
 class Inputs:
     # For each of this rank's nodes.
     tokens: Tensor
-    cos: Tensor
-    sin: Tensor
+    rotations: dict[Rope, tuple[Tensor, Tensor]]
     attend: Attend
     experts: Tensor | None
     expert_rows: int  # The tokens that each rank brings to the experts, with padding.
@@ -69,16 +69,13 @@ def rank_inputs(batch: MicroBatch, spec: TrainerSpec, kernels: Kernels, upload: 
         supports = Supports(
             tensor(drawn.supports), tensor(np.repeat(np.arange(len(rows)), drawn.sizes)), tensor(drawn.sizes > 0)
         )
-    frequencies = upload(inverse_frequencies(model.rope, model.head_dim))
-    cos, sin = rotation(frequencies, model.rope.attention_factor, tensor(trie.positions[nodes[cp_rank]]))
     experts = None
     if spec.algorithm.replay_routing:
         padded = batch.experts(len(trie), model.num_layers, model.experts_per_token)
         experts = upload(torch.tensor(padded[nodes[cp_rank]]))
     return Inputs(
         tokens=tensor(trie.tokens[nodes[cp_rank]]),
-        cos=cos,
-        sin=sin,
+        rotations=rotations(model.layer_counts, tensor(trie.positions[nodes[cp_rank]]), upload),
         attend=plan_attention(trie, spans[cp_rank], kernels.attention, upload),
         experts=experts,
         expert_rows=widest // (tp * cp),

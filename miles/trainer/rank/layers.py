@@ -1,28 +1,41 @@
-"""Megatron's layer, attention and norm, with forward passes that read a trie through the device's kernels."""
+"""A module for each kind in `miles.models.layers`. They read a trie through the device's kernels.
+
+Attributes have Megatron's names, which `Weight.megatron` uses. Their order is that of the gradients in their buffer,
+and so of the sum in the gradient's norm.
+"""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, assert_never
 
 import torch
 from megatron.core import parallel_state, tensor_parallel
-from megatron.core.transformer.attention import SelfAttention
-from megatron.core.transformer.mlp import MLP, MLPSubmodules
-from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor
 
+from miles.models.layers import Attention, Dense, Experts, FeedForward, Layer, Mixer
 from miles.trainer.rank import operators
+from miles.trainer.rank.experts import ExpertMLP
 from miles.trainer.rank.inputs import Inputs
 
 
 @dataclass(frozen=True)
 class Packed:
-    """Rides as Megatron's `packed_seq_params`: of what reaches a layer, recomputation takes only that as it is."""
+    """A micro-batch's inputs as Megatron's `packed_seq_params`: recomputation passes only that to a layer as it is."""
 
     inputs: Inputs
 
 
-class Layer(TransformerLayer):
-    """Hidden states are [tokens, 1, hidden_size], with the tokens divided among the tensor-parallel ranks."""
+class DecoderLayer(torch.nn.Module):
+    """The layer with this `index` in the whole model.
+
+    Hidden states are [tokens, 1, hidden_size], with the tokens divided among the tensor-parallel ranks.
+    """
+
+    def __init__(self, config: Any, spec: Layer, index: int, **_: Any) -> None:
+        super().__init__()
+        self.input_layernorm = RMSNorm(config, config.hidden_size, config.layernorm_epsilon)
+        self.self_attention = _build(config, spec.mixer, index)
+        self.pre_mlp_layernorm = RMSNorm(config, config.hidden_size, config.layernorm_epsilon)
+        self.mlp = _build(config, spec.feed_forward, index)
 
     def forward(self, hidden_states: Tensor, packed_seq_params: Packed, **_: Any) -> tuple[Tensor, None]:
         inputs = packed_seq_params.inputs
@@ -31,8 +44,19 @@ class Layer(TransformerLayer):
         return residual + self.mlp(normed, inputs), None
 
 
+def _build(config: Any, spec: Mixer | FeedForward, index: int) -> torch.nn.Module:
+    match spec:
+        case Attention():
+            return SelfAttention(config, spec)
+        case Dense():
+            return DenseMLP(config, spec)
+        case Experts():
+            return ExpertMLP(config, spec, index)
+    assert_never(spec)
+
+
 class RMSNorm(torch.nn.Module):
-    """Megatron's own wrapper of torch's norm refuses sequence parallelism, which needs only a tag on the weight."""
+    """An RMS norm. Megatron's own refuses sequence parallelism, which needs only a tag on the weight."""
 
     def __init__(self, config: Any, hidden_size: int, eps: float, **_: Any) -> None:
         super().__init__()
@@ -48,16 +72,25 @@ class RMSNorm(torch.nn.Module):
         return operators.Norm.apply(self._kernels, x, residual, self.weight, self._eps)
 
 
-class Attention(SelfAttention):
-    """Stacks Q, K and V where Megatron interleaves them, so that each Hugging Face tensor is one block of rows."""
+class SelfAttention(torch.nn.Module):
+    """Full attention. Q, K and V are stacked, not interleaved, so that each Hugging Face tensor is a block of rows."""
+
+    def __init__(self, config: Any, spec: Attention) -> None:
+        super().__init__()
+        self._config, self._spec = config, spec
+        self.linear_proj = _row_parallel(config, spec.query_size)
+        self.linear_qkv = _column_parallel(config, spec.query_size + 2 * spec.kv_size, spec.qkv_bias)
+        self.q_layernorm, self.k_layernorm = (
+            RMSNorm(config, spec.head_dim, config.layernorm_epsilon) if spec.qk_norm else None for _ in range(2)
+        )
 
     def forward(self, hidden: Tensor, inputs: Inputs) -> Tensor:
-        config, context_group = self.config, self.pg_collection.cp
-        projected = self.linear_qkv(hidden)[0].view(len(inputs.tokens), -1, config.kv_channels)
-        norms = (getattr(norm, "weight", None) for norm in (self.q_layernorm, self.k_layernorm))
-        kv_heads, eps = self.num_query_groups_per_partition, config.layernorm_epsilon
+        config, spec, context_group = self._config, self._spec, parallel_state.get_context_parallel_group()
+        projected = self.linear_qkv(hidden)[0].view(len(inputs.tokens), -1, spec.head_dim)
+        norms = (norm and norm.weight for norm in (self.q_layernorm, self.k_layernorm))
+        kv_heads, eps = spec.kv_heads // config.tensor_model_parallel_size, config.layernorm_epsilon
         query, key, value = operators.SplitAndRotate.apply(
-            config.kernels, projected, kv_heads, eps, inputs.cos, inputs.sin, *norms
+            config.kernels, projected, kv_heads, eps, *inputs.rotations[spec.rope], *norms
         )
         if context_group.size() > 1:
             both = torch.stack([key, value], 1)
@@ -66,15 +99,31 @@ class Attention(SelfAttention):
         return self.linear_proj(inputs.attend(query, key, value).flatten(1).unsqueeze(1))[0]
 
 
-class DenseMLP(MLP):
-    """The feed-forward part of a layer that has no experts."""
+class DenseMLP(torch.nn.Module):
+    """The feed-forward of a layer that has no experts. The gate and the up projection are stacked."""
 
-    def __init__(self, config: Any) -> None:
-        linears = MLPSubmodules(
-            linear_fc1=tensor_parallel.ColumnParallelLinear, linear_fc2=tensor_parallel.RowParallelLinear
-        )
-        group = parallel_state.get_tensor_model_parallel_group()
-        super().__init__(config, linears, ffn_hidden_size=config.ffn_hidden_size, tp_group=group)
+    def __init__(self, config: Any, spec: Dense) -> None:
+        super().__init__()
+        self._kernels = config.kernels
+        self.linear_fc1 = _column_parallel(config, 2 * spec.units)
+        self.linear_fc2 = _row_parallel(config, spec.units)
 
     def forward(self, hidden: Tensor, _: Inputs) -> Tensor:
-        return self.linear_fc2(operators.SwiGLU.apply(self.config.kernels, self.linear_fc1(hidden)[0]))[0]
+        return self.linear_fc2(operators.SwiGLU.apply(self._kernels, self.linear_fc1(hidden)[0]))[0]
+
+
+def _column_parallel(config: Any, outputs: int, bias: bool = False) -> torch.nn.Module:
+    """From the hidden state, to outputs that are divided among the tensor-parallel ranks."""
+    return tensor_parallel.ColumnParallelLinear(config.hidden_size, outputs, bias=bias, **_common(config))
+
+
+def _row_parallel(config: Any, inputs: int) -> torch.nn.Module:
+    """From such inputs back to the hidden state."""
+    return tensor_parallel.RowParallelLinear(
+        inputs, config.hidden_size, bias=False, input_is_parallel=True, skip_bias_add=True, **_common(config)
+    )
+
+
+def _common(config: Any) -> dict[str, Any]:
+    group = parallel_state.get_tensor_model_parallel_group()
+    return {"config": config, "init_method": config.init_method, "tp_group": group}

@@ -4,29 +4,26 @@ import types
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt import GPTModel
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
-from megatron.core.transformer import TransformerConfig
-from megatron.core.transformer.identity_op import IdentityOp
-from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
+from megatron.core.transformer import ModuleSpec, TransformerConfig
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from torch import Tensor
 
 from miles.devices.kernels.plain import Kernels
 from miles.models import ModelSpec
-from miles.models.families import FAMILIES, QKV_BIAS
 from miles.trainer.layout import stage_layers
 from miles.trainer.memory import HEAD_TILE
-from miles.trainer.rank.experts import Experts
 from miles.trainer.rank.head import Head
 from miles.trainer.rank.inputs import Inputs
-from miles.trainer.rank.layers import Attention, DenseMLP, Layer, Packed, RMSNorm
+from miles.trainer.rank.layers import DecoderLayer, Packed, RMSNorm
 from miles.trainer.rank.operators import Embed, Float32Linear
 from miles.trainer.spec import TrainerSpec
 
 
 class TrieModel(GPTModel):
+    """One pipeline stage of a language model or a critic, whose input is a trie."""
+
     head: Head
     has_entropy_bonus = False
     is_critic = False
@@ -67,7 +64,7 @@ def build_model(spec: TrainerSpec, device: torch.device, kernels: Kernels, criti
     first = rows * parallel_state.get_tensor_model_parallel_rank()
     module = TrieModel(
         config,
-        _block_spec(config),
+        _block_spec(model, spec.layout.pp),
         vocab_size=rows * tp,
         max_sequence_length=model.context_length,
         pre_process=parallel_state.is_pipeline_first_stage(),
@@ -96,40 +93,25 @@ def _add_weight_gradients_with(kernels: Kernels) -> None:
     vars(tensor_parallel.layers).update(_grad_accum_fusion_available=True, fused_weight_gradient_mlp_cuda=extension)
 
 
-def _block_spec(config: TransformerConfig) -> TransformerBlockSubmodules:
-    spec = get_gpt_layer_local_spec(normalization="RMSNorm")
-    layer, attention = spec.submodules, spec.submodules.self_attention
-    spec.module, layer.input_layernorm, layer.pre_mlp_layernorm = Layer, RMSNorm, RMSNorm
-    attention.module, attention.submodules.core_attention = Attention, IdentityOp
-    if config.qk_layernorm:
-        attention.submodules.q_layernorm = attention.submodules.k_layernorm = RMSNorm
-    layer.mlp = Experts if config.num_moe_experts else DenseMLP
-    return TransformerBlockSubmodules([spec] * get_num_layers_to_build(config), RMSNorm)
+def _block_spec(model: ModelSpec, pp: int) -> TransformerBlockSubmodules:
+    stage = stage_layers(model.num_layers, pp)[parallel_state.get_pipeline_model_parallel_rank()]
+    layers = [ModuleSpec(DecoderLayer, params={"spec": model.layers[index], "index": index}) for index in stage]
+    return TransformerBlockSubmodules(layers, RMSNorm)
 
 
 def _transformer_config(spec: TrainerSpec, device: torch.device, kernels: Kernels) -> TransformerConfig:
     model, layout, dtype = spec.model, spec.layout, getattr(torch, spec.dtype)
-    rows = FAMILIES[model.family].layer
     recompute = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
     config = TransformerConfig(
         num_layers=model.num_layers,
         hidden_size=model.hidden_size,
-        ffn_hidden_size=model.mlp_size,
-        num_attention_heads=model.num_heads,
-        num_query_groups=model.num_kv_heads,
-        kv_channels=model.head_dim,
-        normalization="RMSNorm",
         layernorm_epsilon=model.norm_eps,
-        activation_func=F.silu,
-        gated_linear_unit=True,
+        # Each layer takes its sizes from its own spec. These only pass megatron-core 0.16.1's checks of a layout.
+        num_attention_heads=layout.tp,
+        **({"num_moe_experts": layout.ep, "moe_ffn_hidden_size": layout.tp} if layout.ep > 1 else {}),
         add_bias_linear=False,
-        add_qkv_bias=QKV_BIAS[0] in rows,
-        qk_layernorm=model.has_qk_norm,
-        hidden_dropout=0.0,
-        attention_dropout=0.0,
         # With `perform_initialization=False`, megatron-core 0.16.1 also skips the tags that the gradient norm needs.
         init_method=torch.nn.init.zeros_,
-        output_layer_init_method=torch.nn.init.zeros_,
         embedding_init_method=torch.nn.init.zeros_,
         params_dtype=dtype,
         pipeline_dtype=dtype,
@@ -143,7 +125,6 @@ def _transformer_config(spec: TrainerSpec, device: torch.device, kernels: Kernel
         context_parallel_size=layout.cp,
         expert_model_parallel_size=layout.ep,
         **_pipeline_settings(model, layout.pp),
-        **_expert_settings(model),
         **(recompute if layout.recompute else {}),
     )
     config.kernels, config.device = kernels, device  # Megatron hands its config to every module.
@@ -157,15 +138,3 @@ def _pipeline_settings(model: ModelSpec, pp: int) -> dict[str, Any]:
     layout[0].insert(0, "embedding")
     layout[-1].append("loss")
     return {"pipeline_model_parallel_size": pp, "pipeline_model_parallel_layout": layout}
-
-
-def _expert_settings(model: ModelSpec) -> dict[str, Any]:
-    if not model.num_experts:
-        return {}
-    return {
-        "num_moe_experts": model.num_experts,
-        "moe_ffn_hidden_size": model.mlp_size,
-        "moe_router_topk": model.experts_per_token,
-        "moe_router_pre_softmax": not model.normalize_routing,
-        "moe_router_load_balancing_type": "none",
-    }

@@ -9,7 +9,7 @@ from megatron.core import parallel_state
 from torch import Tensor
 
 from miles.devices.runtime import Device
-from miles.models.families import HEAD
+from miles.models.spec import HEAD
 from miles.trainer.layout import stage_layers
 from miles.trainer.rank.model import build_model
 from miles.trainer.rank.shards import Box, Shard, rank_shards
@@ -19,24 +19,28 @@ VALUE_HEAD = "value_head"
 
 
 class Network:
+    """This rank's part of one model: the Megatron module, and where each Hugging Face tensor lies in it."""
+
     def __init__(self, spec: TrainerSpec, device: Device, critic: bool = False) -> None:
         model, layout = spec.model, spec.layout
         self.spec, self.device, self.shapes = spec, device, model.tensors()
-        heads = model.num_heads // layout.tp, model.num_kv_heads // layout.tp, model.head_dim
+        widest = max((layer.mixer for layer in model.layers), key=lambda mixer: mixer.head_dim)  # Kernels limit that.
+        heads = widest.heads // layout.tp, widest.kv_heads // layout.tp, widest.head_dim
         self.kernels = device.kernels(spec.dtype, heads, spec.trainer.attention)
         self.module = build_model(spec, device.torch_device, self.kernels, critic)
         self.parameters: dict[str, torch.nn.Parameter] = dict(self.module.named_parameters())
-        layers = stage_layers(model.num_layers, layout.pp)[parallel_state.get_pipeline_model_parallel_rank()]
-        count, ep_rank = model.num_experts // layout.ep, parallel_state.get_expert_model_parallel_rank()
-        experts = range(count * ep_rank, count * (ep_rank + 1))
+        stage = stage_layers(model.num_layers, layout.pp)[parallel_state.get_pipeline_model_parallel_rank()]
         tp_rank = parallel_state.get_tensor_model_parallel_rank()
-        self.shards = rank_shards(model, layers, experts, layout.tp, tp_rank)
+        ep_rank = parallel_state.get_expert_model_parallel_rank()
+        self.shards = rank_shards(model, stage, layout.tp, tp_rank, layout.ep, ep_rank)
         if critic:
             self.shapes[VALUE_HEAD] = (1, model.hidden_size)
             head = Shard(VALUE_HEAD, Box((0, 0), (1, model.hidden_size)), VALUE_HEAD, 0, False, is_copy=tp_rank > 0)
-            self.shards = [head if shard.name == HEAD.hf else shard for shard in self.shards]
+            self.shards = [head if shard.name == HEAD else shard for shard in self.shards]
         if unmatched := set(self.parameters) ^ {shard.parameter for shard in self.shards}:
-            raise RuntimeError(f"The {model.family} table and Megatron's model differ in {sorted(unmatched)}.")
+            raise RuntimeError(
+                f"The {model.family} family's layers and Megatron's model differ in {sorted(unmatched)}."
+            )
         self._own = {shard.name: shard for shard in self.shards if not shard.is_copy}
         self._like = next(self.module.parameters())
         # Each group holds one whole copy: of the dense tensors, and of the experts.

@@ -92,7 +92,7 @@ class SplitAndRotate(torch.autograd.Function):
 
 
 class SwiGLU(torch.autograd.Function):
-    """Keeps only its input for the backward pass: half of what autograd would."""
+    """`silu(gate) * up`. It keeps only its input for the backward pass: half of what autograd would."""
 
     @staticmethod
     def forward(ctx: Any, kernels: Kernels, gate_and_up: Tensor) -> Tensor:

@@ -1,39 +1,46 @@
 """Rotary embeddings at given positions. Megatron's own assume that a row's position is its index."""
 
 import math
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
 
-from miles.models.spec import Rope
+from miles.models.layers import Layer
+from miles.models.rope import Rope
 
 
-def inverse_frequencies(rope: Rope, head_dim: int) -> Tensor:
+def inverse_frequencies(rope: Rope) -> Tensor:
     """Each scaling slows the low frequencies by `factor`, keeps the high ones, and blends those between."""
-    plain = 1.0 / rope.rope_theta ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
+    plain = 1.0 / rope.rope_theta ** (torch.arange(0, rope.dim, 2, dtype=torch.float32) / rope.dim)
     if rope.rope_type == "default":
         return plain
     if rope.rope_type == "llama3":
         turns = rope.original_max_position_embeddings * plain / (2 * math.pi)
         kept = (turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)
     else:
-        first, last = _yarn_range(rope, head_dim)
-        kept = 1 - (torch.arange(head_dim // 2, dtype=torch.float32) - first) / (last - first or 0.001)
+        first, last = _yarn_range(rope)
+        kept = 1 - (torch.arange(rope.dim // 2, dtype=torch.float32) - first) / (last - first or 0.001)
     return torch.lerp(plain / rope.factor, plain, kept.clamp(0, 1))
 
 
-def _yarn_range(rope: Rope, head_dim: int) -> tuple[float, float]:
+def _yarn_range(rope: Rope) -> tuple[float, float]:
     """The dimensions that turn `beta_fast` and `beta_slow` times over the original context."""
     first, last = (
-        head_dim / 2 * math.log(rope.original_max_position_embeddings / (2 * math.pi * turns), rope.rope_theta)
+        rope.dim / 2 * math.log(rope.original_max_position_embeddings / (2 * math.pi * turns), rope.rope_theta)
         for turns in (rope.beta_fast, rope.beta_slow)
     )
     if rope.truncate:
         first, last = math.floor(first), math.ceil(last)
-    return max(first, 0), min(last, head_dim - 1)
+    return max(first, 0), min(last, rope.dim - 1)
 
 
-def rotation(frequencies: Tensor, factor: float, positions: Tensor) -> tuple[Tensor, Tensor]:
-    """Cosines [tokens, 1, head_dim] and sines [tokens, 1, head_dim / 2]."""
-    angles = positions[:, None, None].float() * frequencies
-    return angles.cos().repeat(1, 1, 2) * factor, angles.sin() * factor
+def rotations(
+    layers: Iterable[Layer], positions: Tensor, upload: Callable[[Tensor], Tensor]
+) -> dict[Rope, tuple[Tensor, Tensor]]:
+    """For each RoPE in the layers: cosines [tokens, 1, dim] and sines [tokens, 1, dim / 2]."""
+    found = {}
+    for rope in dict.fromkeys(layer.mixer.rope for layer in layers):
+        angles = positions[:, None, None].float() * upload(inverse_frequencies(rope))
+        found[rope] = angles.cos().repeat(1, 1, 2) * rope.attention_factor, angles.sin() * rope.attention_factor
+    return found

@@ -10,8 +10,8 @@ from safetensors import safe_open
 from torch import Tensor
 
 from miles.models import ModelSpec
-from miles.models.families import HEAD
 from miles.models.folder import weight_files
+from miles.models.spec import MEGATRON_HEAD
 
 
 @dataclass(frozen=True)
@@ -61,16 +61,16 @@ class Shard:
             first += box.size
 
 
-def rank_shards(model: ModelSpec, layers: range, experts: range, tp: int, tp_rank: int) -> list[Shard]:
+def rank_shards(model: ModelSpec, stage: range, tp: int, tp_rank: int, ep: int, ep_rank: int) -> list[Shard]:
     shards = []
     filled: Counter[str] = Counter()
-    for weight in model.weights(layers, experts):
+    for weight in model.weights(stage, ep, ep_rank):
         offset, shape = [0] * len(weight.shape), list(weight.shape)
         if weight.split is not None:
             each = -(-shape[weight.split] // tp)  # Only a vocabulary can leave the last rank short.
             offset[weight.split] = min(each * tp_rank, shape[weight.split])
             shape[weight.split] = min(each, shape[weight.split] - offset[weight.split])
-        is_copy = (weight.split is None and tp_rank > 0) or (model.tied_embeddings and weight.megatron == HEAD.megatron)
+        is_copy = (weight.split is None and tp_rank > 0) or (model.tied_embeddings and weight.megatron == MEGATRON_HEAD)
         box = Box(tuple(offset), tuple(shape))
         shards.append(Shard(weight.hf, box, weight.megatron, filled[weight.megatron], weight.expert, is_copy))
         filled[weight.megatron] += box.size
