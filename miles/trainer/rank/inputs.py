@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from miles.devices.kernels.plain import Kernels
+from miles.models.rope import Rope
 from miles.trainer.micro_batch import MicroBatch
 from miles.trainer.rank.attention import Attend, Upload, plan_attention
 from miles.trainer.rank.head import Supports
-from miles.trainer.rank.rope import inverse_frequencies, rotation
+from miles.trainer.rank.rope import rotations
 from miles.trainer.spec import TrainerSpec
 from miles.trainer.trie import Array
 
@@ -21,8 +22,7 @@ class Inputs:
 
     # For each of this rank's nodes.
     tokens: Tensor
-    cos: Tensor
-    sin: Tensor
+    rotations: dict[Rope, tuple[Tensor, Tensor]]
     attend: Attend
     experts: Tensor | None
     expert_rows: int  # The tokens that each rank brings to the experts, with padding.
@@ -68,15 +68,12 @@ def rank_inputs(
     if drawn and len(drawn.supports):
         members_of = np.repeat(np.arange(len(rows)), drawn.sizes)
         supports = Supports(tensor(drawn.supports), tensor(members_of), tensor(drawn.sizes > 0))
-    frequencies = upload(inverse_frequencies(model.rope, model.head_dim))
-    cos, sin = rotation(frequencies, model.rope.attention_factor, tensor(trie.positions[nodes[cp_rank]]))
     experts = None
     if with_experts and (padded := batch.experts(len(trie))) is not None:
         experts = upload(torch.tensor(padded[nodes[cp_rank]]))
     return Inputs(
         tokens=tensor(trie.tokens[nodes[cp_rank]]),
-        cos=cos,
-        sin=sin,
+        rotations=rotations(model.layer_counts, tensor(trie.positions[nodes[cp_rank]]), upload),
         attend=plan_attention(trie, spans[cp_rank], kernels.attention, upload),
         experts=experts,
         expert_rows=widest // (tp * cp),
