@@ -7,9 +7,10 @@ from pathlib import Path
 
 from miles.agents.attempts import Agent
 from miles.agents.program import load_program
-from miles.algorithms.catalog import Algorithm, algorithm_of
+from miles.algorithms.catalog import Algorithm, algorithm_of, roles_of
 from miles.algorithms.checks import algorithm_problems
-from miles.algorithms.plugins import check_plugins, plugin_names, shipped
+from miles.algorithms.datums import Batcher
+from miles.algorithms.plugins import check_plugins, load_step, plugin_names, shipped
 from miles.cluster.placement import Node, Placement
 from miles.config.checks import common_problems, training_problems
 from miles.config.saving import plain_values
@@ -21,7 +22,7 @@ from miles.data.template import template_date
 from miles.engine.launch import EngineSpec, argument_problems
 from miles.engine.request import support_arguments
 from miles.errors import Problems
-from miles.models import ModelSpec, fetch_model, find_model, read_model_spec
+from miles.models import ModelSpec, fetch_model, find_model, read_model_spec, serving_problems
 from miles.plan.defaults import resolved, with_epochs_as_steps
 from miles.plan.fit import Fit, fit_model, place
 from miles.plan.inputs import Prompts, check_sources, make_grader, read_prompts
@@ -34,6 +35,7 @@ from miles.rollout.plugins import RolloutPlugins, load_rollout_plugins
 from miles.rollout.replay import replay_problems
 from miles.sharing.nodes import pool_problems
 from miles.trainer import TrainerSpec
+from miles.trainer.spec import Roles
 
 _SMALL_MODEL = 10_000_000  # Below this, threads spend longer waiting for each other than working.
 
@@ -79,6 +81,15 @@ class Plan:
     def engine_spec(self) -> EngineSpec:
         return _engine_spec(self.config, self.model, self.fit)
 
+    @property
+    def roles(self) -> Roles:
+        return roles_of(self.config.algorithm, self.teacher, self.config.optim.critic_lr)
+
+    @property
+    def batcher(self) -> Batcher:
+        temperature = 1.0 if self.algorithm.supervised else self.config.rollout.temperature
+        return Batcher(self.algorithm, self.model, temperature, self.config.rollout.max_new_tokens)
+
     def trainer_spec(self, scratch: Path) -> TrainerSpec:
         config, algorithm = self.config, self.config.algorithm
         if config.cluster.address:
@@ -91,13 +102,12 @@ class Plan:
                 config.trainer, max_tokens_per_microbatch=self.memory.microbatch_tokens, **asdict(self.fit.layout)
             ),
             optim=config.optim,
-            algorithm=algorithm,
-            temperature=1.0 if self.algorithm.supervised else config.rollout.temperature,
+            roles=self.roles,
+            load_step=functools.partial(load_step, algorithm),
+            temperature=self.batcher.temperature,
             seed=config.run.seed,
             total_steps=config.run.steps,
-            max_new_tokens=config.rollout.max_new_tokens,
             scratch=scratch,
-            teacher=self.teacher,
         )
 
     @functools.cached_property
@@ -174,9 +184,9 @@ def make_plan(
 def placement_problems(config: Config, model: ModelSpec | None, placement: Placement) -> Iterator[str]:
     """Those that no layout would mend."""
     ranks = len(placement.trainer)
-    if model and placement.engines and model.num_experts and model.tied_embeddings:
-        yield "model.path: SGLang 0.5.23 ignores tie_word_embeddings in a model with experts. Untie them first."
-    if model and ranks and config.algorithm.replay_routing and not model.num_experts:
+    if model and placement.engines:
+        yield from serving_problems(model)
+    if model and ranks and config.algorithm.replay_routing and not model.experts:
         yield "algorithm.replay_routing=true needs a model with experts. Remove it."
     if ranks > 1 and config.cluster.backend == "in_process":
         yield f"cluster.backend=in_process runs one trainer rank, not {ranks}. Set placement.trainer_devices=1."
