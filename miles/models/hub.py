@@ -44,6 +44,8 @@ def _snapshot(name: str, revision: str | None, patterns: list[str], quiet: bool)
     from huggingface_hub.utils import tqdm
 
     class Silent(tqdm):
+        """A progress bar that shows nothing."""
+
         def __init__(self, *args: Any, **options: Any) -> None:
             super().__init__(*args, **options | {"disable": True})
 

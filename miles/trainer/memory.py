@@ -133,11 +133,14 @@ def _share(weights: Iterable[Weight], tp: int) -> float:
 
 def _activations(model: ModelSpec, layout: Layout, backward: bool) -> float:
     """Numbers for each token of a micro-batch on the fullest stage. Stage `n` has `pp - n` micro-batches in flight."""
-    keeps_all, kept, working = backward and not layout.recompute, {}, 0
+    kept, working = {}, 0
     for layer in model.layer_counts:
-        saved, passing = zip(*(_footprint(part, layout) for part in (layer.mixer, layer.feed_forward)), strict=True)
-        kept[layer] = sum(saved) if keeps_all else model.hidden_size * backward
-        working = max(working, sum(saved) * (not keeps_all) + max(passing))
+        mixer, feed_forward = _footprint(layer.mixer, layout), _footprint(layer.feed_forward, layout)
+        saved, passing = mixer[0] + feed_forward[0], max(mixer[1], feed_forward[1])
+        if backward and not layout.recompute:
+            kept[layer], working = saved, max(working, passing)
+        else:  # One layer's at a time. Recomputation keeps each layer's input, and a forward pass alone nothing.
+            kept[layer], working = model.hidden_size * backward, max(working, saved + passing)
     most = max(
         (layout.pp - n) * sum(count * kept[layer] for layer, count in layers.items())
         for n, layers in enumerate(_stages(model, layout.pp).values())

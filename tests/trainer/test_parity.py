@@ -5,6 +5,7 @@ import functools
 import pytest
 import torch
 
+from miles.models.families import FAMILIES
 from miles.trainer.export import export_checkpoint
 from tests.support.batches import (
     OPTIM,
@@ -61,6 +62,10 @@ def assert_same_weights(a, b):
 
 def describe(value):
     return ",".join(f"{k}={v}" for k, v in value.items()) if isinstance(value, dict) else None
+
+
+def test_every_family_has_a_row():
+    assert {family for family, _ in MODELS.values()} == set(FAMILIES)
 
 
 @pytest.mark.parametrize(
