@@ -28,10 +28,10 @@ from miles.rundir.journal import Journal
 from miles.rundir.state import TRAINER_FOLDER, find_checkpoint, read_state
 from miles.sharing.lease import make_lease
 from miles.tracking.stopwatch import Stopwatch
-from miles.trainer.spec import DTYPE_BYTES
-from miles.weights.buckets import bucket_limit, plan_buckets
+from miles.weights.buckets import plan_buckets
 from miles.weights.publisher import Publisher
 from miles.weights.sender import SendingWorker
+from miles.weights.weight_set import WeightSet
 
 log = logging.getLogger(__name__)
 
@@ -47,10 +47,10 @@ class Job:
         self.stopwatch = Stopwatch()
         self.pool = make_pool(plan, cluster, directory.logs)
         spec = plan.trainer_spec(directory.scratch)
-        limit = bucket_limit(config.weights.bucket_mib, plan.model.num_parameters * DTYPE_BYTES[spec.dtype])
-        buckets = plan_buckets(plan.model.tensors(), spec.dtype, limit, len(plan.placement.trainer))
+        weights = WeightSet.whole(plan.model, spec.dtype)
+        buckets = plan_buckets(weights, config.weights.bucket_mib, len(plan.placement.trainer))
         self.ranks = spawn_trainer(plan, cluster, spec, buckets, directory.logs)
-        self.weights = Publisher(config.weights, plan.model, buckets, cluster, self.ranks, self.pool, directory.scratch)
+        self.weights = Publisher(config.weights, weights, buckets, cluster, self.ranks, self.pool, directory.scratch)
         self.lease = make_lease(cluster, self.pool, self.weights.reload, self.stopwatch, config.pool.timeout_s)
         # Progress is last, so that it ends first.
         self.hooks = AllHooks([self.lease, *plan.plugins.hooks, Progress(config.run.steps)])

@@ -13,8 +13,9 @@ from miles.rollout.sampler import Sampler
 from miles.rundir.journal import sample_lines
 from miles.sharing.lease import make_lease
 from miles.tracking.stopwatch import Stopwatch
-from miles.weights.buckets import Bucket
-from miles.weights.receiver import Update
+from miles.weights.transports.disk import load_folder
+from miles.weights.update import Update
+from miles.weights.weight_set import WeightSet
 
 log = logging.getLogger(__name__)
 
@@ -33,8 +34,9 @@ async def score(plan: Plan, version: int, folder: Path) -> dict[str, float]:
             await pool.open([engine])
 
         async def reload(engine: Engine) -> None:
-            update = Update(engine, plan.model, version)
-            await update.from_disk(plan.model.folder, [Bucket(plan.model.tensors(), plan.engine_spec.dtype, 0)])
+            weights = WeightSet.whole(plan.model, plan.engine_spec.dtype)
+            update = Update(engine, weights, version)
+            await load_folder(update, plan.model.folder, weights.names)
             await update.confirm(None)
 
         lease = make_lease(cluster, pool, reload, Stopwatch(), config.pool.timeout_s)

@@ -24,7 +24,7 @@ from miles.tracking.console import size
 from miles.trainer import checkpoint_bytes
 from miles.trainer.layout import data_parallel_size
 from miles.trainer.spec import DTYPE_BYTES
-from miles.weights.routes import plan_feeds
+from miles.weights.transports import choose_transport
 
 _SHOWN_CHARACTERS = 2000
 _SHOWN_DEVICES = 16
@@ -130,7 +130,7 @@ def _devices(plan: Plan | HardwarePlan) -> Iterator[str]:
     yield describe_layout(plan)
     if plan.fit.chosen:
         yield f"chosen by the plan: {as_overrides(plan.fit.chosen)}"
-    feeds, devices = plan_feeds(placement, config.weights.transport), placement.devices
+    devices = placement.devices
     shown = devices if len(devices) <= _SHOWN_DEVICES else [*devices[:2], *devices[-2:]]
     for device in shown:
         if shown is not devices and device == devices[-2]:
@@ -139,7 +139,8 @@ def _devices(plan: Plan | HardwarePlan) -> Iterator[str]:
         for index, own in enumerate(placement.engines):
             if device in own:
                 sleeps = "sleeps while training" if placement.is_shared(index) else "stays awake"
-                users.append(f"engine {index} ({sleeps}; weights by {feeds[index].transport})")
+                transport = choose_transport(config.weights.transport, placement, index)
+                users.append(f"engine {index} ({sleeps}; weights by {transport.name})")
         yield f"{placement.nodes[device.node].address} {config.run.device}:{device.index}  {' + '.join(users)}"
 
 

@@ -1,1 +1,1 @@
-"""Carries weights from the trainer to the engines, and proves that they arrived."""
+"""Carries a `WeightSet` from the trainer to the engines, and proves that it arrived."""

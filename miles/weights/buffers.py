@@ -1,4 +1,4 @@
-"""A rank's lasting buffers: its share of the host copy, and two slots that the other buckets pass through."""
+"""The memory on a trainer rank that buckets are gathered in."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,6 +14,8 @@ _HOST = torch.device("cpu")
 
 
 class Buffers:
+    """A rank's lasting buffers: its share of the host copy, and two slots that the other buckets pass through."""
+
     def __init__(self, buckets: Sequence[Bucket], rank: int, device: torch.device) -> None:
         self._buckets, self._device = buckets, device
         self.host = {i: shared_buffer(bucket.nbytes, _HOST) for i, bucket in enumerate(buckets) if bucket.owner == rank}

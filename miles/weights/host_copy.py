@@ -3,17 +3,22 @@
 import asyncio
 import secrets
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
 from miles.trainer.group import Ranks
+from miles.weights.buckets import Bucket
 from miles.weights.sender import SendingWorker
 
 
 class HostCopy:
-    """A rank answers one call at a time, so what an engine needs to wake can be fetched ahead."""
+    """The newest weights, kept in host memory by the trainer's ranks, from which a woken or restarted engine loads.
 
-    def __init__(self, ranks: Ranks[SendingWorker], scratch: Path) -> None:
-        self._ranks, self._scratch = ranks, scratch
+    A rank answers one call at a time, so what an engine needs to wake can be fetched ahead.
+    """
+
+    def __init__(self, ranks: Ranks[SendingWorker], buckets: Sequence[Bucket], scratch: Path) -> None:
+        self._ranks, self.buckets, self._scratch = ranks, buckets, scratch
         self._handles: dict[int, str] = {}
         self._readings = 0
         self._folder: Path | None = None

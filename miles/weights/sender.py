@@ -1,25 +1,45 @@
 """The trainer's worker, with its half of a weight sync. The driver imports this, so torch is imported late."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from miles.trainer import TrainerSpec
 from miles.trainer.worker import TrainerWorker
 from miles.weights.buckets import Bucket
 
 if TYPE_CHECKING:
-    from miles.weights.broadcast import BroadcastGroup
+    from torch import Tensor
+
     from miles.weights.buffers import Buffers
 
 
+class Channel(Protocol):
+    """A transport's connection from a trainer rank to an engine, if it needs one."""
+
+    port: int  # Where it listens for the engine.
+
+    def connect(self) -> None:
+        """Waits for the engine. Raises RuntimeError if it does not come."""
+
+    def send(self, flat: "Tensor") -> None:
+        """Starts to send a bucket."""
+
+    def wait(self, keep: int = 0) -> None:
+        """Waits for all but the last `keep` sends."""
+
+    def close(self) -> None: ...
+
+
 class SendingWorker(TrainerWorker):
+    """A trainer rank that gathers buckets, sends them, and keeps its share of the host copy."""
+
     def __init__(self, spec: TrainerSpec, rank: int, world_size: int, buckets: Sequence[Bucket]) -> None:
         super().__init__(spec, rank, world_size)
         self._buckets = buckets
         self._made: Buffers | None = None
-        self._groups: dict[str, BroadcastGroup] = {}
+        self._channels: dict[str, Channel] = {}
 
     @property
     def _buffers(self) -> "Buffers":
@@ -35,32 +55,32 @@ class SendingWorker(TrainerWorker):
             flat.zero_()
         self._cleanup.enter_context(self.device.pinned(self._buffers.host.values()))
 
-    def stage(self, index: int, sharing: frozenset[int], broadcasting: frozenset[int]) -> str | None:
+    def stage(self, index: int, senders: frozenset[int], mapped: frozenset[int]) -> str | None:
         """Gathers a bucket on the ranks that send or keep it. Gives a handle if an engine here is to map it."""
         from miles.devices.sharing import on_half_the_threads
 
         self.require_bracket("weight export")
         buffers, names = self._buffers, list(self._buckets[index].shapes)
-        for group in self._groups.values():
-            group.wait(keep=1)
-        flat = buffers.outgoing(index) if self.rank in sharing | broadcasting or index in buffers.host else None
+        for channel in self._channels.values():
+            channel.wait(keep=1)
+        flat = buffers.outgoing(index) if self.rank in senders or index in buffers.host else None
         with on_half_the_threads() if index else nullcontext():  # An engine is copying the bucket before.
             self.gather(names, None if flat is None else list(buffers.tensors(index, flat).values()))
         if flat is None:
             return None
-        handle = buffers.handle(index, flat) if self.rank in sharing else None  # It waits for the work queued so far.
+        handle = buffers.handle(index, flat) if self.rank in mapped else None  # It waits for the work queued so far.
         if index in buffers.host and flat is not buffers.host[index]:
             buffers.host[index].copy_(flat, non_blocking=True)
         return handle
 
-    def broadcast(self, index: int, group: str) -> None:
-        self._groups[group].send(self._buffers.outgoing(index))
+    def send(self, index: int, channel: str) -> None:
+        self._channels[channel].send(self._buffers.outgoing(index))
 
     def finish_sync(self) -> None:
         from miles.devices.sharing import finish_queued_work
 
-        for group in self._groups.values():
-            group.wait()
+        for channel in self._channels.values():
+            channel.wait()
         finish_queued_work()  # The host copy is whole only now.
         self._buffers.free_device_slots()
 
@@ -82,25 +102,23 @@ class SendingWorker(TrainerWorker):
     def write_host_copy(self, folder: Path) -> None:
         self._buffers.write_host_copy(folder)
 
-    def open_group(self, name: str, host: str, size: int, timeout_s: float) -> int:
-        from miles.weights.broadcast import BroadcastGroup
+    def open_channel(self, name: str, create: Callable[[], Channel]) -> int:
+        self._channels[name] = create()
+        return self._channels[name].port
 
-        self._groups[name] = BroadcastGroup(name, host, size, timeout_s)
-        return self._groups[name].port
-
-    def connect_group(self, name: str) -> str | None:
+    def connect_channel(self, name: str) -> str | None:
         """Gives the cause of a failure as a value: it means that the engine is gone, not the trainer."""
         try:
-            self._groups[name].connect(self.device.backend)
+            self._channels[name].connect()
         except RuntimeError as error:
             return str(error)
         return None
 
-    def close_group(self, name: str) -> None:
-        self._groups.pop(name).close()
+    def close_channel(self, name: str) -> None:
+        self._channels.pop(name).close()
 
     def close(self) -> None:
-        for name in list(self._groups):
-            self.close_group(name)
+        for name in list(self._channels):
+            self.close_channel(name)
         self._made = None
         super().close()

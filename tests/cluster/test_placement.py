@@ -8,7 +8,7 @@ from miles.cluster.placement import Device, Node, plan_placement
 from miles.config.schema import PlacementConfig
 from miles.devices.host import Host
 from miles.errors import ConfigError
-from miles.weights.routes import Transport, plan_feeds
+from miles.weights.transports import choose_transport
 
 
 def nodes(*counts):
@@ -76,9 +76,10 @@ def test_any_default_layout_keeps_the_rules(mode, per_node, count, tp, unit):
     serving = list(itertools.chain(*placement.engines))
     assert len(set(serving)) == len(serving) and len(set(placement.trainer)) == len(placement.trainer)
     assert len(placement.trainer) % unit == 0 and all(device.index < per_node for device in placement.devices)
-    for index, (engine, feed) in enumerate(zip(placement.engines, plan_feeds(placement, "auto"), strict=True)):
+    for index, engine in enumerate(placement.engines):
         assert len(engine) == tp and len({device.node for device in engine}) == max(1, tp // per_node)
         assert set(engine) <= set(placement.trainer) or not placement.is_shared(index)
-        senders = [placement.trainer[rank] for rank in feed.ranks]
+        transport = choose_transport("auto", placement, index)
+        senders = [placement.trainer[rank] for rank in transport.choose_senders(placement, index)]
         # IPC needs the same device on both ends, and NCCL refuses it.
-        assert senders == list(engine) if feed.transport is Transport.SHARED else not set(senders) & set(engine)
+        assert senders == list(engine) if transport.needs_handles else not set(senders) & set(engine)

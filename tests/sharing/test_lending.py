@@ -9,9 +9,9 @@ from tests.support.stack import gap
 @pytest.fixture
 def job(stack, monkeypatch):
     """It publishes as in a pool."""
-    job = stack.job
+    job, buckets = stack.job, stack.job.weights._host_copy.buckets
     monkeypatch.setattr(job.weights, "_lends", True)
-    monkeypatch.setattr(job.weights, "_host_copy", HostCopy(job.ranks, job.directory.scratch))
+    monkeypatch.setattr(job.weights, "_host_copy", HostCopy(job.ranks, buckets, job.directory.scratch))
     stack.run(stack.step())
     return job
 

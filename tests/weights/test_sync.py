@@ -7,14 +7,19 @@ import pytest
 from miles.engine.client import EngineClient
 from miles.errors import MilesError
 from miles.weights.buckets import plan_buckets
-from miles.weights.receiver import Update
-from miles.weights.routes import Feed, Transport
 from miles.weights.sender import SendingWorker
+from miles.weights.transports import Transport
+from miles.weights.update import Update
+from miles.weights.weight_set import WeightSet
 from tests.support.stack import gap
 
 
 def checksums(stack):
     return stack.run(stack.engine.client.control("/weights_checker", action="checksum"))["ranks"][0]["checksums"]
+
+
+def whole(stack):
+    return WeightSet.whole(stack.job.plan.model, "float32")
 
 
 async def republish(stack):
@@ -80,25 +85,22 @@ def test_a_reply_that_spans_an_update_carries_both_versions(stack):
     assert gap(before, request) < 1e-2  # The temperature magnifies rounding a hundredfold.
 
 
-@pytest.mark.parametrize("limit", [1, 3 << 20, 1 << 40], ids=["one tensor", "a few", "all"])
-@pytest.mark.parametrize(
-    "feed",
-    [Feed(Transport.SHARED, (0,)), Feed(Transport.BROADCAST, (0,)), Feed(Transport.DISK)],
-    ids=lambda feed: feed.transport.name,
-)
-def test_every_transport_and_bucket_size_gives_the_same_weights(stack, monkeypatch, feed, limit):
+@pytest.mark.parametrize("mib", [1e-6, 3, 1 << 20], ids=["one tensor", "a few", "all"])
+@pytest.mark.parametrize("kind", Transport.__subclasses__(), ids=lambda kind: kind.name)
+def test_every_transport_and_bucket_size_gives_the_same_weights(stack, monkeypatch, kind, mib):
     expected, job = checksums(stack), stack.job
     worker = job.ranks.handles[0]._worker.result()
-    buckets = plan_buckets(job.plan.model.tensors(), "float32", limit, 1)
+    buckets, transport = plan_buckets(whole(stack), mib, 1), kind(stack.engine, job.plan.placement, job.ranks)
     for target, name, value in [
-        (job.weights, "_buckets", buckets),
-        (job.weights, "_feeds", {stack.engine: feed}),
+        (job.weights._host_copy, "buckets", buckets),
+        (job.weights, "_transports", {stack.engine: transport}),
         (worker, "_buckets", buckets),
         (worker, "_made", None),
     ]:
         monkeypatch.setattr(target, name, value)
     stack.run(republish(stack))  # The bracket zeroes the engine's weights first.
-    assert checksums(stack) == expected
+    stack.run(transport.disconnect())
+    assert checksums(stack) == expected and not worker._channels
 
 
 def test_a_tensor_that_sglang_skips_is_caught_by_the_checksums(stack, monkeypatch):
@@ -122,7 +124,7 @@ def test_an_update_that_leaves_out_a_bucket_is_never_confirmed(stack):
     version = stack.engine.version
     try:
         with pytest.raises(MilesError, match="without model"):
-            stack.run(Update(stack.engine, stack.job.plan.model, version + 1).confirm(None))
+            stack.run(Update(stack.engine, whole(stack), version + 1).confirm(None))
         assert stack.engine.version is None
     finally:
         stack.engine.version = version

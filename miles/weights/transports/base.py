@@ -1,0 +1,48 @@
+"""What the publisher asks of a transport."""
+
+from collections.abc import Awaitable, Sequence
+from typing import ClassVar
+
+from miles.cluster.placement import Placement
+from miles.engine.engine import Engine
+from miles.trainer.group import Ranks
+from miles.weights.buckets import Bucket
+from miles.weights.host_copy import HostCopy
+from miles.weights.sender import SendingWorker
+from miles.weights.update import Update
+
+
+class Transport:
+    """The driver's end of one engine's way to get each version. A subclass overrides the steps that it needs.
+
+    A sync calls `connect`; then, for each bucket that `senders` have gathered, `send` and `receive` at the same time;
+    and then `finish`. `EngineLost` from any of them loses only this engine.
+    """
+
+    name: ClassVar[str]  # As a plan shows it.
+    needs_handles: ClassVar[bool] = False  # Whether the engine maps its senders' buffers.
+
+    def __init__(self, engine: Engine, placement: Placement, ranks: Ranks[SendingWorker]) -> None:
+        self.engine, self._placement, self._ranks = engine, placement, ranks
+        self.senders = self.choose_senders(placement, engine.index)
+
+    @staticmethod
+    def choose_senders(placement: Placement, engine: int) -> tuple[int, ...]:
+        """The trainer ranks that gather each bucket for an engine."""
+        return ()
+
+    async def connect(self) -> None:
+        """The engine may have been restarted since the last sync."""
+
+    def send(self, index: int) -> Sequence[Awaitable[None]]:
+        """The calls that make the senders start on a bucket. The next one is gathered once they have returned."""
+        return ()
+
+    async def receive(self, update: Update, bucket: Bucket, handles: Sequence[str | None]) -> None:
+        """Has the engine load a bucket. `handles` are by trainer rank."""
+
+    async def finish(self, update: Update, host_copy: HostCopy) -> None:
+        """The host copy now holds the whole version."""
+
+    async def disconnect(self) -> None:
+        """After each bucket for which the engine was dead."""
