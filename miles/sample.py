@@ -139,10 +139,6 @@ def claim_samples(group: Group) -> None:
         sample.group = group.number
 
 
-def column(sample: Sample, name: str) -> Sequence[Any]:
-    return vars(sample)[name]
-
-
 def pack(sample: Sample) -> None:
     """Turns its lists of tokens into arrays. One that holds something unusual, such as a float in the mask, stays."""
     stored = vars(sample)

@@ -1,9 +1,10 @@
 """How much better each trajectory did than the others on its prompt."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 _STD_EPS = 1e-6
 
@@ -32,7 +33,7 @@ def plain_rewards(rewards: Sequence[float]) -> list[float]:
     return list(rewards)
 
 
-def overlong_penalty(loss_masks: Sequence[Sequence[int]], max_new_tokens: int, soft_tokens: int) -> float:
+def overlong_penalty(loss_masks: Iterable[ArrayLike], max_new_tokens: int, soft_tokens: int) -> float:
     """Rises from 0 to 1 over the last `soft_tokens` of the budget. That is for one turn, so the longest one counts."""
     if not soft_tokens:
         return 0.0

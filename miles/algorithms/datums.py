@@ -11,7 +11,7 @@ from miles.algorithms.catalog import Algorithm
 from miles.algorithms.plugins import plugin_advantages
 from miles.errors import MilesError
 from miles.models import ModelSpec
-from miles.sample import COLUMNS, Group, Sample, column
+from miles.sample import COLUMNS, Group, Sample
 from miles.trainer.datum import UNROUTED, Datum, Distributions, StepBatch
 from miles.trainer.trie import Array
 
@@ -61,7 +61,7 @@ class Batcher:
             by_index.setdefault(sample.index, []).append(sample)
         episodes, config = list(by_index.values()), self.algorithm.config
         soft_tokens = int((config.overlong_share or 0) * self.max_new_tokens)
-        masks = ([column(sample, "loss_mask") for sample in samples] for samples in episodes)
+        masks = ((sample.column("loss_mask") for sample in samples) for samples in episodes)
         penalties = [overlong_penalty(each, self.max_new_tokens, soft_tokens) for each in masks]
         if config.advantage and episodes:
             return _by_plugin(config.advantage, episodes, penalties)
@@ -76,14 +76,14 @@ class Batcher:
         reduction, count = self.algorithm.config.reduction, len(trajectories)
         if reduction == "constant":
             return [1 / (count * self.max_new_tokens) for _ in trajectories]
-        tokens = [sum(int(np.count_nonzero(column(s, "loss_mask"))) for s, _ in each) for each in trajectories]
+        tokens = [sum(int(np.count_nonzero(s.column("loss_mask"))) for s, _ in each) for each in trajectories]
         if reduction == "token":
             return [1 / max(1, sum(tokens))] * count
         return [1 / (count * max(1, each)) for each in tokens]
 
     def _datum(self, sample: Sample, kept: Array, advantage: float | Array, weight: float, version: int) -> Datum:
         start, model = len(sample.prompt_ids), self.model
-        ids = np.concatenate([np.array(each, np.int32) for each in (sample.prompt_ids, column(sample, "response_ids"))])
+        ids = np.concatenate([np.array(each, np.int32) for each in (sample.prompt_ids, sample.column("response_ids"))])
         if start + kept[0] == 0:
             raise MilesError(f"{_name(sample)} has no prompt_ids, so nothing predicts its first token. Set them.")
         if ids.min() < 0 or ids.max() >= model.vocab_size:
@@ -104,7 +104,7 @@ class Batcher:
             "weights": weight,  # With these the loss is a plain sum, however the batch is cut.
             "advantages": advantage[kept].astype(np.float32) if isinstance(advantage, np.ndarray) else advantage,
             "engine": engine_logprobs.astype(np.float32),
-            "off_policy": np.array(column(sample, "weight_versions"))[kept] < version,
+            "off_policy": sample.column("weight_versions")[kept] < version,
         }
         return Datum(ids, is_scored, arrays, experts, distributions)
 
@@ -113,9 +113,9 @@ class Batcher:
         samples = [sample for group in groups for sample in group.usable if len(_scored(sample))]
         if not samples:
             return []
-        sample = min(samples, key=lambda s: (-np.max(column(s, "weight_versions")), len(s.prompt_ids)))
+        sample = min(samples, key=lambda s: (-np.max(s.column("weight_versions")), len(s.prompt_ids)))
         kept = _scored(sample)
-        first = int((np.array(column(sample, "weight_versions"))[kept] >= version).argmax())
+        first = int((sample.column("weight_versions")[kept] >= version).argmax())
         return [self._datum(sample, kept[: first + _PROBE_TOKENS], 0.0, 0.0, version)]
 
 
@@ -132,7 +132,7 @@ def _by_plugin(name: str, episodes: list[list[Sample]], penalties: list[float]) 
 def _noted(sample: Sample, advantage: float | Array) -> tuple[Sample, float | Array]:
     """Sets the sample's own `advantage`: the mean over its scored tokens."""
     if isinstance(advantage, np.ndarray):
-        scored = advantage[np.flatnonzero(column(sample, "loss_mask"))]
+        scored = advantage[np.flatnonzero(sample.column("loss_mask"))]
         sample.advantage = float(scored.mean()) if len(scored) else 0.0
     else:
         sample.advantage = advantage
@@ -151,20 +151,20 @@ def _reward(sample: Sample) -> float:
 
 def _scored(sample: Sample) -> Array:
     """Which of the reply's tokens the loss covers."""
-    if len({len(column(sample, name)) for name in COLUMNS}) > 1:
+    if len({len(sample.column(name)) for name in COLUMNS}) > 1:
         raise MilesError(
             f"{_name(sample)} lacks a loss mask, log-probability or version for some of its tokens. "
             "Add tokens with context.generate() and sample.append_context()."
         )
-    return np.flatnonzero(np.array(column(sample, "loss_mask"), np.bool_))
+    return np.flatnonzero(sample.column("loss_mask"))
 
 
 def drawn_from(sample: Sample, kept: Array, temperature: float) -> tuple[Distributions | None, Array]:
     """Of the reply's tokens at `kept`: the distributions, unless all are plain, and the engine's log-probabilities."""
-    logprobs = np.array(column(sample, "logprobs"), np.float64)
+    logprobs = sample.column("logprobs").astype(np.float64, copy=False)
     if not sample.draws:
         return None, logprobs[kept]
-    ids, within = np.array(column(sample, "response_ids")), logprobs.copy()
+    ids, within = sample.column("response_ids"), logprobs.copy()
     parts, count, sources = [Distributions.plain(1, temperature)], 1, np.zeros(len(ids), np.int64)
     for draws in sample.draws:
         places = np.arange(len(draws.ids)) + draws.start - len(sample.prompt_ids)

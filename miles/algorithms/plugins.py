@@ -15,7 +15,7 @@ from miles.algorithms.catalog import algorithm_of, has_reference
 from miles.config.training import AlgorithmConfig
 from miles.errors import ConfigError, MilesError, Problems
 from miles.plugins import check_importable, load_declared, load_plugin, ship_plugin
-from miles.sample import Sample, column
+from miles.sample import Sample
 from miles.trainer.trie import Array
 from miles.trainer.verbs import Arrays, Step
 
@@ -75,7 +75,7 @@ def plugin_advantages(name: str, samples: Sequence[Sample]) -> list[Array]:
     """For each of a group's samples, an advantage for each of its response tokens."""
     result = load_plugin(ADVANTAGE, name)(list(samples))
     try:
-        lengths = (len(column(sample, "response_ids")) for sample in samples)
+        lengths = (len(sample.column("response_ids")) for sample in samples)
         found = [np.broadcast_to(np.asarray(each, np.float64), n) for each, n in zip(result, lengths, strict=True)]
         if all(np.isfinite(each).all() for each in found):
             return found
