@@ -2,7 +2,7 @@
 
     python -m benchmarks.pool_simulated
 
-The planner, its allocations and the seating are the real ones. Engines, trainers and tools are events on a made-up
+The planner, its allocations and assignments are the real ones. Engines, trainers and tools are events on a made-up
 clock. Only the time of a planning cycle is measured.
 """
 

@@ -17,7 +17,7 @@ _DEFAULT = DataConfig()
 
 
 @dataclass(frozen=True, slots=True)
-class Layout:
+class FieldKeys:
     """Keys into the records that have one set of field names. Each is a field's own name, or a dotted path."""
 
     prompt: list[str]  # One key, or one for each field of the template.
@@ -45,7 +45,7 @@ class Layout:
         return {column for key in keys if (column := find_column(key, names)) is not None}
 
 
-def find_layout(config: DataConfig, wanted: list[str], names: tuple[str, ...], supervised: bool) -> Layout:
+def find_layout(config: DataConfig, wanted: list[str], names: tuple[str, ...], supervised: bool) -> FieldKeys:
     """`wanted` is the prompt's key, or the keys in its template."""
     templated = config.prompt_template is not None
     prompt = [_prompt_key(config, key, names) for key in wanted]
@@ -76,7 +76,7 @@ def find_layout(config: DataConfig, wanted: list[str], names: tuple[str, ...], s
     functions = _first(["functions"], free) if is_chat and config.tools_key == _DEFAULT.tools_key else None
     unused_input = _first(["input"], free) if templated and _first(["instruction"], prompt) else None
     is_flat = all(key is None or key in names for key in (*prompt, label, tools, metadata))
-    return Layout(
+    return FieldKeys(
         prompt=prompt,
         label=label,
         tools=tools,

@@ -10,7 +10,7 @@ import msgspec
 
 from miles.config.inputs import DataConfig, plain_name
 from miles.data.keys import heads, lookup
-from miles.data.layout import ALPACA_FIELDS, CHAT_FIELDS, Layout, find_layout, finds_prompt_by_shape, missing_field
+from miles.data.layout import ALPACA_FIELDS, CHAT_FIELDS, FieldKeys, find_layout, finds_prompt_by_shape, missing_field
 from miles.data.literals import decoded
 from miles.data.messages import (
     as_chat,
@@ -54,7 +54,7 @@ class Fields:
         self._check = check
         self._kept_roles = roles_to_keep(template_roles)
         self._template = None if config.prompt_template is None else PromptTemplate(config.prompt_template)
-        self._layouts: dict[tuple[str, ...], Layout] = {}
+        self._layouts: dict[tuple[str, ...], FieldKeys] = {}
         self._has_warned = False
         self.required = self._template.keys() if self._template else [config.prompt_key]
         self.label = config.label_key
@@ -93,7 +93,7 @@ class Fields:
             prompt, label = self._with_reply(prompt, label, record)
         return prompt, label, record, tools
 
-    def layout(self, names: tuple[str, ...]) -> Layout:
+    def layout(self, names: tuple[str, ...]) -> FieldKeys:
         if names in self._layouts:
             return self._layouts[names]
         wanted = self._template.keys(names) if self._template else self.required
@@ -117,7 +117,7 @@ class Fields:
         """
         return not self._supervised and (self._check is None or bool(self._check(None, record)))
 
-    def _take(self, record: dict[str, Any], layout: Layout) -> tuple[Any, Any, Any, Any]:
+    def _take(self, record: dict[str, Any], layout: FieldKeys) -> tuple[Any, Any, Any, Any]:
         """The prompt, label, tools and metadata. The fields of a template, or on a path, stay in the record."""
         values = [lookup(record, key, _ABSENT) for key in layout.prompt]
         for key, value in zip(layout.prompt, values, strict=True):
@@ -135,7 +135,7 @@ class Fields:
             self._has_warned = True
         return self._template.fill(layout.prompt, [None if v is _ABSENT else v for v in values]), label, tools, entries
 
-    def _read(self, source: Any, record: dict[str, Any], layout: Layout) -> str | Messages:
+    def _read(self, source: Any, record: dict[str, Any], layout: FieldKeys) -> str | Messages:
         other_half = layout.instruction or layout.input
         if other_half and is_blank(source) and not is_blank(record[other_half]):
             return ""
@@ -146,7 +146,7 @@ class Fields:
             )
         return read_prompt(source, self._supervised, self._kept_roles)
 
-    def _reference(self, prompt: str | Messages, record: dict[str, Any], layout: Layout) -> Any:
+    def _reference(self, prompt: str | Messages, record: dict[str, Any], layout: FieldKeys) -> Any:
         """What stands for the label in a well-known shape."""
         value = lookup(record, layout.reference or "")
         if not self._supervised:
@@ -170,7 +170,9 @@ class Fields:
         except BadRecord as problem:
             raise BadRecord(f"in the label, {problem}") from None
 
-    def _complete(self, prompt: str | Messages, label: Any, record: dict[str, Any], layout: Layout) -> str | Messages:
+    def _complete(
+        self, prompt: str | Messages, label: Any, record: dict[str, Any], layout: FieldKeys
+    ) -> str | Messages:
         """Adds the parts of the prompt that have fields of their own."""
         if layout.chat and label is None and not has_reply(as_messages(prompt)) and as_chat(record[layout.chat]):
             prompt = read_prompt(record[layout.chat], self._supervised, self._kept_roles)
@@ -217,7 +219,7 @@ def check_limits(encoded: bytes, example: Example) -> None:
     raise BadRecord(TOO_DEEP)
 
 
-def _tools(value: Any, source: Any, record: dict[str, Any], layout: Layout) -> list[dict[str, Any]] | None:
+def _tools(value: Any, source: Any, record: dict[str, Any], layout: FieldKeys) -> list[dict[str, Any]] | None:
     """ShareGPT's `tools` and OpenAI's older `functions` hold bare schemas."""
     if tools := read_tools(value):
         is_sharegpt = (turns := as_chat(source)) and "role" not in turns[0]

@@ -105,7 +105,7 @@ def spawn_trainer(
         name = f"trainer-{rank}"
         handles.append(cluster.spawn(name, create, device, env, logs / f"{name}.log", plan.config.run.timeout_s))
     relays = []
-    if len(handles) > FAN_OUT and not cluster.pool:  # A pool's handles hold this driver's line to it.
+    if len(handles) > FAN_OUT and not cluster.pool:  # A pool's handles hold this driver's link to it.
         for first in range(0, len(handles), FAN_OUT):
             name, relay = f"relay-{first // FAN_OUT}", functools.partial(Relay, handles[first : first + FAN_OUT])
             # A rank's own deadline comes first, and names it.

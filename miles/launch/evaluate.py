@@ -24,8 +24,8 @@ from miles.rundir.journal import sample_lines
 from miles.rundir.state import find_checkpoint, read_state
 from miles.sharing.lease import make_lease
 from miles.tracking.stopwatch import Stopwatch
+from miles.weights.delivery import Delivery
 from miles.weights.transports.disk import load_folder
-from miles.weights.update import Update
 from miles.weights.weight_set import WeightSet
 
 log = logging.getLogger(__name__)
@@ -101,9 +101,9 @@ async def _score(plan: Plan, version: int, folder: Path) -> dict[str, float]:
 
         async def reload(engine: Engine) -> None:
             weights = WeightSet.whole(plan.model, plan.engine_spec.dtype)
-            update = Update(engine, weights, version)
-            await load_folder(update, plan.model.folder, weights.names)
-            await update.confirm(None)
+            delivery = Delivery(engine, weights, version)
+            await load_folder(delivery, plan.model.folder, weights.names)
+            await delivery.confirm(None)
 
         lease = make_lease(cluster, pool, reload, Stopwatch(), config.pool.timeout_s)
         async with lease.kept():

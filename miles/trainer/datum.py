@@ -42,6 +42,7 @@ class Datum:
     ids: Array
     is_scored: Array  # For each of `ids`.
     # What a loss gets, by name: an entry for each scored token, or one float for all. A batch's have the same names.
+    # The trainer adds `targets`, `places`, `nodes` and `entropy`, so those are taken.
     arrays: dict[str, Array | float]
     experts: Array | None = None  # That the policy is to use, by input, layer and choice. Where UNROUTED, it chooses.
     distributions: Distributions | None = None  # Of the scored tokens, unless all are plain at the run's temperature.

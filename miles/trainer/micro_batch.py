@@ -26,7 +26,9 @@ class MicroBatch:
     @functools.cached_property
     def scored(self) -> dict[str, Array]:
         """For each scored token: the named arrays, its id and place, and the node of the trie that predicts it."""
-        types = self.types | dict.fromkeys(["targets", "places", "nodes"], "int32")
+        added = dict.fromkeys(["targets", "places", "nodes"], "int32")
+        assert not added.keys() & self.types.keys(), "a datum's array has a name that the trainer uses"
+        types = self.types | added
         parts = {name: [np.empty(0, kind)] for name, kind in types.items()}
         for datum, place, path in zip(self.datums, self.places, self._built[1], strict=True):
             targets, nodes = datum.ids[datum.is_scored], path[datum.is_scored[1:]]

@@ -1,7 +1,7 @@
 """What an algorithm may ask of the trainer.
 
-The driver calls `train`, `save_model` and `publish`. For `train`, every rank runs the same `Step` over the other
-verbs, so a step costs the driver one call however many passes it makes.
+The driver calls `train`, `save_model` and `publish`. For `train`, every rank runs the same `Step` over
+`Verbs`, so a step costs the driver one call however many passes it makes.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""The driver's ways to the version that the trainer's ranks keep in host memory."""
+"""How the driver reads the weights that the trainer's ranks keep in host memory."""
 
 import asyncio
 import secrets

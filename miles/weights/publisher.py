@@ -11,10 +11,10 @@ from miles.engine.engine import Engine
 from miles.engine.pool import EnginePool
 from miles.trainer.group import Ranks
 from miles.weights.buckets import Bucket
+from miles.weights.delivery import Delivery
 from miles.weights.host_copy import HostCopy
 from miles.weights.sender import SendingWorker
 from miles.weights.transports import SharedMemory, Transport, choose_restorer, choose_transport
-from miles.weights.update import Update
 from miles.weights.weight_set import WeightSet
 
 _WAKES_IN_STOCK = 1000  # For each engine. After that many in one step, a wake waits for the trainer to answer.
@@ -58,11 +58,11 @@ class Publisher:
             await pool.close(engines)
             await pool.each(engines, lambda engine: engine.resume(weights_only=True))
             await pool.each(engines, lambda engine: transports[engine].connect())
-            updates = {engine: Update(engine, self._weights, version) for engine in engines}
-            await self._stream(updates)
-            await pool.each(engines, lambda engine: transports[engine].finish(updates[engine], self._host_copy))
+            deliveries = {engine: Delivery(engine, self._weights, version) for engine in engines}
+            await self._stream(deliveries)
+            await pool.each(engines, lambda engine: transports[engine].finish(deliveries[engine], self._host_copy))
             self._due_checksums = checksums = await self._host_copy.checksums() if verify else None
-            await pool.each(engines, lambda engine: updates[engine].confirm(checksums))
+            await pool.each(engines, lambda engine: deliveries[engine].confirm(checksums))
             self.version = version
             await pool.open([engine for engine in engines if not engine.shared])
             if self._lends:
@@ -84,9 +84,9 @@ class Publisher:
 
     async def _load(self, engine: Engine, checksums: dict[str, int] | None) -> None:
         if self.version is not None:
-            update = Update(engine, self._weights, self.version)
-            await self._restorers[engine].load_host_copy(update, self._host_copy)
-            await update.confirm(checksums)
+            delivery = Delivery(engine, self._weights, self.version)
+            await self._restorers[engine].load_host_copy(delivery, self._host_copy)
+            await delivery.confirm(checksums)
 
     async def _prepare_for_wakes(self) -> None:
         """In a pool an engine may be woken at any time, even while the trainer's ranks are too busy to answer."""
@@ -101,12 +101,12 @@ class Publisher:
     def _live(self) -> list[Transport]:
         return [self._transports[engine] for engine in self._pool.alive]
 
-    async def _stream(self, updates: Mapping[Engine, Update]) -> None:
+    async def _stream(self, deliveries: Mapping[Engine, Delivery]) -> None:
         """Gathers each bucket while the one before it is being sent."""
         handles = await self._stage(0)
         for index, bucket in enumerate(self._host_copy.buckets):
             steps: list[Awaitable[Any]] = [
-                self._receive(updates, bucket, handles),
+                self._receive(deliveries, bucket, handles),
                 self._send_and_stage_next(index, self._live),
             ]
             _, handles = await gather(steps)
@@ -115,8 +115,10 @@ class Publisher:
                     await transport.disconnect()
         await self._ranks.all(SendingWorker.finish_sync)
 
-    async def _receive(self, updates: Mapping[Engine, Update], bucket: Bucket, handles: list[str | None]) -> None:
-        await self._pool.each(updates, lambda each: self._transports[each].receive(updates[each], bucket, handles))
+    async def _receive(self, deliveries: Mapping[Engine, Delivery], bucket: Bucket, handles: list[str | None]) -> None:
+        await self._pool.each(
+            deliveries, lambda each: self._transports[each].receive(deliveries[each], bucket, handles)
+        )
 
     async def _send_and_stage_next(self, index: int, transports: list[Transport]) -> list[str | None]:
         await gather(call for transport in transports for call in transport.send(index))

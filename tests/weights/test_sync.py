@@ -7,9 +7,9 @@ import pytest
 from miles.engine.client import EngineClient
 from miles.errors import MilesError
 from miles.weights.buckets import plan_buckets
+from miles.weights.delivery import Delivery
 from miles.weights.sender import SendingWorker
 from miles.weights.transports import Transport
-from miles.weights.update import Update
 from miles.weights.weight_set import WeightSet
 from tests.support.stack import gap
 
@@ -124,7 +124,7 @@ def test_an_update_that_leaves_out_a_bucket_is_never_confirmed(stack):
     version = stack.engine.version
     try:
         with pytest.raises(MilesError, match="without model"):
-            stack.run(Update(stack.engine, whole(stack), version + 1).confirm(None))
+            stack.run(Delivery(stack.engine, whole(stack), version + 1).confirm(None))
         assert stack.engine.version is None
     finally:
         stack.engine.version = version

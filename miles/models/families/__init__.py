@@ -1,4 +1,4 @@
-"""One file for each family, named for its `model_type`. Each defines `FAMILY`, and needs no other mention."""
+"""One file for each family, named for its `model_type`. Each defines `FAMILY` from the kinds in `models.layers`."""
 
 import importlib
 import pkgutil

@@ -7,16 +7,17 @@ from miles.cluster.placement import Placement
 from miles.engine.engine import Engine
 from miles.trainer.group import Ranks
 from miles.weights.buckets import Bucket
+from miles.weights.delivery import Delivery
 from miles.weights.host_copy import HostCopy
 from miles.weights.sender import SendingWorker
-from miles.weights.update import Update
 
 
 class Transport:
     """The driver's end of one engine's way to get each version. A subclass overrides the steps that it needs.
 
     A sync calls `connect`; then, for each bucket that `senders` have gathered, `send` and `receive` at the same time;
-    and then `finish`. `EngineLost` from any of them loses only this engine.
+    and then `finish`. `EngineLost` from any of them loses only this engine. An engine that has missed a version
+    gets it by `choose_restorer` instead.
     """
 
     name: ClassVar[str]  # As a plan shows it.
@@ -38,10 +39,10 @@ class Transport:
         """The calls that make the senders start on a bucket. The next one is gathered once they have returned."""
         return ()
 
-    async def receive(self, update: Update, bucket: Bucket, handles: Sequence[str | None]) -> None:
+    async def receive(self, delivery: Delivery, bucket: Bucket, handles: Sequence[str | None]) -> None:
         """Has the engine load a bucket. `handles` are by trainer rank."""
 
-    async def finish(self, update: Update, host_copy: HostCopy) -> None:
+    async def finish(self, delivery: Delivery, host_copy: HostCopy) -> None:
         """The host copy now holds the whole version."""
 
     async def disconnect(self) -> None:

@@ -14,9 +14,9 @@ from miles.cluster.placement import Placement
 from miles.devices.host import collective_backend
 from miles.engine.client import EngineLost
 from miles.weights.buckets import Bucket
+from miles.weights.delivery import Delivery
 from miles.weights.sender import SendingWorker
 from miles.weights.transports.base import Transport
-from miles.weights.update import Update
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -62,10 +62,10 @@ class Broadcast(Transport):
     def send(self, index: int) -> Sequence[Awaitable[None]]:
         return [self._ranks.one(self.senders[0], SendingWorker.send, index, self._group)]
 
-    async def receive(self, update: Update, bucket: Bucket, handles: Sequence[str | None]) -> None:
+    async def receive(self, delivery: Delivery, bucket: Bucket, handles: Sequence[str | None]) -> None:
         names, shapes = list(bucket.shapes), list(bucket.shapes.values())
         layout = {"names": names, "shapes": shapes, "dtypes": [bucket.dtype] * len(names)}
-        await update.load_bucket("/update_weights_from_distributed", bucket, group_name=self._group, **layout)
+        await delivery.load_bucket("/update_weights_from_distributed", bucket, group_name=self._group, **layout)
 
     async def disconnect(self) -> None:
         if name := self._group:

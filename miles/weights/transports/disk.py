@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from pathlib import Path
 
+from miles.weights.delivery import Delivery
 from miles.weights.host_copy import HostCopy
 from miles.weights.transports.base import Transport
-from miles.weights.update import Update
 
 
 class Disk(Transport):
@@ -13,15 +13,15 @@ class Disk(Transport):
 
     name = "disk"
 
-    async def finish(self, update: Update, host_copy: HostCopy) -> None:
-        await self.load_host_copy(update, host_copy)
+    async def finish(self, delivery: Delivery, host_copy: HostCopy) -> None:
+        await self.load_host_copy(delivery, host_copy)
 
     @staticmethod
-    async def load_host_copy(update: Update, host_copy: HostCopy) -> None:
+    async def load_host_copy(delivery: Delivery, host_copy: HostCopy) -> None:
         names = (name for bucket in host_copy.buckets for name in bucket.shapes)
-        await load_folder(update, await host_copy.on_disk(), names)
+        await load_folder(delivery, await host_copy.on_disk(), names)
 
 
-async def load_folder(update: Update, folder: Path, names: Iterable[str]) -> None:
+async def load_folder(delivery: Delivery, folder: Path, names: Iterable[str]) -> None:
     """`names` are the tensors in it."""
-    await update.load_at_once("/update_weights_from_disk", names, model_path=str(folder), load_format="safetensors")
+    await delivery.load_at_once("/update_weights_from_disk", names, model_path=str(folder), load_format="safetensors")

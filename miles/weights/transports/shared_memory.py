@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from miles.cluster.placement import Placement
 from miles.weights.buckets import Bucket
+from miles.weights.delivery import Delivery
 from miles.weights.host_copy import HostCopy
 from miles.weights.transports.base import Transport
-from miles.weights.update import Update
 
 _ROUTE = "/update_weights_from_tensor"
 
@@ -20,12 +20,12 @@ class SharedMemory(Transport):
     def choose_senders(placement: Placement, engine: int) -> tuple[int, ...]:
         return tuple(placement.trainer.index(device) for device in placement.engines[engine])
 
-    async def receive(self, update: Update, bucket: Bucket, handles: Sequence[str | None]) -> None:
-        await update.load_bucket(_ROUTE, bucket, serialized_named_tensors=[handles[rank] for rank in self.senders])
+    async def receive(self, delivery: Delivery, bucket: Bucket, handles: Sequence[str | None]) -> None:
+        await delivery.load_bucket(_ROUTE, bucket, serialized_named_tensors=[handles[rank] for rank in self.senders])
 
     @staticmethod
-    async def load_host_copy(update: Update, host_copy: HostCopy) -> None:
-        readers = len(update.engine.devices)
+    async def load_host_copy(delivery: Delivery, host_copy: HostCopy) -> None:
+        readers = len(delivery.engine.devices)
         handles = await host_copy.handles(readers)
         for index, bucket in enumerate(host_copy.buckets):
-            await update.load_bucket(_ROUTE, bucket, serialized_named_tensors=[handles[index]] * readers)
+            await delivery.load_bucket(_ROUTE, bucket, serialized_named_tensors=[handles[index]] * readers)

@@ -10,7 +10,7 @@ from miles.weights.proof import mismatches
 from miles.weights.weight_set import WeightSet
 
 
-class Update:
+class Delivery:
     """One version on its way into one engine, which has no version until `confirm`. Transports load through this."""
 
     def __init__(self, engine: Engine, weights: WeightSet, version: int) -> None:
