@@ -50,7 +50,7 @@ def test_every_kind_of_layer_must_divide(odd):
 def test_the_fullest_stage_counts_wherever_it_is():
     def memory(dense):
         model = qwen3_moe(mlp_only_layers=dense, intermediate_size=10**6)
-        return estimate_memory(model, Layout(pp=2), OptimConfig(), AlgorithmConfig(), "bfloat16", "cuda", 2)
+        return estimate_memory(model, Layout(pp=2), OptimConfig(), roles_of(AlgorithmConfig()), "bfloat16", "cuda", 2)
 
     none, last, both = memory([]), memory([1]), memory([0, 1])
     assert none.parameters < last.parameters == both.parameters
