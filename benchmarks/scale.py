@@ -109,7 +109,7 @@ def plan_for(devices, folder):
             "samples_per_prompt": GROUP,
             "max_new_tokens": REPLY,
         },
-        "reward": {"function": f"{workloads.__file__}:reward", "workers": 1},
+        "reward": {"function": f"{workloads.__file__}:alternating", "workers": 1},
         "trainer": {"tp": 8, "recompute": True},
         "engine": {"tp": 4},
         "weights": {"verify_every": 0},

@@ -38,6 +38,11 @@ def reward(sample: "Sample") -> float:
     return coin(sample.response)
 
 
+def alternating(sample: "Sample") -> float:
+    """Gives every group a gradient, whatever the replies' text."""
+    return float(sample.index % 2)
+
+
 def read_gsm8k(path: Path) -> list[dict[str, str]]:
     needed = ROWS * (1 + SHOTS)
     rows = [json.loads(line) for line in path.read_text("utf-8").splitlines()[:needed]]
