@@ -1,4 +1,8 @@
-"""Attention kernels of two kinds: for one block under a mask, and for causal sequences of any lengths."""
+"""Attention kernels of two kinds: for one block under a mask, and for causal sequences of any lengths.
+
+Their `inputs` are the query, key and value, and perhaps a float32 sink for each head: one more logit in its softmax,
+with no value. `backward` gives a gradient for each input. A `scale` of None is head_dim ** -0.5.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,43 +11,61 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+_aten = torch.ops.aten
+
 
 @dataclass(frozen=True)
 class MaskedKernel:
     """torch's SDPA, which runs again for the backward pass. It takes `block_size` queries at a time.
 
-    Tensors are [batch, heads, tokens, head_dim], and the mask is boolean.
+    Tensors are [batch, heads, tokens, head_dim], sinks are [batch, heads], and the mask is boolean.
     """
 
     block_size: int
 
-    def forward(self, inputs: Sequence[Tensor], visible: Tensor) -> tuple[Tensor, Tensor | None]:
-        """From the query, key and value: the result, and what `backward` wants kept besides."""
-        query, key, value = inputs
-        return F.scaled_dot_product_attention(query, key, value, visible), None
+    def forward(self, inputs: Sequence[Tensor], visible: Tensor, scale: float | None) -> tuple[Tensor, Tensor | None]:
+        """The result, and what `backward` wants kept besides."""
+        return _sdpa(inputs, visible, scale), None
 
     def backward(
-        self, grad: Tensor, inputs: Sequence[Tensor], visible: Tensor, result: Tensor, kept: Tensor | None
+        self,
+        grad: Tensor,
+        inputs: Sequence[Tensor],
+        visible: Tensor,
+        scale: float | None,
+        result: Tensor,
+        kept: Tensor | None,
     ) -> Sequence[Tensor]:
         inputs = [x.detach().requires_grad_() for x in inputs]
         with torch.enable_grad():
-            result, _ = self.forward(inputs, visible)
+            result = _sdpa(inputs, visible, scale)
         return torch.autograd.grad(result, inputs, grad)
 
 
 class CpuKernel(MaskedKernel):
     """The two operators behind SDPA on a CPU. With each row's log-sum-exp kept, nothing runs twice."""
 
-    def forward(self, inputs: Sequence[Tensor], visible: Tensor) -> tuple[Tensor, Tensor | None]:
+    def forward(self, inputs: Sequence[Tensor], visible: Tensor, scale: float | None) -> tuple[Tensor, Tensor | None]:
         mask = _additive(visible, inputs[0].dtype)
-        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*inputs, attn_mask=mask)
+        result, normalizer = _aten._scaled_dot_product_flash_attention_for_cpu(*inputs[:3], attn_mask=mask, scale=scale)
+        for sinks in inputs[3:]:
+            normalizer = _add_sinks(result, normalizer, sinks)
+        return result, normalizer
 
     def backward(
-        self, grad: Tensor, inputs: Sequence[Tensor], visible: Tensor, result: Tensor, kept: Tensor | None
+        self,
+        grad: Tensor,
+        inputs: Sequence[Tensor],
+        visible: Tensor,
+        scale: float | None,
+        result: Tensor,
+        kept: Tensor | None,
     ) -> Sequence[Tensor]:
-        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-            grad, *inputs, result, kept, dropout_p=0.0, is_causal=False, attn_mask=_additive(visible, grad.dtype)
+        assert kept is not None
+        grads = _aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            grad, *inputs[:3], result, kept, 0.0, False, attn_mask=_additive(visible, grad.dtype), scale=scale
         )
+        return *grads, *(_sinks_grad(grad, result, kept, sinks) for sinks in inputs[3:])
 
 
 @dataclass(frozen=True)
@@ -54,6 +76,7 @@ class Offsets:
     keys: Tensor
     most_queries: int
     most_keys: int
+    window: int | None = None  # The keys that a query sees, its own included.
 
 
 class VarlenKernel:
@@ -62,42 +85,98 @@ class VarlenKernel:
     A sequence's queries belong to its last keys.
     """
 
-    def forward(self, inputs: Sequence[Tensor], offsets: Offsets) -> tuple[Tensor, Sequence[Tensor]]:
-        """From the query, key and value: the result, and what `backward` wants kept besides."""
-        starts = offsets.queries, offsets.keys, offsets.keys
-        sequences = (x.transpose(0, 1).split(own.diff().tolist(), 1) for x, own in zip(inputs, starts, strict=True))
+    def forward(
+        self, inputs: Sequence[Tensor], offsets: Offsets, scale: float | None
+    ) -> tuple[Tensor, Sequence[Tensor]]:
+        """The result, and what `backward` wants kept besides."""
+        starts = zip(inputs[:3], (offsets.queries, offsets.keys, offsets.keys), strict=True)
         parts = []
-        for query, key, value in zip(*sequences, strict=True):
+        for query, key, value in zip(
+            *(x.transpose(0, 1).split(own.diff().tolist(), 1) for x, own in starts), strict=True
+        ):
             rows, columns = query.shape[1], key.shape[1]
             visible = query.new_ones(rows, columns, dtype=torch.bool).tril(columns - rows)
-            parts.append(F.scaled_dot_product_attention(query, key, value, visible, enable_gqa=True).transpose(0, 1))
+            visible = visible.triu(columns - rows + 1 - (offsets.window or columns))
+            key, value = (x.repeat_interleave(len(query) // len(x), 0) for x in (key, value))
+            parts.append(_sdpa([query, key, value, *inputs[3:]], visible, scale).transpose(0, 1))
         return torch.cat(parts), ()
 
     def backward(
-        self, grad: Tensor, inputs: Sequence[Tensor], offsets: Offsets, result: Tensor, kept: Sequence[Tensor]
+        self,
+        grad: Tensor,
+        inputs: Sequence[Tensor],
+        offsets: Offsets,
+        scale: float | None,
+        result: Tensor,
+        kept: Sequence[Tensor],
     ) -> Sequence[Tensor]:
         inputs = [x.detach().requires_grad_() for x in inputs]
         with torch.enable_grad():
-            result, _ = self.forward(inputs, offsets)
+            result, _ = self.forward(inputs, offsets, scale)
         return torch.autograd.grad(result, inputs, grad)
 
 
 class FlashKernel(VarlenKernel):
     """The operators behind torch's `varlen_attn`, whose autograd would keep the gathered keys of every layer."""
 
-    def forward(self, inputs: Sequence[Tensor], offsets: Offsets) -> tuple[Tensor, Sequence[Tensor]]:
-        result, *kept, _ = torch.ops.aten._flash_attention_forward(*inputs, *_causal(offsets), False)
-        return result, kept
+    def forward(
+        self, inputs: Sequence[Tensor], offsets: Offsets, scale: float | None
+    ) -> tuple[Tensor, Sequence[Tensor]]:
+        options = _options(offsets, scale)
+        result, normalizer, *random, _ = _aten._flash_attention_forward(
+            *inputs[:3], *_causal(offsets), False, **options
+        )
+        for sinks in inputs[3:]:  # The normalizer is [heads, tokens].
+            normalizer = _add_sinks(result.transpose(0, 1), normalizer, sinks)
+        return result, [normalizer, *random]
 
     def backward(
-        self, grad: Tensor, inputs: Sequence[Tensor], offsets: Offsets, result: Tensor, kept: Sequence[Tensor]
+        self,
+        grad: Tensor,
+        inputs: Sequence[Tensor],
+        offsets: Offsets,
+        scale: float | None,
+        result: Tensor,
+        kept: Sequence[Tensor],
     ) -> Sequence[Tensor]:
-        log_sum_exp, *random = kept
-        return torch.ops.aten._flash_attention_backward(grad, *inputs, result, log_sum_exp, *_causal(offsets), *random)
+        (normalizer, *random), options = kept, _options(offsets, scale)
+        grads = _aten._flash_attention_backward(
+            grad, *inputs[:3], result, normalizer, *_causal(offsets), *random, **options
+        )
+        by_head = grad.transpose(0, 1), result.transpose(0, 1)
+        return *grads, *(_sinks_grad(*by_head, normalizer, sinks) for sinks in inputs[3:])
 
 
 def _causal(offsets: Offsets) -> tuple[Tensor, Tensor, int, int, float, bool]:
     return offsets.queries, offsets.keys, offsets.most_queries, offsets.most_keys, 0.0, True
+
+
+def _options(offsets: Offsets, scale: float | None) -> dict[str, float | None]:
+    return {"scale": scale} | (
+        {"window_size_left": offsets.window - 1, "window_size_right": 0} if offsets.window else {}
+    )
+
+
+def _sdpa(inputs: Sequence[Tensor], visible: Tensor, scale: float | None) -> Tensor:
+    query, key, value, *sinks = inputs
+    if sinks:  # One more key and value, of zeros, whose logit comes through the mask.
+        key, value = (F.pad(x, (0, 0, 0, 1)) for x in (key, value))
+        last = sinks[0].to(query.dtype)[..., None, None].expand(*query.shape[:-1], 1)
+        visible = torch.cat([_additive(visible, query.dtype).expand(*query.shape[:-1], -1), last], -1)
+    return F.scaled_dot_product_attention(query, key, value, visible, scale=scale)
+
+
+def _add_sinks(result: Tensor, normalizer: Tensor, sinks: Tensor) -> Tensor:
+    """Shrinks the result in place, and gives each row's log-sum-exp with its sink.
+
+    Given both of those, a backward pass that knows nothing of sinks is right for the query, key and value.
+    """
+    result.mul_((normalizer - sinks[..., None]).sigmoid_()[..., None])
+    return torch.logaddexp(normalizer, sinks[..., None], out=torch.empty_like(normalizer))
+
+
+def _sinks_grad(grad: Tensor, result: Tensor, normalizer: Tensor, sinks: Tensor) -> Tensor:
+    return -((sinks[..., None] - normalizer).exp_() * (grad.float() * result).sum(-1)).sum(-1)
 
 
 def _additive(visible: Tensor, dtype: torch.dtype) -> Tensor:

@@ -6,7 +6,7 @@ import ctypes
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from miles.devices import megatron_cpu
 from miles.devices.attention import CpuKernel, FlashKernel, MaskedKernel
-from miles.devices.flash import Heads, choose_flash
+from miles.devices.flash import AttentionUse, choose_flash
 from miles.devices.kernels.plain import Kernels
 from miles.devices.offload import FileStore, HostStore, Offloader
 
@@ -32,7 +32,7 @@ class Device(abc.ABC):
     backend: str  # Of torch.distributed.
 
     @abc.abstractmethod
-    def kernels(self, dtype: str, heads: Heads, attention: str = "auto") -> Kernels:
+    def kernels(self, dtype: str, uses: Sequence[AttentionUse], attention: str = "auto") -> Kernels:
         """The fastest for a model, and `trainer.attention`. Call it once Megatron is imported."""
 
     def upload(self, tensor: Tensor) -> Tensor:
@@ -79,7 +79,7 @@ class Cpu(Device):
         self._libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
         self._libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
-    def kernels(self, dtype: str, heads: Heads, attention: str = "auto") -> Kernels:
+    def kernels(self, dtype: str, uses: Sequence[AttentionUse], attention: str = "auto") -> Kernels:
         return Kernels(CpuKernel(128))
 
     def synchronize(self) -> None:
@@ -123,15 +123,14 @@ class Cuda(Device):
         # cuDNN builds a plan for every shape that it meets, and hardly two blocks of a trie have the same.
         torch.backends.cuda.enable_cudnn_sdp(False)
 
-    def kernels(self, dtype: str, heads: Heads, attention: str = "auto") -> Kernels:
+    def kernels(self, dtype: str, uses: Sequence[AttentionUse], attention: str = "auto") -> Kernels:
         if dtype != "bfloat16" or self.generation < _AMPERE:
             return Kernels(MaskedKernel(1024))
         from miles.devices.kernels.fused import FusedKernels
 
-        *_, size = heads
-        if attention == "sdpa" or size % 8 or size > 256:
+        if attention == "sdpa" or any(use.head_dim % 8 or use.head_dim > 256 for use in uses):
             return FusedKernels(MaskedKernel(1024))
-        chosen = choose_flash(self.torch_device, self.generation, heads, attention == "auto")
+        chosen = choose_flash(self.torch_device, self.generation, uses, attention == "auto")
         print(f"Attention runs on {chosen}.", flush=True)
         return FusedKernels(FlashKernel())
 

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from miles.devices.attention import VarlenKernel
-from miles.devices.flash import check_flash, flash_in_use
+from miles.devices.flash import AttentionUse, check_flash, flash_in_use
 from miles.devices.kernels.plain import Kernels, SoftmaxGradient
 from miles.devices.runtime import Device
 from miles.doctor.findings import Finding, attempt, require
 
 HEADS = 6, 2, 96
+_USES = AttentionUse(*HEADS), AttentionUse(*HEADS, scale=0.07, window=50, sinks=True)
 _ROWS, _WIDTH, _USED = 21, 328, 13
 # FlashAttention 4 builds another kernel for each of these: long chains, one short one, and very many.
 _CHAINS = [(200, 200), (1, 201), (149, 499)], [(1, 5)], [(3, 20)] * 300
@@ -26,12 +27,12 @@ _Results = Iterator[Tensor | None]
 
 
 def check_kernels(device: Device, dtype: str) -> Iterator[Finding]:
-    kernels = functools.cache(lambda: device.kernels(dtype, HEADS))
+    kernels = functools.cache(lambda: device.kernels(dtype, _USES))
 
     def attention() -> str:
         if not isinstance(kernel := kernels().attention, VarlenKernel):
             return "it runs under a mask here, through torch's SDPA"
-        error = max(check_flash(kernel, device.torch_device, HEADS, lengths) for lengths in _CHAINS)
+        error = max(check_flash(kernel, device.torch_device, use, lengths) for use in _USES for lengths in _CHAINS)
         return f"{flash_in_use()} is within {error:.1e} of its twin"
 
     def compare(case: Callable[[Kernels, _Random], _Results]) -> str:

@@ -4,19 +4,22 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from miles.models.layers import Attention, Dense, Layer
+from miles.models.feed_forwards import Dense
+from miles.models.layers import Layer
+from miles.models.mixers import Attention
 from miles.models.rope import read_rope, rope_parameters, scaling_problems
-from miles.models.spec import ModelSpec
+from miles.models.spec import ModelSpec, Names
 
 HfConfig = dict[str, Any]  # A config.json, on top of its family's defaults.
 
+FULL, SLIDING = "full_attention", "sliding_attention"
 _ONLY_VALUE = {
     "hidden_act": "silu",
     "attention_bias": False,
     "mlp_bias": False,
-    "quantization_config": None,
     "rope_interleaved": False,
     "dual_chunk_attention_config": None,
+    "partial_rotary_factor": 1,
 }
 
 
@@ -31,16 +34,31 @@ class Family:
     config_problems: Callable[[HfConfig], Iterable[str]]  # What a config asks for that `layer` would leave out.
     sizes: tuple[str, ...] = ()  # Keys of its own that must be positive whole numbers.
     engine_problems: Callable[[ModelSpec], Iterable[str]] = lambda _: ()  # Why SGLang cannot serve a model.
+    names: Callable[[HfConfig], Names] = lambda _: Names()
+    # A config.json, rewritten where SGLang or transformers would refuse or misread it.
+    portable: Callable[[HfConfig], HfConfig] = lambda config: config
+    has_text_config: bool = False  # It is a vision model, whose text model is read.
+    norms_add_one: bool = False
+    scales_embedding: bool = False  # By the square root of the hidden size.
 
 
-def read_attention(config: HfConfig, *, qkv_bias: bool = False, qk_norm: bool = False) -> Attention:
+def read_attention(config: HfConfig, **differences: Any) -> Attention:
+    """`differences` are fields of `Attention`. A window that no sequence can outgrow is none."""
     hidden, heads = config["hidden_size"], config["num_attention_heads"]
     kv_heads, head_dim = config.get("num_key_value_heads") or heads, config.get("head_dim") or hidden // heads
-    return Attention(hidden, heads, kv_heads, head_dim, read_rope(config, head_dim), qkv_bias, qk_norm)
+    rope = read_rope(config, head_dim)
+    if (differences.get("window") or 0) >= max(config["max_position_embeddings"], rope.stretched_length):
+        del differences["window"]
+    return Attention(hidden, heads, kv_heads, head_dim, rope, **differences)
 
 
-def read_dense(config: HfConfig) -> Dense:
-    return Dense(config["hidden_size"], config["intermediate_size"])
+def attention_biases(config: HfConfig) -> dict[str, bool]:
+    """In most families, `attention_bias` is for all four projections."""
+    return dict.fromkeys(["qkv_bias", "output_bias"], bool(config.get("attention_bias")))
+
+
+def read_dense(config: HfConfig, **differences: Any) -> Dense:
+    return Dense(config["hidden_size"], config["intermediate_size"], **differences)
 
 
 def expert_count(config: HfConfig) -> int:
@@ -48,20 +66,35 @@ def expert_count(config: HfConfig) -> int:
     return config["num_experts" if "num_experts" in config else "num_local_experts"]
 
 
-def unimplemented(config: HfConfig, has_windowed_layers: bool = True) -> Iterator[str]:
-    """What `read_attention` and `read_dense` would leave out. Without windowed layers, a window is not in use."""
+def layer_type(config: HfConfig, index: int, period: int, usual: str = SLIDING) -> str:
+    """Unless the config lists them, each `period` layers end with one of full attention."""
+    if listed := config.get("layer_types"):
+        return listed[index]
+    return usual if (index + 1) % period else FULL
+
+
+def window_of(config: HfConfig, kind: str) -> int | None:
+    return config["sliding_window"] if kind == SLIDING else None
+
+
+def unimplemented(config: HfConfig, *read: str, kinds: tuple[str, ...] = (FULL, SLIDING), **only: Any) -> Iterator[str]:
+    """What a family's layers leave out. They `read` some of the usual keys, and take `only` one value of others."""
     fix = "which the trainer does not implement. Use a model without it."
-    for key, supported in _ONLY_VALUE.items():
-        if config.get(key) not in (None, supported):
-            yield f"has {'a ' + key if isinstance(config[key], dict) else f'{key}={config[key]}'}, {fix}"
-    window = config.get("use_sliding_window", True) and config.get("sliding_window")
-    if has_windowed_layers and window and window < config["max_position_embeddings"]:
-        yield f"has a sliding window (sliding_window={window}), {fix}"
-    if (share := rope_parameters(config)["partial_rotary_factor"]) not in (None, 1):
-        yield f"has partial_rotary_factor={share}, {fix}"
+    given = config | {"partial_rotary_factor": rope_parameters(config)["partial_rotary_factor"]}
+    for key, supported in (_ONLY_VALUE | only).items():
+        if key not in read and given.get(key) not in (None, supported):
+            yield f"has {'a ' + key if isinstance(given[key], dict) else f'{key}={given[key]}'}, {fix}"
+    yield from list_problems(config, "layer_types", kinds)
     yield from scaling_problems(config)
+
+
+def list_problems(config: HfConfig, key: str, allowed: tuple[Any, ...]) -> Iterator[str]:
+    """Of a key that may list something for each layer."""
+    listed, layers = config.get(key), config["num_hidden_layers"]
+    if listed and (not isinstance(listed, list) or len(listed) < layers or any(x not in allowed for x in listed)):
+        yield f"has an unusable {key}. For each of the {layers} layers, list {' or '.join(map(str, allowed))}."
 
 
 def untied_only(model: ModelSpec) -> Iterator[str]:
     if model.tied_embeddings:
-        yield "SGLang 0.5.23 ignores tie_word_embeddings in a model with experts. Untie them first."
+        yield "SGLang 0.5.23 ignores tie_word_embeddings in this family. Untie them first."

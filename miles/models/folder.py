@@ -1,17 +1,17 @@
 """Finds or downloads a model's folder, and checks what is in it."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-
 from miles.errors import ConfigError
-from miles.models.hf_config import parse_config
+from miles.models.hf_config import parse_config, portable_config
 from miles.models.hub import download
-from miles.models.spec import EMBEDDING, HEAD, ModelSpec
+from miles.models.spec import ModelSpec
+from miles.models.stored import Stored, stored_tensors
 from miles.models.tied import are_copies
+from miles.models.weights import Weight
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -60,25 +60,41 @@ def find_folder(
 def fetch_model(name_or_folder: str, revision: str | None = None) -> tuple[Path, str | None]:
     """The model's local folder with its weights in it, and its commit."""
     model, commit = find_model(name_or_folder, revision)
-    if commit and (missing := [name for name in weight_names(model.folder) if not (model.folder / name).exists()]):
-        download(name_or_folder, commit, missing, quiet=False)
+    _fetch(name_or_folder, commit, model.folder, weight_names(model.folder))
     return model.folder, commit
+
+
+def fetch_untrained(name_or_folder: str, revision: str | None) -> ModelSpec:
+    """With only those of its weights that an export copies."""
+    folder, commit = find_folder(name_or_folder, revision)
+    model = read_config(folder, name_or_folder)
+    _fetch(name_or_folder, commit, folder, untrained_files(model))
+    return model
+
+
+def _fetch(name: str, commit: str | None, folder: Path, files: list[str]) -> None:
+    if commit and (missing := [file for file in files if not (folder / file).exists()]):
+        download(name, commit, missing, quiet=False)
 
 
 def read_model_spec(folder: Path) -> ModelSpec:
     spec = read_config(folder, str(folder))
-    expected = spec.tensors()
-    files = weight_files(folder)
-    found = {name: shape for shapes in files.values() for name, shape in shapes.items()}
-    unused = [name for name in found if name not in expected and name != HEAD and not name.endswith(".inv_freq")]
+    found, head = read_headers(spec), spec.names.head
+    expected = dict(_stored_as(weight, found) for weight in spec.all_weights())
+    own = {name: each for name, each in found.items() if name in expected}
     faults = {
         "missing": [name for name in expected if name not in found],
         "of the wrong shape": [
-            f"{name}, {found[name]} instead of {shape}"
-            for name, shape in expected.items()
-            if found.get(name, shape) != shape
+            f"{name}, {each.shape} instead of {expected[name]}"
+            for name, each in own.items()
+            if each.shape != expected[name]
         ],
-        f"unknown to the {spec.family} family": unused,
+        "quantized in a way that config.json does not describe": [
+            name for name, each in own.items() if not each.is_readable
+        ],
+        f"unknown to the {spec.family} family": [
+            name for name in found if name not in own and name != head and not name.startswith(spec.names.untrained)
+        ],
     }
     problems = [
         f"model.path={folder}: {len(names)} tensors are {fault}, such as {names[0]}. "
@@ -88,35 +104,47 @@ def read_model_spec(folder: Path) -> ModelSpec:
     ]
     if problems:
         raise ConfigError(*problems)
-    places = {name: (path, name) for path, shapes in files.items() for name in shapes}
-    if spec.tied_embeddings and HEAD in places and not are_copies(places[HEAD], places[EMBEDDING]):
+    if spec.tied_embeddings and head in found and not are_copies(found[head], found[spec.names.embedding]):
         raise ConfigError(
-            f"model.path={folder}: config.json says tie_word_embeddings, but the weights have an {HEAD} that "
+            f"model.path={folder}: config.json says tie_word_embeddings, but the weights have an {head} that "
             "differs from the embedding. To keep that head, as transformers does, set tie_word_embeddings to false in "
             "a copy of the folder. To train the tied model, remove the tensor."
         )
     return spec
 
 
-def weight_files(folder: Path) -> dict[Path, dict[str, tuple[int, ...]]]:
-    """The name and shape of each tensor in each file."""
-    files = {}
-    for path in (folder / name for name in weight_names(folder)):
-        if not path.is_file():
-            raise ConfigError(f"model.path={folder} has no {path.name}. Use a model whose weights are safetensors.")
-        try:
-            with safe_open(path, framework="numpy") as file:
-                names = file.keys()
-                files[path] = {name: tuple(file.get_slice(name).get_shape()) for name in names}
-        except (SafetensorError, OSError) as error:
-            raise ConfigError(f"model.path={folder}: cannot read {path.name} ({error}). Download it again.") from None
-    return files
+def read_headers(model: ModelSpec) -> dict[str, Stored]:
+    return stored_tensors((model.folder / name for name in weight_names(model.folder)), model.quantization)
 
 
-def weight_names(folder: Path) -> list[str]:
+def read_untrained(model: ModelSpec) -> dict[str, Stored]:
+    found = stored_tensors((model.folder / name for name in untrained_files(model)), model.quantization)
+    return {name: each for name, each in found.items() if name.startswith(model.names.untrained)}
+
+
+def untrained_files(model: ModelSpec) -> list[str]:
+    return weight_names(model.folder, model.names.untrained) if model.names.untrained else []
+
+
+def _stored_as(weight: Weight, found: Container[str]) -> tuple[str, tuple[int, ...]]:
+    """The name and shape of its tensor. transformers saves experts one by one, even those published stacked."""
+    if weight.place and weight.hf not in found:
+        return weight.place.tensor, weight.place.shape
+    return weight.hf, weight.shape
+
+
+def unquantized_config(model: ModelSpec, dtype: str) -> dict[str, Any]:
+    """The config.json that goes with the model's weights as the trainer gives them."""
+    return portable_config(_read_json(model.folder / "config.json"), dtype)
+
+
+def weight_names(folder: Path, starts: tuple[str, ...] = ("",)) -> list[str]:
+    """The files that may hold tensors whose names start so."""
     if (folder / WEIGHTS).exists() or not (folder / INDEX).exists():
         return [WEIGHTS]
-    return sorted(set(_read_json(folder / INDEX).get("weight_map", {}).values()))
+    return sorted(
+        {file for name, file in _read_json(folder / INDEX).get("weight_map", {}).items() if name.startswith(starts)}
+    )
 
 
 def read_config(folder: Path, source: str) -> ModelSpec:

@@ -1,11 +1,13 @@
 """Reads a config.json as transformers does, and refuses what the trainer does not implement."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
 from miles.errors import ConfigError
 from miles.models.families import FAMILIES
 from miles.models.family import Family, HfConfig
+from miles.models.quantization import Quantization, read_quantization
 from miles.models.spec import ModelSpec
 
 _SIZES = (
@@ -16,27 +18,42 @@ _SIZES = (
     "num_attention_heads",
     "max_position_embeddings",
 )
-_OPTIONAL_SIZES = ("num_key_value_heads", "head_dim")  # Null means that they follow from the others.
+# Null means that they follow from the others, or are not used.
+_OPTIONAL_SIZES = ("num_key_value_heads", "head_dim", "q_lora_rank")
 
 
 def parse_config(folder: Path, source: str, config: HfConfig, generation: HfConfig) -> ModelSpec:
     """`source` is what the user gave as `model.path`."""
     family = _family(source, config)
-    config = family.defaults | config
+    outer, config = config, family.defaults | _text_config(family, config)
     if problems := list(_size_problems(config, family.sizes)) or list(family.config_problems(config)):
         raise ConfigError(*(f"model.path={source}: config.json {problem}" for problem in problems))
     layers = tuple(family.layer(config, index) for index in range(config["num_hidden_layers"]))
+    stretched = (each.mixer.rope.stretched_length for each in layers if each.mixer.rope)
     return ModelSpec(
         folder=folder,
-        family=config["model_type"],
+        family=outer["model_type"],
         vocab_size=config["vocab_size"],
         hidden_size=config["hidden_size"],
         layers=layers,
         norm_eps=config["rms_norm_eps"],
-        context_length=max(config["max_position_embeddings"], *(each.mixer.rope.stretched_length for each in layers)),
+        context_length=max([config["max_position_embeddings"], *stretched]),
         tied_embeddings=bool(config.get("tie_word_embeddings")),
-        eos_token_ids=tuple(dict.fromkeys(_eos_ids(config) + _eos_ids(generation))),
+        eos_token_ids=tuple(dict.fromkeys(_eos_ids(config) + _eos_ids(outer) + _eos_ids(generation))),
+        names=family.names(config),
+        quantization=_quantization(source, outer),
+        norms_add_one=family.norms_add_one,
+        embedding_scale=math.sqrt(config["hidden_size"]) if family.scales_embedding else 1.0,
     )
+
+
+def portable_config(config: HfConfig, dtype: str) -> HfConfig:
+    """For unquantized weights of this type, in a folder that has none of the model's own code."""
+    kept = {key: value for key, value in config.items() if key not in ("quantization_config", "auto_map")}
+    types = {"dtype": dtype, "torch_dtype": dtype}  # transformers 5 reads the first, and transformers 4 the second.
+    if "text_config" in kept:
+        kept["text_config"] = kept["text_config"] | types
+    return FAMILIES[config["model_type"]].portable(kept | types)
 
 
 def serving_problems(model: ModelSpec) -> list[str]:
@@ -48,14 +65,34 @@ def _family(source: str, config: HfConfig) -> Family:
     name, architectures = str(config.get("model_type")), config.get("architectures")
     if name not in FAMILIES or (architectures and FAMILIES[name].architecture not in architectures):
         raise ConfigError(
-            f"model.path={source}: the architecture {architectures or name} is not supported. "
-            f"Use a model of one of these: {', '.join(known.architecture for known in FAMILIES.values())}."
+            f"model.path={source}: the model_type {name} is not supported"
+            f"{f' as {architectures}' if name in FAMILIES else ''}. The families are {', '.join(FAMILIES)}. "
+            'To add one, see "Adding a family" in docs/contributing.md.'
         )
     return FAMILIES[name]
 
 
+def _text_config(family: Family, config: HfConfig) -> HfConfig:
+    if not family.has_text_config:
+        return config
+    outer = {key: config[key] for key in ("tie_word_embeddings",) if key in config}
+    return (config.get("text_config") or {}) | outer
+
+
+def _quantization(source: str, config: HfConfig) -> Quantization | None:
+    if not (declared := config.get("quantization_config")):
+        return None
+    if not (quantization := read_quantization(declared)):
+        raise ConfigError(
+            f"model.path={source}: config.json has a quantization_config of the method {declared.get('quant_method')}. "
+            "Use the model's unquantized weights, or those in FP8 or MXFP4."
+        )
+    return quantization
+
+
 def _size_problems(config: HfConfig, own_sizes: tuple[str, ...]) -> Iterator[str]:
-    for key in (*_SIZES, *(key for key in _OPTIONAL_SIZES if config.get(key) is not None), *own_sizes):
+    window = ["sliding_window"] if config.get("sliding_window") else []
+    for key in (*_SIZES, *(key for key in _OPTIONAL_SIZES if config.get(key) is not None), *window, *own_sizes):
         if key in config and (type(config[key]) is not int or config[key] < 1):
             yield f"has {key}={config[key]!r}. Make it a positive whole number."
 

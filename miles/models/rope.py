@@ -5,7 +5,12 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-_NEEDED_KEYS = {"default": (), "llama3": ("factor", "low_freq_factor", "high_freq_factor"), "yarn": ("factor",)}
+_NEEDED_KEYS = {
+    "default": (),
+    "linear": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
+    "yarn": ("factor",),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,17 +35,30 @@ class Rope:
         return int(self.factor * self.original_max_position_embeddings) if self.rope_type == "yarn" else 0
 
 
-def read_rope(config: Mapping[str, Any], dim: int) -> Rope:
+def read_rope(config: Mapping[str, Any], head_dim: int) -> Rope:
     given = rope_parameters(config)
+    dim = int(head_dim * (given["partial_rotary_factor"] or 1))
     if given["rope_type"] == "default":
         return Rope(dim, "default", given["rope_theta"])
     if given["rope_type"] == "yarn" and "attention_factor" not in given:
-        growth = 0.1 * math.log(max(given["factor"], 1))
         if given.get("mscale") and given.get("mscale_all_dim"):
-            given["attention_factor"] = (1 + growth * given["mscale"]) / (1 + growth * given["mscale_all_dim"])
+            given["attention_factor"] = yarn_gain(given, given["mscale"]) / yarn_gain(given, given["mscale_all_dim"])
         else:
-            given["attention_factor"] = 1 + growth
+            given["attention_factor"] = yarn_gain(given, 1)
     return Rope(dim, **{field.name: given[field.name] for field in dataclasses.fields(Rope)[1:] if field.name in given})
+
+
+def yarn_gain(parameters: Mapping[str, Any], strength: float) -> float:
+    return 1 + 0.1 * math.log(max(parameters["factor"], 1)) * strength
+
+
+def for_layer_type(config: Mapping[str, Any], kind: str, local_theta: float) -> dict[str, Any]:
+    """The config as one of its `layer_types` sees it, in a family that scales only the layers without a window."""
+    if own := (config.get("rope_parameters") or {}).get(kind):  # As transformers 5 saves it.
+        return {**config, "rope_scaling": own}
+    if kind == "sliding_attention":
+        return {**config, "rope_scaling": None, "rope_parameters": None, "rope_theta": local_theta}
+    return dict(config)
 
 
 def scaling_problems(config: Mapping[str, Any]) -> Iterator[str]:

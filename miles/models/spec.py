@@ -6,10 +6,33 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from miles.models.layers import Experts, FeedForward, Layer, Mixer, Weight, norm_weight
+from miles.models.feed_forwards import Experts, FeedForward
+from miles.models.layers import Layer
+from miles.models.mixers import Mixer
+from miles.models.quantization import Quantization
+from miles.models.weights import HfTensor, Weight, hf_tensors, norm_weight, plain
 
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 MEGATRON_HEAD = "output_layer.weight"
+
+
+@dataclass(frozen=True)
+class Names:
+    """How a family names its tensors."""
+
+    body: str = "model."  # What comes before `layers`, `embed_tokens` and `norm`.
+    head: str = "lm_head.weight"
+    untrained: tuple[str, ...] = ()  # The starts of those that only go into an export: a vision tower, MTP layers.
+    in_engine: tuple[tuple[str, str], ...] = ()  # Replacements that lead from Llama's names in SGLang to its own.
+
+    @property
+    def embedding(self) -> str:
+        return f"{self.body}embed_tokens.weight"
+
+    def sglang(self, weight: Weight) -> Weight:
+        name = weight.sglang
+        for old, new in self.in_engine:
+            name = name.replace(old, new)
+        return weight._replace(sglang=name)
 
 
 @dataclass(frozen=True)
@@ -25,6 +48,10 @@ class ModelSpec:
     context_length: int
     tied_embeddings: bool
     eos_token_ids: tuple[int, ...]
+    names: Names
+    quantization: Quantization | None  # Of the weights in `folder`.
+    norms_add_one: bool  # They scale by one more than their weight.
+    embedding_scale: float  # Of the first layer's input. A tied LM head is not scaled.
 
     @property
     def num_layers(self) -> int:
@@ -67,34 +94,51 @@ class ModelSpec:
         """What a forward pass adds to that for each key that the token attends to."""
         return sum(layer.mixer.flops_per_key for layer in self.layers)
 
+    def attention_flops(self, keys: float) -> float:
+        """The same for a token that follows so many, of which a layer with a window sees only some."""
+        mixers = ((layer.mixer, n) for layer, n in self.layer_counts.items())
+        return sum(n * mixer.flops_per_key * min(keys, mixer.window or keys) for mixer, n in mixers)
+
     def cache_per_token(self, tp: int) -> int:
         """The numbers that each of an engine's `tp` ranks keeps."""
         return sum(n * layer.mixer.cache_per_token(tp) for layer, n in self.layer_counts.items())
 
-    def tensors(self) -> dict[str, tuple[int, ...]]:
-        """The name and shape of every tensor in a Hugging Face checkpoint, in a fixed order."""
-        return {weight.hf: weight.shape for weight in self.weights(range(self.num_layers))}
+    def state_bytes(self, tp: int, width: int) -> int:
+        """What each of them keeps for a sequence of any length: the recurrent layers' states."""
+        return sum(n * layer.mixer.state_bytes(tp, width) for layer, n in self.layer_counts.items())
+
+    def tensors(self) -> dict[str, HfTensor]:
+        """Every tensor that the trainer holds, as the family publishes it, in a fixed order."""
+        return hf_tensors(self.all_weights())
+
+    def all_weights(self) -> Iterator[Weight]:
+        return self.weights(range(self.num_layers))
 
     def weights(self, stage: range, ep: int = 1, ep_rank: int = 0) -> Iterator[Weight]:
         """What a rank with the layers in `stage` holds. Megatron's names count layers from the stage's first."""
         yield from self.first_weights(stage)
         for local, index in enumerate(stage):
-            outside, inside = f"model.layers.{index}.", f"decoder.layers.{local}."
-            for hf, megatron, sglang, *rest in self.layers[index].weights(ep, ep_rank):
-                yield Weight._make((outside + hf, inside + megatron, outside + sglang, *rest))
+            prefixes = f"{self.names.body}layers.{index}.", f"decoder.layers.{local}.", f"model.layers.{index}."
+            yield from (self.names.sglang(each.under(*prefixes)) for each in self.layers[index].weights(ep, ep_rank))
         yield from self.last_weights(stage)
 
     def first_weights(self, stage: range) -> Iterator[Weight]:
         """What a stage holds before its layers."""
         if stage.start == 0:
-            yield self._vocabulary_weight(EMBEDDING, "embedding.word_embeddings.weight")
+            yield self._embedding("embedding.word_embeddings.weight")
 
     def last_weights(self, stage: range) -> Iterator[Weight]:
         """What it holds after them. With tied embeddings, the last stage of a pipeline has its own copy of them."""
         if stage.stop == self.num_layers:
-            yield norm_weight("model.norm", "decoder.final_layernorm", self.hidden_size)
-            if not self.tied_embeddings or stage.start > 0:
-                yield self._vocabulary_weight(EMBEDDING if self.tied_embeddings else HEAD, MEGATRON_HEAD)
+            yield self._in_body(norm_weight("norm", "decoder.final_layernorm", self.hidden_size))
+            if not self.tied_embeddings:
+                head = plain("lm_head.weight", MEGATRON_HEAD, self.vocab_size, self.hidden_size, split=0)
+                yield self.names.sglang(head._replace(hf=self.names.head))
+            elif stage.start > 0:
+                yield self._embedding(MEGATRON_HEAD)
 
-    def _vocabulary_weight(self, hf: str, megatron: str) -> Weight:
-        return Weight(hf, megatron, hf, (self.vocab_size, self.hidden_size), split=0)
+    def _embedding(self, megatron: str) -> Weight:
+        return self._in_body(plain("embed_tokens.weight", megatron, self.vocab_size, self.hidden_size, split=0))
+
+    def _in_body(self, weight: Weight) -> Weight:
+        return self.names.sglang(weight.under(self.names.body, "", "model."))

@@ -2,9 +2,10 @@
 
 import json
 import math
-from pathlib import Path
 
 import numpy as np
+
+from miles.models.stored import Stored
 
 _STORED_AS = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}  # NumPy has no bfloat16.
 _CHUNK = 2**22
@@ -12,9 +13,8 @@ _CHUNK = 2**22
 _RELATIVE_ROUNDING, _ABSOLUTE_ROUNDING = 2**-7, 2**-24
 
 
-def are_copies(first: tuple[Path, str], second: tuple[Path, str]) -> bool:
-    """Each is a safetensors file and the name of a tensor in it."""
-    one, other = _mapped(*first), _mapped(*second)
+def are_copies(first: Stored, second: Stored) -> bool:
+    one, other = _mapped(first), _mapped(second)
     if one is None or other is None or one.size != other.size:
         return False
     pairs = ((one[start : start + _CHUNK], other[start : start + _CHUNK]) for start in range(0, one.size, _CHUNK))
@@ -23,14 +23,14 @@ def are_copies(first: tuple[Path, str], second: tuple[Path, str]) -> bool:
     return all(np.allclose(_floats(a), _floats(b), _RELATIVE_ROUNDING, _ABSOLUTE_ROUNDING) for a, b in pairs)
 
 
-def _mapped(path: Path, name: str) -> np.ndarray | None:
-    with path.open("rb") as file:
+def _mapped(stored: Stored) -> np.ndarray | None:
+    with stored.path.open("rb") as file:
         size = int.from_bytes(file.read(8), "little")
-        entry = json.loads(file.read(size))[name]
+        entry = json.loads(file.read(size))[stored.name]
     if entry["dtype"] not in _STORED_AS:
         return None
     offset = 8 + size + entry["data_offsets"][0]
-    return np.memmap(path, np.dtype(_STORED_AS[entry["dtype"]]), "r", offset, (math.prod(entry["shape"]),))
+    return np.memmap(stored.path, np.dtype(_STORED_AS[entry["dtype"]]), "r", offset, (math.prod(entry["shape"]),))
 
 
 def _floats(values: np.ndarray) -> np.ndarray:

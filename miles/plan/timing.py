@@ -6,7 +6,7 @@ from miles.cluster.placement import Placement
 from miles.config.schema import Config
 from miles.devices.cards import Card
 from miles.models import ModelSpec
-from miles.models.layers import Experts
+from miles.models.feed_forwards import Experts
 from miles.plan.memory import MemoryPlan, typical_prompt
 from miles.trainer import Layout, TrainerMemory
 from miles.trainer.layout import data_parallel_size
@@ -36,7 +36,7 @@ def training_seconds(
     prompt, reply, width = typical_prompt(config), rollout.max_new_tokens, DTYPE_BYTES[config.model.dtype or ""]
     in_all = rollout.prompts_per_step * (prompt + rollout.samples_per_prompt * reply)
     head = 2 * model.hidden_size * model.vocab_size  # Every stage waits for the last one, which has it.
-    forward = model.flops_per_token + model.flops_per_key * (prompt + reply / 2) + head * (layout.pp - 1)
+    forward = model.flops_per_token + model.attention_flops(prompt + reply / 2) + head * (layout.pp - 1)
     flops = forward * (4 if layout.recompute else 3)
     micro_batches = math.ceil(in_all / data_parallel_size(layout, ranks) / tokens)
 

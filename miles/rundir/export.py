@@ -7,7 +7,7 @@ from miles.config.load import load_config
 from miles.config.schema import Config
 from miles.errors import ConfigError, Problems
 from miles.files import PARTIAL, commit_folder, explaining_disk_errors, partial_name, start_folder
-from miles.models.folder import find_folder, read_config
+from miles.models.folder import fetch_untrained
 from miles.rundir.chat_files import adapt_chat_files
 from miles.rundir.directory import RunDirectory
 from miles.rundir.state import TRAINER_FOLDER, read_state
@@ -16,14 +16,14 @@ _TEMPLATE_KEYS = ("apply_chat_template", "chat_template_args")
 
 
 def export(checkpoint: Path, target: Path, dtype: str | None = None, base: str | None = None) -> None:
-    """The config and the tokenizer come from `base`, or else from the model that the run started with."""
+    """The config, the tokenizer and what was not trained come from `base`, or else from the run's own model."""
     from miles.trainer.export import export_checkpoint
 
     if target.exists() and (not target.is_dir() or any(not each.name.startswith(PARTIAL) for each in target.iterdir())):
         raise ConfigError(f"{target} exists and is not an empty folder. Name a new one.")
     config = _saved_config(checkpoint, with_model=not base)
     saved, source = config.model, base or config.model.path or ""
-    model = read_config(find_folder(source, None if base else saved.revision)[0], source)
+    model = fetch_untrained(source, None if base else saved.revision)
     # An existing folder may be a mount point or the shell's own, so it is filled and not replaced.
     staged = target / "export" if target.exists() else target
     with explaining_disk_errors(target):

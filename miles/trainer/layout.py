@@ -58,6 +58,12 @@ def layout_problems(model: ModelSpec, layout: Layout, world_size: int) -> list[s
     if undivided := [f"{size} {what}" for size, what in split if size % tp]:
         works = _divisors(size for size, _ in split)
         problems.append(f"trainer.tp={tp} does not divide the model's {undivided[0]}. Use {works}.")
+    by_heads = [each for layer in model.layer_counts for each in layer.mixer.context_split_sizes()]
+    if not problems and (undivided := [f"{size} {what}" for size, what in by_heads if size % (tp * cp)]):
+        problems.append(
+            f"trainer.tp={tp} x trainer.cp={cp} does not divide the model's {undivided[0]}. A recurrence needs whole "
+            f"sequences, so both divide its heads. Make the product {_divisors(size for size, _ in by_heads)}."
+        )
     if pp > model.num_layers:
         problems.append(
             f"trainer.pp={pp} is more than the model's {model.num_layers} layers. Use 1 to {model.num_layers}."

@@ -3,14 +3,17 @@
 import functools
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import assert_never
 
 from miles.config.training import OptimConfig
 from miles.models import ModelSpec
-from miles.models.layers import Attention, Dense, Experts, FeedForward, Layer, Mixer, Weight
+from miles.models.feed_forwards import Dense, Experts, FeedForward
+from miles.models.layers import Layer
+from miles.models.mixers import Attention, DeltaNet, LatentAttention, Mixer
 from miles.models.spec import MEGATRON_HEAD
+from miles.models.weights import Weight
 from miles.trainer.layout import Layout, layout_for, stage_layers
 from miles.trainer.spec import DTYPE_BYTES, Role, Roles
 
@@ -18,7 +21,9 @@ from miles.trainer.spec import DTYPE_BYTES, Role, Roles
 KEPT_LOGITS = 2**26
 HEAD_TILE = {"cpu": 2**21, "cuda": 2**27}  # Logits in one of its matrix products.
 GATHERED_KEYS = 2  # One call of flash attention gathers at most this many keys for each node of the trie.
+WAVE_CHAINS = 128  # The chains of a trie whose recurrent states exist at once.
 _EXPERT_CHUNK = 2**30  # Numbers in the experts' buffers, for the tokens that go through them at once.
+_RECURRING = 16  # Numbers for each channel and token, while a wave runs again and is differentiated.
 # Freed blocks leave holes between the activations. This is what glibc needs for them, and is assumed of CUDA's.
 _FRAGMENTATION = {"cpu": 1.4, "cuda": 1.15}
 
@@ -70,10 +75,10 @@ def estimate_memory(
     has_masters = dtype != "float32" or optim.cpu_offload
     state = math.ceil(updated * (12 if has_masters else 8))
     activations = _activations(model, layout, backward=True)
-    buffers = [_logits(model, layout, device), *(_expert_rows(each, layout) for each in model.experts)]
+    buffers = [_logits(model, layout, device), *_layer_buffers(model, layout, width)]
     for other in filter(None, (role.source for role in roles.values())):
         activations = max(activations, _activations(other, layout_for(other, layout), backward=False))
-        buffers += [_expert_rows(each, layout) for each in other.experts]
+        buffers += _layer_buffers(other, layout, width)
     scale = width * _FRAGMENTATION[device]
     return TrainerMemory(
         parameters=math.ceil(held * width),
@@ -136,7 +141,8 @@ def _activations(model: ModelSpec, layout: Layout, backward: bool) -> float:
     kept, working = {}, 0
     for layer in model.layer_counts:
         mixer, feed_forward = _footprint(layer.mixer, layout), _footprint(layer.feed_forward, layout)
-        saved, passing = mixer[0] + feed_forward[0], max(mixer[1], feed_forward[1])
+        around = model.hidden_size * (2 + sum(map(bool, layer.norms)))  # The input of each part and of each norm.
+        saved, passing = around + mixer[0] + feed_forward[0], max(mixer[1], feed_forward[1])
         if backward and not layout.recompute:
             kept[layer], working = saved, max(working, passing)
         else:  # One layer's at a time. Recomputation keeps each layer's input, and a forward pass alone nothing.
@@ -153,15 +159,35 @@ def _footprint(part: Mixer | FeedForward, layout: Layout) -> tuple[int, int]:
     match part:
         case Attention():
             queries, keys = part.query_size, part.kv_size
-            saved = 4 * part.hidden_size + 2 * queries + 2 * keys * layout.cp + (queries + 2 * keys) * part.qk_norm
-            return saved, 3 * queries + GATHERED_KEYS * (8 * keys + queries) * layout.cp
+            normed = {None: 0, "each head": queries + 2 * keys, "all heads": 5 * (queries + keys)}[part.qk_norm]
+            return 2 * keys * layout.cp + (2 + 3 * part.gated) * queries + normed, _attending(queries, keys, layout.cp)
+        case LatentAttention():
+            size, narrow = part.heads * part.head_dim, (part.query_rank or 0) + part.latent_rank
+            sliced = part.heads * part.value_dim * (part.value_dim < part.head_dim)
+            return 2 * narrow + (2 + 2 * layout.cp) * size + sliced, _attending(size, size, layout.cp)
+        case DeltaNet():
+            return part.projected_size + part.channels + 4 * part.value_size, _RECURRING * part.channels
         case Dense():
             return 3 * part.units, 3 * part.units
         case Experts():
             sharers = layout.tp * layout.ep
-            routing = 10 * part.per_token * sharers + 2 * part.count
-            return routing + 2 * part.per_token * part.units * (layout.ep == 1), 3 * part.hidden_size * sharers
+            routing = 10 * part.per_token * sharers + (2 + 3 * part.bias) * part.count
+            shared = 3 * part.shared.units + part.hidden_size * part.gates_shared if part.shared else 0
+            return routing + shared + 2 * part.per_token * part.units * (layout.ep == 1), 3 * part.hidden_size * sharers
     assert_never(part)
+
+
+def _attending(queries: int, keys: int, cp: int) -> int:
+    return 3 * queries + GATHERED_KEYS * (8 * keys + queries) * cp
+
+
+def _layer_buffers(model: ModelSpec, layout: Layout, width: int) -> Iterator[tuple[float, float]]:
+    """Numbers for each token, and the most."""
+    yield from (_expert_rows(each, layout) for each in model.experts)
+    for part in model.parts:
+        if isinstance(part, DeltaNet):  # A chain's first state and its last, with their gradients and the pool's.
+            each = 6 * part.state_bytes(layout.tp * layout.cp, width) / width
+            yield each, each * WAVE_CHAINS
 
 
 def _logits(model: ModelSpec, layout: Layout, device: str) -> tuple[float, float]:

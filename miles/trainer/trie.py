@@ -28,6 +28,20 @@ class Trie:
     def __len__(self) -> int:
         return len(self.tokens)
 
+    def ancestors(self, node: int) -> Array:
+        """From its root down to its parent."""
+        return np.flatnonzero(self.ends[:node] > node)
+
+    def jumps(self, span: range) -> list[int]:
+        """The nodes of the span, after its first, that are not a child of the one before."""
+        return (span.start + 1 + np.flatnonzero(np.diff(self.positions[span.start : span.stop]) != 1)).tolist()
+
+    def chains(self) -> list[range]:
+        """Runs of nodes in which each but the last has one child, the next."""
+        jumps = self.jumps(range(len(self)))
+        first_children = (int(parent) + 1 for node in jumps for parent in self.ancestors(node)[-1:])
+        return [range(*pair) for pair in itertools.pairwise(sorted({0, *jumps, *first_children, len(self)}))]
+
     def padded(self, multiple: int) -> "Trie":
         """With lone nodes added, until there is a positive multiple of `multiple`."""
         count = -len(self) % multiple if len(self) else multiple

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from miles.errors import BracketError, MilesError
 from miles.tracking.optional import sinks_hidden
 from miles.trainer.micro_batch import RankBatch
-from miles.trainer.spec import POLICY, TrainerSpec
+from miles.trainer.spec import TrainerSpec
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -96,9 +96,7 @@ class TrainerWorker:
 
     def master_weights(self) -> dict[str, Tensor]:
         """Of a lone rank: each Hugging Face tensor as the optimizer has it, in float32."""
-        state = self._loaded("master_weights", needs_optimizer=True)
-        owned, parameters = state.optimizers[POLICY].owned(), state.network.parameters
-        return {each.name: each.view(owned[parameters[each.parameter]][1].weight) for each in state.network.shards}
+        return self._loaded("master_weights", needs_optimizer=True).master_weights()
 
     def export_hf(self, folder: Path) -> None:
         self._loaded("export_hf").export(folder)

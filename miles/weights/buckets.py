@@ -1,9 +1,11 @@
 """Splits a weight set into bounded buckets, each of which travels as one flat buffer."""
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from miles.models.weights import HfTensor
 from miles.trainer.spec import DTYPE_BYTES
 from miles.weights.weight_set import WeightSet
 
@@ -13,19 +15,19 @@ class Bucket:
     """Tensors that lie end to end in one buffer. `owner` is the trainer rank that keeps them in host memory."""
 
     shapes: dict[str, tuple[int, ...]]
-    dtype: str
+    dtypes: dict[str, str]
     owner: int
 
-    @property
+    @functools.cached_property
     def nbytes(self) -> int:
-        return sum(map(math.prod, self.shapes.values())) * DTYPE_BYTES[self.dtype]
+        return max(end for *_, end in self.spans())
 
-    def spans(self) -> Iterator[tuple[str, tuple[int, ...], int, int]]:
-        """Each tensor's name, shape, and first and last-plus-one byte."""
+    def spans(self) -> Iterator[tuple[str, tuple[int, ...], str, int, int]]:
+        """Each tensor's name, shape, type, and first and last-plus-one byte."""
         end = 0
         for name, shape in self.shapes.items():
-            start, end = end, end + math.prod(shape) * DTYPE_BYTES[self.dtype]
-            yield name, shape, start, end
+            start, end = end, end + math.prod(shape) * DTYPE_BYTES[self.dtypes[name]]
+            yield name, shape, self.dtypes[name], start, end
 
 
 def bucket_limit(mib: float | None, total_bytes: int) -> int:
@@ -35,13 +37,21 @@ def bucket_limit(mib: float | None, total_bytes: int) -> int:
 
 def plan_buckets(weights: WeightSet, mib: float | None, ranks: int) -> list[Bucket]:
     """`mib` is `weights.bucket_mib`. A tensor above the limit gets a bucket of its own."""
-    contents: list[dict[str, tuple[int, ...]]] = []
-    limit, room = bucket_limit(mib, weights.nbytes), 0
-    for weight in weights.weights:
-        size = weight.size * DTYPE_BYTES[weights.dtype]
-        if size > room:
-            contents.append({})
+    contents: list[list[HfTensor]] = []
+    limit, room, is_bound = bucket_limit(mib, weights.nbytes), 0, False
+    for tensor in weights.tensors:
+        size = tensor.size * DTYPE_BYTES[tensor.dtype(weights.dtype)]
+        if size > room and not is_bound:
+            contents.append([])
             room = limit
-        contents[-1][weight.hf] = weight.shape
-        room -= size
-    return [Bucket(shapes, weights.dtype, index % ranks) for index, shapes in enumerate(contents)]
+        contents[-1].append(tensor)
+        room, is_bound = room - size, tensor.weights[0].with_next
+    return [_bucket(tensors, weights.dtype, index % ranks) for index, tensors in enumerate(contents)]
+
+
+def _bucket(tensors: list[HfTensor], dtype: str, owner: int) -> Bucket:
+    """The widest type goes first, so that every tensor is aligned."""
+    tensors = sorted(tensors, key=lambda each: -DTYPE_BYTES[each.dtype(dtype)])
+    return Bucket(
+        {each.name: each.shape for each in tensors}, {each.name: each.dtype(dtype) for each in tensors}, owner
+    )

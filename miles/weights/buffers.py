@@ -30,17 +30,16 @@ class Buffers:
         return self._slots[index % 2][: self._buckets[index].nbytes]
 
     def tensors(self, index: int, flat: torch.Tensor) -> dict[str, torch.Tensor]:
-        bucket = self._buckets[index]
-        dtype = getattr(torch, bucket.dtype)
-        return {name: flat[start:end].view(dtype).view(shape) for name, shape, start, end in bucket.spans()}
+        spans = self._buckets[index].spans()
+        return {name: flat[start:end].view(getattr(torch, kind)).view(shape) for name, shape, kind, start, end in spans}
 
     def handle(self, index: int, flat: torch.Tensor) -> str:
         """The bucket in SGLang's `flattened_bucket` format."""
-        bucket = self._buckets[index]
-        dtype = getattr(torch, bucket.dtype)
         metadata = [
-            SimpleNamespace(name=name, shape=shape, dtype=dtype, start_idx=start, end_idx=end, numel=end - start)
-            for name, shape, start, end in bucket.spans()
+            SimpleNamespace(
+                name=name, shape=shape, dtype=getattr(torch, kind), start_idx=start, end_idx=end, numel=end - start
+            )
+            for name, shape, kind, start, end in self._buckets[index].spans()
         ]
         return serialize({"flattened_tensor": flat, "metadata": metadata})
 

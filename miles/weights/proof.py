@@ -15,8 +15,8 @@ def mismatches(weights: WeightSet, sent: Mapping[str, int], ranks: Sequence[Mapp
     """
     expected: Counter[str] = Counter()
     actual: Counter[str] = Counter()
-    for weight in weights.weights:
-        expected[weight.sglang] += sent[weight.hf] * weight.engine_copies(len(ranks))
+    for name, _, (weight, *_) in weights.tensors:
+        expected[weight.sglang] += sent[name] * weight.engine_copies(len(ranks))
     for rank in ranks:
         actual.update({name: int(value, 16) for name, value in rank.items()})
     both = expected.keys() & actual.keys()

@@ -151,7 +151,8 @@ def train(worker, groups, version=0):
 def weights(worker, bucket=1000):
     shapes = worker.spec.model.tensors()
     tensors = {
-        name: torch.full(shape, torch.nan, dtype=getattr(torch, worker.spec.dtype)) for name, shape in shapes.items()
+        name: torch.full(each.shape, torch.nan, dtype=getattr(torch, each.dtype(worker.spec.dtype)))
+        for name, each in shapes.items()
     }
     for start in range(0, len(shapes), bucket):
         names = list(shapes)[start : start + bucket]
@@ -177,8 +178,10 @@ def run_steps(rank, world_size, store_file, spec, steps, resume=None, save=None,
 
 
 def run_steps_as_on_a_gpu(*arguments):
-    """With attention in chains, experts in several chunks, and gradients in several buckets. Also gives, for each
-    reduction of a bucket, whether it began inside a backward pass."""
+    """With attention in chains, and with several chunks of experts, waves of a recurrence and buckets of gradients.
+
+    Also gives, for each reduction of a bucket, whether it began inside a backward pass.
+    """
     from megatron.core.distributed import DistributedDataParallelConfig, param_and_grad_buffer
 
     group, early = param_and_grad_buffer._ParamAndGradBucketGroup, []
@@ -190,6 +193,7 @@ def run_steps_as_on_a_gpu(*arguments):
 
     with (
         mock.patch.object(Cpu, "kernels", lambda *_, **__: Kernels(VarlenKernel())),
+        mock.patch("miles.trainer.rank.recurrence.WAVE_CHAINS", 3),
         mock.patch("miles.trainer.rank.experts.expert_chunk_tokens", lambda *_: 11),
         mock.patch(
             "miles.trainer.rank.optimizer.DistributedDataParallelConfig",

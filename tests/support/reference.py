@@ -1,14 +1,28 @@
 """GRPO in plain transformers and torch, one unshared sequence at a time. It uses nothing from miles."""
 
+import json
 import statistics
 from collections import defaultdict
+from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 
 def load_model(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    """Only its text model is trainable."""
+    given = json.loads(Path(folder, "config.json").read_text())
+    config = AutoConfig.for_model(**given | {"model_type": "deepseek_v3"}) if given["model_type"] == "kimi_k2" else None
+    model, report = AutoModelForCausalLM.from_pretrained(
+        folder, config=config, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
+    )
+    assert not report["missing_keys"]
+    for name, module in model.named_modules():
+        if name.endswith("_a_layernorm"):  # transformers fixes it at 1e-6, and SGLang does not.
+            module.variance_epsilon = model.config.rms_norm_eps
+        if name.endswith(("visual", "vision_tower", "multi_modal_projector")):
+            module.requires_grad_(False)
+    return model
 
 
 def logprobs(model, prompt_ids, response_ids, temperature=1.0):
@@ -47,14 +61,15 @@ def replay(
 ):
     """Trains on each step's rows, as in samples/step_N.jsonl, from step 1. Returns the model and the gradient norms."""
     model = load_model(model_folder)
+    trained = {p: p.ndim > 1 and "bias" not in name for name, p in model.named_parameters() if p.requires_grad}
     groups = [
-        {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": weight_decay},
-        {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0.0},
+        {"params": [p for p, decays in trained.items() if decays], "weight_decay": weight_decay},
+        {"params": [p for p, decays in trained.items() if not decays], "weight_decay": 0.0},
     ]
     optimizer = torch.optim.AdamW(groups, lr=lr, betas=tuple(betas), eps=eps)
     norms = []
     for version, rows in enumerate(steps):
-        for parameter in model.parameters():
+        for parameter in trained:
             parameter.grad = torch.zeros_like(parameter)
         trajectories = _trajectories(rows)
         for advantage, pieces in trajectories:

@@ -18,12 +18,14 @@ from tests.support.batches import (
     run_steps_as_on_a_gpu,
     with_draws,
 )
+from tests.support.families import TINY, VISION
 from tests.support.models import write_model
 from tests.support.reference import load_model, replay
 
 STEPS = {version: with_draws(make_groups(version)) for version in range(3)}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 SHORT = {"rope_theta": 1e4, "original_max_position_embeddings": 64}
+WINDOW = {"use_sliding_window": True, "sliding_window": 5}
 # Neither 2 nor 4 divides the vocabulary, nor 2 the three layers.
 MODELS = {
     "llama": ("llama", {"tie_word_embeddings": True, "num_hidden_layers": 3, "rope_parameters": LLAMA3 | SHORT}),
@@ -35,7 +37,13 @@ MODELS = {
     # Dense, dense, dense and experts: of two stages, the first has no experts.
     "qwen3_moe_mixed": ("qwen3_moe", {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [1]}),
     "mixtral": ("mixtral", {}),
+    "llama_biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "mistral_window": ("mistral", {"sliding_window": 5}),
+    "qwen3_window_biases": ("qwen3", WINDOW | {"max_window_layers": 1, "attention_bias": True}),
+    "qwen3_5": ("qwen3_5", {"tie_word_embeddings": True}),
+    "deepseek_v3_plain_queries": ("deepseek_v3", {"q_lora_rank": None, "v_head_dim": 32, "norm_topk_prob": False}),
 }
+MODELS |= {family: (family, {}) for family in FAMILIES if family not in MODELS}
 HOST = {"optim": {"cpu_offload": True}}
 
 
@@ -60,12 +68,13 @@ def assert_same_weights(a, b):
     torch.testing.assert_close(a, b, rtol=0, atol=0)
 
 
+def has_experts(name):
+    family = MODELS[name][0]
+    return "num_experts_per_tok" in TINY.get(VISION.get(family, [family])[0], ())
+
+
 def describe(value):
     return ",".join(f"{k}={v}" for k, v in value.items()) if isinstance(value, dict) else None
-
-
-def test_every_family_has_a_row():
-    assert {family for family, _ in MODELS.values()} == set(FAMILIES)
 
 
 @pytest.mark.parametrize(
@@ -92,6 +101,16 @@ def test_every_family_has_a_row():
         ("qwen3_moe_mixed", 4, {"pp": 2, "ep": 2}),
         ("mixtral", 4, {"tp": 2, "ep": 2}),
         ("qwen3_moe", 4, {"ep": 2} | HOST),
+        ("llama_biases", 2, {"tp": 2}),
+        ("qwen3_5_moe", 4, {"tp": 2, "cp": 2, "ep": 2}),
+        ("deepseek_v3", 4, {"tp": 2, "pp": 2, "recompute": True}),
+        ("gpt_oss", 4, {"tp": 2, "ep": 2}),
+        ("olmo3", 2, {"tp": 2}),
+        *(
+            pytest.param(name, 4, layout, marks=pytest.mark.slow)
+            for name in MODELS
+            for layout in [{"tp": 2, "cp": 2}, {"pp": 2, "ep": 1 + has_experts(name), "recompute": True}]
+        ),
     ],
     ids=describe,
 )

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
+from miles.devices.activation import SILU, Activation
 from miles.devices.kernels import programs
 from miles.devices.kernels.plain import Kernels, SoftmaxGradient
 
@@ -21,7 +22,7 @@ _ALIGNED = 8  # Elements in the 16 bytes by which torch's grouped product wants 
 class FusedKernels(Kernels):
     """The kernels in Triton. Their contracts are those of the plain ones."""
 
-    def launch(self, program: Any, grid: tuple[int, ...], *arguments: Any, **constants: int) -> None:
+    def launch(self, program: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
         if all(grid):
             program[grid](*arguments, **constants)
 
@@ -61,18 +62,31 @@ class FusedKernels(Kernels):
         self.launch(programs.rotate_backward, grid, *tensors, eps, length, **_heads(out))
         return None if parts is None else parts.sum(0)
 
-    def swiglu(self, gate_and_up: Tensor, shares: Tensor | None = None, count: Tensor | None = None) -> Tensor:
+    def swiglu(
+        self,
+        gate_and_up: Tensor,
+        shares: Tensor | None = None,
+        count: Tensor | None = None,
+        activation: Activation = SILU,
+    ) -> Tensor:
         result = gate_and_up.new_empty(*gate_and_up.shape[:-1], gate_and_up.shape[-1] // 2)
-        self._by_rows(programs.swiglu, result, gate_and_up.contiguous(), shares, count, result, len(result))
+        self._by_rows(
+            programs.swiglu, result, gate_and_up.contiguous(), shares, count, result, len(result), **_gate(activation)
+        )
         return result
 
     def swiglu_backward(
-        self, grad: Tensor, gate_and_up: Tensor, shares: Tensor | None = None, count: Tensor | None = None
+        self,
+        grad: Tensor,
+        gate_and_up: Tensor,
+        shares: Tensor | None = None,
+        count: Tensor | None = None,
+        activation: Activation = SILU,
     ) -> tuple[Tensor, Tensor | None]:
         result = gate_and_up.new_empty(gate_and_up.shape)
         shares_grad = None if shares is None else torch.empty_like(shares)
         tensors = grad.contiguous(), gate_and_up.contiguous(), shares, count, result, shares_grad
-        self._by_rows(programs.swiglu_backward, grad, *tensors, len(grad))
+        self._by_rows(programs.swiglu_backward, grad, *tensors, len(grad), **_gate(activation))
         return result, shares_grad
 
     def softmax_tile(self, logits: Tensor, temperature: float, with_entropy: bool) -> tuple[Tensor, Tensor | None]:
@@ -111,12 +125,17 @@ class FusedKernels(Kernels):
         sizes = {"HEIGHT": height, "WIDTH": width, "BLOCK": _SQUARE, "ROWS": 64, "num_warps": 8, "num_stages": 3}
         self.launch(programs.add_grouped_product, grid, totals, left, right, ends, **sizes)
 
-    def _by_rows(self, program: Any, like: Tensor, *arguments: Any) -> None:
-        self.launch(program, (cdiv(len(like), _ROWS),), *arguments, WIDTH=like.shape[-1], BLOCK=_COLUMNS, ROWS=_ROWS)
+    def _by_rows(self, program: Any, like: Tensor, *arguments: Any, **constants: Any) -> None:
+        sizes = {"WIDTH": like.shape[-1], "BLOCK": _COLUMNS, "ROWS": _ROWS}
+        self.launch(program, (cdiv(len(like), _ROWS),), *arguments, **sizes, **constants)
 
 
 def _contiguous(x: Tensor | None) -> Tensor | None:
     return None if x is None else x.contiguous()
+
+
+def _gate(activation: Activation) -> dict[str, float | None]:
+    return {name.upper(): value for name, value in vars(activation).items()}
 
 
 def _row(weight: Tensor) -> dict[str, int]:

@@ -10,7 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from miles.devices.activation import SILU, Activation
 from miles.devices.attention import MaskedKernel, VarlenKernel
+from miles.devices.delta_rule import DeltaKernel
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,8 @@ class SoftmaxGradient:
 
 class Kernels:
     """The operations of a layer and of the LM head, other than the dense products."""
+
+    delta_net = DeltaKernel()
 
     def __init__(self, attention: MaskedKernel | VarlenKernel) -> None:
         self.attention = attention
@@ -65,24 +69,40 @@ class Kernels:
         out.copy_(result)
         return weight_grad
 
-    def swiglu(self, gate_and_up: Tensor, shares: Tensor | None = None, count: Tensor | None = None) -> Tensor:
+    def swiglu(
+        self,
+        gate_and_up: Tensor,
+        shares: Tensor | None = None,
+        count: Tensor | None = None,
+        activation: Activation = SILU,
+    ) -> Tensor:
         """Each row is also multiplied by its share, if there are any."""
         gate, up = gate_and_up[_used(count)].chunk(2, -1)
-        result = F.silu(gate).mul_(up)
+        result = F.silu(gate).mul_(up) if activation == SILU else _gated(gate, up, activation).to(up.dtype)
         return result if shares is None else _padded(result.mul_(shares[_used(count), None]), len(shares))
 
     def swiglu_backward(
-        self, grad: Tensor, gate_and_up: Tensor, shares: Tensor | None = None, count: Tensor | None = None
+        self,
+        grad: Tensor,
+        gate_and_up: Tensor,
+        shares: Tensor | None = None,
+        count: Tensor | None = None,
+        activation: Activation = SILU,
     ) -> tuple[Tensor, Tensor | None]:
         """The gradients of `gate_and_up` and of the shares."""
         result, used, shares_grad = torch.empty_like(gate_and_up), _used(count), None
         grad, (gate, up), (gate_grad, up_grad) = grad[used], gate_and_up[used].chunk(2, -1), result[used].chunk(2, -1)
-        activated = F.silu(gate)
         if shares is not None:
-            shares_grad = _padded((grad.float() * activated * up).sum(1), len(shares))
+            shares_grad = _padded((grad.float() * _gated(gate, up, activation)).sum(1), len(shares))
             grad = (grad * shares[used, None]).to(grad.dtype)
-        torch.mul(grad, activated, out=up_grad)
-        torch.ops.aten.silu_backward.grad_input(grad * up, gate, grad_input=gate_grad)
+        if activation == SILU:
+            torch.mul(grad, F.silu(gate), out=up_grad)
+            torch.ops.aten.silu_backward.grad_input(grad * up, gate, grad_input=gate_grad)
+        else:
+            with torch.enable_grad():
+                gate, up = gate.detach().requires_grad_(), up.detach().requires_grad_()
+                grads = torch.autograd.grad(_gated(gate, up, activation), (gate, up), grad.float())
+            torch.cat(grads, -1, out=result[used])
         return result, shares_grad
 
     def softmax_tile(self, logits: Tensor, temperature: float, with_entropy: bool) -> tuple[Tensor, Tensor | None]:
@@ -134,6 +154,14 @@ def locate(tile: range, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     """Where each target is among a tile's flattened logits, and whether it is in the tile at all."""
     columns = targets.clamp(tile.start, tile.stop - 1)
     return rows * len(tile) + columns - tile.start, columns == targets
+
+
+def _gated(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+    gate, up, limit = gate.float(), up.float(), activation.limit
+    if limit is not None:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    inner = gate * (activation.slope + activation.cubic * gate.square() if activation.cubic else activation.slope)
+    return gate * inner.sigmoid() * (up + activation.offset)
 
 
 def _inverse_rms(x: Tensor, eps: float) -> Tensor:

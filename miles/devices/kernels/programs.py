@@ -111,8 +111,20 @@ def rotate_backward(
     tl.store(result + places + HALF, second, inside)
 
 
+@triton.jit
+def _opened(gate, up, SLOPE: tl.constexpr, CUBIC: tl.constexpr, OFFSET: tl.constexpr, LIMIT: tl.constexpr):
+    """The three factors of an `Activation`."""
+    if LIMIT is not None:
+        gate = tl.minimum(gate, LIMIT, tl.PropagateNan.ALL)
+        up = tl.clamp(up, -LIMIT, LIMIT, tl.PropagateNan.ALL)
+    return gate, tl.sigmoid(gate * (SLOPE + CUBIC * gate * gate)), up + OFFSET
+
+
 @triton.jit(do_not_specialize=["length"])
-def swiglu(gate_and_up, shares, count, result, length, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr):
+def swiglu(
+    gate_and_up, shares, count, result, length, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
+    SLOPE: tl.constexpr, CUBIC: tl.constexpr, OFFSET: tl.constexpr, LIMIT: tl.constexpr,
+):  # fmt: skip
     if count is not None:
         length = tl.load(count)
     if tl.program_id(0) * ROWS < length:
@@ -121,7 +133,8 @@ def swiglu(gate_and_up, shares, count, result, length, WIDTH: tl.constexpr, BLOC
             columns = start + tl.arange(0, BLOCK)[None, :]
             inside = (rows < length) & (columns < WIDTH)
             gate, up = _read_halves(gate_and_up + rows * (2 * WIDTH) + columns, inside, WIDTH)
-            values = gate * tl.sigmoid(gate) * up
+            gate, opening, up = _opened(gate, up, SLOPE, CUBIC, OFFSET, LIMIT)
+            values = gate * opening * up
             if shares is not None:
                 values *= _read(shares + rows, rows < length)
             tl.store(result + rows * WIDTH + columns, values, inside)
@@ -131,6 +144,7 @@ def swiglu(gate_and_up, shares, count, result, length, WIDTH: tl.constexpr, BLOC
 def swiglu_backward(
     grad, gate_and_up, shares, count, result, shares_grad, length,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
+    SLOPE: tl.constexpr, CUBIC: tl.constexpr, OFFSET: tl.constexpr, LIMIT: tl.constexpr,
 ):  # fmt: skip
     if count is not None:
         length = tl.load(count)
@@ -139,13 +153,19 @@ def swiglu_backward(
         for start in range(0, WIDTH, BLOCK):
             columns = start + tl.arange(0, BLOCK)[None, :]
             inside, places = (rows < length) & (columns < WIDTH), rows * (2 * WIDTH) + columns
-            gate, up = _read_halves(gate_and_up + places, inside, WIDTH)
-            incoming, opening = _read(grad + rows * WIDTH + columns, inside), tl.sigmoid(gate)
+            given_gate, given_up = _read_halves(gate_and_up + places, inside, WIDTH)
+            gate, opening, up = _opened(given_gate, given_up, SLOPE, CUBIC, OFFSET, LIMIT)
+            incoming = _read(grad + rows * WIDTH + columns, inside)
             if shares is not None:
                 products += incoming * gate * opening * up
                 incoming *= _read(shares + rows, rows < length)
-            tl.store(result + places, incoming * up * opening * (1 + gate * (1 - opening)), inside)
-            tl.store(result + places + WIDTH, incoming * gate * opening, inside)
+            gate_grad = incoming * up * opening * (1 + gate * (1 - opening) * (SLOPE + 3 * CUBIC * gate * gate))
+            up_grad = incoming * gate * opening
+            if LIMIT is not None:
+                gate_grad = tl.where(given_gate > LIMIT, 0.0, gate_grad)
+                up_grad = tl.where(tl.abs(given_up) > LIMIT, 0.0, up_grad)
+            tl.store(result + places, gate_grad, inside)
+            tl.store(result + places + WIDTH, up_grad, inside)
         if shares is not None:
             tl.store(shares_grad + rows, tl.sum(products, 1, keep_dims=True), rows < length)
 

@@ -1,4 +1,4 @@
-"""One file for each family, named for its `model_type`. Each defines `FAMILY` from the kinds in `models.layers`."""
+"""One file for each family, named for its `model_type`. Each defines `FAMILY` from mixers and feed-forwards."""
 
 import importlib
 import pkgutil

@@ -1,7 +1,10 @@
 """Llama: attention and a dense feed-forward in every layer."""
 
-from miles.models.family import Family, HfConfig, read_attention, read_dense, unimplemented
+from collections.abc import Iterator
+
+from miles.models.family import Family, HfConfig, attention_biases, read_attention, read_dense, unimplemented
 from miles.models.layers import Layer
+from miles.models.spec import ModelSpec
 
 DEFAULTS: HfConfig = {
     "vocab_size": 32000,
@@ -17,7 +20,17 @@ DEFAULTS: HfConfig = {
 
 
 def layer(config: HfConfig, index: int) -> Layer:
-    return Layer(read_attention(config), read_dense(config))
+    attention = read_attention(config, **attention_biases(config))
+    return Layer(attention, read_dense(config, bias=bool(config.get("mlp_bias"))))
 
 
-FAMILY = Family("LlamaForCausalLM", "llama", DEFAULTS, layer, unimplemented)
+def config_problems(config: HfConfig) -> Iterator[str]:
+    return unimplemented(config, "attention_bias", "mlp_bias")
+
+
+def engine_problems(model: ModelSpec) -> Iterator[str]:
+    if model.layers[0].feed_forward.bias:
+        yield "SGLang 0.5.23 leaves out the biases that mlp_bias asks for. Use a model without them."
+
+
+FAMILY = Family("LlamaForCausalLM", "llama", DEFAULTS, layer, config_problems, engine_problems=engine_problems)

@@ -2,7 +2,8 @@
 
 from miles.models.families import mistral
 from miles.models.family import Family, HfConfig, expert_count, read_attention, unimplemented, untied_only
-from miles.models.layers import Experts, Layer
+from miles.models.feed_forwards import Experts
+from miles.models.layers import Layer
 
 DEFAULTS = mistral.DEFAULTS | {
     "rms_norm_eps": 1e-5,
@@ -23,7 +24,7 @@ def layer(config: HfConfig, index: int) -> Layer:
         name="block_sparse_moe",
         projections=("w1", "w3", "w2"),
     )
-    return Layer(read_attention(config), experts)
+    return Layer(read_attention(config, window=config.get("sliding_window")), experts)
 
 
 FAMILY = Family("MixtralForCausalLM", "mixtral", DEFAULTS, layer, unimplemented, SIZES, untied_only)

@@ -1,9 +1,7 @@
 """Qwen2 and Qwen2.5: Llama with biases on the queries, keys and values."""
 
-from collections.abc import Iterator
-
 from miles.models.families import llama
-from miles.models.family import Family, HfConfig, read_attention, read_dense, unimplemented
+from miles.models.family import FULL, SLIDING, Family, HfConfig, read_attention, read_dense, unimplemented, window_of
 from miles.models.layers import Layer
 
 DEFAULTS = llama.DEFAULTS | {
@@ -15,18 +13,19 @@ DEFAULTS = llama.DEFAULTS | {
     "use_sliding_window": False,
     "sliding_window": 4096,
 }
+FIRST_WINDOWED = {"max_window_layers": 28}
 
 
 def layer(config: HfConfig, index: int) -> Layer:
-    return Layer(read_attention(config, qkv_bias=True), read_dense(config))
+    return Layer(read_attention(config, qkv_bias=True, window=window(config, index)), read_dense(config))
 
 
-def config_problems(config: HfConfig) -> Iterator[str]:
+def window(config: HfConfig, index: int) -> int | None:
     if not config["use_sliding_window"]:
-        return unimplemented(config)
+        return None
     if kinds := config.get("layer_types"):
-        return unimplemented(config, has_windowed_layers="sliding_attention" in kinds)
-    return unimplemented(config, has_windowed_layers=config.get("max_window_layers", 28) < config["num_hidden_layers"])
+        return window_of(config, kinds[index])
+    return window_of(config, FULL if index < config["max_window_layers"] else SLIDING)
 
 
-FAMILY = Family("Qwen2ForCausalLM", "qwen2", DEFAULTS, layer, config_problems)
+FAMILY = Family("Qwen2ForCausalLM", "qwen2", DEFAULTS | FIRST_WINDOWED, layer, unimplemented)

@@ -3,8 +3,18 @@
 from collections.abc import Iterator
 
 from miles.models.families import qwen2
-from miles.models.family import Family, HfConfig, expert_count, read_attention, read_dense, unimplemented, untied_only
-from miles.models.layers import Dense, Experts, Layer
+from miles.models.family import (
+    Family,
+    HfConfig,
+    attention_biases,
+    expert_count,
+    read_attention,
+    read_dense,
+    unimplemented,
+    untied_only,
+)
+from miles.models.feed_forwards import Dense, Experts, FeedForward
+from miles.models.layers import Layer
 from miles.models.spec import ModelSpec
 
 DEFAULTS = qwen2.DEFAULTS | {
@@ -23,21 +33,29 @@ SIZES = "moe_intermediate_size", "num_experts", "num_local_experts", "num_expert
 
 
 def layer(config: HfConfig, index: int) -> Layer:
-    attention = read_attention(config, qk_norm=True)
+    window = config["sliding_window"] if config["use_sliding_window"] else None
+    attention = read_attention(config, qk_norm="each head", window=window, **attention_biases(config))
+    return Layer(attention, feed_forward(config, index))
+
+
+def feed_forward(config: HfConfig, index: int) -> FeedForward:
     if index in (config["mlp_only_layers"] or ()) or (index + 1) % config["decoder_sparse_step"]:
-        return Layer(attention, read_dense(config))
-    experts = Experts(
+        return read_dense(config)
+    return Experts(
         hidden_size=config["hidden_size"],
         units=config["moe_intermediate_size"],
         count=expert_count(config),
         per_token=config["num_experts_per_tok"],
         normalize=bool(config["norm_topk_prob"]),
     )
-    return Layer(attention, experts)
 
 
 def config_problems(config: HfConfig) -> Iterator[str]:
-    yield from unimplemented(config)
+    yield from unimplemented(config, "attention_bias")
+    yield from dense_layer_problems(config)
+
+
+def dense_layer_problems(config: HfConfig) -> Iterator[str]:
     if not isinstance(config["mlp_only_layers"], list | None):
         yield f"has mlp_only_layers={config['mlp_only_layers']!r}. Make it a list of layers."
 

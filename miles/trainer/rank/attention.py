@@ -1,6 +1,7 @@
 """Attention over a trie, in which node `i` sees node `j` if `j <= i < ends[j]`.
 
 Queries are [rows, heads, head_dim], for the nodes in `spans`. Keys and values are [nodes, kv_heads, head_dim].
+A window is measured in positions, never in nodes.
 """
 
 import itertools
@@ -16,15 +17,17 @@ from miles.devices.attention import MaskedKernel, Offsets, VarlenKernel
 from miles.trainer.memory import GATHERED_KEYS
 from miles.trainer.trie import Array, Trie
 
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+Attend = Callable[..., Tensor]  # From the scores' scale, and the inputs of a kernel in `devices.attention`.
 Upload = Callable[[Tensor], Tensor]
 
 
-def plan_attention(trie: Trie, spans: Sequence[range], kernel: MaskedKernel | VarlenKernel, upload: Upload) -> Attend:
-    """What all of a micro-batch's layers call."""
+def plan_attention(
+    trie: Trie, spans: Sequence[range], window: int | None, kernel: MaskedKernel | VarlenKernel, upload: Upload
+) -> Attend:
+    """What all of a micro-batch's layers with this window call."""
     if isinstance(kernel, VarlenKernel):
-        return ChainedAttention(trie, spans, kernel, upload)
-    return BlockedAttention(trie.ends, spans, kernel, upload)
+        return ChainedAttention(trie, spans, window, kernel, upload)
+    return BlockedAttention(trie, spans, window, kernel, upload)
 
 
 @dataclass(frozen=True)
@@ -42,29 +45,36 @@ class BlockedAttention:
     A block's keys and mask are rebuilt for the backward pass. Keeping them would take the square of the length.
     """
 
-    def __init__(self, ends: Array, spans: Sequence[range], kernel: MaskedKernel, upload: Upload) -> None:
-        self.kernel = kernel
-        self._ends = upload(torch.tensor(ends))
+    def __init__(
+        self, trie: Trie, spans: Sequence[range], window: int | None, kernel: MaskedKernel, upload: Upload
+    ) -> None:
+        self.kernel, self._window, ends, positions = kernel, window, trie.ends, trie.positions
+        self._ends, self._positions = upload(torch.tensor(ends)), upload(torch.tensor(positions))
         self._nodes = torch.arange(len(ends), dtype=self._ends.dtype, device=self._ends.device)
         self.blocks: list[_Block] = []
         row = 0
         for span in spans:
             for start in span[:: kernel.block_size]:
                 stop = min(start + kernel.block_size, span.stop)
-                edges = np.flatnonzero(np.diff(ends[:stop] > start, prepend=False, append=False))
+                is_seen = ends[:stop] > start
+                if window:
+                    is_seen &= positions[:stop] > positions[start:stop].min() - window
+                edges = np.flatnonzero(np.diff(is_seen, prepend=False, append=False))
                 columns = [slice(*pair) for pair in edges.reshape(-1, 2).tolist()]
                 self.blocks.append(_Block(slice(row, row + stop - start), slice(start, stop), columns))
                 row += stop - start
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        return _Blocked.apply(self, query, key, value)
+    def __call__(self, scale: float | None, *inputs: Tensor) -> Tensor:
+        return _Blocked.apply(self, scale, *inputs)
 
-    def operands(self, block: _Block, query: Tensor, key: Tensor, value: Tensor) -> tuple[list[Tensor], Tensor]:
-        nodes = self._nodes[block.nodes, None]
+    def operands(self, block: _Block, inputs: Sequence[Tensor]) -> tuple[list[Tensor], Tensor]:
+        (query, key, value, *sinks), nodes = inputs, self._nodes[block.nodes, None]
         visible = (_take(self._nodes, block) <= nodes) & (nodes < _take(self._ends, block))
+        if self._window:
+            visible &= self._positions[block.nodes, None] - _take(self._positions, block) < self._window
         query = _by_head(query[block.rows], key.shape[1])
         key, value = (_take(x, block).transpose(0, 1)[:, None].expand(-1, query.shape[1], -1, -1) for x in (key, value))
-        return [query, key, value], visible
+        return [query, key, value, *(x.view(query.shape[:2]) for x in sinks)], visible
 
 
 def _take(tensor: Tensor, block: _Block) -> Tensor:
@@ -80,30 +90,32 @@ class _Blocked(torch.autograd.Function):
     """The two passes of a `BlockedAttention`."""
 
     @staticmethod
-    def forward(ctx: Any, plan: BlockedAttention, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        ctx.plan, ctx.kept = plan, []
-        result = query.new_empty(query.shape)
+    def forward(ctx: Any, plan: BlockedAttention, scale: float | None, *inputs: Tensor) -> Tensor:
+        ctx.plan, ctx.scale, ctx.kept = plan, scale, []
+        result, kv_heads = inputs[0].new_empty(inputs[0].shape), inputs[1].shape[1]
         for block in plan.blocks:
-            part, kept = plan.kernel.forward(*plan.operands(block, query, key, value))
-            _by_head(result[block.rows], key.shape[1]).copy_(part)
+            part, kept = plan.kernel.forward(*plan.operands(block, inputs), scale)
+            _by_head(result[block.rows], kv_heads).copy_(part)
             ctx.kept.append(kept)
-        ctx.save_for_backward(query, key, value, result)  # The next projection keeps the result anyway.
+        ctx.save_for_backward(*inputs, result)  # The next projection keeps the result anyway.
         return result
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, Tensor, Tensor]:
-        plan, (query, key, value, result) = ctx.plan, ctx.saved_tensors
-        query_grad = query.new_empty(query.shape)
-        key_grad, value_grad = (x.new_zeros(x.shape, dtype=torch.float32) for x in (key, value))
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        plan, (*inputs, result) = ctx.plan, ctx.saved_tensors
+        query_grad, kv_heads = result.new_empty(result.shape), inputs[1].shape[1]
+        totals = [x.new_zeros(x.shape, dtype=torch.float32) for x in inputs[1:]]
         for block, kept in zip(plan.blocks, ctx.kept, strict=True):
-            own_grad, own_result, target = (_by_head(x[block.rows], key.shape[1]) for x in (grad, result, query_grad))
-            first, *others = plan.kernel.backward(own_grad, *plan.operands(block, query, key, value), own_result, kept)
+            own_grad, own_result, target = (_by_head(x[block.rows], kv_heads) for x in (grad, result, query_grad))
+            first, *others = plan.kernel.backward(own_grad, *plan.operands(block, inputs), ctx.scale, own_result, kept)
             target.copy_(first)
             widths = [columns.stop - columns.start for columns in block.columns]
-            for total, taken in zip((key_grad, value_grad), others, strict=True):
+            for total, taken in zip(totals[:2], others[:2], strict=True):
                 for columns, part in zip(block.columns, taken.sum(1).transpose(0, 1).split(widths), strict=True):
                     total[columns].add_(part)
-        return None, query_grad, key_grad.to(key.dtype), value_grad.to(value.dtype)
+            for total, of_sinks in zip(totals[2:], others[2:], strict=True):
+                total.add_(of_sinks.flatten())
+        return None, None, query_grad, *(total.to(x.dtype) for total, x in zip(totals, inputs[1:], strict=True))
 
 
 @dataclass(frozen=True)
@@ -123,30 +135,32 @@ class ChainedAttention:
     backward pass, which keeps memory in line with the trie's size.
     """
 
-    def __init__(self, trie: Trie, spans: Sequence[range], kernel: VarlenKernel, upload: Upload) -> None:
+    def __init__(
+        self, trie: Trie, spans: Sequence[range], window: int | None, kernel: VarlenKernel, upload: Upload
+    ) -> None:
         self.kernel = kernel
         self.calls: list[_Call] = []
         row = 0
-        for chains in _chains_by_call(trie, spans):
+        for chains in _chains_by_call(trie, spans, window):
             queries, keys = np.array([(len(chain), len(path)) for chain, path in chains]).T
             query_starts, key_starts = (upload(torch.tensor(np.r_[0, x.cumsum()]).int()) for x in (queries, keys))
             # A bound of one query would send FlashAttention 2 down its route for decoding.
-            offsets = Offsets(query_starts, key_starts, max(2, int(queries.max())), max(2, int(keys.max())))
+            offsets = Offsets(query_starts, key_starts, max(2, int(queries.max())), max(2, int(keys.max())), window)
             paths = upload(torch.tensor(np.concatenate([path for _, path in chains])))
             self.calls.append(_Call(slice(row, row := row + int(queries.sum())), paths, offsets))
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        return _Chained.apply(self, query, key, value)
+    def __call__(self, scale: float | None, *inputs: Tensor) -> Tensor:
+        return _Chained.apply(self, scale, *inputs)
 
 
-def _chains_by_call(trie: Trie, spans: Sequence[range]) -> Iterator[list[tuple[range, Array]]]:
-    """Each chain with its path."""
+def _chains_by_call(trie: Trie, spans: Sequence[range], window: int | None) -> Iterator[list[tuple[range, Array]]]:
+    """Each chain with as much of its path as it sees."""
     chains: list[tuple[range, Array]] = []
     room = GATHERED_KEYS * len(trie)
     for span in spans:
-        breaks = span.start + 1 + np.flatnonzero(np.diff(trie.positions[span.start : span.stop]) != 1)
-        for start, stop in itertools.pairwise([span.start, *breaks.tolist(), span.stop]):
-            path = np.concatenate([np.flatnonzero(trie.ends[:start] > start), np.arange(start, stop)])
+        for start, stop in itertools.pairwise([span.start, *trie.jumps(span), span.stop]):
+            hidden = max(0, trie.positions[start] + 1 - window) if window else 0
+            path = np.concatenate([trie.ancestors(start)[hidden:], np.arange(start, stop)])
             if len(path) > room:
                 yield chains
                 chains, room = [], GATHERED_KEYS * len(trie)
@@ -155,8 +169,9 @@ def _chains_by_call(trie: Trie, spans: Sequence[range]) -> Iterator[list[tuple[r
     yield chains
 
 
-def _gathered(call: _Call, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
-    return [query[call.rows], key.index_select(0, call.keys), value.index_select(0, call.keys)]
+def _gathered(call: _Call, inputs: Sequence[Tensor]) -> list[Tensor]:
+    query, key, value, *sinks = inputs
+    return [query[call.rows], key.index_select(0, call.keys), value.index_select(0, call.keys), *sinks]
 
 
 def _joined(parts: list[Tensor]) -> Tensor:
@@ -167,22 +182,23 @@ class _Chained(torch.autograd.Function):
     """The two passes of a `ChainedAttention`."""
 
     @staticmethod
-    def forward(ctx: Any, plan: ChainedAttention, *inputs: Tensor) -> Tensor:
-        outputs = [plan.kernel.forward(_gathered(call, *inputs), call.offsets) for call in plan.calls]
-        ctx.plan, ctx.kept = plan, [kept for _, kept in outputs]
+    def forward(ctx: Any, plan: ChainedAttention, scale: float | None, *inputs: Tensor) -> Tensor:
+        outputs = [plan.kernel.forward(_gathered(call, inputs), call.offsets, scale) for call in plan.calls]
+        ctx.plan, ctx.scale, ctx.kept = plan, scale, [kept for _, kept in outputs]
         result = _joined([part for part, _ in outputs])
         ctx.save_for_backward(*inputs, result)
         return result
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, Tensor, Tensor]:
-        plan, (query, key, value, result), grad = ctx.plan, ctx.saved_tensors, grad.contiguous()
-        query_grads = []
-        key_grad, value_grad = (x.new_zeros(x.shape, dtype=torch.float32) for x in (key, value))
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        plan, (*inputs, result), grad = ctx.plan, ctx.saved_tensors, grad.contiguous()
+        query_grads, totals = [], [x.new_zeros(x.shape, dtype=torch.float32) for x in inputs[1:]]
         for call, kept in zip(plan.calls, ctx.kept, strict=True):
-            inputs = _gathered(call, query, key, value)
-            first, *others = plan.kernel.backward(grad[call.rows], inputs, call.offsets, result[call.rows], kept)
+            own = grad[call.rows], _gathered(call, inputs), call.offsets, ctx.scale, result[call.rows]
+            first, *others = plan.kernel.backward(*own, kept)
             query_grads.append(first)
-            for total, taken in zip((key_grad, value_grad), others, strict=True):
+            for total, taken in zip(totals[:2], others[:2], strict=True):
                 total.index_add_(0, call.keys, taken.float())
-        return None, _joined(query_grads), key_grad.to(key.dtype), value_grad.to(value.dtype)
+            for total, of_sinks in zip(totals[2:], others[2:], strict=True):
+                total.add_(of_sinks)
+        return None, None, _joined(query_grads), *(t.to(x.dtype) for t, x in zip(totals, inputs[1:], strict=True))

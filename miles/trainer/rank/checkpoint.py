@@ -1,6 +1,6 @@
 """Megatron distributed checkpoints that do not depend on the layout.
 
-A checkpoint holds `<Hugging Face name>`, `exp_avg.<name>` and `exp_avg_sq.<name>`, unpadded and in float32. Each
+A checkpoint holds each weight's `<name>`, `exp_avg.<name>` and `exp_avg_sq.<name>`, unpadded and in float32. Each
 rank writes and reads only its own boxes of them. Megatron's reshardable format for its optimizer would instead
 gather the whole state on every data-parallel rank.
 """
@@ -26,7 +26,7 @@ from miles.trainer.rank.reading import Reader
 from miles.trainer.rank.shards import Box, Shard
 
 _PREFIXES = {"weight": "", "exp_avg": "exp_avg.", "exp_avg_sq": "exp_avg_sq."}
-_Part = tuple[str, str, Box, Tensor]  # Key in the checkpoint, Hugging Face name, box and data.
+_Part = tuple[str, str, Box, Tensor]  # Key in the checkpoint, the weight's name, box and data.
 
 
 class Checkpointer:
@@ -46,14 +46,10 @@ class Checkpointer:
             own = {"torch": torch.get_rng_state(), "megatron": get_cuda_rng_tracker().get_states()}
             dist.all_gather_object(random, own | {"backend": str(dist.get_backend())}, group=self._group)
             state = {"optimizer": optimizer.counters(), "counters": counters, "random": random}
-            boxes = _optimizer_boxes(network, optimizer, with_copies=False)
-        else:  # The first replica writes the weights, in the model's type.
-            replica = {
-                False: parallel_state.get_data_parallel_rank(with_context_parallel=True),
-                True: parallel_state.get_expert_data_parallel_rank(),
-            }
-            shards = [shard for shard in network.shards if not shard.is_copy and replica[shard.expert] == 0]
-            state, boxes = {}, _weight_boxes(network, shards)
+            untrained = (shard for shard in _first_replica(network) if shard.parameter in network.untrained)
+            boxes = [*_optimizer_boxes(network, optimizer, with_copies=False), *_weight_boxes(network, untrained)]
+        else:  # The weights alone, in the model's type.
+            state, boxes = {}, list(_weight_boxes(network, _first_replica(network)))
         # torch 2.13 clones each view that it saves and keeps the clones. DLPack gives a view a storage of its own.
         tensors = [
             _sharded(network, key, name, box, torch.from_dlpack(data.to("cpu", copy=copy)))
@@ -86,6 +82,15 @@ def load_training_state(folder: Path, network: Network, optimizer: Optimizer) ->
         torch.set_rng_state(random["torch"])
         get_cuda_rng_tracker().set_states(random["megatron"])
     return state["counters"]
+
+
+def _first_replica(network: Network) -> list[Shard]:
+    """This rank's part of one copy of the model."""
+    replica = {
+        False: parallel_state.get_data_parallel_rank(with_context_parallel=True),
+        True: parallel_state.get_expert_data_parallel_rank(),
+    }
+    return [shard for shard in network.shards if not shard.is_copy and replica[shard.expert] == 0]
 
 
 def _sharded(network: Network, key: str, name: str, box: Box, data: Tensor) -> dist_checkpointing.ShardedTensor:

@@ -14,46 +14,60 @@ import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
 
-from miles.models.layers import Experts
+from miles.models.feed_forwards import Experts
 from miles.trainer.datum import UNROUTED
 from miles.trainer.memory import expert_chunk_tokens
 from miles.trainer.rank.inputs import Inputs
+from miles.trainer.rank.modules import DenseMLP, divided_parameter, whole_parameter
 from miles.trainer.rank.operators import Float32Linear, main_grad
+from miles.trainer.rank.routers import choose, shares_of
 
 
 class ExpertMLP(torch.nn.Module):
     """The router and this rank's experts, of the layer with this `index`.
 
     The experts are stacked in `gate_and_up` and `down`. Tensor parallelism divides each one's units.
+    Their biases are flat, so that weight decay spares them.
     """
 
     def __init__(self, config: Any, spec: Experts, index: int) -> None:
         super().__init__()
-        self.config, self.kernels, self._spec, self._index = config, config.kernels, spec, index
+        self.config, self.kernels, self.spec, self._index = config, config.kernels, spec, index
         tp, ep, hidden = config.tensor_model_parallel_size, config.expert_model_parallel_size, spec.hidden_size
         self.own = spec.own(ep, parallel_state.get_expert_model_parallel_rank())
-        count, units = len(self.own), spec.units // tp
+        count, units = len(self.own), spec.units
         self.group = parallel_state.get_expert_tensor_and_model_parallel_group()
-        self.chunk_tokens = expert_chunk_tokens(hidden, units, min(count, spec.per_token))
-        self.router, self.gate_and_up, self.down = (
-            torch.nn.Parameter(torch.zeros(shape, dtype=config.params_dtype, device=config.device))
-            for shape in [(spec.count, hidden), (count, 2 * units, hidden), (count, hidden, units)]
-        )
-        vars(self.router).update(sequence_parallel=config.sequence_parallel)
-        for weight, dimension in (self.gate_and_up, 1), (self.down, 2):
-            tensor_parallel.set_tensor_model_parallel_attributes(weight, True, dimension, 1)
+        self.chunk_tokens = expert_chunk_tokens(hidden, units // tp, min(count, spec.per_token))
+        self.router = whole_parameter(config, spec.count, hidden)
+        self.gate_and_up = divided_parameter(config, count, 2 * units, hidden, split=1)
+        self.down = divided_parameter(config, count, hidden, units, split=2)
+        self._weights = [self.gate_and_up, self.down]
+        if spec.bias:
+            self.router_bias, self.down_bias = (
+                whole_parameter(config, spec.count),
+                whole_parameter(config, spec.count * hidden),
+            )
+            self.gate_and_up_bias = divided_parameter(config, count * 2 * units)
+            self._weights.append(self.gate_and_up_bias)
+        for weight in self._weights:
             vars(weight).update(allreduce=ep == 1)  # Megatron reduces the others among their experts' replicas.
+        self.choice_bias = torch.nn.Buffer(torch.zeros(spec.count)) if spec.sigmoid else None
+        self.shared = DenseMLP(config, spec.shared) if spec.shared else None
+        self.shared_gate = whole_parameter(config, 1, hidden) if spec.gates_shared else None
 
     def forward(self, hidden: Tensor, inputs: Inputs) -> Tensor:
         x = hidden.squeeze(1)
         shares, chosen = self._route(x, inputs)
-        if padding := inputs.expert_rows - len(x):
-            x, shares = (F.pad(each, (0, 0, 0, padding)) for each in (x, shares))
-            chosen = F.pad(chosen, (0, 0, 0, padding), value=UNROUTED)
-        is_repeat = bool(self.config.recompute_granularity) and torch.is_grad_enabled()
-        shares, chosen = self.gathered(shares), self.gathered(chosen)
-        mixed = _Mix.apply(self, is_repeat, x, shares, chosen, self.gate_and_up, self.down)
-        return mixed[: len(hidden)].unsqueeze(1) if padding else mixed.unsqueeze(1)
+        result = self._mix(x, shares, chosen.int(), inputs.expert_rows)
+        if self.spec.bias:
+            by_expert = shares.new_zeros(len(x), self.spec.count).scatter_add(1, chosen, shares)
+            result = result.addmm(by_expert.to(x.dtype), self.down_bias.view(self.spec.count, -1))
+        if self.shared:
+            shared = self.shared(hidden, inputs).squeeze(1)
+            if self.shared_gate is not None:
+                shared = shared * Float32Linear.apply(self.kernels, x, self.shared_gate).sigmoid().to(x.dtype)
+            result = result + shared
+        return result.unsqueeze(1)
 
     def gathered(self, rows: Tensor) -> Tensor:
         return tensor_parallel.gather_from_sequence_parallel_region(rows, group=self.group)
@@ -61,16 +75,31 @@ class ExpertMLP(torch.nn.Module):
     def scattered(self, sums: Tensor) -> Tensor:
         return tensor_parallel.reduce_scatter_to_sequence_parallel_region(sums, group=self.group)
 
+    def first_product(self, rows: Tensor, chunk: "_Chunk") -> Tensor:
+        result = self.kernels.grouped_product(rows, self.gate_and_up.mT, chunk.ends)
+        if self.spec.bias:
+            experts = torch.searchsorted(chunk.ends[:-1], torch.arange(len(rows), device=rows.device), right=True)
+            result += self.gate_and_up_bias.view(len(self.own), -1)[experts]
+        return result
+
     def _route(self, x: Tensor, inputs: Inputs) -> tuple[Tensor, Tensor]:
         """Each token's experts, and their shares in it. An engine's choices overrule the router's."""
         logits = Float32Linear.apply(self.kernels, x, self.router)
-        chosen = logits.topk(self._spec.per_token).indices
+        logits = logits + self.router_bias if self.spec.bias else logits
+        chosen = choose(self.spec, logits.detach(), self.choice_bias)
         if inputs.experts is not None:
             given = inputs.experts[:, self._index].split(len(x))[parallel_state.get_tensor_model_parallel_rank()]
             chosen = torch.where(given == UNROUTED, chosen, given)
-        if not self._spec.normalize:
-            return logits.softmax(1).gather(1, chosen), chosen.int()
-        return logits.gather(1, chosen).softmax(1), chosen.int()
+        return shares_of(self.spec, logits, chosen), chosen
+
+    def _mix(self, x: Tensor, shares: Tensor, chosen: Tensor, rows: int) -> Tensor:
+        length = len(x)
+        if padding := rows - length:
+            x, shares = (F.pad(each, (0, 0, 0, padding)) for each in (x, shares))
+            chosen = F.pad(chosen, (0, 0, 0, padding), value=UNROUTED)
+        is_repeat = bool(self.config.recompute_granularity) and torch.is_grad_enabled()
+        mixed = _Mix.apply(self, is_repeat, x, self.gathered(shares), self.gathered(chosen), *self._weights)
+        return mixed[:length] if padding else mixed
 
 
 @dataclass(frozen=True)
@@ -104,9 +133,9 @@ class _Mix(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, layer: ExpertMLP, is_repeat: bool, x: Tensor, shares: Tensor, chosen: Tensor, *weights: Tensor
+        ctx: Any, layer: ExpertMLP, is_repeat: bool, x: Tensor, shares: Tensor, chosen: Tensor, *_weights: Tensor
     ) -> Tensor:
-        kernels, (gate_and_up, down), size = layer.kernels, weights, layer.chunk_tokens
+        kernels, activation, size = layer.kernels, layer.spec.activation, layer.chunk_tokens
         chunks = [_sort_chunk(layer.own, shares, chosen, slice(i, i + size)) for i in range(0, len(chosen), size)]
         ctx.layer, ctx.chunks, ctx.kept, ctx.choices = layer, chunks, {}, chosen.shape
         ctx.save_for_backward(x)
@@ -116,17 +145,18 @@ class _Mix(torch.autograd.Function):
         sums = torch.empty_like(everyone)
         for chunk in chunks:
             rows = kernels.take_rows(everyone[chunk.tokens], chunk.sources, chunk.count)
-            rows = kernels.grouped_product(rows, gate_and_up.mT, chunk.ends)
+            rows = layer.first_product(rows, chunk)
             if x.requires_grad and len(layer.own) == len(layer.router):
                 ctx.kept[chunk.tokens.start] = rows
-            rows = kernels.grouped_product(kernels.swiglu(rows, chunk.shares, chunk.count), down.mT, chunk.ends)
+            rows = kernels.swiglu(rows, chunk.shares, chunk.count, activation)
+            rows = kernels.grouped_product(rows, layer.down.mT, chunk.ends)
             kernels.sum_rows(rows, chunk.places, chunk.count, sums[chunk.tokens])
             del rows
         return layer.scattered(sums)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        layer, kernels = ctx.layer, ctx.layer.kernels
+        layer, kernels, activation = ctx.layer, ctx.layer.kernels, ctx.layer.spec.activation
         everyone, grads = layer.gathered(*ctx.saved_tensors), layer.gathered(grad.contiguous())
         sums, shares_grad = torch.empty_like(everyone), everyone.new_empty(ctx.choices, dtype=torch.float32)
         while ctx.chunks:
@@ -134,16 +164,21 @@ class _Mix(torch.autograd.Function):
             count, ends, inner = chunk.count, chunk.ends, ctx.kept.pop(chunk.tokens.start, None)
             rows = kernels.take_rows(everyone[chunk.tokens], chunk.sources, count)
             if inner is None:
-                inner = kernels.grouped_product(rows, layer.gate_and_up.mT, ends)
+                inner = layer.first_product(rows, chunk)
             outer = kernels.take_rows(grads[chunk.tokens], chunk.sources, count)
-            kernels.add_grouped_product(main_grad(layer.down), outer, kernels.swiglu(inner, chunk.shares, count), ends)
+            activated = kernels.swiglu(inner, chunk.shares, count, activation)
+            kernels.add_grouped_product(main_grad(layer.down), outer, activated, ends)
+            del activated
             outer = kernels.grouped_product(outer, layer.down, ends)
-            inner, by_row = kernels.swiglu_backward(outer, inner, chunk.shares, count)
+            inner, by_row = kernels.swiglu_backward(outer, inner, chunk.shares, count, activation)
             kernels.add_grouped_product(main_grad(layer.gate_and_up), inner, rows, ends)
+            if layer.spec.bias:
+                totals = main_grad(layer.gate_and_up_bias).view(len(layer.own), -1, 1)
+                kernels.add_grouped_product(totals, inner, inner.new_ones(len(inner), 1), ends)
             del rows, outer
             inner = kernels.grouped_product(inner, layer.gate_and_up, ends)
             kernels.sum_rows(inner, chunk.places, count, sums[chunk.tokens])
             del inner
             taken = by_row[chunk.places.clamp(max=len(by_row) - 1)]
             shares_grad[chunk.tokens] = torch.where(chunk.places < count, taken, 0.0)
-        return None, None, layer.scattered(sums), shares_grad, None, None, None
+        return None, None, layer.scattered(sums), shares_grad, *[None] * (len(ctx.needs_input_grad) - 4)

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from miles.devices.kernels.plain import Kernels
+from miles.models.mixers import DeltaNet
 from miles.models.rope import Rope
 from miles.trainer.micro_batch import MicroBatch
 from miles.trainer.rank.attention import Attend, Upload, plan_attention
 from miles.trainer.rank.head import Supports
+from miles.trainer.rank.recurrence import Recurrence
 from miles.trainer.rank.rope import rotations
 from miles.trainer.spec import TrainerSpec
 from miles.trainer.trie import Array
@@ -23,7 +25,8 @@ class Inputs:
     # For each of this rank's nodes.
     tokens: Tensor
     rotations: dict[Rope, tuple[Tensor, Tensor]]
-    attend: Attend
+    attend: dict[int | None, Attend]  # By window.
+    recur: Recurrence | None
     experts: Tensor | None
     expert_rows: int  # The tokens that each rank brings to the experts, with padding.
     trie_order: Tensor  # Where each node of the trie is once the context-parallel ranks' nodes are concatenated.
@@ -71,10 +74,14 @@ def rank_inputs(
     experts = None
     if with_experts and (padded := batch.experts(len(trie))) is not None:
         experts = upload(torch.tensor(padded[nodes[cp_rank]]))
+    mixers = [layer.mixer for layer in model.layer_counts]
+    windows = dict.fromkeys(mixer.window for mixer in mixers if not isinstance(mixer, DeltaNet))
+    taps = max((mixer.taps for mixer in mixers if isinstance(mixer, DeltaNet)), default=0)
     return Inputs(
         tokens=tensor(trie.tokens[nodes[cp_rank]]),
         rotations=rotations(model.layer_counts, tensor(trie.positions[nodes[cp_rank]]), upload),
-        attend=plan_attention(trie, spans[cp_rank], kernels.attention, upload),
+        attend={window: plan_attention(trie, spans[cp_rank], window, kernels.attention, upload) for window in windows},
+        recur=Recurrence(trie, trie_order, taps, kernels.delta_net, upload) if taps else None,
         experts=experts,
         expert_rows=widest // (tp * cp),
         trie_order=tensor(trie_order),

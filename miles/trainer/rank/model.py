@@ -16,7 +16,8 @@ from miles.trainer.layout import stage_layers
 from miles.trainer.memory import HEAD_TILE
 from miles.trainer.rank.head import Head
 from miles.trainer.rank.inputs import Inputs
-from miles.trainer.rank.layers import DecoderLayer, Packed, RMSNorm
+from miles.trainer.rank.layers import DecoderLayer, Packed
+from miles.trainer.rank.modules import RMSNorm
 from miles.trainer.rank.operators import Embed, Float32Linear
 from miles.trainer.spec import TrainerSpec
 
@@ -36,6 +37,7 @@ class TrieModel(GPTModel):
         if self.pre_process:
             hidden = Embed.apply(self.embedding.word_embeddings.weight, inputs.tokens - self.head.vocabulary.start)
             hidden = tensor_parallel.reduce_scatter_to_sequence_parallel_region(hidden.unsqueeze(1), group=group)
+            hidden = hidden if self.config.embedding_scale == 1 else hidden * self.config.embedding_scale
         hidden = self.decoder(hidden, attention_mask=None, packed_seq_params=Packed(inputs))
         if not self.post_process:
             return hidden
@@ -127,6 +129,7 @@ def _transformer_config(spec: TrainerSpec, device: torch.device, kernels: Kernel
         **(recompute if layout.recompute else {}),
     )
     config.kernels, config.device = kernels, device  # Megatron hands its config to every module.
+    config.norms_add_one, config.embedding_scale = model.norms_add_one, model.embedding_scale
     return config
 
 

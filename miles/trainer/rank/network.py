@@ -8,10 +8,14 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from torch import Tensor
 
+from miles.devices.flash import AttentionUse
 from miles.devices.runtime import Device
-from miles.models.spec import HEAD
+from miles.models import ModelSpec
+from miles.models.mixers import DeltaNet
+from miles.models.weights import Weight
 from miles.trainer.layout import stage_layers
 from miles.trainer.rank.model import build_model
+from miles.trainer.rank.published import weight_in
 from miles.trainer.rank.shards import Box, Shard, rank_shards
 from miles.trainer.spec import TrainerSpec
 
@@ -23,12 +27,12 @@ class Network:
 
     def __init__(self, spec: TrainerSpec, device: Device, value_head: bool = False) -> None:
         model, layout = spec.model, spec.layout
-        self.spec, self.device, self.shapes = spec, device, model.tensors()
-        widest = max((layer.mixer for layer in model.layers), key=lambda mixer: mixer.head_dim)  # Kernels limit that.
-        heads = widest.heads // layout.tp, widest.kv_heads // layout.tp, widest.head_dim
-        self.kernels = device.kernels(spec.dtype, heads, spec.trainer.attention)
+        self.spec, self.device, self.tensors = spec, device, model.tensors()
+        self.shapes = {weight.hf: weight.shape for tensor in self.tensors.values() for weight in tensor.weights}
+        self.kernels = device.kernels(spec.dtype, _attention_uses(model, layout.tp), spec.trainer.attention)
         self.module = build_model(spec, device.torch_device, self.kernels, value_head)
-        self.parameters: dict[str, torch.nn.Parameter] = dict(self.module.named_parameters())
+        self.untrained: dict[str, Tensor] = dict(self.module.named_buffers())
+        self.parameters: dict[str, Tensor] = dict(self.module.named_parameters()) | self.untrained
         stage = stage_layers(model.num_layers, layout.pp)[parallel_state.get_pipeline_model_parallel_rank()]
         tp_rank = parallel_state.get_tensor_model_parallel_rank()
         ep_rank = parallel_state.get_expert_model_parallel_rank()
@@ -36,13 +40,12 @@ class Network:
         if value_head:
             self.shapes[VALUE_HEAD] = (1, model.hidden_size)
             head = Shard(VALUE_HEAD, Box((0, 0), (1, model.hidden_size)), VALUE_HEAD, 0, False, is_copy=tp_rank > 0)
-            self.shards = [head if shard.name == HEAD else shard for shard in self.shards]
+            self.shards = [head if shard.name == model.names.head else shard for shard in self.shards]
         if unmatched := set(self.parameters) ^ {shard.parameter for shard in self.shards}:
             raise RuntimeError(
                 f"The {model.family} family's layers and Megatron's model differ in {sorted(unmatched)}."
             )
         self._own = {shard.name: shard for shard in self.shards if not shard.is_copy}
-        self._like = next(self.module.parameters())
         # Each group holds one whole copy: of the dense tensors, and of the experts.
         self._groups = {
             False: parallel_state.get_model_parallel_group(),
@@ -53,26 +56,29 @@ class Network:
     def gather(self, names: Sequence[str], outs: Sequence[Tensor] | None) -> None:
         """Collective. Writes the whole tensors into `outs`, on the ranks that give them."""
         targets = {} if outs is None else dict(zip(names, outs, strict=True))
-        parcels: dict[tuple[bool, int], list[tuple[str, Box]]] = defaultdict(list)
-        for name in names:
-            for expert, rank, box in self._holders[name]:
-                parcels[expert, rank].append((name, box))
-        for (expert, rank), contents in sorted(parcels.items(), key=lambda item: item[0]):
-            for (name, box), part in zip(contents, self._receive(self._groups[expert], rank, contents), strict=True):
-                if targets:
-                    targets[name][box.slices].copy_(part.view(box.shape))
+        parcels: dict[tuple[bool, int, str], list[tuple[Weight, Box]]] = defaultdict(list)
+        for tensor in (self.tensors[name] for name in names):
+            for weight in tensor.weights:
+                for expert, rank, box in self._holders[weight.hf]:
+                    parcels[expert, rank, tensor.dtype(self.spec.dtype)].append((weight, box))
+        for (expert, rank, dtype), contents in sorted(parcels.items(), key=lambda item: item[0]):
+            parts = self._receive(self._groups[expert], rank, getattr(torch, dtype), contents)
+            for (weight, box), part in zip(contents, parts, strict=True) if targets else ():
+                weight_in(targets[weight.tensor], weight)[box.slices].copy_(part.view(box.shape))
 
-    def _receive(self, group: dist.ProcessGroup, rank: int, contents: list[tuple[str, Box]]) -> Sequence[Tensor]:
-        """One broadcast carries all that `rank` holds."""
+    def _receive(
+        self, group: dist.ProcessGroup, rank: int, dtype: torch.dtype, contents: list[tuple[Weight, Box]]
+    ) -> Sequence[Tensor]:
+        """One broadcast carries all that `rank` holds of one type."""
         sizes = [box.size for _, box in contents]
         if rank == group.rank():
-            shards = (self._own[name] for name, _ in contents)
+            shards = (self._own[weight.hf] for weight, _ in contents)
             parts = [shard.view(self.parameters[shard.parameter]).view(-1) for shard in shards]
             if group.size() == 1:
                 return parts
             parcel = torch.cat(parts)
         else:
-            parcel = self._like.new_empty(sum(sizes))
+            parcel = torch.empty(sum(sizes), dtype=dtype, device=self.device.torch_device)
         dist.broadcast(parcel, group=group, group_src=rank)
         return parcel.split(sizes)
 
@@ -86,3 +92,12 @@ class Network:
                 for name, box in held.items():
                     holders[name].append((expert, rank, box))
         return dict(holders)
+
+
+def _attention_uses(model: ModelSpec, tp: int) -> list[AttentionUse]:
+    uses = (
+        AttentionUse(each.heads // tp, each.kv_heads // tp, each.head_dim, each.scale, each.window, each.sinks)
+        for each in (layer.mixer for layer in model.layer_counts)
+        if not isinstance(each, DeltaNet)
+    )
+    return list(dict.fromkeys(uses))

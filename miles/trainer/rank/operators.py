@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from miles.devices.activation import Activation
 from miles.devices.kernels.plain import Kernels
 
 
@@ -19,6 +20,11 @@ def main_grad(weight: Any) -> Tensor:
     weight.grad = weight.new_zeros(()).expand_as(weight)
     weight.grad_added_to_main_grad, weight.zero_out_wgrad = True, False
     return weight.main_grad
+
+
+def norm_factors(weight: Tensor | None, adds_one: bool) -> Any:
+    """The 1 is added in float32, and never stored."""
+    return weight.float() + 1 if adds_one and weight is not None else weight
 
 
 class Embed(torch.autograd.Function):
@@ -41,10 +47,10 @@ class Norm(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, kernels: Kernels, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
+        ctx: Any, kernels: Kernels, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, adds_one: bool
     ) -> tuple[Tensor, Tensor]:
-        normed, total, scale = kernels.norm(x, residual, weight, eps)
-        ctx.kernels, ctx.weight, ctx.has_residual = kernels, weight, residual is not None
+        normed, total, scale = kernels.norm(x, residual, norm_factors(weight, adds_one), eps)
+        ctx.kernels, ctx.weight, ctx.adds_one, ctx.has_residual = kernels, weight, adds_one, residual is not None
         ctx.save_for_backward(total, scale)
         ctx.set_materialize_grads(False)
         return normed, total
@@ -52,9 +58,10 @@ class Norm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor, total_grad: Tensor | None) -> tuple[Tensor | None, ...]:
         total, scale = ctx.saved_tensors
-        result, weight_grad = ctx.kernels.norm_backward(grad, total_grad, total, ctx.weight, scale)
+        factors = norm_factors(ctx.weight, ctx.adds_one)
+        result, weight_grad = ctx.kernels.norm_backward(grad, total_grad, total, factors, scale)
         main_grad(ctx.weight).add_(weight_grad)
-        return None, result, result if ctx.has_residual else None, None, None
+        return None, result, result if ctx.has_residual else None, None, None, None
 
 
 class SplitAndRotate(torch.autograd.Function):
@@ -67,15 +74,17 @@ class SplitAndRotate(torch.autograd.Function):
         projected: Tensor,
         kv_heads: int,
         eps: float,
+        adds_one: bool,
         cos: Tensor,
         sin: Tensor,
         *weights: Tensor | None,
     ) -> tuple[Tensor, ...]:
         ctx.kernels, ctx.eps, ctx.weights, ctx.shape = kernels, eps, weights, projected.shape
+        ctx.factors = [norm_factors(weight, adds_one) for weight in weights]
         ctx.sizes = [projected.shape[1] - 2 * kv_heads, kv_heads, kv_heads]
         ctx.save_for_backward(cos, sin, None if weights[0] is None else projected)
         *turning, value = projected.split(ctx.sizes, 1)
-        query, key = (kernels.rotate(x, weight, eps, cos, sin) for x, weight in zip(turning, weights, strict=True))
+        query, key = (kernels.rotate(x, own, eps, cos, sin) for x, own in zip(turning, ctx.factors, strict=True))
         return query, key, value.contiguous()  # A view would keep the whole projection alive.
 
     @staticmethod
@@ -83,26 +92,56 @@ class SplitAndRotate(torch.autograd.Function):
         cos, sin, projected = ctx.saved_tensors
         result = grads[0].new_empty(ctx.shape)
         outs, inputs = result.split(ctx.sizes, 1), [None] * 2 if projected is None else projected.split(ctx.sizes, 1)
-        for part, weight in enumerate(ctx.weights):
-            weight_grad = ctx.kernels.rotate_backward(grads[part], inputs[part], weight, ctx.eps, cos, sin, outs[part])
+        for part, (weight, own) in enumerate(zip(ctx.weights, ctx.factors, strict=True)):
+            weight_grad = ctx.kernels.rotate_backward(grads[part], inputs[part], own, ctx.eps, cos, sin, outs[part])
             if weight is not None:
                 main_grad(weight).add_(weight_grad)
         outs[2].copy_(grads[2])
-        return None, result, *[None] * 6
+        return None, result, *[None] * 7
+
+
+class Rotate(torch.autograd.Function):
+    """RoPE alone, on all of [tokens, heads, dim]."""
+
+    @staticmethod
+    def forward(ctx: Any, kernels: Kernels, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.kernels = kernels
+        ctx.save_for_backward(cos, sin)
+        return kernels.rotate(x.clone(memory_format=torch.contiguous_format), None, 0.0, cos, sin)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, None, None]:
+        ctx.kernels.rotate_backward(grad, None, None, 0.0, *ctx.saved_tensors, result := grad.new_empty(grad.shape))
+        return None, result, None, None
 
 
 class SwiGLU(torch.autograd.Function):
-    """`silu(gate) * up`. It keeps only its input for the backward pass: half of what autograd would."""
+    """A gate's activation times `up`. It keeps only its input for the backward pass: half of what autograd would."""
 
     @staticmethod
-    def forward(ctx: Any, kernels: Kernels, gate_and_up: Tensor) -> Tensor:
-        ctx.kernels = kernels
+    def forward(ctx: Any, kernels: Kernels, gate_and_up: Tensor, activation: Activation) -> Tensor:
+        ctx.kernels, ctx.activation = kernels, activation
         ctx.save_for_backward(gate_and_up)
-        return kernels.swiglu(gate_and_up)
+        return kernels.swiglu(gate_and_up, activation=activation)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
-        return None, ctx.kernels.swiglu_backward(grad, *ctx.saved_tensors)[0]
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, None]:
+        return None, ctx.kernels.swiglu_backward(grad, *ctx.saved_tensors, activation=ctx.activation)[0], None
+
+
+class Linear(torch.autograd.Function):
+    """A linear layer that is whole on each rank, for [tokens, inputs]."""
+
+    @staticmethod
+    def forward(ctx: Any, kernels: Kernels, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.kernels, ctx.weight = kernels, weight
+        ctx.save_for_backward(x)
+        return x @ weight.T
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, None]:
+        ctx.kernels.add_product(main_grad(ctx.weight), grad.T, *ctx.saved_tensors)
+        return None, grad @ ctx.weight, None
 
 
 class Float32Linear(torch.autograd.Function):

@@ -89,7 +89,7 @@ class Optimizer:
                 owned |= {parameter: (0, part.optimizer.state(parameter)) for parameter in part.get_parameters()}
                 continue
             groups = zip(part.model_float16_groups, part.model_fp32_groups, part.param_groups, strict=True)
-            for halves, singles, group in groups:  # A model has a single type, so one of the two is empty.
+            for halves, singles, group in groups:  # Megatron lists a group's float32 parameters first.
                 for parameter, updated in zip(singles + halves, group["params"], strict=True):
                     start = part._get_model_param_range_map(parameter)["param"].start
                     owned[parameter] = start, part.optimizer.state(updated)

@@ -11,10 +11,12 @@ from miles.models.rope import Rope
 
 
 def inverse_frequencies(rope: Rope) -> Tensor:
-    """Each scaling slows the low frequencies by `factor`, keeps the high ones, and blends those between."""
+    """Linear scaling slows all by `factor`. The others slow the low ones, keep the high ones, and blend the rest."""
     plain = 1.0 / rope.rope_theta ** (torch.arange(0, rope.dim, 2, dtype=torch.float32) / rope.dim)
     if rope.rope_type == "default":
         return plain
+    if rope.rope_type == "linear":
+        return plain / rope.factor
     if rope.rope_type == "llama3":
         turns = rope.original_max_position_embeddings * plain / (2 * math.pi)
         kept = (turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)
@@ -40,7 +42,7 @@ def rotations(
 ) -> dict[Rope, tuple[Tensor, Tensor]]:
     """For each RoPE in the layers: cosines [tokens, 1, dim] and sines [tokens, 1, dim / 2]."""
     found = {}
-    for rope in dict.fromkeys(layer.mixer.rope for layer in layers):
+    for rope in dict.fromkeys(layer.mixer.rope for layer in layers if layer.mixer.rope):
         angles = positions[:, None, None].float() * upload(inverse_frequencies(rope))
         found[rope] = angles.cos().repeat(1, 1, 2) * rope.attention_factor, angles.sin() * rope.attention_factor
     return found

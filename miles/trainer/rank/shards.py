@@ -1,22 +1,21 @@
-"""Which part of which Hugging Face tensor each of a rank's parameters holds."""
+"""Which part of which weight each of a rank's parameters holds."""
 
 import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from miles.models import ModelSpec
-from miles.models.folder import weight_files
+from miles.models.folder import read_headers
 from miles.models.spec import MEGATRON_HEAD
+from miles.trainer.rank.published import FolderReader
 
 
 @dataclass(frozen=True)
 class Box:
-    """A block of a Hugging Face tensor."""
+    """A block of a weight."""
 
     offset: tuple[int, ...]
     shape: tuple[int, ...]
@@ -32,7 +31,7 @@ class Box:
 
 @dataclass(frozen=True)
 class Shard:
-    """A box of the tensor `name`, which lies from element `start` of the flattened Megatron parameter."""
+    """A box of the weight `name`, which lies from element `start` of the flattened Megatron parameter."""
 
     name: str
     box: Box
@@ -77,10 +76,9 @@ def rank_shards(model: ModelSpec, stage: range, tp: int, tp_rank: int, ep: int, 
     return shards
 
 
-def read_weights(model: ModelSpec, shards: list[Shard], parameters: dict[str, torch.nn.Parameter]) -> None:
-    """Fills the parameters from the model's safetensors, which are mapped: only this rank's slices are read."""
-    for path, names in weight_files(model.folder).items():
-        with safe_open(path, framework="pt") as file:
-            for shard in shards:
-                if shard.name in names:
-                    shard.view(parameters[shard.parameter]).copy_(file.get_slice(shard.name)[shard.box.slices])
+def read_weights(model: ModelSpec, shards: list[Shard], parameters: dict[str, Tensor]) -> None:
+    """Fills the parameters from the model's folder."""
+    reader = FolderReader(read_headers(model), model.quantization)
+    weights = {weight.hf: weight for weight in model.all_weights()}
+    for shard in shards:
+        reader.read(weights[shard.name], shard.box.slices, shard.view(parameters[shard.parameter]))

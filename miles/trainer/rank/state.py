@@ -1,24 +1,25 @@
 """One Megatron rank: its models, optimizers and checkpoints. Import it only after `open_device`."""
 
-import itertools
 import math
 import statistics
 from dataclasses import replace
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from miles.devices.runtime import Device
 from miles.errors import MilesError
 from miles.plugins import share_config
-from miles.trainer.export import check_checkpoint, plan_files, write_folder
+from miles.trainer.export import check_checkpoint, write_folder
 from miles.trainer.layout import layout_for
 from miles.trainer.micro_batch import RankBatch
 from miles.trainer.rank.checkpoint import Checkpointer, load_training_state, load_weights
 from miles.trainer.rank.network import VALUE_HEAD, Network
 from miles.trainer.rank.optimizer import Optimizer
 from miles.trainer.rank.passes import Passes
+from miles.trainer.rank.published import weight_in
 from miles.trainer.rank.shards import read_weights
 from miles.trainer.spec import POLICY, Role, TrainerSpec
 
@@ -95,6 +96,15 @@ class Rank:
     def finish_save(self, block: bool) -> bool:
         return all(writer.finish(block) for writer in self._writers.values())
 
+    def master_weights(self) -> dict[str, Tensor]:
+        network, owned = self.network, self.optimizers[POLICY].owned()
+        masters = {name: owned[each][1].weight if each in owned else each for name, each in network.parameters.items()}
+        pieces = {shard.name: shard.view(masters[shard.parameter]) for shard in network.shards}
+        tensors = {name: torch.empty(each.shape) for name, each in network.tensors.items()}
+        for weight in self._spec.model.all_weights():
+            weight_in(tensors[weight.tensor], weight).copy_(pieces[weight.hf])
+        return tensors
+
     def export(self, folder: Path) -> None:
         """One tensor at a time, so that the device needs no room for a whole file."""
 
@@ -105,7 +115,7 @@ class Rank:
         if dist.get_rank() == 0:
             write_folder(self._spec.model, self._spec.dtype, folder, gather)
         else:
-            for name in itertools.chain(*plan_files(self._spec.model, self._spec.dtype).values()):
+            for name in self.network.tensors:
                 self.network.gather([name], None)
 
 

@@ -64,7 +64,7 @@ class Broadcast(Transport):
 
     async def receive(self, delivery: Delivery, bucket: Bucket, handles: Sequence[str | None]) -> None:
         names, shapes = list(bucket.shapes), list(bucket.shapes.values())
-        layout = {"names": names, "shapes": shapes, "dtypes": [bucket.dtype] * len(names)}
+        layout = {"names": names, "shapes": shapes, "dtypes": list(bucket.dtypes.values())}
         await delivery.load_bucket("/update_weights_from_distributed", bucket, group_name=self._group, **layout)
 
     async def disconnect(self) -> None:

@@ -1,0 +1,13 @@
+"""Qwen3.5 and 3.6 with experts, as they are published: the text model, beside a vision tower that is not trained."""
+
+from dataclasses import replace
+
+from miles.models.families import qwen3_5, qwen3_5_moe_text
+
+FAMILY = replace(
+    qwen3_5_moe_text.FAMILY,
+    architecture="Qwen3_5MoeForConditionalGeneration",
+    sglang_module="qwen3_5",
+    names=qwen3_5.FAMILY.names,
+    has_text_config=True,
+)
