@@ -1,7 +1,9 @@
 """Puts messages and tools into the form that a chat template reads."""
 
+import itertools
 import json
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -9,11 +11,14 @@ from miles.sample import Messages
 
 THINK, END_THINK = "<think>", "</think>"
 THINKING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+_SPACES = ("\n", "\n", "\n\n")  # After `<think>`, before `</think>` and after it, as Qwen writes them.
 _ID_LENGTH = 9
 
 Tools = list[dict[str, Any]]
 # Where a name lies: under "function" as in OpenAI's format, beside "type", or in whichever place it came.
 Nesting = Literal["as given", "nested", "flat"]
+# Given the id that a call came with and the name of its tool, the id to show.
+_NewId = Callable[[Any, Any], str]
 
 
 @dataclass(frozen=True)
@@ -23,9 +28,11 @@ class Form:
     parts: frozenset[str] = frozenset()  # The roles whose content is a list of parts.
     system: Literal["anywhere", "first", "nowhere"] = "anywhere"  # Elsewhere its text joins a user's turn.
     thinking_field: str | None = None  # Without one, thinking goes in the content, between tags.
+    thinking_spaces: tuple[str, ...] = _SPACES
     calls: Nesting | Literal["in content"] = "as given"
     arguments_as_text: bool = False
-    short_ids: bool = False
+    ids: Literal["as given", "short", "named"] = "as given"
+    text_beside_calls: Literal["as given", "with thinking", "null"] = "as given"
     tools: Nesting = "as given"
     needs_descriptions: bool = False
 
@@ -34,8 +41,8 @@ class Form:
         prepared = [self._message(message) for message in messages]
         if self.system != "anywhere":
             prepared = _without_system(prepared, keep_first=self.system == "first")
-        if self.short_ids:
-            _shorten_ids(prepared)
+        if self.ids != "as given":
+            _replace_ids(prepared, _short_ids() if self.ids == "short" else _named_ids())
         for message in prepared:
             if message["role"] in self.parts:
                 message["content"] = [{"type": "text", "text": message["content"]}]
@@ -49,18 +56,21 @@ class Form:
     def _message(self, given: dict[str, Any]) -> dict[str, Any]:
         if len(given) == 2:
             return dict(given)
-        thinking, calls = thinking_of(given), calls_of(given)
+        thinking, calls = thinking_of(given), [self._with_arguments(call) for call in calls_of(given)]
         rewritten = ("weight", "tool_calls", "function_call", *THINKING_FIELDS)
         message = {key: value for key, value in given.items() if key not in rewritten}
-        if thinking and self.thinking_field:
-            message[self.thinking_field] = thinking
-        elif thinking:
-            message["content"] = with_thinking(given)
-        calls = [self._with_arguments(call) for call in calls]
         if self.calls == "in content":
             message["content"] = "\n".join(filter(None, [message["content"], *map(_as_text, calls)]))
         elif calls:
             message["tool_calls"] = [_nested_as(self.calls, call) for call in calls]
+        if thinking and calls and self.text_beside_calls == "with thinking":
+            thinking, message["content"] = _joined(thinking, message["content"].strip()), ""
+        if thinking and self.thinking_field:
+            message[self.thinking_field] = thinking
+        elif thinking:
+            message["content"] = with_thinking(given | message)
+        if calls and self.text_beside_calls == "null":
+            message["content"] = None
         return message
 
     def _with_arguments(self, call: dict[str, Any]) -> dict[str, Any]:
@@ -97,12 +107,13 @@ def thinking_of(message: dict[str, Any]) -> str:
     return next((text for text in found if isinstance(text, str) and text.strip()), "")
 
 
-def with_thinking(message: dict[str, Any]) -> str:
+def with_thinking(message: dict[str, Any], spaces: tuple[str, ...] = _SPACES) -> str:
     """The content, after the thinking in its tags."""
     thinking, content = thinking_of(message).strip(), str(message["content"])
     if not thinking or thinking in content.rpartition(END_THINK)[0]:
         return content
-    return f"{THINK}\n{thinking.removeprefix(THINK).removesuffix(END_THINK).strip()}\n{END_THINK}\n\n{content}"
+    bare = thinking.removeprefix(THINK).removesuffix(END_THINK).strip()
+    return f"{THINK}{spaces[0]}{bare}{spaces[1]}{END_THINK}{spaces[2]}{content}"
 
 
 def _decoded(value: Any, what: str) -> Any:
@@ -168,25 +179,38 @@ def _joined(*texts: str) -> str:
     return "\n\n".join(filter(None, texts))
 
 
-def _shorten_ids(messages: Messages) -> None:
-    """Mistral's templates want nine letters or digits on each call and result. Ids that differ stay different."""
+def _short_ids() -> _NewId:
+    """Mistral's templates want nine letters or digits. Ids that differ stay different."""
     short: dict[Any, str] = {}
-    unanswered: list[str] = []
 
-    def shortened(name: Any) -> str:
-        if name not in short:
-            tail = re.sub(r"[^0-9A-Za-z]", "", name if isinstance(name, str) else "")[-_ID_LENGTH:]
+    def shortened(given: Any, _: Any) -> str:
+        if given not in short:
+            tail = re.sub(r"[^0-9A-Za-z]", "", given if isinstance(given, str) else "")[-_ID_LENGTH:]
             new, number = tail.zfill(_ID_LENGTH), len(short)
             while new in short.values():
                 new, number = str(number).zfill(_ID_LENGTH), number + 1
-            short[name] = new
-        return short[name]
+            short[given] = new
+        return short[given]
 
+    return shortened
+
+
+def _named_ids() -> _NewId:
+    """Kimi K2's template shows a call's id in place of its name. The model numbers them through the whole chat."""
+    numbers = itertools.count()
+    return lambda _, name: f"functions.{name or 'unknown'}:{next(numbers)}"
+
+
+def _replace_ids(messages: Messages, new_id: _NewId) -> None:
+    """A result follows the call whose id it has, or else the first that is unanswered."""
+    replaced: dict[Any, str] = {}
+    unanswered: list[str] = []
     for message in messages:
         if calls := message.get("tool_calls"):
-            unanswered = [shortened(call.get("id") or object()) for call in calls]
-            message["tool_calls"] = [call | {"id": name} for call, name in zip(calls, unanswered, strict=True)]
+            given = [call.get("id") or object() for call in calls]
+            unanswered = [new_id(old, function_of(call).get("name")) for old, call in zip(given, calls, strict=True)]
+            replaced |= zip(given, unanswered, strict=True)
+            message["tool_calls"] = [call | {"id": new} for call, new in zip(calls, unanswered, strict=True)]
         elif message["role"] == "tool":
-            in_order = unanswered.pop(0) if unanswered else None
-            given = message.get("tool_call_id")
-            message["tool_call_id"] = short.get(given) or in_order or shortened(given or object())
+            in_order, old = unanswered.pop(0) if unanswered else None, message.get("tool_call_id")
+            message["tool_call_id"] = replaced.get(old) or in_order or new_id(old or object(), None)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
-from miles.data.forms import THINKING_FIELDS, Form, Nesting, Tools
+from miles.data.forms import END_THINK, THINK, THINKING_FIELDS, Form, Nesting, Tools
 from miles.sample import Messages
 
 # Given a form, messages, tools and whether to open a reply, the text. None if the template refuses them.
@@ -17,6 +17,7 @@ _NESTINGS: tuple[Nesting, ...] = ("as given", "nested", "flat")
 _ROLES = frozenset(("system", "user", "assistant", "tool"))
 # A mark in a list of parts that was printed, or in arguments that are a Python dict or JSON inside a string.
 _GARBLED = re.compile(rf"""['"]text['"]: ?['"]{MARK.pattern}|(?:\{{'|\\")argument\b""")
+_THINKING_BLOCK = re.compile(rf"{THINK}(\s*){MARK.pattern}(\s*){END_THINK}(\s*)")
 
 
 def mark(number: int) -> str:
@@ -41,7 +42,7 @@ RESULT = turn("tool", 4, tool_call_id=_CALL["id"])
 
 def find_form(attempt: Attempt, source: str, with_tools: bool, supervised: bool) -> Form:
     """For each kind of input in turn, the first form in which the template shows it. If none does, the plainest."""
-    form, offered = Form(short_ids="[TOOL_CALLS]" in source), TOOLS if with_tools else None
+    form, offered = Form(ids="short" if "[TOOL_CALLS]" in source else "as given"), TOOLS if with_tools else None
 
     def shows(form: Form, messages: Messages, tools: Tools | None, wanted: Any) -> bool:
         text = attempt(form, messages, tools, messages[-1]["role"] != "assistant")
@@ -74,14 +75,23 @@ def find_form(attempt: Attempt, source: str, with_tools: bool, supervised: bool)
         later = [system, turn("system", 6), ASK, REPLY, turn("system", 7), ASK_AGAIN]
         choose([{}, {"system": "first"}], later)
 
-    choose([{"thinking_field": field} for field in THINKING_FIELDS], [ASK, REPLY | {"reasoning_content": mark(8)}])
+    thoughtful = [ASK, REPLY | {"reasoning_content": mark(8)}]
+    choose([{"thinking_field": field} for field in THINKING_FIELDS], thoughtful)
+    if block := _THINKING_BLOCK.search(attempt(form, thoughtful, offered, False) or ""):
+        form = replace(form, thinking_spaces=block.groups())
 
     ways: list[dict[str, Any]] = [
-        {"calls": nesting, "arguments_as_text": as_text, "short_ids": short}
-        for short, as_text, nesting in itertools.product((form.short_ids, True), (False, True), _NESTINGS)
+        {"calls": nesting, "arguments_as_text": as_text, "ids": ids}
+        for ids, as_text, nesting in itertools.product((form.ids, "short", "named"), (False, True), _NESTINGS)
     ]
+    if not supervised:  # DeepSeek-V3's shows calls only beside null, and then leaves the turn with no end to learn.
+        ways += [way | {"text_beside_calls": "null"} for way in ways if way["ids"] == form.ids]
     if "<tool_call>" in source:  # SmolLM3's asks for calls in these tags, and reads no `tool_calls`.
         ways.append({"calls": "in content"})
     choose(ways, [ASK, CALLING], [ASK, CALLING | {"tool_calls": [_FUNCTION | {"id": _CALL["id"]}]}])
-    choose([*either_content("tool"), {"short_ids": True}], [ASK, CALLING, RESULT])
+    choose([*either_content("tool"), {"ids": "short"}], [ASK, CALLING, RESULT])
+    if form.thinking_field:  # gpt-oss's takes the text beside a call for thinking, and refuses to have both.
+        with_text = CALLING | turn("assistant", 9)
+        with_both = with_text | {"reasoning_content": mark(8)}
+        choose([{}, {"text_beside_calls": "with thinking"}], [ASK, with_text], [ASK, with_both])
     return form

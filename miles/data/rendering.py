@@ -14,7 +14,7 @@ from miles.data.proof import Proof, TurnMarkers
 from miles.data.records import Example
 from miles.data.replies import ReplyFinder, reply_tokens
 from miles.data.template import chat_template
-from miles.data.tokenizer import Tokenizer, changed_by
+from miles.data.tokenizer import Tokenizer, changed_by, ends_only_a_message
 from miles.errors import ConfigError
 from miles.sample import Messages
 
@@ -133,12 +133,15 @@ class Renderer:
             return ids, [0] * len(ids)
         mask = [0] * (len(ids) + 1)
         for start, end in spans:
-            for position in reply_tokens(text, encoded["offset_mapping"], start, end):
+            positions = reply_tokens(text, encoded["offset_mapping"], start, end)
+            for position in positions:
                 mask[position] = 1
+            if positions[-1] < len(ids) and ends_only_a_message(self.tokenizer, ids[positions[-1]]):
+                mask[positions[-1]] = 0  # It stands for the model's own ending, and sampling would not stop at it.
         if mask[0]:
             raise BadRecord("nothing comes before the first assistant turn. Start with a user or system message.")
-        if mask[-1] and self.tokenizer.eos_token_id not in (None, ids[-1]):
-            ids = [*ids, self.tokenizer.eos_token_id]  # Nothing in the text ends the last reply.
+        if mask[-1] and (end_id := self._missing_end(example)) not in (None, ids[-1]):
+            ids = [*ids, end_id]
         length = max((position + 1 for position in range(len(ids)) if mask[position]), default=0)
         return ids[:length], mask[:length]
 
@@ -147,6 +150,11 @@ class Renderer:
         if self._system and all(message["role"] != "system" for message in messages):
             return [{"role": "system", "content": self._system}, *messages]
         return messages
+
+    def _missing_end(self, example: Example) -> int | None:
+        """The token for a last reply that nothing in the text ends."""
+        own = self._finder.next_turn_ids[bool(calls_of(self._messages(example)[-1]))] if self._finder else None
+        return self.tokenizer.eos_token_id if own is None else own
 
     def _whole(self, messages: Messages, example: Example) -> frozenset[int]:
         return self._proof.check(messages, example[3]) if self._proof else frozenset()

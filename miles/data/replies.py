@@ -37,6 +37,10 @@ class ReplyFinder:
         self._closing = closing[marker[1] :] if marker else closing
         # Such an ending is no token that sampling could stop at.
         self.closes_with_text = not marker and len(template.tokenizer.tokenize(closing.strip())) > 1
+        # Where only the next turn's first token ends a reply, as in GLM: that token, by whether the reply has calls.
+        self.next_turn_ids = {
+            calls: None if closing.strip() else template.end_id(calls=calls, is_last=False) for calls in (False, True)
+        }
         self._longest_opening = len(template.after([ASK], open_reply=True))
 
     def spans(self, messages: Messages, text: str, render: Render) -> Iterator[tuple[int, int]]:

@@ -77,19 +77,24 @@ class ChatTemplate:
         `defaults` are variables that the run's own take precedence over.
         """
         tools = tools or self.arguments.get("tools")
+        form = self.form(bool(tools))
         if whole:
-            messages = [self._disguised(each) if number in whole else each for number, each in enumerate(messages)]
-        text = self._apply(self.form(bool(tools)), messages, tools, open_reply, defaults)
+            messages = [
+                self._disguised(each, form) if number in whole else each for number, each in enumerate(messages)
+            ]
+        text = self._apply(form, messages, tools, open_reply, defaults)
         return _EMPTY_BLOCK.sub("", text).replace(_DISGUISE, "") if whole else text
 
     def render_unfinished(
         self, messages: Messages, tools: Tools | None, defaults: Mapping[str, Any] | None = None
     ) -> str:
         """The chat up to the end of the last message's text, for the model to go on from."""
-        begun = with_thinking(messages[-1])
-        if THINK not in begun:
-            tools = tools or self.arguments.get("tools")
-            return self._apply(self.form(bool(tools)), messages, tools, False, defaults, continue_final_message=True)
+        tools = tools or self.arguments.get("tools")
+        form = self.form(bool(tools))
+        begun = with_thinking(messages[-1], form.thinking_spaces)
+        has_own_notation = form.thinking_field and END_THINK not in self.cuts
+        if THINK not in (messages[-1]["content"] if has_own_notation else begun):
+            return self._apply(form, messages, tools, False, defaults, continue_final_message=True)
         opening = self.render(messages[:-1], tools, open_reply=True, defaults=defaults)
         if begun.startswith(THINK) and opening.rstrip().endswith(THINK):
             opening = opening.rstrip().removesuffix(THINK)
@@ -126,12 +131,15 @@ class ChatTemplate:
     @functools.cached_property
     def end_ids(self) -> tuple[int, ...]:
         """The added tokens with which the template ends an assistant's turn, with or without a tool call."""
-        after_reply, after_call = self.after([ASK, REPLY]), self.after([ASK, CALLING], ARGUMENT, tools=TOOLS)
-        if not after_reply.strip():  # GLM's turns end only where the next one begins.
-            after_reply = self.after([ASK, REPLY, ASK_AGAIN], REPLY["content"])
-            after_call = self.after([ASK, CALLING, RESULT], ARGUMENT, tools=TOOLS)
-        ends = map(self.first_marker, (after_reply, after_call))
-        return tuple(dict.fromkeys(end[0] for end in ends if end))
+        ends = (self.end_id(calls=calls, is_last=is_last) for is_last in (True, False) for calls in (False, True))
+        return tuple(dict.fromkeys(end for end in ends if end is not None))
+
+    def end_id(self, *, calls: bool, is_last: bool) -> int | None:
+        """The added token after an assistant's turn. GLM has one only where the next turn begins, and OLMo 3 two."""
+        chat = [ASK, CALLING, RESULT] if calls else [ASK, REPLY, ASK_AGAIN]
+        last_words, tools = (ARGUMENT, TOOLS) if calls else (REPLY["content"], None)
+        marker = self.first_marker(self.after(chat[:2] if is_last else chat, last_words, tools=tools))
+        return marker[0] if marker else None
 
     def after(
         self, messages: Messages, text: str | None = None, *, tools: Tools | None = None, open_reply: bool = False
@@ -183,10 +191,10 @@ class ChatTemplate:
             )
         )
 
-    def _disguised(self, message: dict[str, Any]) -> dict[str, Any]:
-        content = with_thinking(message)
+    def _disguised(self, message: dict[str, Any], form: Form) -> dict[str, Any]:
+        content = with_thinking(message, form.thinking_spaces)
         if message["role"] == "assistant" and END_THINK in content and THINK not in content:
-            content = f"{THINK}\n{content}"  # It was sampled after a prompt that had opened the block.
+            content = THINK + form.thinking_spaces[0] + content  # It was sampled after a prompt that opened the block.
         if message["role"] == "assistant" and content.lstrip().startswith(THINK):
             content = _OWN_THINKING + content.lstrip()
         for tag in self.cuts:
@@ -216,9 +224,8 @@ def _known_template(tokenizer: Tokenizer, arguments: str, date: str | None) -> C
 
 
 def template_date(config: DataConfig, tokenizer: Tokenizer) -> str | None:
-    """The one that is set, or else today's if the template shows a date."""
-    template = chat_template(config, tokenizer)
-    shows_date = template is not None and "strftime_now" in (template.variables or ())
+    """The one that is set, or else today's if a template shows a date. Agents and plug-ins may use the model's own."""
+    shows_date = "strftime_now" in f"{tokenizer.chat_template} {config.chat_template_args.get('chat_template')}"
     return config.template_date or (_today() if shows_date else None)
 
 

@@ -1,6 +1,7 @@
 """The model's tokenizer, and the text of a reply."""
 
 import functools
+import json
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -21,6 +22,9 @@ _TAG_WORDS = re.compile(
     re.IGNORECASE,
 )
 _TURN_WORDS = re.compile(r"</?s>|user|assistant|system|turn|role|text", re.IGNORECASE)
+# A reply of gpt-oss is a series of messages. Without these, one would run into the header of the next.
+_END_OF_MESSAGE = "<|end|>"
+_HARMONY = frozenset(("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", _END_OF_MESSAGE))
 
 
 def load_tokenizer(folder: Path, **options: Any) -> Tokenizer:
@@ -32,6 +36,11 @@ def load_tokenizer(folder: Path, **options: Any) -> Tokenizer:
 
     # Cleaning up would take the space out of " ." and " 's".
     options = {"local_files_only": True, "trust_remote_code": False, "clean_up_tokenization_spaces": False} | options
+    if not options["trust_remote_code"] and _is_only_code(folder):
+        raise ConfigError(
+            f"model.path: the tokenizer in {folder} is the model's own Python code, which miles does not run. "
+            f"Use a copy of the model with a {TOKENIZER_FILE}. docs/templates.md shows how to write one for Kimi K2."
+        )
     try:
         if not (folder / TOKENIZER_FILE).is_file():
             return AutoTokenizer.from_pretrained(folder, **options)
@@ -43,6 +52,18 @@ def load_tokenizer(folder: Path, **options: Any) -> Tokenizer:
         return tokenizer
     except Exception as error:  # The tokenizers library raises a bare Exception.
         raise ConfigError(f"model.path: the tokenizer in {folder} does not load. Check its files.\n{error}") from None
+
+
+def _is_only_code(folder: Path) -> bool:
+    """transformers 5.19 may read such a tokenizer's vocabulary without the code, and split text by another's rules."""
+    import transformers
+
+    try:
+        settings = json.loads((folder / "tokenizer_config.json").read_bytes())
+        names_code = bool(settings["auto_map"]) and not hasattr(transformers, settings.get("tokenizer_class") or "")
+    except (OSError, ValueError, LookupError, TypeError):  # Loading reports a broken file.
+        return False
+    return names_code and not (folder / TOKENIZER_FILE).is_file()
 
 
 def changed_by(tokenizer: Tokenizer, text: str) -> str | None:
@@ -66,8 +87,14 @@ def tags(tokenizer: Tokenizer) -> frozenset[int]:
     added = {number: token.content for number, token in tokenizer.added_tokens_decoder.items()}
     closing = {text for text in added.values() if text.startswith("</") and not _TURN_WORDS.search(text)}
     paired = closing | {text.replace("/", "", 1) for text in closing}
-    found = {number for number, text in added.items() if text in paired or _TAG_WORDS.search(text)}
+    named = paired | _HARMONY if "<|channel|>" in added.values() else paired
+    found = {number for number, text in added.items() if text in named or _TAG_WORDS.search(text)}
     return frozenset(found - {tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id})
+
+
+def ends_only_a_message(tokenizer: Tokenizer, number: int) -> bool:
+    """Whether it is gpt-oss's `<|end|>`, which its template writes after an earlier answer in place of `<|return|>`."""
+    return number in tags(tokenizer) and tokenizer.convert_ids_to_tokens(number) == _END_OF_MESSAGE
 
 
 @functools.lru_cache(maxsize=8)

@@ -27,7 +27,9 @@ THINKING_OPENERS = tuple(_CLOSERS)
 _THINKING_TAGS = {tag.lower(): tag for opener, closers in _CLOSERS.items() for tag in (opener, *closers)}
 _THINKING_TAG = re.compile("|".join(map(re.escape, _THINKING_TAGS)), re.IGNORECASE | re.ASCII)
 _CHANNEL_HEADER = re.compile(r"\A(?: ?<\|constrain\|>\w{1,20})?<\|message\|>")
-_CONTROL_TOKEN = re.compile(r"<\|(?:return|end|im_end|eot_id|endoftext|(?:begin|end)_of_solution|\w{3,5}_RESPONSE)\|>")
+_CONTROL_TOKEN = re.compile(
+    r"<\|(?:return|end|im_end|eot_id|endoftext|(?:begin|end)_of_solution|\w{3,5}_RESPONSE)\|>|<\|start\|>(?:assistant)?"
+)
 
 _BOX_OR_BRACE = re.compile(r"(\\(?:boxed|fbox|framebox) {0,3}\{)|\\boxed +([^\s${}]+)|\\.|[{}]")
 _TAG_NAME = r"(?:(?:final[ _-]?)?answer|ans|solution|result)"

@@ -11,6 +11,7 @@ from miles.data.proof import Proof
 from miles.data.template import BARE_TEMPLATE, ChatTemplate, template_date, unused_variables
 from miles.errors import ConfigError
 from tests.data.test_supervised import scored
+from tests.support.chat_formats import FORMATS
 
 
 def chatml(body="{{ m.content }}", head="", only="true", opening=""):
@@ -305,6 +306,12 @@ def test_the_date_is_the_runs_and_is_filled_in_only_for_a_template_that_shows_on
     assert dates[0] in days and dates[1] is None
     with pytest.raises(ConfigError, match="YYYY-MM-DD"):
         under(dated, "a", template_date="today")
+
+
+@pytest.mark.parametrize("options", [{"apply_chat_template": False}, {"chat_template_args": {"chat_template": PLAIN}}])
+def test_the_date_is_settled_for_agents_and_plugins_where_only_the_models_template_shows_one(options, monkeypatch):
+    monkeypatch.setattr("miles.data.template._today", lambda: "2030-01-15")
+    assert template_date(DataConfig(**options), FORMATS["gpt-oss"].tokenizer()) == "2030-01-15"
 
 
 def test_variables_that_the_template_never_reads_are_named(tokenizer):

@@ -31,6 +31,17 @@ def test_special_tokens_that_only_the_class_names_are_kept(tokenizer, tmp_path):
     assert (loaded.bos_token, loaded.eos_token, len(loaded)) == ("<s>", None, len(tokenizer))
 
 
+def test_a_tokenizer_that_is_the_models_own_code_is_refused_unless_it_has_a_tokenizer_json(tokenizer, tmp_path):
+    tokenizer.save_pretrained(tmp_path)
+    changes = {"tokenizer_class": "OwnTokenizer", "auto_map": {"AutoTokenizer": ["own.OwnTokenizer", None]}}
+    (file := tmp_path / "tokenizer_config.json").write_text(json.dumps(json.loads(file.read_text()) | changes))
+    (tmp_path / "own.py").write_text("raise SystemExit('This code was run.')")
+    assert load_tokenizer(tmp_path).encode("the answer") == tokenizer.encode("the answer")
+    (tmp_path / "tokenizer.json").rename(tmp_path / "tiktoken.model")
+    with pytest.raises(ConfigError, match=r"own Python code, which miles does not run.*tokenizer\.json"):
+        load_tokenizer(tmp_path)
+
+
 def test_a_tokenizer_that_garbles_plain_text_is_refused(write):
     tokenizer = byte_tokenizer()
     tokenizer.backend_tokenizer.decoder = decoders.Fuse()

@@ -85,14 +85,16 @@ def tool_call(name, **arguments):
 class Script:
     """In place of the engines. A reply is text, ids or an error to raise, and the last one repeats."""
 
-    def __init__(self, *replies):
-        self.tokenizer, self.replies, self.requests = byte_tokenizer(), list(replies or ["Hello."]), []
+    def __init__(self, *replies, chat_format=None):
+        self.replies, self.requests = list(replies or ["Hello."]), []
+        self.tokenizer = chat_format.tokenizer() if chat_format else byte_tokenizer()
+        self.end_ids = chat_format.end_ids() if chat_format else (END,)
         self.clock, self.awake, self.aborted = ServingClock(), asyncio.Event(), 0
         self.awake.set()
 
     def sampler(self, grader=None, context=20000, max_new_tokens=500):
-        sampling = Sampling(max_new_tokens, 0.7, 0.9, 20, (END,))
-        return Sampler(self, self.tokenizer, grader or NoReward(), sampling, "salt", context, 260, 1000)
+        sampling = Sampling(max_new_tokens, 0.7, 0.9, 20, self.end_ids)
+        return Sampler(self, self.tokenizer, grader or NoReward(), sampling, "salt", context, len(self.tokenizer), 1000)
 
     def context(self, number):
         return self.tokenizer.decode(self.requests[number].prompt_ids)
@@ -107,7 +109,8 @@ class Script:
         reply = self.replies.pop(0) if len(self.replies) > 1 else self.replies[0]
         if isinstance(reply, Exception):
             raise reply
-        ids = [*(self.tokenizer.encode(reply) if isinstance(reply, str) else reply), END][: request.remaining]
+        ids = self.tokenizer.encode(reply) if isinstance(reply, str) else list(reply)
+        ids = (ids if ids and ids[-1] in self.end_ids else [*ids, self.end_ids[0]])[: request.remaining]
         request.ids += ids
         request.logprobs += [-i / 1000 for i in ids]
         request.versions += [len(self.requests)] * len(ids)
