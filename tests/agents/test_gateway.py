@@ -34,8 +34,8 @@ def in_a_loop(test):
 
 
 @asynccontextmanager
-async def served(*replies, turns=math.inf, **sampler_settings):
-    script = Script(*replies)
+async def served(*replies, turns=math.inf, chat_format=None, **sampler_settings):
+    script = Script(*replies, chat_format=chat_format)
     gateway = Gateway(Chat(script.tokenizer, {}, {}))
     session = Session(script.sampler(**sampler_settings), Episode((0, 0, 0)), turns)
     async with (

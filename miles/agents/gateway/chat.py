@@ -1,28 +1,22 @@
-"""From a client's messages to the model's tokens, and from its tokens to a message, as SGLang's own server does it."""
+"""From a client's messages to the model's tokens, and from its tokens to a message."""
 
 import functools
-import json
 import logging
-import re
-import secrets
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
+from miles.agents.gateway.parsing import ReplyParser
+from miles.agents.gateway.tool_calls import ToolCall, checked_schemas, introduction
 from miles.data import Tokenizer, reply_text
+from miles.data.forms import END_THINK, THINK, THINKING_FIELDS, Form, thinking_of
 from miles.data.template import ChatTemplate
 from miles.data.tokenizer import hidden_tokens
-from miles.errors import ConfigError
 from miles.sample import Messages
 
 log = logging.getLogger(__name__)
 
-# SGLang 0.5.23 guesses a parser from a template only for models that can think, so not for most of our families.
-_TOOL_PARSERS = {"<function=": "qwen3_coder", "<tool_call>": "qwen", "[TOOL_CALLS]": "mistral", "ipython": "llama3"}
-_THINK = "<think>"
-# SGLang 0.5.23's parsers want exactly this white space beside their markers. Models such as Mistral-Nemo write none.
-_IN_TAGS = (re.compile(r"(?<=<tool_call>)\s*(?=\{)|(?<=\})\s*(?=</tool_call>)"), "\n")
-_SPACING = {"mistral": (re.compile(r"(?<=\[TOOL_CALLS\])\s*(?=\[\s*\{)"), " "), "qwen": _IN_TAGS, "qwen25": _IN_TAGS}
+_THINKING_SWITCHES = ("enable_thinking", "thinking")  # The second is DeepSeek-V3.1's.
 
 
 class Refusal(Exception):
@@ -47,15 +41,6 @@ class Question:
     continues: bool = False  # The last message is the start of the reply.
     constrained: bool = False
     wants_usage: bool = False
-
-
-@dataclass(frozen=True)
-class ToolCall:
-    """A call of a tool, parsed from the model's reply."""
-
-    name: str
-    arguments: dict[str, Any]
-    id: str = field(default_factory=lambda: secrets.token_hex(12))
 
 
 @dataclass(frozen=True)
@@ -84,36 +69,18 @@ class Chat:
         engine_args: Mapping[str, Any],
         date: str | None = None,
     ) -> None:
-        from sglang.srt.function_call.function_call_parser import FunctionCallParser
-        from sglang.srt.parser.reasoning_parser import ReasoningParser
-
-        logging.getLogger("sglang").setLevel(logging.CRITICAL)  # It logs each malformed call, in the model's words.
         self._tokenizer, self._template = tokenizer, ChatTemplate(tokenizer, template_args, date)
         template = self._template.source(with_tools=True)
-        guess = next((name for marker, name in _TOOL_PARSERS.items() if marker in template), None)
-        self._tool_parser = engine_args.get("tool_call_parser") or guess
-        self._reasoning_parser = engine_args.get("reasoning_parser") or ("qwen3" if _THINK in template else None)
-        for key, name, known in [
-            ("tool_call_parser", self._tool_parser, FunctionCallParser.ToolCallParserEnum),
-            ("reasoning_parser", self._reasoning_parser, ReasoningParser.DetectorMap),
-        ]:
-            if name and name not in known:
-                raise ConfigError(f"engine.args.{key}={name} cannot serve an agent. Use one of: {', '.join(known)}.")
-        self._shows_tools = "tools" in template and bool(self._tool_parser)
+        self._parser, self._lists_tools = ReplyParser(template, engine_args), "tools" in template
         self._warn, self._has_refused = functools.cache(log.warning), False
 
     def encode(self, question: Question) -> list[int]:
-        if question.tools and not self._shows_tools:
-            self._warn(
-                "The agent offers tools, but the model's chat template has no known form for them, so none is called. "
-                "Use another model, or set data.chat_template_args.chat_template and engine.args.tool_call_parser."
-            )
         if question.constrained:
             self._warn("The agent asks for a JSON format or a forced tool. Sampling is left free, as it is trained.")
-        defaults = {} if question.thinking is None else {"enable_thinking": question.thinking}
+        defaults = {} if question.thinking is None else dict.fromkeys(_THINKING_SWITCHES, question.thinking)
         try:
-            _tools(question)  # Raises for a schema that the parser could not use.
-            messages = list(map(_as_text, question.messages))
+            checked_schemas(question.tools)
+            messages = self._messages(question)
             if question.continues:
                 text = self._template.render_unfinished(messages, question.tools, defaults)
             else:
@@ -129,45 +96,54 @@ class Chat:
 
     def decode(self, question: Question, context: list[int], ids: list[int], *, ended: bool, cut: bool) -> Answer:
         """`ended` says that the last id is the model's end token, and `cut` that the budget ran out."""
-        from sglang.srt.function_call.function_call_parser import FunctionCallParser
-        from sglang.srt.parser.reasoning_parser import ReasoningParser
-
-        parses_tools = bool(question.tools and self._tool_parser)
+        parses_tools = bool(question.tools and self._parser.tool_parser)
         said = ids[: len(ids) - ended]
         # A parser may need any special token, so with one they are taken out afterwards.
-        text = self._tokenizer.decode(said) if parses_tools else reply_text(self._tokenizer, said)
-        stop = min((each for each in question.stop if each in text), key=text.index, default=None)
-        text, thinking, calls = text.partition(stop)[0] if stop else text, None, []
-        if self._reasoning_parser:
-            is_open = self._tokenizer.decode(context[-8:]).rstrip().endswith(_THINK)
-            parser = ReasoningParser(self._reasoning_parser, stream_reasoning=False, force_reasoning=is_open or None)
-            thinking, text = parser.parse_non_stream(text)
-        if parses_tools:
-            try:
-                spaced = _spaced(text or "", self._tool_parser)
-                rest, found = FunctionCallParser(_tools(question), self._tool_parser).parse_non_stream(spaced)
-                calls = [ToolCall(call.name, {**json.loads(call.parameters)}) for call in found]
-                text = rest if calls else text
-            except Exception:  # A malformed call is the policy's mistake, and reaches the agent as text.
-                calls = []
-            hidden = hidden_tokens(self._tokenizer)
-            for token in (hidden[each] for each in hidden.keys() & said):
-                text, thinking = (text or "").replace(token, ""), (thinking or "").replace(token, "")
+        reply = self._tokenizer.decode(said) if parses_tools else reply_text(self._tokenizer, said)
+        stop = min((each for each in question.stop if each in reply), key=reply.index, default=None)
+        thinking, text, calls = self._parser.parse(
+            reply.partition(stop)[0] if stop else reply,
+            question.tools,
+            prompt_end=self._tokenizer.decode(context[-8:]),
+            continues=question.continues,
+            cut=cut,
+        )
+        hidden = hidden_tokens(self._tokenizer)
+        for token in (hidden[each] for each in hidden.keys() & said):
+            text, thinking = text.replace(token, ""), thinking.replace(token, "")
         finish = "length" if cut else "tool_calls" if calls else "stop"
-        return Answer(text or "", thinking or "", calls, finish, stop, len(context), len(ids))
+        return Answer(text, thinking, calls, finish, stop, len(context), len(ids))
+
+    def _messages(self, question: Question) -> Messages:
+        form, parser = self._template.form(bool(question.tools)), self._parser.tool_parser
+        messages = [_as_sampled(_as_text(message), form) for message in question.messages]
+        if not question.tools or (self._lists_tools and parser):
+            return messages
+        if offer := introduction(parser, question.tools):
+            return _with_system_text(messages, offer)
+        self._warn(
+            "The agent offers tools, but the model's chat template has no known form for them, so none is called. "
+            "Use another model, or set data.chat_template_args.chat_template and engine.args.tool_call_parser."
+        )
+        return messages
 
 
-def _spaced(text: str, parser: str | None) -> str:
-    if parser not in _SPACING:
-        return text
-    place, space = _SPACING[parser]
-    return place.sub(space, text)
+def _with_system_text(messages: Messages, text: str) -> Messages:
+    first, *rest = messages
+    if first["role"] == "system":
+        return [first | {"content": f"{first['content']}\n\n{text}"}, *rest]
+    return [{"role": "system", "content": text}, *messages]
 
 
-def _tools(question: Question) -> list[Any]:
-    from sglang.srt.entrypoints.openai.protocol import Tool
-
-    return [Tool.model_validate(tool) for tool in question.tools]
+def _as_sampled(message: dict[str, Any], form: Form) -> dict[str, Any]:
+    """For a template that reads thinking in the content, puts it back there with no white space of our own."""
+    thinking, content = thinking_of(message), message["content"]
+    if form.thinking_field or not thinking or END_THINK in thinking + content:
+        return message
+    if content and message.get("tool_calls") and form.calls == "in content":
+        content = f"\n{content.lstrip()}"  # The parser of such calls strips the text.
+    others = {key: value for key, value in message.items() if key not in THINKING_FIELDS}
+    return others | {"content": f"{THINK}{thinking}{END_THINK}{content}"}
 
 
 def _as_text(message: dict[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,133 @@
+"""The notations in which models call tools: which one a template uses, and the calls in a reply."""
+
+import json
+import re
+import secrets
+from dataclasses import dataclass, field
+from typing import Any
+
+from miles.agents.gateway import harmony, python_calls
+from miles.data.forms import Tools, function_of
+
+HARMONY, _PYTHON_CALLS = "gpt-oss", "olmo3"
+_DEEPSEEK_CALLS, _KIMI_CALLS = "<｜tool▁calls▁begin｜>", "<|tool_calls_section_begin|>"
+# The first parser whose markers are all in the template reads its calls.
+# SGLang 0.5.23 guesses a parser from a template only for models that can think, so not for most of our families.
+_MARKERS = {
+    HARMONY: [harmony.CHANNEL],
+    "kimi_k2": [_KIMI_CALLS],
+    "deepseekv3": [_DEEPSEEK_CALLS, "```json"],
+    "deepseekv31": [_DEEPSEEK_CALLS],
+    "glm47": ["</arg_key><arg_value>"],
+    "glm45": ["<arg_key>"],
+    "qwen3_coder": ["<function="],
+    "qwen": ["<tool_call>"],
+    _PYTHON_CALLS: [python_calls.OPENER],
+    "mistral": ["[TOOL_CALLS]"],
+    "llama3": ["ipython"],
+}
+# These templates put nothing between a turn's text and its calls, so the text keeps its white space.
+_TEXT_ENDS_AT = {
+    "kimi_k2": _KIMI_CALLS,
+    "deepseekv3": _DEEPSEEK_CALLS,
+    "deepseekv31": _DEEPSEEK_CALLS,
+    _PYTHON_CALLS: python_calls.OPENER,
+}
+# DeepSeek's templates show calls and their results, but never the tools.
+_EXAMPLES = {
+    parser: f"{_DEEPSEEK_CALLS}<｜tool▁call▁begin｜>{call}<｜tool▁call▁end｜><｜tool▁calls▁end｜>"
+    for parser, call in [
+        ("deepseekv3", 'function<｜tool▁sep｜>NAME\n```json\n{"PARAMETER": "VALUE"}\n```'),
+        ("deepseekv31", 'NAME<｜tool▁sep｜>{"PARAMETER": "VALUE"}'),
+    ]
+}
+# SGLang 0.5.23's parsers want exactly this white space beside their markers. Models such as Mistral-Nemo write none.
+_IN_TAGS = (re.compile(r"(?<=<tool_call>)\s*(?=\{)|(?<=\})\s*(?=</tool_call>)"), "\n")
+_SPACING = {"mistral": (re.compile(r"(?<=\[TOOL_CALLS\])\s*(?=\[\s*\{)"), " "), "qwen": _IN_TAGS, "qwen25": _IN_TAGS}
+_GLM_CALL = re.compile(r"<tool_call>([^\s<]+).*?</tool_call>", re.DOTALL)
+_GLM_ARGUMENT = re.compile(r"(<arg_key>([^<]*)</arg_key>\s*<arg_value>)(.*?)(?=</arg_value>)", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """A call of a tool, parsed from the model's reply."""
+
+    name: str
+    arguments: dict[str, Any]
+    id: str = field(default_factory=lambda: secrets.token_hex(12))
+
+
+def parser_for(template: str) -> str | None:
+    return next((name for name, markers in _MARKERS.items() if all(each in template for each in markers)), None)
+
+
+def known_parsers() -> list[str]:
+    from sglang.srt.function_call.function_call_parser import FunctionCallParser
+
+    return [*FunctionCallParser.ToolCallParserEnum, _PYTHON_CALLS]
+
+
+def introduction(parser: str | None, tools: Tools) -> str | None:
+    """System text that offers the tools, for a template that does not. None if no example of a call is known."""
+    if parser not in _EXAMPLES:
+        return None
+    schemas = "\n".join(json.dumps(function_of(tool), ensure_ascii=False) for tool in tools)
+    return f"# Tools\n\nYou may call these tools:\n{schemas}\n\nWrite a call in exactly this form:\n{_EXAMPLES[parser]}"
+
+
+def checked_schemas(tools: Tools) -> list[Any]:
+    """As SGLang's parsers take them. Raises for a schema that they could not use."""
+    from sglang.srt.entrypoints.openai.protocol import Tool
+
+    return [Tool.model_validate(tool) for tool in tools]
+
+
+def split_calls(parser: str, reply: str, tools: Tools, cut: bool) -> tuple[str, list[ToolCall]]:
+    """The text and the calls. A malformed call is the policy's mistake, and reaches the agent as text."""
+    if cut and parser == "qwen3_coder" and "</tool_call>" not in reply:  # SGLang 0.5.23 would give half an argument.
+        return reply, []
+    try:
+        rest, found = _parse(parser, reply, tools)
+        calls = [ToolCall(name, {**arguments}) for name, arguments in found if name in _by_name(tools)]
+    except Exception:
+        return reply, []
+    if not calls:
+        return reply, []
+    return reply.partition(_TEXT_ENDS_AT[parser])[0] if parser in _TEXT_ENDS_AT else rest.strip(), calls
+
+
+def json_call(name: str, arguments: str, tools: Tools) -> ToolCall | None:
+    """None unless the tool is on offer, and the arguments are a JSON object."""
+    try:
+        return ToolCall(name, {**json.loads(arguments)}) if name in _by_name(tools) else None
+    except (ValueError, TypeError, RecursionError):
+        return None
+
+
+def _parse(parser: str, reply: str, tools: Tools) -> tuple[str, list[tuple[Any, Any]]]:
+    from sglang.srt.function_call.function_call_parser import FunctionCallParser
+
+    if parser == _PYTHON_CALLS:
+        return "", list(python_calls.read_calls(reply))
+    if parser in _SPACING:
+        place, space = _SPACING[parser]
+        reply = place.sub(space, reply)
+    if parser.startswith("glm"):
+        reply = _GLM_CALL.sub(lambda call: _with_quoted_strings(call[0], _by_name(tools).get(call[1], {})), reply)
+    rest, found = FunctionCallParser(checked_schemas(tools), parser).parse_non_stream(reply)
+    return rest, [(call.name, json.loads(call.parameters)) for call in found]
+
+
+def _with_quoted_strings(call: str, function: dict[str, Any]) -> str:
+    """GLM writes a string as it is. SGLang 0.5.23 decodes it, so that `"a"` loses its quotes and `1.10` its zero."""
+    properties = (function.get("parameters") or {}).get("properties") or {}
+
+    def quoted(argument: re.Match[str]) -> str:
+        is_string = properties.get(argument[2].strip(), {}).get("type") == "string"
+        return argument[1] + json.dumps(argument[3]) if is_string else argument[0]
+
+    return _GLM_ARGUMENT.sub(quoted, call)
+
+
+def _by_name(tools: Tools) -> dict[str, dict[str, Any]]:
+    return {function["name"]: function for function in map(function_of, tools)}

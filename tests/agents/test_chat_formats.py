@@ -1,0 +1,181 @@
+"""Each family's thinking and tool calls, from the sampled tokens to a client and back."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from miles.agents.gateway.chat import Chat, Question
+from miles.sample import Sample
+from tests.agents.test_gateway import HELLO, WHOLE_AND_STREAMED, ask_anthropic, ask_openai, in_a_loop, served
+from tests.support.chat_formats import ARGUMENTS, CALLERS, FORMATS, NULL_BESIDE_CALLS, SCHEMA, THINKERS, THOUGHT, TOOLS
+
+ANTHROPIC_TOOLS = [{"name": "weather", "description": "Now.", "input_schema": SCHEMA["parameters"]}]
+QUESTION = Question(HELLO, TOOLS, "", None, [], False)
+CALL = {"id": "call_1", "type": "function", "function": {"name": "weather", "arguments": json.dumps(ARGUMENTS)}}
+
+
+async def openai_turn(s, stream, history, has_tools):
+    """The thinking, the text and the calls of one reply, which joins `history` with the answer to it."""
+    message = (await ask_openai(s, stream, history, tools=TOOLS if has_tools else [])).choices[0].message
+    calls = message.tool_calls or []
+    results = [{"role": "tool", "tool_call_id": call.id, "content": "Sunny"} for call in calls]
+    history += [message.model_dump(), *(results or HELLO)]
+    parsed = [(call.function.name, json.loads(call.function.arguments)) for call in calls]
+    return getattr(message, "reasoning_content", "").strip(), message.content.strip(), parsed
+
+
+async def anthropic_turn(s, stream, history, has_tools):
+    blocks = (await ask_anthropic(s, stream, history, tools=ANTHROPIC_TOOLS if has_tools else [])).content
+    calls = [block for block in blocks if block.type == "tool_use"]
+    results = [{"type": "tool_result", "tool_use_id": call.id, "content": "Sunny"} for call in calls]
+    history += [{"role": "assistant", "content": blocks}, {"role": "user", "content": results or "Hi"}]
+    thinking, text = ("".join(getattr(block, kind, "") for block in blocks).strip() for kind in ("thinking", "text"))
+    return thinking, text, [(call.name, call.input) for call in calls]
+
+
+BOTH = pytest.mark.parametrize("turn", [openai_turn, anthropic_turn])
+
+
+def decoded(name, reply, question=QUESTION, cut=False):
+    tokenizer = FORMATS[name].tokenizer()
+    chat, ids = Chat(tokenizer, {}, {}), tokenizer.encode(reply)
+    return chat.decode(question, chat.encode(question), ids, ended=ids[-1] in FORMATS[name].end_ids(), cut=cut)
+
+
+def encoded(chat_format, messages, **changes):
+    tokenizer = chat_format.tokenizer()
+    return tokenizer.decode(Chat(tokenizer, {}, {}).encode(replace(QUESTION, messages=messages, **changes)))
+
+
+@BOTH
+@WHOLE_AND_STREAMED
+@pytest.mark.parametrize("name", CALLERS)
+@in_a_loop
+async def test_a_call_reaches_the_client_and_its_result_extends_the_sampled_tokens(name, stream, turn):
+    each, history = FORMATS[name], list(HELLO)
+    thought = THOUGHT if each.thinking else ""
+    async with served(each.thinking + each.call, each.thinking + each.answer, chat_format=each) as s:
+        assert await turn(s, stream, history, True) == (thought, "One moment.", [("weather", ARGUMENTS)])
+        assert await turn(s, stream, history, True) == (thought, "12", [])
+        assert "weather" in s.script.context(0)
+        assert all(s.script.context(1).count(text) == 1 for text in (thought or "Hi", "One moment.", "Zürich", "Sunny"))
+        # gpt-oss's template writes a call otherwise than the model does.
+        assert len(s.session.trace.samples(Sample(""))) == (2 if name == "gpt-oss" else 1)
+
+
+@BOTH
+@pytest.mark.parametrize("name", FORMATS)
+@in_a_loop
+async def test_a_users_next_message_extends_the_sampled_tokens_unless_the_template_drops_thinking(name, turn):
+    each, history = FORMATS[name], list(HELLO)
+    keeps_turn = not each.thinking or name in ("smollm3", "olmo-3-think")
+    async with served(each.thinking + each.answer, chat_format=each) as s:
+        for _ in range(2):
+            assert await turn(s, False, history, False) == (THOUGHT if each.thinking else "", "12", [])
+        assert len(s.session.trace.samples(Sample(""))) == (1 if keeps_turn else 2)
+
+
+@pytest.mark.parametrize("name", THINKERS)
+def test_a_reply_that_is_cut_off_while_thinking_has_no_text(name):
+    answer = decoded(name, FORMATS[name].thinking.partition(THOUGHT)[0] + THOUGHT, cut=True)
+    assert (answer.thinking.strip(), answer.text, answer.finish) == (THOUGHT, "", "length")
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "glm-4.7"])
+def test_a_reply_is_all_text_when_the_client_turns_thinking_off(name):
+    answer = decoded(name, FORMATS[name].answer, replace(QUESTION, thinking=False))
+    assert (answer.thinking, answer.text) == ("", "12")
+
+
+@pytest.mark.parametrize("name", CALLERS)
+def test_a_call_that_is_cut_off_or_names_another_tool_is_text(name):
+    reply = FORMATS[name].thinking + FORMATS[name].call
+    for answer in decoded(name, reply.partition("ich")[0], cut=True), decoded(name, reply.replace("weather", "other")):
+        assert not answer.tool_calls and "Zür" in answer.text
+
+
+@pytest.mark.parametrize("name", ["gemma-3", "olmo-3-think"])
+def test_tools_get_a_warning_where_the_template_has_no_form_for_them(name, caplog):
+    assert "weather" not in encoded(FORMATS[name], HELLO) and "no known form" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["glm-4.5", "glm-4.7"])
+@pytest.mark.parametrize("text", ['"a"', "1.10", "true", '{"a":1}\n', " a\\nb "])
+def test_a_string_that_looks_like_json_reaches_the_tool_as_glm_wrote_it(name, text):
+    [call] = decoded(name, FORMATS[name].thinking + FORMATS[name].call.replace("Zürich", text)).tool_calls
+    assert call.arguments == {"city": text, "days": 2}
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "<|channel|>commentary to=functions.weather<|constrain|>json",
+        "<|channel|>analysis to=functions.weather code",
+        " to=functions.weather<|channel|>commentary json",
+    ],
+)
+def test_a_harmony_call_is_read_wherever_its_header_names_the_tool(header):
+    answer = decoded("gpt-oss", f'{header}<|message|>{{"days": 2}}<|call|>')
+    assert (answer.thinking, answer.text, answer.tool_calls[0].arguments) == ("", "", {"days": 2})
+
+
+@pytest.mark.parametrize(
+    ("reply", "thinking", "text"),
+    [
+        ("<|channel|>analysis<|message|>a<|end|><|start|>assistant<|channel|>fin", "a", ""),
+        ("<|channel|>analysis<|message|>a<|channel|>final<|message|>b", "a", "b"),
+        ("<|channel|>final <|constrain|>json<|message|>{}<|return|>", "", "{}"),
+        ("<|channel|>commentary to=functions.weather<|message|>[1]<|call|>", "", "to=weather [1]"),
+        ("No header.", "", "No header."),
+    ],
+)
+def test_no_harmony_marker_reaches_the_client(reply, thinking, text):
+    answer = decoded("gpt-oss", reply)
+    assert (answer.thinking, answer.text, answer.tool_calls) == (thinking, text, [])
+
+
+def test_a_begun_harmony_answer_goes_on_in_the_final_channel():
+    begun = [*HELLO, {"role": "assistant", "content": "It is", "reasoning_content": THOUGHT}]
+    assert encoded(FORMATS["gpt-oss"], begun, continues=True).endswith(
+        f"{FORMATS['gpt-oss'].thinking}<|channel|>final<|message|>It is"
+    )
+    assert decoded("gpt-oss", " 12<|end|>", replace(QUESTION, messages=begun, continues=True)).text == " 12"
+
+
+@pytest.mark.parametrize(
+    ("calls", "arguments"),
+    [
+        ("weather()\nweather(days=2,)", [{}, {"days": 2}]),
+        ("weather(city='a), \"b', days=None)", [{"city": 'a), "b', "days": None}]),
+        ('weather(from={"a": [true, null]}, -i="x=\\"1\\"\\n")', [{"from": {"a": [True, None]}, "-i": 'x="1"\n'}]),
+        ("weather(days=1 + x)", []),
+        ("weather(2)", []),
+    ],
+)
+def test_olmos_calls_take_json_and_pythons_literals(calls, arguments):
+    answer = decoded("olmo-3", f"<function_calls>{calls}</function_calls>")
+    assert [call.arguments for call in answer.tool_calls] == arguments and bool(answer.text) != bool(arguments)
+
+
+def test_kimis_calls_are_numbered_through_the_chat_and_results_follow_them():
+    def exchange(*ids):
+        results = [{"role": "tool", "tool_call_id": each, "content": each} for each in reversed(ids)]
+        return [{"role": "assistant", "tool_calls": [CALL | {"id": each} for each in ids]}, *results]
+
+    text = encoded(FORMATS["kimi-k2"], [*HELLO, *exchange("a"), *exchange("a", "b")])
+    for number, result in enumerate("aab"):
+        assert f"begin|>functions.weather:{number}<|" in text and f"of functions.weather:{number}\n{result}" in text
+
+
+@pytest.mark.parametrize("name", ["deepseek-v3", "deepseek-v3.1"])
+def test_deepseek_is_told_of_its_tools_with_an_example_that_the_gateway_reads(name):
+    text = encoded(FORMATS[name], [{"role": "system", "content": "Be brief."}, *HELLO])
+    assert text.index("Be brief.") < text.index(json.dumps(SCHEMA)) < text.index("Hi")
+    [call] = decoded(name, text.partition("Hi")[0].replace("NAME", "weather")).tool_calls
+    assert call.arguments == {"PARAMETER": "VALUE"}
+
+
+def test_a_call_stays_in_the_history_under_a_template_that_shows_it_only_beside_null():
+    calling = {"role": "assistant", "content": "One moment.", "tool_calls": [CALL]}
+    assert "Zürich" in encoded(NULL_BESIDE_CALLS, [*HELLO, calling, {"role": "tool", "content": "Sunny"}])
