@@ -1,5 +1,6 @@
 """Megatron's gradient buffers, optimizer and schedule for one model."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -110,8 +111,8 @@ class Optimizer:
         """What the optimizer keeps on the device, without the model's own parameters."""
         for part in [] if self._on_host else self._megatron.chained_optimizers:
             yield from part.optimizer.moments()
-            if self.ddp.config.bf16:
-                yield from part.get_parameters()
+            if self.ddp.config.bf16:  # A float32 parameter is its own master.
+                yield from itertools.chain(*part.shard_fp32_from_float16_groups)
 
 
 def _schedule(optimizer: Any, spec: TrainerSpec) -> OptimizerParamScheduler:
