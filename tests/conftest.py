@@ -62,11 +62,11 @@ def stack(_shared_stack):
 
 @pytest.fixture
 def published_configs(monkeypatch, tmp_path_factory):
-    """In place of the hub, it gives a Qwen3 model's config.json and nothing else."""
+    """In place of the hub, it gives a published model's config.json and nothing else."""
     from benchmarks.shapes import CONFIGS
 
     def download(name, revision, patterns, quiet):
-        if (config := CONFIGS.get(name.removeprefix("Qwen/"))) is None or patterns != ["config.json"]:
+        if (config := CONFIGS.get(name.partition("/")[2])) is None or patterns != ["config.json"]:
             raise ConfigError(f"model.path={name} is not on the hub.")
         (folder := tmp_path_factory.mktemp("config") / "commit").mkdir()
         (folder / "config.json").write_text(json.dumps(config))

@@ -1,7 +1,7 @@
 """Finds or downloads a model's folder, and checks what is in it."""
 
 import json
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -113,17 +113,21 @@ def read_model_spec(folder: Path) -> ModelSpec:
     return spec
 
 
-def read_headers(model: ModelSpec) -> dict[str, Stored]:
-    return stored_tensors((model.folder / name for name in weight_names(model.folder)), model.quantization)
+def read_headers(model: ModelSpec, files: list[str] | None = None) -> dict[str, Stored]:
+    """The tensors in these files, or in all, by their published names."""
+    paths = (model.folder / name for name in (weight_names(model.folder) if files is None else files))
+    return {model.names.published(name): each for name, each in stored_tensors(paths, model.quantization).items()}
 
 
 def read_untrained(model: ModelSpec) -> dict[str, Stored]:
-    found = stored_tensors((model.folder / name for name in untrained_files(model)), model.quantization)
+    found = read_headers(model, untrained_files(model))
     return {name: each for name, each in found.items() if name.startswith(model.names.untrained)}
 
 
 def untrained_files(model: ModelSpec) -> list[str]:
-    return weight_names(model.folder, model.names.untrained) if model.names.untrained else []
+    if not (starts := model.names.untrained):
+        return []
+    return weight_names(model.folder, lambda name: model.names.published(name).startswith(starts))
 
 
 def _stored_as(weight: Weight, found: Container[str]) -> tuple[str, tuple[int, ...]]:
@@ -138,13 +142,11 @@ def unquantized_config(model: ModelSpec, dtype: str) -> dict[str, Any]:
     return portable_config(_read_json(model.folder / "config.json"), dtype)
 
 
-def weight_names(folder: Path, starts: tuple[str, ...] = ("",)) -> list[str]:
-    """The files that may hold tensors whose names start so."""
+def weight_names(folder: Path, is_wanted: Callable[[str], bool] = bool) -> list[str]:
+    """The files that may hold a wanted tensor."""
     if (folder / WEIGHTS).exists() or not (folder / INDEX).exists():
         return [WEIGHTS]
-    return sorted(
-        {file for name, file in _read_json(folder / INDEX).get("weight_map", {}).items() if name.startswith(starts)}
-    )
+    return sorted({file for name, file in _read_json(folder / INDEX).get("weight_map", {}).items() if is_wanted(name)})
 
 
 def read_config(folder: Path, source: str) -> ModelSpec:

@@ -22,11 +22,16 @@ class Names:
     body: str = "model."  # What comes before `layers`, `embed_tokens` and `norm`.
     head: str = "lm_head.weight"
     untrained: tuple[str, ...] = ()  # The starts of those that only go into an export: a vision tower, MTP layers.
+    saved_again: tuple[tuple[str, str], ...] = ()  # Starts that transformers may save, and what they stand for.
     in_engine: tuple[tuple[str, str], ...] = ()  # Replacements that lead from Llama's names in SGLang to its own.
 
     @property
     def embedding(self) -> str:
         return f"{self.body}embed_tokens.weight"
+
+    def published(self, stored: str) -> str:
+        renamed = (new + stored.removeprefix(old) for old, new in self.saved_again if stored.startswith(old))
+        return next(renamed, stored)
 
     def sglang(self, weight: Weight) -> Weight:
         name = weight.sglang
@@ -82,6 +87,11 @@ class ModelSpec:
         everything = range(self.num_layers)
         ends = sum(weight.size for weight in (*self.first_weights(everything), *self.last_weights(everything)))
         return ends + sum(n * weight.size for layer, n in self.layer_counts.items() for weight in layer.weights())
+
+    @functools.cached_property
+    def largest_tensor(self) -> int:
+        in_layers = (each.size for layer in self.layer_counts for each in hf_tensors(layer.weights()).values())
+        return max(self.vocab_size * self.hidden_size, *in_layers)
 
     @functools.cached_property
     def flops_per_token(self) -> int:

@@ -156,6 +156,9 @@ def _memory(fit: Fit) -> Iterator[str]:
             f"{size(memory.cache_tokens * memory.cache_bytes_per_token)} "
             f"of cache for {memory.cache_tokens:,} tokens; a sample may have {memory.context:,}"
         )
+        if memory.state_slots:
+            states = size(memory.state_slots * memory.state_bytes)
+            yield f"and {states} of recurrent states, for {memory.max_running} requests at a time"
     yield f"host: {size(memory.host_bytes)} more on each node"
     on_host = [f"{size(host.free_bytes)} on the host"] * (host.free_bytes < AMPLE_BYTES)
     yield f"free: {', '.join(on_host + [f'{size(host.device_bytes)} on each GPU'] * bool(host.gpus))}"

@@ -23,6 +23,7 @@ from miles.weights.buckets import bucket_limit
 _GIB = 1 << 30
 _TYPICAL_PROMPT = 512
 _SMALLEST_MICROBATCH = 256
+_FEWEST_RUNNING = 16  # That recurrent states are wanted for: an evaluation may have more samples than a step.
 _NCCL_GROUP = _GIB // 2  # Assumed: the buffers of one communicator on each of its GPUs.
 
 
@@ -36,13 +37,14 @@ class _Defaults:
     microbatch: int
     longest_prompt: int
     max_running: int
+    states_per_request: int  # SGLang 0.5.23 runs one request for so many slots of recurrent state.
     trainer_overhead: float
     engine_overhead: float
 
 
 _DEFAULTS = {
-    "cpu": _Defaults(1536, 8192, 128, 0.7 * _GIB, 1.0 * _GIB),
-    "cuda": _Defaults(16384, 32768, 256, 2.0 * _GIB, 4.0 * _GIB),
+    "cpu": _Defaults(1536, 8192, 128, 3, 0.7 * _GIB, 1.0 * _GIB),
+    "cuda": _Defaults(16384, 32768, 256, 5, 2.0 * _GIB, 4.0 * _GIB),
 }
 
 
@@ -83,6 +85,8 @@ class MemoryPlan:
     context: int
     cache_tokens: int
     max_running: int
+    state_slots: int  # Of a model with recurrent layers. Each holds one sequence's states, and has `state_bytes`.
+    state_bytes: int
     microbatch_tokens: int
     longest_sample: int  # That the trainer has been given room for.
     allowed_sample: int  # That it may be given, as far as the config says.
@@ -112,6 +116,7 @@ class _Sizes:
     trainer: TrainerMemory
     engine_weights: int
     cache_per_token: int
+    state_slot: int
     bucket: int
 
     def phases(self, spaces: Iterable[_Space], offload: Offload, tokens: int) -> Iterator[tuple[float, int]]:
@@ -139,6 +144,7 @@ class _Tokens:
     allowed_sample: int
     least_cache: int
     wanted_cache: int
+    running: int  # The requests that `wanted_cache` is for.
     least_microbatch: int
     wanted_microbatch: int
 
@@ -157,6 +163,10 @@ def plan_memory(
     host = _host_bytes(config, model, placement, trainer)
     overhead = defaults.trainer_overhead + _collective_bytes(config, placement, layout)
     spaces = _spaces(config, placement, host, overhead)
+    # Recurrent states share the cache's room, and are counted here as the tokens that would take as much.
+    states = defaults.states_per_request * sizes.state_slot / sizes.cache_per_token
+    running = max(needs.running, _FEWEST_RUNNING) if states else defaults.max_running
+    least, wanted = needs.least_cache + states, needs.wanted_cache + running * states
 
     def cache_room(offload: Offload, tokens: int) -> float:
         return min(
@@ -167,13 +177,13 @@ def plan_memory(
     options = _CHEAPEST_FIRST[config.placement.offload] if any(space.shared for space in spaces) else [Offload()]
     options = [_EVERYTHING] if config.pool.is_used else options
     tokens = needs.wanted_microbatch
-    offload = next((each for each in options if cache_room(each, tokens) >= needs.wanted_cache), options[-1])
-    fair_cache = min(needs.wanted_cache, 4 * needs.least_cache)
+    offload = next((each for each in options if cache_room(each, tokens) >= wanted), options[-1])
+    fair_cache = min(wanted, 4 * least)
     while tokens > needs.least_microbatch and cache_room(offload, tokens) < fair_cache:
         tokens = max(needs.least_microbatch, tokens // 2)
-    if (room := cache_room(offload, tokens)) < needs.least_cache:
+    if (room := cache_room(offload, tokens)) < least:
         phases = sizes.phases(spaces, offload, tokens)
-        lacking = max(count * needs.least_cache * sizes.cache_per_token - left for left, count in phases)
+        lacking = max(count * least * sizes.cache_per_token - left for left, count in phases)
         raise DoesNotFit(lacking, _does_not_fit(config, model, lacking, sizes, trainer.activations(tokens)))
     # A save copies a rank's weights and moments to the host, where the pages of its offloads are kept all the while.
     roles = roles_of(config.algorithm)
@@ -183,12 +193,16 @@ def plan_memory(
     if config.run.device == "cuda":
         host = [kept + moved * ranks for kept, ranks in zip(host, _ranks_by_node(placement), strict=True)]
     _check_hosts(config, model, placement, host)
-    cache = int(min(room, needs.wanted_cache))
+    if states and room < wanted:  # Both shrink alike.
+        running = max(1, int(min(running * room / wanted, (room - needs.least_cache) / states)))
+    cache = int(min(room - running * states, needs.wanted_cache))
     return MemoryPlan(
         offload=offload,
         context=min(needs.context, cache),
         cache_tokens=cache,
-        max_running=defaults.max_running,
+        max_running=running,
+        state_slots=running * defaults.states_per_request * bool(states),
+        state_bytes=sizes.state_slot,
         microbatch_tokens=config.trainer.max_tokens_per_microbatch or min(tokens, defaults.microbatch),
         longest_sample=tokens,
         allowed_sample=needs.allowed_sample,
@@ -218,11 +232,9 @@ def _is_open_ended(config: Config) -> bool:
 def _sizes(config: Config, model: ModelSpec, placement: Placement, trainer: TrainerMemory) -> _Sizes:
     tp, width = placement.engine_tp, DTYPE_BYTES[config.model.dtype or ""]
     whole = model.num_parameters * width
-    bucket = min(
-        whole, max(bucket_limit(config.weights.bucket_mib, whole), model.vocab_size * model.hidden_size * width)
-    )
-    per_token = model.cache_per_token(tp) * width
-    return _Sizes(trainer, whole // tp, per_token, bucket if placement.engines else 0)
+    bucket = min(whole, max(bucket_limit(config.weights.bucket_mib, whole), model.largest_tensor * width))
+    per_token = max(1, model.cache_per_token(tp) * width)
+    return _Sizes(trainer, whole // tp, per_token, model.state_bytes(tp, width), bucket if placement.engines else 0)
 
 
 def _tokens(config: Config, model: ModelSpec, placement: Placement, for_the_longest: bool) -> _Tokens:
@@ -252,6 +264,7 @@ def _tokens(config: Config, model: ModelSpec, placement: Placement, for_the_long
         allowed_sample=allowed,
         least_cache=min(context, (limit or _TYPICAL_PROMPT) + after_prompt),
         wanted_cache=max(context, running * per_sample),
+        running=running,
         least_microbatch=least_microbatch,
         wanted_microbatch=max(least_microbatch, chosen or defaults.microbatch),
     )

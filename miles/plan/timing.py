@@ -7,6 +7,7 @@ from miles.config.schema import Config
 from miles.devices.cards import Card
 from miles.models import ModelSpec
 from miles.models.feed_forwards import Experts
+from miles.models.mixers import DeltaNet, Mixer
 from miles.plan.memory import MemoryPlan, typical_prompt
 from miles.trainer import Layout, TrainerMemory
 from miles.trainer.layout import data_parallel_size
@@ -49,7 +50,7 @@ def training_seconds(
         ep = layout.ep if isinstance(layer.feed_forward, Experts) else 1
         # The mixer and the feed-forward each gather and scatter hidden states, among the ranks that share them.
         hidden = sum(5 * model.hidden_size * (sharers - 1) / link(sharers) for sharers in (layout.tp, layout.tp * ep))
-        keys = 2 * layer.mixer.cache_per_token(1) * (layout.cp - 1) / link(layout.tp * layout.cp)
+        keys = 2 * _context_traffic(layer.mixer, layout.cp) / link(layout.tp * layout.cp)
         talk += count * width * (hidden + keys)
         collectives = 10 * (layout.tp > 1) + 2 * (layout.cp > 1) + 5 * (ep > 1)
         launches += count * (_TRAINER_LAYER_S + collectives * _COLLECTIVE_S)
@@ -58,6 +59,13 @@ def training_seconds(
     passes = max(passes, micro_batches * launches / layout.pp)
     reduction = (state.parameters + state.gradients) / link(ranks // layout.pp) * (ranks > layout.tp * layout.pp)
     return passes * (1 + (layout.pp - 1) / micro_batches) + reduction
+
+
+def _context_traffic(mixer: Mixer, cp: int) -> float:
+    """The numbers that context parallelism moves for each token in a forward pass."""
+    if isinstance(mixer, DeltaNet):
+        return (mixer.channels + mixer.value_size) * (cp - 1) / cp
+    return 2 * mixer.kv_heads * mixer.head_dim * (cp - 1)
 
 
 def generation_seconds(config: Config, model: ModelSpec, card: Card, placement: Placement, memory: MemoryPlan) -> float:
@@ -69,6 +77,7 @@ def generation_seconds(config: Config, model: ModelSpec, card: Card, placement: 
     samples = math.ceil(rollout.prompts_per_step * rollout.samples_per_prompt / engines)
     running = max(1, min(samples, memory.max_running, memory.cache_tokens / (prompt + reply / 2)))
     cache = running * (prompt + reply / 2) * memory.cache_bytes_per_token
+    cache += running * 2 * memory.state_bytes  # Read and written.
     reading = (memory.engine_weight_bytes + cache) / (card.memory_rate * _MEMORY_SHARE)
     computing = running * model.flops_per_token / placement.engine_tp / (card.flops * _COMPUTE_SHARE)
     link = card.link_rate if placement.engine_tp <= placement.nodes[0].host.gpus else _NETWORK_RATE

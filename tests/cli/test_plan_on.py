@@ -31,6 +31,33 @@ def test_a_layout_that_fits_is_chosen_and_shown_with_a_labelled_time(plan):
     assert plan(*LONG, "--on", "8xH100", *chosen) == re.sub("  chosen by.*\n", "", shown)
 
 
+@pytest.mark.parametrize(
+    ("recipe", "nodes"), [("qwen3.5-4b", 1), ("qwen3.5-35b-a3b", 2), ("glm-4.7-flash", 2), ("gpt-oss-20b", 1)]
+)
+def test_a_recipe_is_accepted_on_its_nodes(plan, recipe, nodes):
+    shown = plan(recipe, "--on", f"{nodes}x8xH100")
+    assert shown.count("trainer rank ") == 8 * nodes and ("of recurrent states" in shown) == ("qwen" in recipe)
+
+
+def test_a_latent_cache_is_whole_on_each_rank(plan):
+    """47 layers of 512 + 64 numbers, in bfloat16."""
+    for tp in 2, 4:
+        shown = plan("glm-4.7-flash", f"engine.tp={tp}", "--on", "2x8xH100")
+        gib, tokens = re.search(r"([\d.]+) GiB of cache for ([\d,]+) tokens", shown).groups()
+        assert float(gib) == pytest.approx(int(tokens.replace(",", "")) * 47 * 576 * 2 / 2**30, abs=0.05)
+
+
+def test_recurrent_states_bound_the_running_requests_and_fit_beside_the_cache(plan):
+    """A slot has 24 layers of 32 states of 128 x 128 in float32, and three inputs of the convolution."""
+    shown = plan("qwen3.5-4b", "rollout.prompts_per_step=256", "engine.tp=1", "--on", "8xH100")
+    weights, cache, states, running = map(
+        float,
+        re.search(r"engine rank: (\S+) GiB, and (\S+) GiB.*\s+and (\S+) GiB.* for (\d+) requests", shown).groups(),
+    )
+    assert states == pytest.approx(running * 5 * 24 * (32 * 128 * 128 * 4 + 3 * 8192 * 2) / 2**30, abs=0.05)
+    assert 64 < running < 256 and 60 < weights + cache + states < 79.1 - 10
+
+
 def test_the_users_values_are_kept_and_the_rest_is_chosen(plan):
     shown = plan(*LONG, "trainer.tp=1", "engine.tp=2", "--on", "8xH100")
     assert "TP 1 x" in shown and "engine TP 2" in shown and not re.search("chosen.*tp=", shown)

@@ -1,7 +1,7 @@
 import importlib.util
 import json
-import math
 import pickle
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,16 +10,17 @@ import huggingface_hub
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoModelForImageTextToText
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from miles.errors import ConfigError
 from miles.models import fetch_model, read_model_spec, serving_problems
 from miles.models.families import FAMILIES
+from miles.models.feed_forwards import Dense, Experts
+from miles.models.folder import fetch_untrained, read_untrained
 from miles.models.hf_config import parse_config
-from miles.models.layers import Dense, Experts
 from miles.trainer.rank.rope import inverse_frequencies
-from tests.support.models import write_model
+from tests.support.models import saved_tensors, write_model
 
 
 def parse(family="llama", **config):
@@ -28,11 +29,12 @@ def parse(family="llama", **config):
 
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_tensors_are_those_that_transformers_saves(tmp_path, family, tied):
+def test_tensors_are_those_that_are_published(tmp_path, family, tied):
     spec = read_model_spec(write_model(tmp_path, family, tie_word_embeddings=tied, max_shard_size="100KB"))
-    saved = {name: tensor for path in tmp_path.glob("*.safetensors") for name, tensor in load_file(path).items()}
-    assert spec.tensors() == {name: tuple(tensor.shape) for name, tensor in saved.items()}
+    saved = {name: each for name, each in saved_tensors(tmp_path).items() if not name.startswith(spec.names.untrained)}
+    assert {name: each.shape for name, each in spec.tensors().items()} == {name: x.shape for name, x in saved.items()}
     assert spec.num_parameters == sum(tensor.numel() for tensor in saved.values())
+    assert spec.largest_tensor == max(tensor.numel() for tensor in saved.values())
     assert pickle.loads(pickle.dumps(spec)) == spec
 
 
@@ -43,7 +45,7 @@ def test_tensors_are_those_that_transformers_saves(tmp_path, family, tied):
 def test_dense_layers_among_experts_are_read_as_transformers_does_and_not_served(tmp_path, config, kinds):
     spec = read_model_spec(write_model(tmp_path, "qwen3_moe", num_hidden_layers=3, **config))  # It checks each tensor.
     assert [type(layer.feed_forward) for layer in spec.layers] == kinds
-    products = [math.prod(shape) for name, shape in spec.tensors().items() if len(shape) == 2 and "embed" not in name]
+    products = [each.size for each in spec.all_weights() if len(each.shape) == 2 and "embed" not in each.hf]
     unchosen = kinds.count(Experts) * (4 - 2) * 3 * 32 * 64
     assert spec.flops_per_token == 2 * (sum(products) - unchosen)
     [problem] = serving_problems(spec)
@@ -54,15 +56,21 @@ def test_dense_layers_among_experts_are_read_as_transformers_does_and_not_served
 def test_sglang_has_each_family_in_the_module_that_it_names(family):
     models = Path(importlib.util.find_spec("sglang").origin).parent / "srt" / "models"
     source = (models / f"{FAMILIES[family].sglang_module}.py").read_text()
-    assert f"class {FAMILIES[family].architecture}(" in source
+    serving = {"smollm3": "TransformersForCausalLM", "olmo3": "Olmo2ForCausalLM"}
+    assert f"class {serving.get(family, FAMILIES[family].architecture)}(" in source
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", sorted(set(FAMILIES) - {"kimi_k2"}))
 def test_defaults_are_those_of_transformers(family):
-    given = {"sliding_window": None} if family == "mistral" else {}
-    full = json.loads(AutoConfig.for_model(family, **given).to_json_string(use_diff=False))
-    assert parse(family, **given) == parse(family, **full)
-    assert set(FAMILIES[family].defaults) - set(full) == {"rope_theta"}
+    full = json.loads(AutoConfig.for_model(family).to_json_string(use_diff=False))
+    assert parse(family) == parse(family, **full)
+
+
+@pytest.mark.parametrize("family", sorted(set(FAMILIES) - {"kimi_k2"}))
+def test_a_config_that_transformers_saved_again_means_the_same(tmp_path, family):
+    spec = read_model_spec(write_model(tmp_path, family))
+    AutoConfig.from_pretrained(tmp_path, trust_remote_code=False).save_pretrained(tmp_path)
+    assert read_model_spec(tmp_path) == spec
 
 
 @pytest.mark.parametrize(
@@ -90,17 +98,25 @@ def test_rope_scaling_equals_that_of_transformers_in_both_spellings(scaling, con
 @pytest.mark.parametrize(
     ("family", "config", "cause"),
     [
-        ("gpt2", {}, "gpt2 is not supported"),
+        ("gpt2", {}, "model_type gpt2 is not supported.*llama.*qwen3_5.*Adding a family.*docs/contributing"),
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "not supported"),
-        ("mistral", {}, "sliding window"),
-        ("qwen2", {"use_sliding_window": True}, "sliding window"),
-        ("qwen3_moe", {"use_sliding_window": True}, "sliding window"),
-        ("llama", {"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
+        ("llama", {"quantization_config": {"quant_method": "awq"}}, "method awq"),
+        ("llama", {"quantization_config": {"quant_method": "compressed-tensors", "format": "pack-quantized"}}, "FP8"),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "RoPE type dynamic"),
         ("llama", {"rope_scaling": {"rope_type": "llama3", "factor": 2.0}}, "without low_freq_factor"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ("qwen3", {"attention_bias": True}, "attention_bias"),
-        ("llama", {"mlp_bias": True}, "mlp_bias"),
+        ("mistral", {"attention_bias": True}, "attention_bias"),
+        ("qwen3", {"mlp_bias": True}, "mlp_bias"),
+        ("mistral", {"sliding_window": -1}, "sliding_window=-1"),
+        ("olmo3", {"layer_types": ["full_attention"]}, "layer_types"),
+        ("gpt_oss", {"num_hidden_layers": 1, "layer_types": ["chunked_attention"]}, "layer_types"),
+        ("gemma3", {"text_config": {"final_logit_softcapping": 30.0}}, "final_logit_softcapping"),
+        ("gemma3_text", {"rope_parameters": {"full_attention": {"rope_type": "dynamic"}}}, "RoPE type dynamic"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func"),
+        ("deepseek_v3", {"n_group": 7}, "n_group"),
+        ("glm4_moe_lite", {"first_k_dense_replace": 2}, "mlp_layer_types"),
+        ("qwen3_5_text", {"linear_num_key_heads": 5}, "linear_num_key_heads"),
+        ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers"),
         ("llama", {"hidden_act": "gelu"}, "hidden_act=gelu"),
         ("qwen3_moe", {"mlp_only_layers": 1}, "mlp_only_layers=1"),
         ("qwen3_moe", {"decoder_sparse_step": 0}, "decoder_sparse_step=0"),
@@ -113,10 +129,23 @@ def test_what_is_not_implemented_is_refused(family, config, cause):
         parse(family, **config)
 
 
-def test_a_window_that_is_not_in_use_is_accepted():
-    parse("qwen2", sliding_window=4096, use_sliding_window=False)
-    parse("qwen2", use_sliding_window=True, max_window_layers=32)
-    parse("mistral", sliding_window=4096, max_position_embeddings=4096)
+@pytest.mark.parametrize(
+    ("family", "config", "windows"),
+    [
+        ("qwen2", {"sliding_window": 4096, "use_sliding_window": False}, {None}),
+        ("qwen2", {"use_sliding_window": True, "max_window_layers": 32}, {None}),
+        ("qwen2", {"use_sliding_window": True}, {None, 4096}),
+        ("qwen3_moe", {"use_sliding_window": True}, {4096}),
+        ("mistral", {"max_position_embeddings": 4096}, {None}),
+        ("mistral", {"max_position_embeddings": 4096, "rope_scaling": {"type": "yarn", "factor": 2.0}}, {4096}),
+    ],
+)
+def test_a_window_counts_where_a_sequence_can_outgrow_it(family, config, windows):
+    assert {layer.mixer.window for layer in parse(family, **config).layers} == windows
+
+
+def test_a_vision_model_ends_at_the_tokens_of_both_of_its_configs():
+    assert parse("gemma3", eos_token_id=[1, 106], text_config={"eos_token_id": 7}).eos_token_ids == (7, 1, 106)
 
 
 def test_end_tokens_come_from_both_configs(tmp_path):
@@ -171,6 +200,16 @@ def test_only_the_needed_files_are_downloaded(hub):
     assert fetch_model("org/model") == (hub[1], "c0ffee")
     repository, snapshot = ({path.name for path in folder.iterdir()} for folder in hub)
     assert repository - snapshot == {"consolidated.safetensors"}
+
+
+def test_an_export_downloads_only_the_files_with_untrained_tensors(hub):
+    shutil.rmtree(hub[0])
+    AutoModelForImageTextToText.from_pretrained(write_model(hub[0] / "whole", "gemma3")).save_pretrained(
+        hub[0], max_shard_size="100KB"
+    )
+    model = fetch_untrained("org/model", None)
+    assert set(read_untrained(model)) == {name for name in saved_tensors(hub[0]) if "language_model" not in name}
+    assert len(list(hub[1].glob("*.safetensors"))) < len(list(hub[0].glob("*.safetensors")))
 
 
 def test_an_unsupported_model_is_refused_before_its_weights_are_downloaded(hub):

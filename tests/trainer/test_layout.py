@@ -47,6 +47,13 @@ def test_every_kind_of_layer_must_divide(odd):
     assert "does not divide the model's 33 MLP units. Use 1." in found
 
 
+def test_context_parallelism_must_divide_a_delta_nets_heads_and_says_why():
+    model = parse_config(None, "m", {"model_type": "qwen3_5_text"}, {})
+    assert layout_problems(model, Layout(tp=2, cp=8), 16) == []
+    [found] = layout_problems(model, Layout(tp=2, cp=3), 6)
+    assert "16 key heads" in found and "A recurrence needs whole sequences" in found
+
+
 def test_the_fullest_stage_counts_wherever_it_is():
     def memory(dense):
         model = qwen3_moe(mlp_only_layers=dense, intermediate_size=10**6)

@@ -132,6 +132,8 @@ def test_steps_equal_transformers_with_adamw(ranks, case, tmp_path, name, world_
         ("llama", 2, {"dtype": "bfloat16"}),
         ("llama", 2, {"pp": 2, "dtype": "bfloat16"} | HOST),
         ("qwen3_moe", 4, {"tp": 2, "ep": 2}),
+        ("qwen3_next", 2, {"dtype": "bfloat16"}),
+        ("qwen3_next", 2, {"dtype": "bfloat16", "ep": 2} | HOST),
     ],
     ids=describe,
 )
@@ -153,6 +155,13 @@ def test_resume_in_the_same_layout_is_bit_identical(ranks, case, tmp_path, name,
         ("qwen3_moe", (2, {"ep": 2}), (2, {"tp": 2} | HOST)),
         ("qwen3_moe_mixed", (4, {"pp": 2, "ep": 2}), (2, {"tp": 2, "recompute": True})),
         ("mixtral", (1, {}), (4, {"ep": 4})),
+        ("qwen3_5_moe", (4, {"tp": 2, "ep": 2}), (3, {"pp": 3})),
+        ("glm4_moe_lite", (4, {"pp": 2, "ep": 2}), (2, {"tp": 2})),
+        ("gpt_oss", (2, {"tp": 2}), (2, {"ep": 2} | HOST)),
+        *(
+            pytest.param(name, (4, {"tp": 2, "ep": 1 + has_experts(name)}), (2, {"pp": 2}), marks=pytest.mark.slow)
+            for name in FAMILIES
+        ),
     ],
 )
 def test_a_checkpoint_resumes_under_another_layout(ranks, case, tmp_path, name, before, after):
@@ -167,12 +176,14 @@ def test_a_checkpoint_resumes_under_another_layout(ranks, case, tmp_path, name, 
     assert_same_weights(*(load_model(tmp_path / kind).state_dict() for kind in ("exported", "saved")))
 
 
-@pytest.mark.parametrize("layout", [{}, {"tp": 2} | HOST], ids=describe)
-def test_bfloat16_gradients_follow_float32(ranks, case, layout):
-    folder, _, norms = case("qwen3")
+@pytest.mark.parametrize(
+    ("name", "layout"), [("qwen3", {}), ("qwen3", {"tp": 2} | HOST), ("qwen3_5", {}), ("gemma3_text", {})], ids=describe
+)
+def test_bfloat16_gradients_follow_float32(ranks, case, name, layout):
+    folder, _, norms = case(name)
     [(metrics, weights), _] = ranks.run(2, run_steps, make_spec(folder, dtype="bfloat16", **layout), STEPS)
     assert [step["train/grad_norm"] for step in metrics] == pytest.approx(norms, rel=0.03)
-    assert {weight.dtype for weight in weights.values()} == {torch.bfloat16}
+    assert {weight.dtype for key, weight in weights.items() if "A_log" not in key} == {torch.bfloat16}
 
 
 @pytest.mark.parametrize(
@@ -182,6 +193,9 @@ def test_bfloat16_gradients_follow_float32(ranks, case, layout):
         ("qwen3", 4, {"tp": 2, "cp": 2}),
         ("qwen3_moe", 4, {"ep": 2, "recompute": True}),
         ("mixtral", 2, {}),
+        ("qwen3_next", 4, {"cp": 2, "ep": 2, "recompute": True}),
+        ("gpt_oss", 4, {"cp": 2, "ep": 2}),
+        ("glm4_moe_lite", 2, {}),
     ],
     ids=describe,
 )

@@ -88,13 +88,22 @@ def test_fp8_without_the_scales_that_its_config_promises_is_refused(tmp_path, lo
         read_model_spec(folder)
 
 
-@pytest.mark.parametrize("family", ["qwen3_5_moe", "qwen3_5_moe_text", "gemma3"])
-def test_a_model_that_transformers_saved_again_is_exported_in_the_published_layout(ranks, tmp_path, family):
-    folder = write_model(tmp_path / "model", family)
-    kind = AutoModelForCausalLM if family.endswith("text") else AutoModelForImageTextToText
-    kind.from_pretrained(folder).save_pretrained(tmp_path / "again")
+@pytest.mark.parametrize(("family", "original_format"), [("qwen3_5_moe", True), ("gemma3", False)])
+def test_a_model_that_transformers_saved_again_is_exported_as_published(ranks, tmp_path, family, original_format):
+    loaded = AutoModelForImageTextToText.from_pretrained(folder := write_model(tmp_path / "model", family))
+    (model := AutoModelForImageTextToText.from_config(loaded.config)).load_state_dict(loaded.state_dict())
+    model.save_pretrained(tmp_path / "again", save_original_format=original_format, max_shard_size="100KB")
     expected = {name: each for name, each in saved_tensors(folder).items() if not name.startswith("mtp.")}
+    assert set(saved_tensors(tmp_path / "again")) != set(expected)
     assert_same(exported(ranks, tmp_path / "again", tmp_path / "hf"), expected)
+
+
+def test_the_text_model_that_transformers_takes_out_of_a_vision_model_is_read(ranks, tmp_path):
+    """It keeps the vision model's names, under the text model's config."""
+    model = AutoModelForCausalLM.from_pretrained(write_model(tmp_path / "model", "qwen3_5_moe"))
+    model.save_pretrained(tmp_path / "text")
+    assert "model.norm.weight" in exported(ranks, tmp_path / "text", tmp_path / "hf")
+    assert_same(AutoModelForCausalLM.from_pretrained(tmp_path / "hf").state_dict(), model.state_dict())
 
 
 @pytest.mark.parametrize(

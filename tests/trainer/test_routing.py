@@ -1,5 +1,7 @@
 """Replay of an engine's expert routing, against transformers with its routers overruled."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -14,16 +16,27 @@ REPLAY = {"replay_routing": True}
 
 
 @pytest.fixture(scope="module")
-def case(tmp_path_factory):
+def cases(tmp_path_factory):
+    return functools.cache(lambda family: routed(write_model(tmp_path_factory.mktemp("moe") / "model", family)))
+
+
+@pytest.fixture
+def case(cases):
+    return cases("qwen3_moe")
+
+
+def routed(folder):
     """A model, a group that was routed at random, and the gradient's norm. The last reply's routing is cut short."""
-    folder, rng = write_model(tmp_path_factory.mktemp("moe") / "model", "qwen3_moe"), np.random.default_rng(0)
-    model, samples = load_model(folder), []
-    for index, (length, routed) in enumerate([(9, 13), (14, 18), (7, 6)]):
+    model, samples, rng = load_model(folder), [], np.random.default_rng(0)
+    layers = [layer.mlp for layer in model.model.layers]
+    routers = {n: getattr(mlp, "router", None) or mlp.gate for n, mlp in enumerate(layers) if hasattr(mlp, "experts")}
+    count, per_token = len(routers[len(layers) - 1].weight), model.config.num_experts_per_tok
+    for index, (length, known) in enumerate([(9, 13), (14, 18), (7, 6)]):
         sample = make_sample([1, 2, 3, 4, 5], rng.integers(64, size=length).tolist(), [0.0, 0.2, 1.0][index], index)
-        experts = rng.random((routed, 2, 4)).argsort()[..., :2]
-        tokens = np.array(sample.prompt_ids + sample.response_ids)[:routed]
-        sample.routing = Routing(tokens, experts.reshape(routed, -1))
-        hooks = [overrule(layer.mlp.gate, experts[:, n]) for n, layer in enumerate(model.model.layers)]
+        experts = rng.random((known, len(layers), count)).argsort()[..., :per_token]
+        tokens = np.array(sample.prompt_ids + sample.response_ids)[:known]
+        sample.routing = Routing(tokens, experts.reshape(known, -1))
+        hooks = [overrule(router, experts[:, n]) for n, router in routers.items()]
         found = logprobs(model, sample.prompt_ids, sample.response_ids, TEMPERATURE)
         (-(sample.reward - 0.4) / 0.28**0.5 * found.mean() / 3).backward()
         for hook in hooks:
@@ -36,17 +49,27 @@ def case(tmp_path_factory):
 def overrule(router, experts):
     def choose(_, inputs, outputs):
         chosen = torch.cat([torch.tensor(experts), outputs[2][len(experts) :]])
-        return outputs[0], (inputs[0] @ router.weight.T).gather(1, chosen).softmax(1), chosen
+        logits = outputs[0].gather(1, chosen)
+        if scale := getattr(router, "routed_scaling_factor", None):
+            return outputs[0], scale * logits.sigmoid() / logits.sigmoid().sum(1, keepdim=True), chosen
+        return outputs[0], logits.softmax(1), chosen
 
     return router.register_forward_hook(choose)
 
 
 @pytest.mark.parametrize(
-    ("world_size", "layout"),
-    [(1, {}), (4, {"tp": 2, "pp": 2, "recompute": True}), (2, {"cp": 2, "ep": 2, "max_tokens_per_microbatch": 1})],
+    ("family", "world_size", "layout"),
+    [
+        ("qwen3_moe", 1, {}),
+        ("qwen3_moe", 4, {"tp": 2, "pp": 2, "recompute": True}),
+        ("qwen3_moe", 2, {"cp": 2, "ep": 2, "max_tokens_per_microbatch": 1}),
+        ("qwen3_5_moe", 2, {"cp": 2}),
+        ("deepseek_v3", 2, {"pp": 2}),
+        ("gpt_oss", 2, {"tp": 2}),
+    ],
 )
-def test_the_trainer_uses_the_engines_experts_where_it_has_them(ranks, case, world_size, layout):
-    folder, steps, norm = case
+def test_the_trainer_uses_the_engines_experts_where_it_has_them(ranks, cases, family, world_size, layout):
+    folder, steps, norm = cases(family)
     [([metrics], _), *_] = ranks.run(world_size, run_steps, make_spec(folder, algorithm=REPLAY, **layout), steps)
     assert metrics["train/logprob_abs_diff"] < 2e-6
     assert metrics["train/grad_norm"] == pytest.approx(norm, rel=2e-5)

@@ -5,7 +5,13 @@ from dataclasses import replace
 from miles.models.families import gemma3_text
 from miles.models.spec import Names
 
-NAMES = Names("language_model.model.", "language_model.lm_head.weight", ("vision_tower.", "multi_modal_projector."))
+_BODY, _HEAD = "language_model.model.", "language_model.lm_head.weight"
+NAMES = Names(
+    _BODY,
+    _HEAD,
+    untrained=("vision_tower.", "multi_modal_projector."),
+    saved_again=(("model.language_model.", _BODY), ("lm_head.weight", _HEAD), ("model.", "")),
+)
 
 FAMILY = replace(
     gemma3_text.FAMILY,

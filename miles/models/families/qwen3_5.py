@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from miles.models.families import qwen3_5_text
 
-NAMES = replace(qwen3_5_text.NAMES, body="model.language_model.", untrained=("model.visual.", "mtp."))
+NAMES = replace(qwen3_5_text.NAMES, body="model.language_model.", untrained=("model.visual.", "mtp."), saved_again=())
 
 FAMILY = replace(
     qwen3_5_text.FAMILY,

@@ -32,7 +32,9 @@ DEFAULTS = MIXERS | {
     "num_key_value_heads": 4,
 }
 SIZES = *DELTA_NET, "full_attention_interval"
-NAMES = Names(untrained=("mtp.",), in_engine=((".self_attn.", "."),))
+NAMES = Names(
+    untrained=("mtp.",), saved_again=(("model.language_model.", "model."),), in_engine=((".self_attn.", "."),)
+)
 
 
 def layer(config: HfConfig, index: int) -> Layer:

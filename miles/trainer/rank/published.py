@@ -13,7 +13,7 @@ from miles.models.quantization import Quantization
 from miles.models.stored import MXFP4_GROUP, Stored, fp8_block
 from miles.models.weights import Place, Weight
 
-_CHUNK = 2**22  # Numbers that are dequantized at once.
+_CHUNK = 2**20  # Numbers that are dequantized at once.
 _FP4 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # By the low three bits. The fourth is the sign.
 _SCALE_BIAS = 127
 
@@ -44,7 +44,7 @@ class FolderReader:
         """In its own type, or in this one if it is quantized."""
         stored = self._found[name]
         if not stored.scales:
-            return self._open(stored.path).get_tensor(name)
+            return self._open(stored.path).get_tensor(stored.name)
         out = torch.empty(stored.shape, dtype=dtype)
         for expert, matrix in enumerate(out.mT) if out.ndim == 3 else [(None, out)]:
             self._copy(Place(name, stored.shape, range(len(matrix)), expert, out.ndim == 3), (slice(None),) * 2, matrix)
