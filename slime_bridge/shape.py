@@ -43,19 +43,21 @@ def _layers_with_experts(frequency: str, layers: int) -> str:
     return "experts in every layer" if ones == layers and not re.search(r"[\[,]0", frequency) else frequency
 
 
-def _shape(config: Any) -> dict[str, Any]:
-    family, heads, rope = config.model_type, config.num_attention_heads, config.rope_parameters
+def _shape(whole: Any) -> dict[str, Any]:
+    config = whole.get_text_config()
+    family, heads = config.model_type, config.num_attention_heads
+    rope = config.rope_parameters.get("full_attention", config.rope_parameters)
     experts = getattr(config, "num_local_experts", None) or getattr(config, "num_experts", None)
     return {
         "--num-layers": config.num_hidden_layers,
         "--hidden-size": config.hidden_size,
-        "--ffn-hidden-size": config.intermediate_size,
+        "--ffn-hidden-size": getattr(config, "intermediate_size", None),
         "--num-attention-heads": heads,
         "--group-query-attention": True,
         "--num-query-groups": config.num_key_value_heads or heads,
         "--kv-channels": getattr(config, "head_dim", None) or config.hidden_size // heads,
         "--vocab-size": config.vocab_size,
-        "--swiglu": config.hidden_act == "silu",
+        "--swiglu": getattr(config, "hidden_act", None) == "silu",
         "--normalization": "RMSNorm",
         "--norm-epsilon": config.rms_norm_eps,
         "--position-embedding-type": "rope",
@@ -67,11 +69,12 @@ def _shape(config: Any) -> dict[str, Any]:
         "--disable-bias-linear": not getattr(config, "mlp_bias", False),
         "--add-qkv-bias": family == "qwen2" or getattr(config, "attention_bias", False),
         "--qk-layernorm": family.startswith("qwen3"),
-        "--untie-embeddings-and-output-weights": not config.tie_word_embeddings,
+        "--untie-embeddings-and-output-weights": not whole.tie_word_embeddings,
         "--num-experts": experts,
-        "--moe-ffn-hidden-size": experts and getattr(config, "moe_intermediate_size", config.intermediate_size),
+        "--moe-ffn-hidden-size": experts
+        and (getattr(config, "moe_intermediate_size", None) or config.intermediate_size),
         "--moe-router-topk": getattr(config, "num_experts_per_tok", None),
-        "--moe-router-score-function": experts and "softmax",
+        "--moe-router-score-function": experts and ("sigmoid" if hasattr(config, "n_routed_experts") else "softmax"),
         "--moe-router-pre-softmax": experts and not getattr(config, "norm_topk_prob", True),
         "--moe-layer-freq": experts and "experts in every layer",
     }

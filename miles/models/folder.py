@@ -29,11 +29,13 @@ SIDE_FILES = (
     "merges.txt",
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
+    "*processor_config.json",  # A vision model does not load in SGLang without them.
 )
 
 
 def find_model(name_or_folder: str, revision: str | None = None) -> tuple[ModelSpec, str | None]:
     """The model, and its commit on the hub if it came from there. Downloads only the config and the tokenizer."""
+    find_shape(name_or_folder, revision)  # What is refused is refused before the tokenizer comes.
     folder, commit = find_folder(name_or_folder, revision)
     return read_config(folder, name_or_folder) if commit else read_model_spec(folder), commit
 

@@ -212,11 +212,11 @@ def test_an_export_downloads_only_the_files_with_untrained_tensors(hub):
     assert len(list(hub[1].glob("*.safetensors"))) < len(list(hub[0].glob("*.safetensors")))
 
 
-def test_an_unsupported_model_is_refused_before_its_weights_are_downloaded(hub):
+def test_an_unsupported_model_is_refused_with_only_its_config_downloaded(hub):
     (hub[0] / "config.json").write_text('{"model_type": "gemma"}')
     with pytest.raises(ConfigError, match=r"model\.path=org/model"):
         fetch_model("org/model")
-    assert not list(hub[1].glob("*.safetensors"))
+    assert [path.name for path in hub[1].iterdir()] == ["config.json"]
 
 
 def test_what_the_driver_imports_does_not_import_torch():
