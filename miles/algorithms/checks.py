@@ -19,7 +19,7 @@ def algorithm_problems(config: Config) -> Iterator[str]:
         yield "algorithm.name=distill needs algorithm.teacher. Give a Hugging Face name or a folder."
     if len(keys.importance_bounds) != 2 or not keys.importance_bounds[0] <= 1 <= keys.importance_bounds[1]:
         yield f"algorithm.importance_bounds={keys.importance_bounds} must be two numbers around 1, such as [0.5,2]."
-    if config.optim.min_lr > config.optim.lr:
+    if config.optim.lr is not None and config.optim.min_lr > config.optim.lr:
         yield f"optim.min_lr={config.optim.min_lr} is above optim.lr={config.optim.lr}. Lower it."
     if algorithm.supervised or rollout.function:
         return

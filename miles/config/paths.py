@@ -9,7 +9,7 @@ from typing import Any
 
 Locate = Callable[[str], str | None]  # What to write for a file's name, or None to leave it.
 
-_PATHS = ("model.path", "data.path", "eval.path", "run.fork_from", "run.replay_from", "algorithm.teacher")
+_PATHS = ("model.path", "data.path", "eval.path", "run.fork_from", "run.replay_from", "algorithm.teacher", "lora.path")
 
 
 def anchored(key: str, value: Any, recipe_folder: Path | None) -> Any:

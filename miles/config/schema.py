@@ -11,7 +11,7 @@ from miles.config.option import option
 from miles.config.pool import PoolConfig
 from miles.config.slurm import SlurmConfig
 from miles.config.tracking import TrackingConfig
-from miles.config.training import AlgorithmConfig, OptimConfig, TrainerConfig
+from miles.config.training import AlgorithmConfig, LoraConfig, OptimConfig, TrainerConfig
 
 
 @dataclass(frozen=True)
@@ -233,6 +233,7 @@ class Config:
     agent: AgentConfig = field(default_factory=AgentConfig)
     reward: RewardConfig = field(default_factory=RewardConfig)
     algorithm: AlgorithmConfig = field(default_factory=AlgorithmConfig)
+    lora: LoraConfig = field(default_factory=LoraConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
     trainer: TrainerConfig = field(default_factory=TrainerConfig)
     engine: EngineConfig = field(default_factory=EngineConfig)

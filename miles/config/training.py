@@ -1,6 +1,7 @@
-"""Options of the update: the algorithm, the optimizer and the trainer's layout."""
+"""Options of the update: the algorithm, the adapter, the optimizer and the trainer's layout."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from miles.config.option import option
 
@@ -60,10 +61,25 @@ class AlgorithmConfig:
 
 
 @dataclass(frozen=True)
+class LoraConfig:
+    """A low-rank adapter that is trained in place of the model's own weights. `rank` or `path` turns it on."""
+
+    rank: int | None = option(None, "The adapter's rank.", at_least=1)
+    alpha: float | None = option(None, "The adapter is scaled by this over its rank. By default 32.", above=0)
+    rslora: bool | None = option(None, "Scale by `lora.alpha` over the square root of the rank.")
+    targets: Any = option(
+        None,
+        "The modules to adapt: a list of their names' endings, or a regular expression for whole names. "
+        "By default every linear layer of the blocks, experts included.",
+    )
+    path: str | None = option(None, "The folder of a PEFT adapter to start from. It decides the keys above.")
+
+
+@dataclass(frozen=True)
 class OptimConfig:
     """AdamW and its schedule."""
 
-    lr: float = option(1e-6, "AdamW's learning rate.", at_least=0)
+    lr: float | None = option(None, "AdamW's learning rate. By default 1e-6, and 1e-5 with LoRA.", at_least=0)
     critic_lr: float | None = option(None, "The critic's, in `ppo`. By default `optim.lr`.", at_least=0)
     warmup_steps: int = option(0, "Steps over which the rate rises in a line.", at_least=0)
     warmup_share: float = option(0.0, "The warm-up as a share of `run.steps`, if that is longer.", at_least=0, below=1)

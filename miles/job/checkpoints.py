@@ -101,7 +101,7 @@ class Checkpoints:
             await _off_the_loop(self._prune)
 
     async def export(self, trainer: Trainer, step: int) -> None:
-        path = self._directory.hf
+        path = self._directory.result
         with self._devices.stopwatch.phase("save"):
             async with self._writing(path):
                 await trainer.export_hf(start_folder(path))

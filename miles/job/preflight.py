@@ -20,6 +20,7 @@ async def check_nodes(plan: Plan, cluster: Cluster, directory: RunDirectory) -> 
     plugins = {key: ship_plugin(name, folder) for key, name in plan.plugin_names.items()}
     (marker := directory.scratch / "shared").touch()
     models = {"model.path": plan.model.folder} | ({"algorithm.teacher": plan.teacher.folder} if plan.teacher else {})
+    models |= {"lora.path": Path(plan.config.lora.path)} if plan.config.lora.path else {}
     inspect = functools.partial(_inspect, installed_versions(), marker, models, plugins, shared_config())
     found = await cluster.on_each_node(inspect, passed_variables(plan))
     if problems := [f"Node {node.host.name} ({node.address}): {each}" for node, own in found.items() for each in own]:
@@ -35,7 +36,7 @@ def _inspect(
         if version != versions[name]
     ]
     for key, model in models.items():
-        if not (model / "config.json").exists():
+        if not any(model.glob("*config.json")):
             found.append(f"it cannot read the model in {model}. Put {key}, or HF_HOME, on a shared file system.")
     if not marker.exists():
         return [*found, f"it does not share {marker.parent.parent}. Put run.dir on a shared file system."]

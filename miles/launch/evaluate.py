@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from miles.cluster.signals import run_to_end
+from miles.config.training import LoraConfig
 from miles.engine.engine import Engine
 from miles.errors import ConfigError
 from miles.files import new_folder, write_parts
@@ -66,11 +67,12 @@ def _find_subject(source: str | None, overrides: Sequence[str], scratch: Path) -
         values["engine"].pop("tp")
         request = read_request(run.relocated(values), overrides)
     request.problems.raise_any()
-    model = run.hf
-    if run.facts.get("hf_step") != state["step"] or run.facts.get("hf_digest") != weights_digest(run.hf):
+    model = run.result
+    is_whole = model.name == "hf" and run.facts.get("hf_step") == state["step"]
+    if not is_whole or run.facts.get("hf_digest") != weights_digest(run.result):
         export(checkpoint, model := scratch / "model")
     config = request.config.updated({"model.path": str(model), "model.revision": None})
-    return _Subject(replace(request, config=config), run, state["step"])
+    return _Subject(replace(request, config=replace(config, lora=LoraConfig())), run, state["step"])
 
 
 async def _evaluate(subject: _Subject) -> dict[str, float]:

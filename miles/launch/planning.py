@@ -7,10 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from miles.cluster.connect import cluster_nodes
+from miles.config.load import leaves
+from miles.config.saving import saved_values
 from miles.config.schema import Config
 from miles.devices.host import resolve_device
 from miles.errors import ConfigError, Problems
-from miles.models import ModelSpec
 from miles.plan.cautions import fit_cautions, input_cautions
 from miles.plan.plan import Plan, make_plan
 from miles.resume.changes import check_inputs, resumed_config
@@ -48,14 +49,14 @@ async def planned(
         for caution in [*input_cautions(plan), *fit_cautions(plan.fit)]:
             log.warning("%s", caution)
         if training and config.run.fork_from:
-            source = _checked_fork(config.run.fork_from, plan.model, directory)
+            source = _checked_fork(config.run.fork_from, plan, directory)
             plan = replace(plan, config=plan.config.updated({"run.fork_from": source}))
         if directory:
             check_inputs(directory, plan)
         yield plan
 
 
-def _checked_fork(source: str, model: ModelSpec, directory: RunDirectory | None) -> str:
+def _checked_fork(source: str, plan: Plan, directory: RunDirectory | None) -> str:
     """The checkpoint that `source` means. A fork that has one of its own no longer needs it."""
     if directory and directory.checkpoint_steps():
         saved = directory.saved_recipe().get("run.fork_from") or ""
@@ -65,6 +66,13 @@ def _checked_fork(source: str, model: ModelSpec, directory: RunDirectory | None)
     from miles.trainer.export import check_checkpoint
 
     checkpoint = find_checkpoint(source, "run.fork_from")
-    read_state(checkpoint)
-    check_checkpoint(checkpoint / TRAINER_FOLDER, model)
+    parent = read_state(checkpoint)["config"]
+    check_checkpoint(checkpoint / TRAINER_FOLDER, plan.model)
+    if plan.model.adapter:  # Its numbers mean something only on one model, and at one scale.
+        theirs, own = RunDirectory(checkpoint.parent.parent).relocated(parent), dict(leaves(saved_values(plan.config)))
+        for key in "model.path", "model.revision", "lora.alpha", "lora.rslora":
+            if own[key] != theirs[key]:
+                raise ConfigError(
+                    f"run.fork_from names an adapter that was trained with {key}={theirs[key]}. Set that."
+                )
     return str(checkpoint)

@@ -74,7 +74,7 @@ def _has_finished(config: Config, directory: RunDirectory) -> bool:
     steps, records = config.run.steps, read_records(directory.metrics)
     if (
         directory.facts.get("hf_step") != steps
-        or not directory.hf.exists()
+        or not directory.result.exists()
         or not records
         or records[-1]["step"] != steps
     ):
@@ -82,9 +82,9 @@ def _has_finished(config: Config, directory: RunDirectory) -> bool:
     evaluated = rewards_in(records[-1], EVAL) | rewards_in(records[-1], BASELINE)
     unevaluated = eval_settings(config.eval, config.rollout.max_new_tokens).keys() - evaluated.keys()
     if not unevaluated:
-        if (digest := directory.facts.get("hf_digest")) and digest != weights_digest(directory.hf):
+        if (digest := directory.facts.get("hf_digest")) and digest != weights_digest(directory.result):
             raise ConfigError(
-                f"The weights in {directory.hf} are not as they were written. "
+                f"The weights in {directory.result} are not as they were written. "
                 "Move that folder away, and this command exports it again from the checkpoint."
             )
         log.info("This run has finished. To train it further, raise run.steps.")

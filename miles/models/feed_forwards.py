@@ -120,8 +120,8 @@ class Experts:
         is_interleaved = self.stored == "interleaved"
         gates = range(0, 2 * units, 2) if is_interleaved else range(units)
         ups = range(1, 2 * units, 2) if is_interleaved else range(units, 2 * units)
-        first = "gate_up_proj", "mlp.gate_and_up", "w13_weight", 2 * units, hidden, 0
-        second = "down_proj", "mlp.down", "w2_weight", hidden, units, 1
+        first = "gate_up_proj", "mlp.gate_and_up.weight", "w13_weight", 2 * units, hidden, 0
+        second = "down_proj", "mlp.down.weight", "w2_weight", hidden, units, 1
         for projection, rows, (stack, megatron, sglang, outputs, inputs, split) in zip(
             self.projections, (gates, ups, range(hidden)), (first, first, second), strict=True
         ):
@@ -131,7 +131,7 @@ class Experts:
             yield Weight(f"{hf}.weight", megatron, sglang, (len(rows), inputs), split, expert=True, place=place)
             if self.bias and split == 0:
                 place = Place(f"{stack}_bias", (self.count, outputs), rows, expert)
-                names = f"{hf}.bias", f"{megatron}_bias", f"{sglang}_bias"
+                names = f"{hf}.bias", "mlp.gate_and_up.bias", f"{sglang}_bias"
                 yield Weight(*names, (len(rows),), split=0, expert=True, place=place)
 
 

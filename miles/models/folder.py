@@ -141,14 +141,14 @@ def _stored_as(weight: Weight, found: Container[str]) -> tuple[str, tuple[int, .
 
 def unquantized_config(model: ModelSpec, dtype: str) -> dict[str, Any]:
     """The config.json that goes with the model's weights as the trainer gives them."""
-    return portable_config(_read_json(model.folder / "config.json"), dtype)
+    return portable_config(read_json(model.folder / "config.json"), dtype)
 
 
 def weight_names(folder: Path, is_wanted: Callable[[str], bool] = bool) -> list[str]:
     """The files that may hold a wanted tensor."""
     if (folder / WEIGHTS).exists() or not (folder / INDEX).exists():
         return [WEIGHTS]
-    return sorted({file for name, file in _read_json(folder / INDEX).get("weight_map", {}).items() if is_wanted(name)})
+    return sorted({file for name, file in read_json(folder / INDEX).get("weight_map", {}).items() if is_wanted(name)})
 
 
 def read_config(folder: Path, source: str) -> ModelSpec:
@@ -156,15 +156,15 @@ def read_config(folder: Path, source: str) -> ModelSpec:
         raise ConfigError(f"model.path={source} has no config.json. Name a model in Hugging Face's format.")
     generation = folder / "generation_config.json"
     return parse_config(
-        folder, source, _read_json(folder / "config.json"), _read_json(generation) if generation.exists() else {}
+        folder, source, read_json(folder / "config.json"), read_json(generation) if generation.exists() else {}
     )
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, key: str = "model.path") -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
     except (ValueError, OSError) as error:
-        raise ConfigError(f"model.path: cannot read {path} ({error}). Repair it, or download it again.") from None
+        raise ConfigError(f"{key}: cannot read {path} ({error}). Repair it, or download it again.") from None
     if not isinstance(content, dict):
-        raise ConfigError(f"model.path: {path} does not hold a JSON object. Repair it, or download it again.")
+        raise ConfigError(f"{key}: {path} does not hold a JSON object. Repair it, or download it again.")
     return content

@@ -140,10 +140,10 @@ class LatentAttention(_Mixer):
 
     def weights(self) -> Iterator[Weight]:
         hidden, own, queries = self.hidden_size, "self_attention", self.heads * self.key_dim
-        latent = plain("self_attn.kv_a_proj_with_mqa.weight", f"{own}.down", self.cache_per_token(1), hidden)
+        latent = plain("self_attn.kv_a_proj_with_mqa.weight", f"{own}.down.weight", self.cache_per_token(1), hidden)
         if rank := self.query_rank:
             fused = "self_attn.fused_qkv_a_proj_with_mqa.weight"
-            yield Weight("self_attn.q_a_proj.weight", f"{own}.down", fused, (rank, hidden), with_next=True)
+            yield Weight("self_attn.q_a_proj.weight", f"{own}.down.weight", fused, (rank, hidden), with_next=True)
             yield latent._replace(sglang=fused)
             yield norm_weight("self_attn.q_a_layernorm", f"{own}.q_layernorm", rank)
             yield plain("self_attn.q_b_proj.weight", f"{own}.linear_q.weight", queries, rank, split=0)

@@ -2,10 +2,11 @@
 
 import functools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from miles.models.adapter import Adapter, Factors, factor_weights, layer_factors
 from miles.models.feed_forwards import Experts, FeedForward
 from miles.models.layers import Layer
 from miles.models.mixers import Mixer
@@ -23,6 +24,7 @@ class Names:
     head: str = "lm_head.weight"
     untrained: tuple[str, ...] = ()  # The starts of those that only go into an export: a vision tower, MTP layers.
     saved_again: tuple[tuple[str, str], ...] = ()  # Starts that transformers may save, and what they stand for.
+    in_memory: str = "model."  # What transformers calls the body once it is loaded.
     in_engine: tuple[tuple[str, str], ...] = ()  # Replacements that lead from Llama's names in SGLang to its own.
 
     @property
@@ -57,6 +59,7 @@ class ModelSpec:
     quantization: Quantization | None  # Of the weights in `folder`.
     norms_add_one: bool  # They scale by one more than their weight.
     embedding_scale: float  # Of the first layer's input. A tied LM head is not scaled.
+    adapter: Adapter | None = None  # With one, the model's own weights are frozen.
 
     @property
     def num_layers(self) -> int:
@@ -131,6 +134,24 @@ class ModelSpec:
             prefixes = f"{self.names.body}layers.{index}.", f"decoder.layers.{local}.", f"model.layers.{index}."
             yield from (self.names.sglang(each.under(*prefixes)) for each in self.layers[index].weights(ep, ep_rank))
         yield from self.last_weights(stage)
+
+    def factors(self, stage: range, ep: int = 1, ep_rank: int = 0) -> tuple[Factors, ...]:
+        """The adapter's, on such a rank."""
+        if not self.adapter:
+            return ()
+        return tuple(
+            each.under(f"{self.names.body}layers.{index}.", f"decoder.layers.{local}.")
+            for local, index in enumerate(stage)
+            for each in layer_factors(self.layers[index], self.adapter.modules[index], self.adapter.rank, ep, ep_rank)
+        )
+
+    def saved_weights(self) -> Iterable[Weight]:
+        """Those in a checkpoint."""
+        return factor_weights(self.factors(range(self.num_layers))) if self.adapter else self.all_weights()
+
+    @functools.cached_property
+    def num_adapter_parameters(self) -> int:
+        return sum(weight.size for weight in self.saved_weights()) if self.adapter else 0
 
     def first_weights(self, stage: range) -> Iterator[Weight]:
         """What a stage holds before its layers."""

@@ -6,11 +6,17 @@ from miles.algorithms.catalog import algorithm_of
 from miles.config.agent import AgentConfig
 from miles.config.schema import Config, EvalConfig
 from miles.devices.host import default_dtype
+from miles.plan.lora import resolved_lora
+
+_LR, _LORA_LR = 1e-6, 1e-5
 
 
 def resolved(config: Config, training: bool = True) -> Config:
     """`run.device` must be `cpu` or `cuda` already."""
     config = config.updated({"model.dtype": config.model.dtype or default_dtype(config.run.device)})
+    config = replace(config, lora=resolved_lora(config.lora))
+    if config.optim.lr is None:
+        config = config.updated({"optim.lr": _LORA_LR if config.lora.rank else _LR})
     if not training:
         return config
     if config.run.replay_from:  # So that the saved config of the run that is replayed can serve as it is.

@@ -100,6 +100,9 @@ def _section(title: str, lines: list[str]) -> str:
 
 def _workload(config: Config, model: ModelSpec) -> Iterator[str]:
     yield f"{config.model.path}: {model.family}, {model.num_parameters / 1e6:,.1f}M parameters, {config.model.dtype}"
+    if adapter := model.adapter:
+        trained = f"{model.num_adapter_parameters / 1e6:,.1f}M parameters"
+        yield f"frozen, under an adapter of rank {adapter.rank} and alpha {adapter.alpha:g}: {trained}"
     rollout = config.rollout
     steps = f"{'' if config.data.epochs else f'{config.run.steps} '}steps of {rollout.prompts_per_step}"
     if algorithm_of(config.algorithm).supervised:
@@ -188,12 +191,13 @@ def _seconds(value: float) -> str:
 def _disk(plan: Plan) -> Iterator[str]:
     config, dtype = plan.config, plan.config.model.dtype or ""
     each = checkpoint_bytes(plan.model, dtype, plan.roles, bool(config.run.fork_from))
-    export = plan.model.num_parameters * DTYPE_BYTES[dtype]
+    export = (plan.model.num_adapter_parameters or plan.model.num_parameters) * DTYPE_BYTES[dtype]
+    result = "adapter" if plan.model.adapter else "hf"
     most = config.checkpoint.keep + 1 + bool(plan.prompts.evaluation)  # The newest is written before any is removed.
     folder = Path(config.run.dir or "runs").expanduser().absolute()
     free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
     yield (
-        f"{size(each)} for each checkpoint and {size(export)} for hf/: at most "
+        f"{size(each)} for each checkpoint and {size(export)} for {result}/: at most "
         f"{size(most * each + export)}, with {size(free)} free"
     )
 

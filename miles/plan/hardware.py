@@ -16,6 +16,7 @@ from miles.models import ModelSpec, find_shape
 from miles.plan.defaults import resolved
 from miles.plan.fit import Fit, advice, fit_model, place
 from miles.plan.inputs import prompt_room
+from miles.plan.lora import with_adapter
 from miles.plan.plan import placement_problems
 from miles.plan.teacher import about_the_teacher
 from miles.sharing.nodes import pool_problems, pooled
@@ -81,6 +82,7 @@ def plan_on(hardware: Hardware, config: Config, problems: Problems) -> HardwareP
     model = teacher = fit = None
     with problems.collect():
         model = find_shape(config.model.path, config.model.revision) if config.model.path else None
+        model = model and with_adapter(model, config)
         with about_the_teacher():
             name, revision = config.algorithm.teacher, config.algorithm.teacher_revision
             teacher = find_shape(name, revision) if name else None

@@ -26,6 +26,7 @@ from miles.models import ModelSpec, fetch_model, find_model, read_model_spec, se
 from miles.plan.defaults import resolved, with_epochs_as_steps
 from miles.plan.fit import Fit, fit_model, place
 from miles.plan.inputs import Prompts, check_sources, make_grader, read_prompts
+from miles.plan.lora import with_adapter
 from miles.plan.memory import MemoryPlan
 from miles.plan.teacher import fetch_teacher, find_teacher
 from miles.plan.versions import version_problems
@@ -152,6 +153,7 @@ def make_plan(
         with problems.collect():
             model, revision = find_model(config.model.path, config.model.revision)
             config, tokenizer = config.updated({"model.revision": revision}), load_tokenizer(model.folder)
+            model = with_adapter(model, config)
             if training and config.algorithm.teacher:
                 teacher, revision = find_teacher(config.algorithm, model, tokenizer)
                 config = config.updated({"algorithm.teacher_revision": revision})

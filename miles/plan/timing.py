@@ -38,7 +38,7 @@ def training_seconds(
     in_all = rollout.prompts_per_step * (prompt + rollout.samples_per_prompt * reply)
     head = 2 * model.hidden_size * model.vocab_size  # Every stage waits for the last one, which has it.
     forward = model.flops_per_token + model.attention_flops(prompt + reply / 2) + head * (layout.pp - 1)
-    flops = forward * (4 if layout.recompute else 3)
+    flops = forward * (3 + layout.recompute - bool(model.adapter))  # A frozen weight needs no gradient.
     micro_batches = math.ceil(in_all / data_parallel_size(layout, ranks) / tokens)
 
     def link(span: int) -> float:

@@ -75,6 +75,8 @@ def identify(plan: Plan, before: Identity) -> Identity:
             own.weight_files.update(read := _read_weights(files))
             own.digests[f"{key} (weights)"] = _joined(read.values())
         own.digests[f"{key} (config and tokenizer)"] = _side_files_digest(model)
+    if plan.model.adapter and (start := plan.model.adapter.folder):
+        own.digests["lora.path"] = weights_digest(start)
     own.digests["model.path (chat template)"] = _joined([json.dumps(plan.tokenizer.chat_template, sort_keys=True)])
     own.digests["data.path"] = training.order_digest
     for each in plan.prompts.evaluation:

@@ -94,7 +94,7 @@ def _default(name: str, value: Any, tokenizer: Tokenizer) -> str:
 def _add_end_ids(folder: Path, ids: tuple[int, ...]) -> None:
     """`generate` reads generation_config.json if there is one, and other programs read config.json."""
     files = [file for name in ("generation_config.json", "config.json") if (file := folder / name).exists()]
-    listed = _read(files[0]).get("eos_token_id")
+    listed = _read(files[0]).get("eos_token_id") if files else None
     if not set(ids) <= set(listed if isinstance(listed, list) else [listed]):
         for file in files:
             _write(file, _read(file) | {"eos_token_id": list(ids)})

@@ -46,7 +46,7 @@ class RunDirectory:
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser().absolute()
-        self.config, self.logs, self.hf = self.path / "config.yaml", self.path / "logs", self.path / "hf"
+        self.config, self.logs = self.path / "config.yaml", self.path / "logs"
         self.timeline, self.report = self.path / "timeline.json", self.path / "report.html"
         self.metrics, self.ledger = self.path / "metrics.jsonl", self.path / "ledger.jsonl"
         self.scratch = self.path / f"{PARTIAL}scratch"
@@ -56,8 +56,13 @@ class RunDirectory:
         return (self.path / _MARKER).exists()
 
     @property
+    def result(self) -> Path:
+        """Where a finished run leaves its model, or its adapter."""
+        return self.path / ("adapter" if self.facts.get("settings", {}).get("lora.rank") else "hf")
+
+    @property
     def facts(self) -> dict[str, Any]:
-        """The fields of the run's `Identity`; `hf_step` and `hf_digest`, of the model in hf/; and `wandb_id`."""
+        """The fields of the run's `Identity`; `hf_step` and `hf_digest`, of its `result`; and `wandb_id`."""
         return _read_marker(self.path / _MARKER) if self.exists else {"format": FORMAT}
 
     def note(self, **facts: Any) -> None:
@@ -116,7 +121,7 @@ class RunDirectory:
         if exported > last and not was_damaged:
             raise ConfigError(
                 f"run.dir={self.path} reached step {exported}, but that checkpoint is gone, and going on would replace "
-                f"its results. Start a new run.dir with model.path={self.hf}."
+                f"its results. Start a new run.dir with model.path={self.result}."
             )
 
     @contextmanager

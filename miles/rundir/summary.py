@@ -29,7 +29,7 @@ def summarize(directory: RunDirectory) -> None:
     steps = directory.checkpoint_steps()
     if (best := scores.best_steps(steps)) and best[-1] != steps[-1]:
         log.info("Best evaluated checkpoint: %s", directory.checkpoint(best[-1]))
-    log.info("Model: %s", directory.hf)
+    log.info("%s: %s", "Model" if directory.result.name == "hf" else "Adapter", directory.result)
 
 
 def how_to_resume(directory: RunDirectory, command: str) -> str:

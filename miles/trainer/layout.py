@@ -68,6 +68,10 @@ def layout_problems(model: ModelSpec, layout: Layout, world_size: int) -> list[s
         problems.append(
             f"trainer.pp={pp} is more than the model's {model.num_layers} layers. Use 1 to {model.num_layers}."
         )
+    elif (adapter := model.adapter) and not all(
+        any(adapter.modules[stage.start : stage.stop]) for stage in stage_layers(model.num_layers, pp)
+    ):
+        problems.append(f"trainer.pp={pp} leaves a stage with no module of the adapter. Lower it.")
     counts = [each.count for each in model.experts]
     if ep > 1 and not counts:
         problems.append(f"trainer.ep={ep} needs a model with experts. Use 1.")

@@ -9,6 +9,7 @@ from typing import assert_never
 
 from miles.config.training import OptimConfig
 from miles.models import ModelSpec
+from miles.models.adapter import factor_weights, layer_factors
 from miles.models.feed_forwards import Dense, Experts, FeedForward
 from miles.models.layers import Layer
 from miles.models.mixers import Attention, DeltaNet, LatentAttention, Mixer
@@ -62,16 +63,16 @@ def estimate_memory(
     """Of all the models. They run in turn, so their activations do not add up."""
     width = DTYPE_BYTES[dtype]
 
-    def stages(role: Role) -> list[tuple[float, float]]:
+    def stages(role: Role) -> list[tuple[float, float, float]]:
+        """The parameters that the role adds to a rank of each stage: those held, trained and updated there."""
         own = role.source or model
-        return _stage_parameters(own, layout_for(own, layout), world_size, with_head=not role.value_head)
+        settings = own, layout_for(own, layout), world_size
+        found = _adapter_parameters(*settings) if own.adapter else _stage_parameters(*settings, not role.value_head)
+        return [(held, held * role.trained, updated * role.trained) for held, updated in found]
 
-    learners = [stages(role) for role in roles.values() if role.trained]
-    frozen = [stages(role) for role in roles.values() if not role.trained]
-    held, trained, updated = max(
-        (sum(each[n][0] for each in learners + frozen), *(sum(each[n][i] for each in learners) for i in (0, 1)))
-        for n in range(layout.pp)
-    )
+    shared = [(held * bool(model.adapter), 0.0, 0.0) for held, _ in _stage_parameters(model, layout, world_size)]
+    by_stage = zip(shared, *map(stages, roles.values()), strict=True)
+    held, trained, updated = max(tuple(map(sum, zip(*parts, strict=True))) for parts in by_stage)
     has_masters = dtype != "float32" or optim.cpu_offload
     state = math.ceil(updated * (12 if has_masters else 8))
     activations = _activations(model, layout, backward=True)
@@ -99,7 +100,10 @@ def checkpoint_bytes(model: ModelSpec, dtype: str, roles: Roles, forked: bool = 
     size = 0
     for role in roles.values():
         own = role.source or model
-        count = (replace(own, tied_embeddings=True) if role.value_head else own).num_parameters
+        count = (
+            own.num_adapter_parameters
+            or (replace(own, tied_embeddings=True) if role.value_head else own).num_parameters
+        )
         width = 12 if role.trained else DTYPE_BYTES[dtype] * (forked and not role.source)
         size += width * (count + own.hidden_size * role.value_head)
     return size
@@ -109,15 +113,32 @@ def _stage_parameters(
     model: ModelSpec, layout: Layout, world_size: int, with_head: bool = True
 ) -> list[tuple[float, float]]:
     """For each stage, the parameters that one of its ranks holds, and those that it updates."""
-    replicas, stages = max(1, world_size // (layout.tp * layout.pp)), []
+    stages = []
     for stage, layers in _stages(model, layout.pp).items():
         ends = *model.first_weights(stage), *model.last_weights(stage)
         common, experts = _share((each for each in ends if with_head or each.megatron != MEGATRON_HEAD), layout.tp), 0.0
         for layer, count in layers.items():
             outside, inside = _layer_parameters(layer, layout.tp, layout.ep)
             common, experts = common + count * outside, experts + count * inside
-        stages.append((common + experts, common / replicas + experts / max(1, replicas // layout.ep)))
+        stages.append(_held_and_updated(common, experts, layout, world_size))
     return stages
+
+
+def _adapter_parameters(model: ModelSpec, layout: Layout, world_size: int) -> list[tuple[float, float]]:
+    """The same for its adapter."""
+    assert model.adapter
+    rank, modules, stages = model.adapter.rank, model.adapter.modules, []
+    for stage in stage_layers(model.num_layers, layout.pp):
+        parts = [_layer_parameters(model.layers[i], layout.tp, layout.ep, modules[i], rank) for i in stage]
+        stages.append(
+            _held_and_updated(sum(part[0] for part in parts), sum(part[1] for part in parts), layout, world_size)
+        )
+    return stages
+
+
+def _held_and_updated(common: float, experts: float, layout: Layout, world_size: int) -> tuple[float, float]:
+    replicas = max(1, world_size // (layout.tp * layout.pp))
+    return common + experts, common / replicas + experts / max(1, replicas // layout.ep)
 
 
 @functools.cache
@@ -126,9 +147,11 @@ def _stages(model: ModelSpec, pp: int) -> dict[range, Counter[Layer]]:
 
 
 @functools.cache
-def _layer_parameters(layer: Layer, tp: int, ep: int) -> tuple[float, float]:
-    """What one rank holds outside the experts, and in them."""
-    weights = layer.weights(ep)
+def _layer_parameters(
+    layer: Layer, tp: int, ep: int, modules: frozenset[str] = frozenset(), rank: int = 0
+) -> tuple[float, float]:
+    """What one rank holds outside the experts, and in them. With a `rank`, of an adapter on these modules."""
+    weights = factor_weights(layer_factors(layer, modules, rank, ep, 0)) if rank else layer.weights(ep)
     return _share((w for w in weights if not w.expert), tp), _share((w for w in weights if w.expert), tp)
 
 

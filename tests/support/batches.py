@@ -13,12 +13,14 @@ import torch
 from miles.algorithms.catalog import algorithm_of, roles_of
 from miles.algorithms.datums import Batcher
 from miles.algorithms.plugins import load_step
-from miles.config.training import AlgorithmConfig, OptimConfig, TrainerConfig
+from miles.config.schema import Config
+from miles.config.training import AlgorithmConfig, LoraConfig, OptimConfig, TrainerConfig
 from miles.devices.attention import VarlenKernel
 from miles.devices.kernels.plain import Kernels
 from miles.devices.runtime import Cpu
 from miles.draws import Draws
 from miles.models import read_model_spec
+from miles.plan.lora import resolved_lora, with_adapter
 from miles.sample import Group, Sample, Status
 from miles.trainer import TrainerSpec, pack
 from miles.trainer.worker import TrainerWorker
@@ -35,8 +37,9 @@ class Spec(TrainerSpec):
     batcher: Batcher
 
 
-def make_spec(folder, *, dtype="float32", temperature=TEMPERATURE, optim=None, algorithm=None, **trainer):
-    model, optim = read_model_spec(folder), OptimConfig(**OPTIM | (optim or {}))
+def make_spec(folder, *, dtype="float32", temperature=TEMPERATURE, optim=None, algorithm=None, lora=None, **trainer):
+    model = with_adapter(read_model_spec(folder), Config(lora=resolved_lora(LoraConfig(**lora or {}))))
+    optim = OptimConfig(**OPTIM | (optim or {}))
     config = AlgorithmConfig(**algorithm or {})
     return Spec(
         model=model,

@@ -58,9 +58,10 @@ def replay(
     clip_grad=1.0,
     temperature=1.0,
     off_policy_correction=True,
+    model=None,
 ):
     """Trains on each step's rows, as in samples/step_N.jsonl, from step 1. Returns the model and the gradient norms."""
-    model = load_model(model_folder)
+    model = model or load_model(model_folder)
     trained = {p: p.ndim > 1 and "bias" not in name for name, p in model.named_parameters() if p.requires_grad}
     groups = [
         {"params": [p for p, decays in trained.items() if decays], "weight_decay": weight_decay},

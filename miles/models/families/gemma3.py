@@ -11,6 +11,7 @@ NAMES = Names(
     _HEAD,
     untrained=("vision_tower.", "multi_modal_projector."),
     saved_again=(("model.language_model.", _BODY), ("lm_head.weight", _HEAD), ("model.", "")),
+    in_memory="model.language_model.",
 )
 
 FAMILY = replace(

@@ -4,7 +4,13 @@ from dataclasses import replace
 
 from miles.models.families import qwen3_5_text
 
-NAMES = replace(qwen3_5_text.NAMES, body="model.language_model.", untrained=("model.visual.", "mtp."), saved_again=())
+NAMES = replace(
+    qwen3_5_text.NAMES,
+    body="model.language_model.",
+    untrained=("model.visual.", "mtp."),
+    saved_again=(),
+    in_memory="model.language_model.",
+)
 
 FAMILY = replace(
     qwen3_5_text.FAMILY,

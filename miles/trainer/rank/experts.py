@@ -17,9 +17,10 @@ from torch import Tensor
 from miles.models.feed_forwards import Experts
 from miles.trainer.datum import UNROUTED
 from miles.trainer.memory import expert_chunk_tokens
+from miles.trainer.rank.expert_linear import ExpertLinear
 from miles.trainer.rank.inputs import Inputs
-from miles.trainer.rank.modules import DenseMLP, divided_parameter, whole_parameter
-from miles.trainer.rank.operators import Float32Linear, main_grad
+from miles.trainer.rank.modules import DenseMLP, whole_parameter
+from miles.trainer.rank.operators import Float32Linear
 from miles.trainer.rank.routers import choose, shares_of
 
 
@@ -27,7 +28,6 @@ class ExpertMLP(torch.nn.Module):
     """The router and this rank's experts, of the layer with this `index`.
 
     The experts are stacked in `gate_and_up` and `down`. Tensor parallelism divides each one's units.
-    Their biases are flat, so that weight decay spares them.
     """
 
     def __init__(self, config: Any, spec: Experts, index: int) -> None:
@@ -39,18 +39,11 @@ class ExpertMLP(torch.nn.Module):
         self.group = parallel_state.get_expert_tensor_and_model_parallel_group()
         self.chunk_tokens = expert_chunk_tokens(hidden, units // tp, min(count, spec.per_token))
         self.router = whole_parameter(config, spec.count, hidden)
-        self.gate_and_up = divided_parameter(config, count, 2 * units, hidden, split=1)
-        self.down = divided_parameter(config, count, hidden, units, split=2)
-        self._weights = [self.gate_and_up, self.down]
+        self.gate_and_up = ExpertLinear(config, count, 2 * units, hidden, split=1, bias=spec.bias)
+        self.down = ExpertLinear(config, count, hidden, units, split=2)
         if spec.bias:
-            self.router_bias, self.down_bias = (
-                whole_parameter(config, spec.count),
-                whole_parameter(config, spec.count * hidden),
-            )
-            self.gate_and_up_bias = divided_parameter(config, count * 2 * units)
-            self._weights.append(self.gate_and_up_bias)
-        for weight in self._weights:
-            vars(weight).update(allreduce=ep == 1)  # Megatron reduces the others among their experts' replicas.
+            self.router_bias = whole_parameter(config, spec.count)
+            self.down_bias = whole_parameter(config, spec.count * hidden)  # Flat, so that decay spares it.
         self.choice_bias = torch.nn.Buffer(torch.zeros(spec.count)) if spec.sigmoid else None
         self.shared = DenseMLP(config, spec.shared) if spec.shared else None
         self.shared_gate = whole_parameter(config, 1, hidden) if spec.gates_shared else None
@@ -75,13 +68,6 @@ class ExpertMLP(torch.nn.Module):
     def scattered(self, sums: Tensor) -> Tensor:
         return tensor_parallel.reduce_scatter_to_sequence_parallel_region(sums, group=self.group)
 
-    def first_product(self, rows: Tensor, chunk: "_Chunk") -> Tensor:
-        result = self.kernels.grouped_product(rows, self.gate_and_up.mT, chunk.ends)
-        if self.spec.bias:
-            experts = torch.searchsorted(chunk.ends[:-1], torch.arange(len(rows), device=rows.device), right=True)
-            result += self.gate_and_up_bias.view(len(self.own), -1)[experts]
-        return result
-
     def _route(self, x: Tensor, inputs: Inputs) -> tuple[Tensor, Tensor]:
         """Each token's experts, and their shares in it. An engine's choices overrule the router's."""
         logits = Float32Linear.apply(self.kernels, x, self.router)
@@ -98,7 +84,8 @@ class ExpertMLP(torch.nn.Module):
             x, shares = (F.pad(each, (0, 0, 0, padding)) for each in (x, shares))
             chosen = F.pad(chosen, (0, 0, 0, padding), value=UNROUTED)
         is_repeat = bool(self.config.recompute_granularity) and torch.is_grad_enabled()
-        mixed = _Mix.apply(self, is_repeat, x, self.gathered(shares), self.gathered(chosen), *self._weights)
+        weights = *self.gate_and_up.parameters(), *self.down.parameters()
+        mixed = _Mix.apply(self, is_repeat, x, self.gathered(shares), self.gathered(chosen), *weights)
         return mixed[:length] if padding else mixed
 
 
@@ -145,11 +132,11 @@ class _Mix(torch.autograd.Function):
         sums = torch.empty_like(everyone)
         for chunk in chunks:
             rows = kernels.take_rows(everyone[chunk.tokens], chunk.sources, chunk.count)
-            rows = layer.first_product(rows, chunk)
+            rows = layer.gate_and_up(rows, chunk.ends)
             if x.requires_grad and len(layer.own) == len(layer.router):
                 ctx.kept[chunk.tokens.start] = rows
             rows = kernels.swiglu(rows, chunk.shares, chunk.count, activation)
-            rows = kernels.grouped_product(rows, layer.down.mT, chunk.ends)
+            rows = layer.down(rows, chunk.ends)
             kernels.sum_rows(rows, chunk.places, chunk.count, sums[chunk.tokens])
             del rows
         return layer.scattered(sums)
@@ -164,19 +151,14 @@ class _Mix(torch.autograd.Function):
             count, ends, inner = chunk.count, chunk.ends, ctx.kept.pop(chunk.tokens.start, None)
             rows = kernels.take_rows(everyone[chunk.tokens], chunk.sources, count)
             if inner is None:
-                inner = layer.first_product(rows, chunk)
+                inner = layer.gate_and_up(rows, chunk.ends)
             outer = kernels.take_rows(grads[chunk.tokens], chunk.sources, count)
-            activated = kernels.swiglu(inner, chunk.shares, count, activation)
-            kernels.add_grouped_product(main_grad(layer.down), outer, activated, ends)
-            del activated
-            outer = kernels.grouped_product(outer, layer.down, ends)
+            narrow = layer.down.add_gradients(outer, kernels.swiglu(inner, chunk.shares, count, activation), ends)
+            outer = layer.down.input_gradient(outer, narrow, ends)
             inner, by_row = kernels.swiglu_backward(outer, inner, chunk.shares, count, activation)
-            kernels.add_grouped_product(main_grad(layer.gate_and_up), inner, rows, ends)
-            if layer.spec.bias:
-                totals = main_grad(layer.gate_and_up_bias).view(len(layer.own), -1, 1)
-                kernels.add_grouped_product(totals, inner, inner.new_ones(len(inner), 1), ends)
+            narrow = layer.gate_and_up.add_gradients(inner, rows, ends)
             del rows, outer
-            inner = kernels.grouped_product(inner, layer.gate_and_up, ends)
+            inner = layer.gate_and_up.input_gradient(inner, narrow, ends)
             kernels.sum_rows(inner, chunk.places, count, sums[chunk.tokens])
             del inner
             taken = by_row[chunk.places.clamp(max=len(by_row) - 1)]

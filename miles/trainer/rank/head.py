@@ -122,7 +122,11 @@ class _Logprobs(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor, entropy_grad: Tensor) -> tuple[Tensor | None, ...]:
         head, weight, (hidden, rows, targets, normalizer, entropy) = ctx.head, ctx.weight, ctx.saved_tensors
-        grad, kernels, weight_grad = grad / head.temperature, head.kernels, main_grad(weight)
+        grad, kernels, weight_grad = (
+            grad / head.temperature,
+            head.kernels,
+            main_grad(weight) if weight.requires_grad else None,
+        )
         of_row, of_entropy = torch.zeros_like(normalizer).index_add_(0, rows, grad), None
         if entropy is not None:  # Its derivative by a logit is -p * (log p + entropy).
             of_entropy = torch.zeros_like(normalizer).index_add_(0, rows, entropy_grad / head.temperature)
@@ -136,6 +140,7 @@ class _Logprobs(torch.autograd.Function):
             logits = ctx.kept.pop(tile) if tile in ctx.kept else hidden @ own.T
             logits = kernels.softmax_tile_backward(logits, head.temperature, tile.start, gradient)
             kernels.add_product(hidden_grad, logits, own)
-            kernels.add_product(weight_grad[tile.start : tile.stop], logits.T, hidden)
+            if weight_grad is not None:
+                kernels.add_product(weight_grad[tile.start : tile.stop], logits.T, hidden)
             del logits
         return None, None, None, None, hidden_grad.to(hidden.dtype), None, None

@@ -38,6 +38,8 @@ class TrieModel(GPTModel):
             hidden = Embed.apply(self.embedding.word_embeddings.weight, inputs.tokens - self.head.vocabulary.start)
             hidden = tensor_parallel.reduce_scatter_to_sequence_parallel_region(hidden.unsqueeze(1), group=group)
             hidden = hidden if self.config.embedding_scale == 1 else hidden * self.config.embedding_scale
+            if torch.is_grad_enabled():  # After a frozen embedding, recomputation would skip the backward pass.
+                hidden.requires_grad_()
         hidden = self.decoder(hidden, attention_mask=None, packed_seq_params=Packed(inputs))
         if not self.post_process:
             return hidden

@@ -36,6 +36,17 @@ class NoNorm(torch.nn.Identity):
         return total, total
 
 
+class WholeLinear(torch.nn.Module):
+    """A linear layer that each tensor-parallel rank applies to its own tokens. It answers as Megatron's do."""
+
+    def __init__(self, config: Any, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self._kernels, self.weight = config.kernels, whole_parameter(config, outputs, inputs)
+
+    def forward(self, hidden: Tensor) -> tuple[Tensor, None]:
+        return operators.Linear.apply(self._kernels, hidden.squeeze(1), self.weight).unsqueeze(1), None
+
+
 class DenseMLP(torch.nn.Module):
     """A layer's dense feed-forward, or its shared expert. The gate and the up projection are stacked."""
 

@@ -11,9 +11,12 @@ from torch import Tensor
 from miles.devices.flash import AttentionUse
 from miles.devices.runtime import Device
 from miles.models import ModelSpec
+from miles.models.adapter import factor_weights
 from miles.models.mixers import DeltaNet
-from miles.models.weights import Weight
+from miles.models.weights import Weight, hf_tensors
 from miles.trainer.layout import stage_layers
+from miles.trainer.rank.adapter_files import merged
+from miles.trainer.rank.lora import add_adapter
 from miles.trainer.rank.model import build_model
 from miles.trainer.rank.published import weight_in
 from miles.trainer.rank.shards import Box, Shard, rank_shards
@@ -23,29 +26,41 @@ VALUE_HEAD = "value_head"
 
 
 class Network:
-    """This rank's part of one model: the Megatron module, and where each Hugging Face tensor lies in it."""
+    """This rank's part of one model: the Megatron module, and where each Hugging Face tensor lies in it.
+
+    `shards` are those that are trained and saved. With an adapter, the model's own are `frozen`.
+    """
 
     def __init__(self, spec: TrainerSpec, device: Device, value_head: bool = False) -> None:
         model, layout = spec.model, spec.layout
-        self.spec, self.device, self.tensors = spec, device, model.tensors()
-        self.shapes = {weight.hf: weight.shape for tensor in self.tensors.values() for weight in tensor.weights}
-        self.kernels = device.kernels(spec.dtype, _attention_uses(model, layout.tp), spec.trainer.attention)
-        self.module = build_model(spec, device.torch_device, self.kernels, value_head)
-        self.untrained: dict[str, Tensor] = dict(self.module.named_buffers())
-        self.parameters: dict[str, Tensor] = dict(self.module.named_parameters()) | self.untrained
         stage = stage_layers(model.num_layers, layout.pp)[parallel_state.get_pipeline_model_parallel_rank()]
         tp_rank = parallel_state.get_tensor_model_parallel_rank()
-        ep_rank = parallel_state.get_expert_model_parallel_rank()
-        self.shards = rank_shards(model, stage, layout.tp, tp_rank, layout.ep, ep_rank)
+        place = stage, layout.ep, parallel_state.get_expert_model_parallel_rank()
+        self.spec, self.device, self.tensors = spec, device, model.tensors()
+        self.shapes = {weight.hf: weight.shape for weight in model.saved_weights()}
+        self.kernels = device.kernels(spec.dtype, _attention_uses(model, layout.tp), spec.trainer.attention)
+        self.module = build_model(spec, device.torch_device, self.kernels, value_head)
+        weights = (each for each in model.weights(*place) if not (value_head and each.hf == model.names.head))
+        self.shards, self.frozen = rank_shards(weights, layout.tp, tp_rank, model.tied_embeddings), list[Shard]()
+        self._factors = {each.base.hf: each for each in model.factors(*place)}
+        if model.adapter:
+            factors = tuple(self._factors.values())
+            self.frozen, self.shards = self.shards, rank_shards(factor_weights(factors), layout.tp, tp_rank)
+            self.tensors |= hf_tensors(model.saved_weights())
+            add_adapter(
+                self.module, factors, {each.name: each for each in self.frozen + self.shards}, model.adapter.scale
+            )
         if value_head:
             self.shapes[VALUE_HEAD] = (1, model.hidden_size)
             head = Shard(VALUE_HEAD, Box((0, 0), (1, model.hidden_size)), VALUE_HEAD, 0, False, is_copy=tp_rank > 0)
-            self.shards = [head if shard.name == model.names.head else shard for shard in self.shards]
-        if unmatched := set(self.parameters) ^ {shard.parameter for shard in self.shards}:
+            self.shards += [head] * self.module.post_process
+        self.untrained: dict[str, Tensor] = dict(self.module.named_buffers())
+        self.parameters: dict[str, Tensor] = dict(self.module.named_parameters()) | self.untrained
+        self._by_name = {shard.name: shard for shard in self.frozen + self.shards}
+        if unmatched := set(self.parameters) ^ {shard.parameter for shard in self.frozen + self.shards}:
             raise RuntimeError(
                 f"The {model.family} family's layers and Megatron's model differ in {sorted(unmatched)}."
             )
-        self._own = {shard.name: shard for shard in self.shards if not shard.is_copy}
         # Each group holds one whole copy: of the dense tensors, and of the experts.
         self._groups = {
             False: parallel_state.get_model_parallel_group(),
@@ -53,8 +68,30 @@ class Network:
         }
         self._holders = self._find_holders()
 
+    def view(self, name: str) -> Tensor:
+        """This rank's part of a weight."""
+        shard = self._by_name[name]
+        return shard.view(self.parameters[shard.parameter])
+
+    def set_trained(self, trained: bool) -> None:
+        self.module.requires_grad_(False)
+        for name in {shard.parameter for shard in self.shards} - self.untrained.keys():
+            self.parameters[name].requires_grad_(trained)
+
+    def drop_frozen(self) -> None:
+        """Until `share_frozen`, so that a second copy of them never takes room."""
+        for name in {shard.parameter for shard in self.frozen}:
+            self.parameters[name].data = self.parameters[name].new_empty(0)
+
+    def share_frozen(self, owner: "Network") -> None:
+        for name in {shard.parameter for shard in self.frozen}:
+            self.parameters[name].data = owner.parameters[name].data
+
     def gather(self, names: Sequence[str], outs: Sequence[Tensor] | None) -> None:
-        """Collective. Writes the whole tensors into `outs`, on the ranks that give them."""
+        """Collective. Writes the whole tensors into `outs`, on the ranks that give them.
+
+        The model's own come with the adapter merged in.
+        """
         targets = {} if outs is None else dict(zip(names, outs, strict=True))
         parcels: dict[tuple[bool, int, str], list[tuple[Weight, Box]]] = defaultdict(list)
         for tensor in (self.tensors[name] for name in names):
@@ -72,8 +109,7 @@ class Network:
         """One broadcast carries all that `rank` holds of one type."""
         sizes = [box.size for _, box in contents]
         if rank == group.rank():
-            shards = (self._own[weight.hf] for weight, _ in contents)
-            parts = [shard.view(self.parameters[shard.parameter]).view(-1) for shard in shards]
+            parts = [self._merged(weight.hf).view(-1) for weight, _ in contents]
             if group.size() == 1:
                 return parts
             parcel = torch.cat(parts)
@@ -82,11 +118,16 @@ class Network:
         dist.broadcast(parcel, group=group, group_src=rank)
         return parcel.split(sizes)
 
+    def _merged(self, name: str) -> Tensor:
+        if not ((factors := self._factors.get(name)) and (adapter := self.spec.model.adapter)):
+            return self.view(name)
+        return merged(self.view(name), self.view(factors.a.hf), self.view(factors.b.hf), adapter.scale)
+
     def _find_holders(self) -> dict[str, list[tuple[bool, int, Box]]]:
         holders = defaultdict(list)
         for expert, group in self._groups.items():
             boxes: list[dict[str, Box]] = [{}] * group.size()
-            own = {name: shard.box for name, shard in self._own.items() if shard.expert == expert}
+            own = {name: x.box for name, x in self._by_name.items() if x.expert == expert and not x.is_copy}
             dist.all_gather_object(boxes, own, group=group)
             for rank, held in enumerate(boxes):
                 for name, box in held.items():

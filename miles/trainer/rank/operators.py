@@ -1,6 +1,7 @@
 """The device's kernels as operators that autograd knows.
 
 Each adds its weights' gradients straight to Megatron's float32 buffer, and gives autograd none.
+A frozen weight has no buffer.
 """
 
 from typing import Any
@@ -60,7 +61,8 @@ class Norm(torch.autograd.Function):
         total, scale = ctx.saved_tensors
         factors = norm_factors(ctx.weight, ctx.adds_one)
         result, weight_grad = ctx.kernels.norm_backward(grad, total_grad, total, factors, scale)
-        main_grad(ctx.weight).add_(weight_grad)
+        if ctx.weight.requires_grad:
+            main_grad(ctx.weight).add_(weight_grad)
         return None, result, result if ctx.has_residual else None, None, None, None
 
 
@@ -94,7 +96,7 @@ class SplitAndRotate(torch.autograd.Function):
         outs, inputs = result.split(ctx.sizes, 1), [None] * 2 if projected is None else projected.split(ctx.sizes, 1)
         for part, (weight, own) in enumerate(zip(ctx.weights, ctx.factors, strict=True)):
             weight_grad = ctx.kernels.rotate_backward(grads[part], inputs[part], own, ctx.eps, cos, sin, outs[part])
-            if weight is not None:
+            if weight is not None and weight.requires_grad:
                 main_grad(weight).add_(weight_grad)
         outs[2].copy_(grads[2])
         return None, result, *[None] * 7
@@ -140,7 +142,8 @@ class Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, None]:
-        ctx.kernels.add_product(main_grad(ctx.weight), grad.T, *ctx.saved_tensors)
+        if ctx.weight.requires_grad:
+            ctx.kernels.add_product(main_grad(ctx.weight), grad.T, *ctx.saved_tensors)
         return None, grad @ ctx.weight, None
 
 
@@ -157,5 +160,6 @@ class Float32Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, None]:
         (x,) = ctx.saved_tensors
-        main_grad(ctx.weight).addmm_(grad.T, x.float())
+        if ctx.weight.requires_grad:
+            main_grad(ctx.weight).addmm_(grad.T, x.float())
         return None, grad.to(x.dtype) @ ctx.weight, None

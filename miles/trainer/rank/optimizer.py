@@ -31,6 +31,7 @@ class Optimizer:
         self.ddp = DistributedDataParallel(module.config, ddp_config, module)
         # The loss comes normalised, so Megatron gets no token count to divide by.
         module.config.finalize_model_grads_func = lambda model, _, **kwargs: finalize_model_grads(model, **kwargs)
+        assert optim.lr is not None
         config = OptimizerConfig(
             lr=optim.lr,
             min_lr=min(optim.lr, optim.min_lr),
@@ -42,7 +43,9 @@ class Optimizer:
         # asks for Transformer Engine.
         config.use_precision_aware_optimizer_no_fp8_or_ds_fp8 = optim.cpu_offload
         self._megatron = get_megatron_optimizer(config, [self.ddp], use_gloo_process_groups=False)
-        for part in self._megatron.chained_optimizers:
+        # An adapter on the experts alone leaves the dense parameters' part empty.
+        self._parts = [part for part in self._megatron.chained_optimizers if part.optimizer]
+        for part in self._parts:
             part.optimizer = Adam(part.optimizer.param_groups, optim)
         self._schedule = _schedule(self._megatron, spec)
 
@@ -52,7 +55,7 @@ class Optimizer:
 
     def zero_grad(self) -> None:
         """Also makes the state. Made after the first pass, it would leave the peak in memory to the second step."""
-        for part in self._megatron.chained_optimizers:
+        for part in self._parts:
             part.optimizer.allocate()
         self.ddp.zero_grad_buffer()
         self._megatron.zero_grad()
@@ -60,7 +63,7 @@ class Optimizer:
     def step(self) -> float:
         """Returns the gradient's norm, the same on all ranks. If it is not finite, the update is skipped."""
         self._megatron.prepare_grads()
-        norm = float(sum(map(self._squared_norm, self._megatron.chained_optimizers))) ** 0.5
+        norm = float(sum(map(self._squared_norm, self._parts))) ** 0.5
         if math.isfinite(norm):
             if 0 < self._clip < norm + 1e-6:
                 self.ddp.scale_gradients(self._clip / (norm + 1e-6))
@@ -85,7 +88,7 @@ class Optimizer:
     def owned(self) -> dict[Tensor, tuple[int, AdamState]]:
         """Of each parameter, the elements that this rank updates: where they start once flattened, and their state."""
         owned: dict[Tensor, tuple[int, AdamState]] = {}
-        for part in self._megatron.chained_optimizers:
+        for part in self._parts:
             if not self._distributed:
                 owned |= {parameter: (0, part.optimizer.state(parameter)) for parameter in part.get_parameters()}
                 continue
@@ -97,10 +100,10 @@ class Optimizer:
         return owned
 
     def counters(self) -> dict[str, int]:
-        return {"updates": self._megatron.chained_optimizers[0].optimizer.updates, "schedule": self._schedule.num_steps}
+        return {"updates": self._parts[0].optimizer.updates, "schedule": self._schedule.num_steps}
 
     def set_counters(self, updates: int, schedule: int) -> None:
-        for part in self._megatron.chained_optimizers:
+        for part in self._parts:
             part.optimizer.updates = updates
         self._schedule.step(schedule - self._schedule.num_steps)
 
@@ -109,7 +112,7 @@ class Optimizer:
 
     def device_state(self) -> Iterator[Tensor]:
         """What the optimizer keeps on the device, without the model's own parameters."""
-        for part in [] if self._on_host else self._megatron.chained_optimizers:
+        for part in [] if self._on_host else self._parts:
             yield from part.optimizer.moments()
             if self.ddp.config.bf16:  # A float32 parameter is its own master.
                 yield from itertools.chain(*part.shard_fp32_from_float16_groups)
@@ -118,6 +121,7 @@ class Optimizer:
 def _schedule(optimizer: Any, spec: TrainerSpec) -> OptimizerParamScheduler:
     """It also sets each group's weight decay, which is how norms and biases are spared."""
     lr, decay = spec.optim.lr, spec.optim.weight_decay
+    assert lr is not None
     warmup = max(spec.optim.warmup_steps, round(spec.optim.warmup_share * spec.total_steps))
     steps = max(warmup + 1, spec.total_steps)
     return OptimizerParamScheduler(

@@ -10,7 +10,7 @@ from torch import Tensor
 from miles.models.mixers import Attention, LatentAttention
 from miles.trainer.rank import operators
 from miles.trainer.rank.inputs import Inputs
-from miles.trainer.rank.modules import RMSNorm, column_parallel, divided_parameter, row_parallel, whole_parameter
+from miles.trainer.rank.modules import RMSNorm, WholeLinear, column_parallel, divided_parameter, row_parallel
 
 
 class SelfAttention(torch.nn.Module):
@@ -75,7 +75,7 @@ class LatentSelfAttention(torch.nn.Module):
         super().__init__()
         self._kernels, self._spec = config.kernels, spec
         self._narrow_sizes = [spec.query_rank or 0, spec.latent_rank, spec.rope.dim]
-        self.down = whole_parameter(config, sum(self._narrow_sizes), spec.hidden_size)
+        self.down = WholeLinear(config, spec.hidden_size, sum(self._narrow_sizes))
         self.q_layernorm = RMSNorm(config, spec.query_rank) if spec.query_rank else None
         self.kv_layernorm = RMSNorm(config, spec.latent_rank)
         self.linear_q = column_parallel(config, spec.query_rank or spec.hidden_size, spec.heads * spec.key_dim)
@@ -84,8 +84,7 @@ class LatentSelfAttention(torch.nn.Module):
 
     def forward(self, hidden: Tensor, inputs: Inputs) -> Tensor:
         spec, tokens = self._spec, len(inputs.tokens)
-        narrow = operators.Linear.apply(self._kernels, hidden.squeeze(1), self.down).unsqueeze(1)
-        query, latent, turning_key = narrow.split(self._narrow_sizes, 2)
+        query, latent, turning_key = self.down(hidden)[0].split(self._narrow_sizes, 2)
         query = self.linear_q(self.q_layernorm(query) if self.q_layernorm else hidden)[0].view(tokens, -1, spec.key_dim)
         query, turning_query = query.split([spec.plain_dim, spec.rope.dim], 2)
         wide = self.linear_kv(self.kv_layernorm(latent))[0].view(tokens, -1, spec.plain_dim + spec.value_dim)

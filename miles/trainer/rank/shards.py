@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -10,6 +10,7 @@ from torch import Tensor
 from miles.models import ModelSpec
 from miles.models.folder import read_headers
 from miles.models.spec import MEGATRON_HEAD
+from miles.models.weights import Weight
 from miles.trainer.rank.published import FolderReader
 
 
@@ -60,16 +61,17 @@ class Shard:
             first += box.size
 
 
-def rank_shards(model: ModelSpec, stage: range, tp: int, tp_rank: int, ep: int, ep_rank: int) -> list[Shard]:
+def rank_shards(weights: Iterable[Weight], tp: int, tp_rank: int, is_tied: bool = False) -> list[Shard]:
+    """From those of the rank's stage and experts. `is_tied` says that an LM head among them is the embedding's copy."""
     shards = []
     filled: Counter[str] = Counter()
-    for weight in model.weights(stage, ep, ep_rank):
+    for weight in weights:
         offset, shape = [0] * len(weight.shape), list(weight.shape)
         if weight.split is not None:
             each = -(-shape[weight.split] // tp)  # Only a vocabulary can leave the last rank short.
             offset[weight.split] = min(each * tp_rank, shape[weight.split])
             shape[weight.split] = min(each, shape[weight.split] - offset[weight.split])
-        is_copy = (weight.split is None and tp_rank > 0) or (model.tied_embeddings and weight.megatron == MEGATRON_HEAD)
+        is_copy = (weight.split is None and tp_rank > 0) or (is_tied and weight.megatron == MEGATRON_HEAD)
         box = Box(tuple(offset), tuple(shape))
         shards.append(Shard(weight.hf, box, weight.megatron, filled[weight.megatron], weight.expert, is_copy))
         filled[weight.megatron] += box.size
@@ -78,6 +80,8 @@ def rank_shards(model: ModelSpec, stage: range, tp: int, tp_rank: int, ep: int, 
 
 def read_weights(model: ModelSpec, shards: list[Shard], parameters: dict[str, Tensor]) -> None:
     """Fills the parameters from the model's folder."""
+    if not shards:
+        return
     reader = FolderReader(read_headers(model), model.quantization)
     weights = {weight.hf: weight for weight in model.all_weights()}
     for shard in shards:

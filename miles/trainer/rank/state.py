@@ -11,16 +11,19 @@ from torch import Tensor
 
 from miles.devices.runtime import Device
 from miles.errors import MilesError
+from miles.models.weights import hf_tensors
 from miles.plugins import share_config
-from miles.trainer.export import check_checkpoint, write_folder
+from miles.trainer.export import check_checkpoint, write_adapter, write_folder
 from miles.trainer.layout import layout_for
 from miles.trainer.micro_batch import RankBatch
+from miles.trainer.rank.adapter_files import peft_state, read_factors
 from miles.trainer.rank.checkpoint import Checkpointer, load_training_state, load_weights
+from miles.trainer.rank.lora import random_a
 from miles.trainer.rank.network import VALUE_HEAD, Network
 from miles.trainer.rank.optimizer import Optimizer
 from miles.trainer.rank.passes import Passes
 from miles.trainer.rank.published import weight_in
-from miles.trainer.rank.shards import read_weights
+from miles.trainer.rank.shards import Shard, read_weights
 from miles.trainer.spec import POLICY, Role, TrainerSpec
 
 _MAX_SKIPS = 3
@@ -42,13 +45,22 @@ class Rank:
         self._writers: dict[str, Checkpointer] = {}
         if checkpoint:
             check_checkpoint(checkpoint, spec.model)
+        starts = {name: _start(name, role, checkpoint, weights_only) for name, role in spec.roles.items()}
+        for name, role in reversed([*spec.roles.items()]):  # The policy is last, and keeps the frozen weights for all.
+            self.networks[name] = Network(_spec_for(role, spec, bool(starts[name][0])), device, role.value_head)
+            if name != POLICY:
+                self.networks[name].drop_frozen()
+        self.network = self.networks[POLICY]
+        read_weights(spec.model, self.network.frozen, self.network.parameters)
         for name, role in spec.roles.items():
-            self.networks[name] = network = Network(_spec_for(role, spec), device, role.value_head)
-            network.module.requires_grad_(role.trained)
-            start, is_own = _start(name, role, checkpoint, weights_only)
+            network, (start, is_own) = self.networks[name], starts[name]
+            network.share_frozen(self.network)
+            network.set_trained(role.trained)
             shards = [shard for shard in network.shards if is_own or shard.name != VALUE_HEAD]
             if start:
                 load_weights(start, network, shards)
+            elif network.spec.model.adapter:
+                _start_adapter(network, shards)
             else:
                 read_weights(network.spec.model, shards, network.parameters)
             if role.trained or start:  # A fork's parent may prune the weights that it starts from.
@@ -58,7 +70,6 @@ class Rank:
                 if start and is_own and not weights_only:
                     self._skips += load_training_state(start, network, optimizer).get("skips", 0)
                 optimizer.follow_schedule(self.optimizers[POLICY])
-        self.network = self.networks[POLICY]
         device.empty_cache()
 
     @property
@@ -100,23 +111,41 @@ class Rank:
         network, owned = self.network, self.optimizers[POLICY].owned()
         masters = {name: owned[each][1].weight if each in owned else each for name, each in network.parameters.items()}
         pieces = {shard.name: shard.view(masters[shard.parameter]) for shard in network.shards}
-        tensors = {name: torch.empty(each.shape) for name, each in network.tensors.items()}
-        for weight in self._spec.model.all_weights():
+        tensors = {name: torch.empty(each.shape) for name, each in hf_tensors(self._spec.model.saved_weights()).items()}
+        for weight in self._spec.model.saved_weights():
             weight_in(tensors[weight.tensor], weight).copy_(pieces[weight.hf])
         return tensors
 
     def export(self, folder: Path) -> None:
-        """One tensor at a time, so that the device needs no room for a whole file."""
+        """The adapter, if there is one. Otherwise one tensor at a time, so that the device needs no room for a file."""
+        model, dtype, is_writer = self._spec.model, self._spec.dtype, dist.get_rank() == 0
 
-        def gather(tensors: dict[str, Tensor]) -> None:
+        def gather_each(tensors: dict[str, Tensor]) -> None:
             for name, tensor in tensors.items():
                 self.network.gather([name], [tensor])
 
-        if dist.get_rank() == 0:
-            write_folder(self._spec.model, self._spec.dtype, folder, gather)
+        if model.adapter:
+            state = peft_state(
+                model, dtype, lambda own: self.network.gather([*own], [*own.values()] if is_writer else None)
+            )
+            if is_writer:
+                write_adapter(model, state, folder)
+        elif is_writer:
+            write_folder(model, dtype, folder, gather_each)
         else:
             for name in self.network.tensors:
                 self.network.gather([name], None)
+
+
+def _start_adapter(network: Network, shards: list[Shard]) -> None:
+    model = network.spec.model
+    given = read_factors(model, model.adapter.folder) if model.adapter and model.adapter.folder else None
+    random = {each.a.hf: each.a for each in model.factors(range(model.num_layers))}
+    for shard in shards:
+        if given:
+            network.view(shard.name).copy_(given[shard.name][shard.box.slices])
+        elif shard.name in random:
+            network.view(shard.name).copy_(random_a(random[shard.name], network.spec.seed)[shard.box.slices])
 
 
 def _start(name: str, role: Role, checkpoint: Path | None, is_fork: bool) -> tuple[Path | None, bool]:
@@ -132,8 +161,10 @@ def _folder(checkpoint: Path, name: str) -> Path:
     return checkpoint if name == POLICY else checkpoint / name
 
 
-def _spec_for(role: Role, spec: TrainerSpec) -> TrainerSpec:
+def _spec_for(role: Role, spec: TrainerSpec, has_checkpoint: bool) -> TrainerSpec:
     model = role.source or spec.model
+    if model.adapter and not (role.trained or model.adapter.folder or has_checkpoint):  # It would stay at zero.
+        model = replace(model, adapter=replace(model.adapter, modules=(frozenset(),) * model.num_layers))
     layout = layout_for(model, spec.layout)
     return replace(
         spec,
