@@ -15,6 +15,7 @@ from miles.models.weights import Weight
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+PROCESSOR_FILES = "*processor_config.json"  # A vision model does not load in SGLang without them.
 # What goes with the weights, as glob patterns.
 SIDE_FILES = (
     "config.json",
@@ -29,7 +30,7 @@ SIDE_FILES = (
     "merges.txt",
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
-    "*processor_config.json",  # A vision model does not load in SGLang without them.
+    PROCESSOR_FILES,
 )
 
 
@@ -92,7 +93,7 @@ def read_model_spec(folder: Path) -> ModelSpec:
             if each.shape != expected[name]
         ],
         "quantized in a way that config.json does not describe": [
-            name for name, each in own.items() if not each.is_readable
+            name for name, each in found.items() if not each.is_readable and (name in own or "F8" in each.dtype)
         ],
         f"unknown to the {spec.family} family": [
             name for name in found if name not in own and name != head and not name.startswith(spec.names.untrained)

@@ -1,34 +1,33 @@
 """Reads a config.json as transformers does, and refuses what the trainer does not implement."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 from miles.errors import ConfigError
 from miles.models.families import FAMILIES
 from miles.models.family import Family, HfConfig
+from miles.models.feed_forwards import Experts
 from miles.models.quantization import Quantization, read_quantization
 from miles.models.spec import ModelSpec
-
-_SIZES = (
-    "vocab_size",
-    "hidden_size",
-    "intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "max_position_embeddings",
-)
-# Null means that they follow from the others, or are not used.
-_OPTIONAL_SIZES = ("num_key_value_heads", "head_dim", "q_lora_rank")
+from miles.models.value_checks import value_problems
 
 
 def parse_config(folder: Path, source: str, config: HfConfig, generation: HfConfig) -> ModelSpec:
     """`source` is what the user gave as `model.path`."""
+
+    def refuse(problems: Iterable[str]) -> None:
+        if found := [f"model.path={source}: config.json {problem}" for problem in problems]:
+            raise ConfigError(*found)
+
     family = _family(source, config)
+    refuse(value_problems(config))
     outer, config = config, family.defaults | _text_config(family, config)
-    if problems := list(_size_problems(config, family.sizes)) or list(family.config_problems(config)):
-        raise ConfigError(*(f"model.path={source}: config.json {problem}" for problem in problems))
+    refuse(value_problems(config, family.sizes))
+    refuse(family.config_problems(config))
     layers = tuple(family.layer(config, index) for index in range(config["num_hidden_layers"]))
+    experts = {each.feed_forward for each in layers if isinstance(each.feed_forward, Experts)}
+    refuse("has a num_experts_per_tok above its number of experts. Lower it." for x in experts if x.per_token > x.count)
     stretched = (each.mixer.rope.stretched_length for each in layers if each.mixer.rope)
     return ModelSpec(
         folder=folder,
@@ -84,17 +83,11 @@ def _quantization(source: str, config: HfConfig) -> Quantization | None:
         return None
     if not (quantization := read_quantization(declared)):
         raise ConfigError(
-            f"model.path={source}: config.json has a quantization_config of the method {declared.get('quant_method')}. "
+            f"model.path={source}: config.json has a quantization_config that miles does not read, "
+            f"of the method {declared.get('quant_method')}. "
             "Use the model's unquantized weights, or those in FP8 or MXFP4."
         )
     return quantization
-
-
-def _size_problems(config: HfConfig, own_sizes: tuple[str, ...]) -> Iterator[str]:
-    window = ["sliding_window"] if config.get("sliding_window") else []
-    for key in (*_SIZES, *(key for key in _OPTIONAL_SIZES if config.get(key) is not None), *window, *own_sizes):
-        if key in config and (type(config[key]) is not int or config[key] < 1):
-            yield f"has {key}={config[key]!r}. Make it a positive whole number."
 
 
 def _eos_ids(config: HfConfig) -> list[int]:

@@ -12,11 +12,14 @@ class Quantization:
 
 
 def read_quantization(declared: dict[str, Any]) -> Quantization | None:
-    """None for any other format."""
+    """None for any other format, and for a declaration that makes no sense."""
     method, block = declared.get("quant_method"), declared.get("weight_block_size")
     if method == "compressed-tensors" and declared.get("format") == "float-quantized":
-        groups = declared.get("config_groups", {}).values()
-        method, block = "fp8", next(filter(None, (group["weights"].get("block_structure") for group in groups)), None)
-    if method not in ("fp8", "mxfp4"):
-        return None
-    return Quantization((block[0], block[1]) if block else None)
+        groups = (group.get("weights") or {} for group in (declared.get("config_groups") or {}).values())
+        method, block = "fp8", next(filter(None, (each.get("block_structure") for each in groups)), None)
+    match method, block:
+        case "fp8" | "mxfp4", None:
+            return Quantization()
+        case "fp8", [int(rows), int(columns)] if rows > 0 and columns > 0:
+            return Quantization((rows, columns))
+    return None

@@ -37,7 +37,7 @@ def stored_tensors(paths: Iterable[Path], quantization: Quantization | None) -> 
     if not quantization:
         return found
     for name, each in list(found.items()):
-        if each.dtype.startswith("F8_E4") and len(each.shape) == 2:
+        if each.dtype == "F8_E4M3" and len(each.shape) == 2:
             scales = next((found[name + end] for end in _FP8_SCALES if name + end in found), None)
             if scales and fp8_block(each.shape, scales.shape, quantization):
                 found[name] = replace(each, scales=found.pop(scales.name))

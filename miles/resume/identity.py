@@ -19,7 +19,7 @@ from miles.config.saving import saved_values
 from miles.config.schema import Config
 from miles.files import file_digest
 from miles.models import ModelSpec
-from miles.models.folder import SIDE_FILES, weight_names
+from miles.models.folder import PROCESSOR_FILES, SIDE_FILES, weight_names
 from miles.plan.plan import Plan
 from miles.plugins import plugin_digest, plugin_module
 from miles.resume.imports import helper_files
@@ -117,7 +117,8 @@ def _plugin_digests(key: str, name: str, arguments: Mapping[str, Any]) -> dict[s
 
 
 def _side_files_digest(model: ModelSpec) -> str:
-    patterns = (pattern for pattern in SIDE_FILES if not pattern.endswith(".jinja"))
+    """The template has a digest of its own, and nothing reads images."""
+    patterns = (pattern for pattern in SIDE_FILES if not pattern.endswith((".jinja", PROCESSOR_FILES)))
     return _joined(file_digest(path) for pattern in patterns for path in model.folder.glob(pattern))
 
 

@@ -23,7 +23,7 @@ FILE_BYTES = 2**31
 
 def export_checkpoint(checkpoint: Path, model: ModelSpec, dtype: str, folder: Path) -> None:
     """Needs no process group and no GPU, whatever layout wrote the checkpoint."""
-    published = model.tensors()
+    published, reader = model.tensors(), Reader(checkpoint)
 
     def read(tensors: dict[str, Tensor]) -> None:
         views = {
@@ -31,7 +31,7 @@ def export_checkpoint(checkpoint: Path, model: ModelSpec, dtype: str, folder: Pa
         }
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is disabled")
-            Reader(checkpoint).load(views, no_dist=True)
+            reader.load(views, no_dist=True)
 
     check_checkpoint(checkpoint, model)
     verify_checkpoint(checkpoint)

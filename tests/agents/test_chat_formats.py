@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from miles.agents.gateway.chat import Chat, Question
+from miles.agents.gateway.glm_calls import read_calls
 from miles.sample import Sample
 from tests.agents.test_gateway import HELLO, WHOLE_AND_STREAMED, ask_anthropic, ask_openai, in_a_loop, served
 from tests.support.chat_formats import ARGUMENTS, CALLERS, FORMATS, NULL_BESIDE_CALLS, SCHEMA, THINKERS, THOUGHT, TOOLS
@@ -91,8 +92,38 @@ def test_a_reply_is_all_text_when_the_client_turns_thinking_off(name):
 @pytest.mark.parametrize("name", CALLERS)
 def test_a_call_that_is_cut_off_or_names_another_tool_is_text(name):
     reply = FORMATS[name].thinking + FORMATS[name].call
-    for answer in decoded(name, reply.partition("ich")[0], cut=True), decoded(name, reply.replace("weather", "other")):
+    half = reply.partition("ich")[0]
+    for answer in decoded(name, half, cut=True), decoded(name, half), decoded(name, reply.replace("weather", "other")):
         assert not answer.tool_calls and "Zür" in answer.text
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "glm-4.5", "deepseek-v3.1", "kimi-k2"])
+def test_a_bad_call_after_a_good_one_makes_the_reply_text(name):
+    first, call = FORMATS[name].thinking + FORMATS[name].call, FORMATS[name].call.replace("Zürich", "Bern!")
+    for second in call.partition("!")[0], call.replace("weather", "other"):
+        answer = decoded(name, first + second)
+        assert not answer.tool_calls and "Zürich" in answer.text and "Bern" in answer.text
+
+
+def test_a_thinking_tag_in_an_argument_is_text_when_thinking_is_off():
+    reply = FORMATS["glm-4.7"].call.replace("Zürich", "<think>x</think>")
+    [call] = decoded("glm-4.7", reply, replace(QUESTION, thinking=False)).tool_calls
+    assert call.arguments["city"] == "<think>x</think>"
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"type": ["string", "null"]}, "1.10", "1.10"),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, '"q"', '"q"'),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "null", None),
+        ({"enum": ["1", "2"]}, "1", "1"),
+        (True, "[1]", [1]),
+    ],
+)
+def test_glms_argument_has_the_type_that_its_schema_allows(schema, text, value):
+    reply = f"<tool_call>w<arg_key>a</arg_key><arg_value>{text}</arg_value></tool_call>"
+    assert read_calls(reply, {"w": {"parameters": {"properties": {"a": schema}}}}) == ("", [("w", {"a": value})])
 
 
 @pytest.mark.parametrize("name", ["gemma-3", "olmo-3-think"])
@@ -128,6 +159,8 @@ def test_a_harmony_call_is_read_wherever_its_header_names_the_tool(header):
         ("<|channel|>final <|constrain|>json<|message|>{}<|return|>", "", "{}"),
         ("<|channel|>commentary to=functions.weather<|message|>[1]<|call|>", "", "to=weather [1]"),
         ("No header.", "", "No header."),
+        ("<|channel|>final It is 4", "", "It is 4"),
+        ("<|channel|>analysis<|message|>a<|end|>It is 4", "a", "It is 4"),
     ],
 )
 def test_no_harmony_marker_reaches_the_client(reply, thinking, text):
@@ -151,6 +184,8 @@ def test_a_begun_harmony_answer_goes_on_in_the_final_channel():
         ('weather(from={"a": [true, null]}, -i="x=\\"1\\"\\n")', [{"from": {"a": [True, None]}, "-i": 'x="1"\n'}]),
         ("weather(days=1 + x)", []),
         ("weather(2)", []),
+        ("weather()\nweather(days=", []),
+        ("weather()</function_calls><function_calls>weather(days=2)", [{}, {"days": 2}]),
     ],
 )
 def test_olmos_calls_take_json_and_pythons_literals(calls, arguments):

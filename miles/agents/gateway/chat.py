@@ -106,7 +106,6 @@ class Chat:
             question.tools,
             prompt_end=self._tokenizer.decode(context[-8:]),
             continues=question.continues,
-            cut=cut,
         )
         hidden = hidden_tokens(self._tokenizer)
         for token in (hidden[each] for each in hidden.keys() & said):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 CHANNEL, _BODY = "<|channel|>", "<|message|>"
 ANSWER_HEADER = f"{CHANNEL}final{_BODY}"
 _END_OF_BODY = re.compile(r"<\|(?:end|start|channel)\|>|\Z")
+_BARE_HEADER = re.compile(r"<\|(?:end|constrain)\|>|<\|start\|>\w*|<\|channel\|>\w* ?")
 _RECIPIENT = re.compile(r"\bto=(?:functions\.)?([^\s<]+)")
 
 
@@ -22,11 +23,11 @@ class Message(NamedTuple):
 
 
 def read_messages(reply: str) -> Iterator[Message]:
-    """A header that was cut off gives no message. A reply with no header at all is an answer."""
+    """Text after the last header's channel, or with no header at all, is a message too."""
     header, *parts = reply.split(_BODY)
-    if not parts and CHANNEL not in header:
-        yield Message(False, None, header)
     for part in parts:
         end, recipient = next(_END_OF_BODY.finditer(part)).start(), _RECIPIENT.search(header)
         yield Message(f"{CHANNEL}analysis" in header, recipient[1] if recipient else None, part[:end])
         header = part[end:]
+    if body := _BARE_HEADER.sub("", header):
+        yield Message(f"{CHANNEL}analysis" in header, None, body)

@@ -41,14 +41,14 @@ class ReplyParser:
             if name and name not in known:
                 raise ConfigError(f"engine.args.{key}={name} cannot serve an agent. Use one of: {', '.join(known)}.")
 
-    def parse(self, reply: str, tools: Tools, *, prompt_end: str, continues: bool, cut: bool) -> Parts:
-        """`continues` says that the prompt ends inside the answer, and `cut` that the budget ran out."""
+    def parse(self, reply: str, tools: Tools, *, prompt_end: str, continues: bool) -> Parts:
+        """`continues` says that the prompt ends inside the answer."""
         if HARMONY in (self.tool_parser, self._reasoning_parser):
             return _harmony_parts(harmony.ANSWER_HEADER + reply if continues else reply, tools)
         thinking, text = self._split_thinking(reply, prompt_end)
         if not (tools and self.tool_parser):
             return Parts(thinking, text, [])
-        return Parts(thinking, *split_calls(self.tool_parser, text, tools, cut))
+        return Parts(thinking, *split_calls(self.tool_parser, text, tools))
 
     def _split_thinking(self, reply: str, prompt_end: str) -> tuple[str, str]:
         """Both keep their white space, so that the turn can be put together again as it was sampled."""
@@ -59,6 +59,8 @@ class ReplyParser:
         # GLM-4.5 writes a new line first, after which SGLang 0.5.23 would take the tag for a part of the thinking.
         reply = _SPACE_BEFORE_THINKING.sub("", reply)
         opened = _OPEN_THINKING.search(prompt_end)
+        if self._reasoning_parser in ("qwen3", "kimi_k2") and not opened and not reply.startswith(THINK):
+            return "", reply  # A tag further on is text, such as an argument of a call.
         if opened and not reply.startswith(THINK):
             reply = opened[0] + reply
         parser = ReasoningParser(self._reasoning_parser, stream_reasoning=False, force_reasoning=bool(opened) or None)

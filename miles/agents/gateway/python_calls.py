@@ -13,8 +13,10 @@ _STRING_OR_PUNCTUATION = re.compile(r""""(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?|
 
 
 def read_calls(reply: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each call's name and arguments. Raises for a value that is no literal."""
-    block = reply.partition(OPENER)[2].rpartition(_CLOSER)[0]
+    """Each call's name and arguments. Raises for a value that is no literal, and unless the calls end the reply."""
+    block, closer, after = reply.partition(OPENER)[2].replace(_CLOSER + OPENER, "\n").rpartition(_CLOSER)
+    if not closer or after.strip():
+        raise ValueError("the calls are not closed, or text follows them")
     depth, start, name = 0, 0, ""
     arguments: dict[str, Any] = {}
     for found in _STRING_OR_PUNCTUATION.finditer(block):
@@ -30,6 +32,8 @@ def read_calls(reply: str) -> Iterator[tuple[str, dict[str, Any]]]:
             if closes:
                 yield name, arguments
         depth += opens - closes
+    if depth or block[start:].strip(", \n"):
+        raise ValueError("a call is not whole")
 
 
 def _literal(text: str) -> Any:

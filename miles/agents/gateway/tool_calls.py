@@ -6,7 +6,7 @@ import secrets
 from dataclasses import dataclass, field
 from typing import Any
 
-from miles.agents.gateway import harmony, python_calls
+from miles.agents.gateway import glm_calls, harmony, python_calls
 from miles.data.forms import Tools, function_of
 
 HARMONY, _PYTHON_CALLS = "gpt-oss", "olmo3"
@@ -44,8 +44,14 @@ _EXAMPLES = {
 # SGLang 0.5.23's parsers want exactly this white space beside their markers. Models such as Mistral-Nemo write none.
 _IN_TAGS = (re.compile(r"(?<=<tool_call>)\s*(?=\{)|(?<=\})\s*(?=</tool_call>)"), "\n")
 _SPACING = {"mistral": (re.compile(r"(?<=\[TOOL_CALLS\])\s*(?=\[\s*\{)"), " "), "qwen": _IN_TAGS, "qwen25": _IN_TAGS}
-_GLM_CALL = re.compile(r"<tool_call>([^\s<]+).*?</tool_call>", re.DOTALL)
-_GLM_ARGUMENT = re.compile(r"(<arg_key>([^<]*)</arg_key>\s*<arg_value>)(.*?)(?=</arg_value>)", re.DOTALL)
+# What opens and closes each call. SGLang 0.5.23 skips a bad one among others, and gives half of one that is not closed.
+_DEEPSEEK_CALL = "<｜tool▁call▁begin｜>", "<｜tool▁call▁end｜>"
+_AROUND_A_CALL = {
+    "qwen3_coder": ("<function=", "</function>"),
+    "kimi_k2": ("<|tool_call_begin|>", "<|tool_call_end|>"),
+    "deepseekv3": _DEEPSEEK_CALL,
+    "deepseekv31": _DEEPSEEK_CALL,
+}
 
 
 @dataclass(frozen=True)
@@ -82,16 +88,18 @@ def checked_schemas(tools: Tools) -> list[Any]:
     return [Tool.model_validate(tool) for tool in tools]
 
 
-def split_calls(parser: str, reply: str, tools: Tools, cut: bool) -> tuple[str, list[ToolCall]]:
+def split_calls(parser: str, reply: str, tools: Tools) -> tuple[str, list[ToolCall]]:
     """The text and the calls. A malformed call is the policy's mistake, and reaches the agent as text."""
-    if cut and parser == "qwen3_coder" and "</tool_call>" not in reply:  # SGLang 0.5.23 would give half an argument.
-        return reply, []
     try:
         rest, found = _parse(parser, reply, tools)
         calls = [ToolCall(name, {**arguments}) for name, arguments in found if name in _by_name(tools)]
     except Exception:
         return reply, []
-    if not calls:
+    if (
+        not calls
+        or len(calls) < len(found)
+        or any(reply.count(x) != len(calls) for x in _AROUND_A_CALL.get(parser, ()))
+    ):
         return reply, []
     return reply.partition(_TEXT_ENDS_AT[parser])[0] if parser in _TEXT_ENDS_AT else rest.strip(), calls
 
@@ -109,24 +117,13 @@ def _parse(parser: str, reply: str, tools: Tools) -> tuple[str, list[tuple[Any, 
 
     if parser == _PYTHON_CALLS:
         return "", list(python_calls.read_calls(reply))
+    if parser in ("glm45", "glm47"):
+        return glm_calls.read_calls(reply, _by_name(tools))
     if parser in _SPACING:
         place, space = _SPACING[parser]
         reply = place.sub(space, reply)
-    if parser.startswith("glm"):
-        reply = _GLM_CALL.sub(lambda call: _with_quoted_strings(call[0], _by_name(tools).get(call[1], {})), reply)
     rest, found = FunctionCallParser(checked_schemas(tools), parser).parse_non_stream(reply)
     return rest, [(call.name, json.loads(call.parameters)) for call in found]
-
-
-def _with_quoted_strings(call: str, function: dict[str, Any]) -> str:
-    """GLM writes a string as it is. SGLang 0.5.23 decodes it, so that `"a"` loses its quotes and `1.10` its zero."""
-    properties = (function.get("parameters") or {}).get("properties") or {}
-
-    def quoted(argument: re.Match[str]) -> str:
-        is_string = properties.get(argument[2].strip(), {}).get("type") == "string"
-        return argument[1] + json.dumps(argument[3]) if is_string else argument[0]
-
-    return _GLM_ARGUMENT.sub(quoted, call)
 
 
 def _by_name(tools: Tools) -> dict[str, dict[str, Any]]:

@@ -79,8 +79,6 @@ def config_problems(config: HfConfig, *read: str) -> Iterator[str]:
     each, spare = divmod(config["n_routed_experts"], config["n_group"])
     if spare or each < 2 or not config["num_experts_per_tok"] / each <= config["topk_group"] <= config["n_group"]:
         yield "has an n_group and a topk_group that do not fit its experts. Repair them."
-    if type(config["first_k_dense_replace"]) is not int:
-        yield f"has first_k_dense_replace={config['first_k_dense_replace']!r}. Make it a whole number."
 
 
 def names(config: HfConfig) -> Names:

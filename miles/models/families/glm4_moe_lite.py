@@ -35,7 +35,7 @@ def config_problems(config: HfConfig) -> Iterator[str]:
     yield from deepseek_v3.config_problems(config)
     layers = range(config["num_hidden_layers"])
     listed = config.get("mlp_layer_types") or ["sparse" if index else "dense" for index in layers]
-    if listed != ["dense" if index < (config["first_k_dense_replace"] or 0) else "sparse" for index in layers]:
+    if listed != ["dense" if index < config["first_k_dense_replace"] else "sparse" for index in layers]:
         yield "has other dense layers by mlp_layer_types than by first_k_dense_replace. Make them agree."
 
 

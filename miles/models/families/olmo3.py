@@ -15,7 +15,7 @@ from miles.models.family import (
     window_of,
 )
 from miles.models.layers import Layer, Norms
-from miles.models.rope import for_layer_type
+from miles.models.rope import for_layer_type, rope_parameters
 
 DEFAULTS = llama.DEFAULTS | {
     "vocab_size": 50304,
@@ -29,7 +29,7 @@ _NORMS = Norms(None, "post_attention_layernorm", None, "post_feedforward_layerno
 
 def layer(config: HfConfig, index: int) -> Layer:
     kind = layer_type(config, index, period=4)
-    own = for_layer_type(config, kind, config["rope_theta"])
+    own = for_layer_type(config, kind, rope_parameters(config)["rope_theta"])
     attention = read_attention(own, qk_norm="all heads", window=window_of(config, kind), **attention_biases(config))
     return Layer(attention, read_dense(config), _NORMS)
 

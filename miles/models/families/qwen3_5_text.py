@@ -51,6 +51,8 @@ def mixer(config: HfConfig, index: int, interleaved: bool = False) -> Mixer:
 
 def config_problems(config: HfConfig) -> Iterator[str]:
     yield from unimplemented(config, "partial_rotary_factor", kinds=(FULL, _LINEAR), attn_output_gate=True)
+    if (gate := config.get("output_gate_type")) not in (None, "swish", "silu"):
+        yield f"has output_gate_type={gate}, which the trainer does not implement. Use a model without it."
     if config["linear_num_value_heads"] % config["linear_num_key_heads"]:
         yield "has a linear_num_key_heads that does not divide its linear_num_value_heads. Repair it."
 

@@ -57,31 +57,49 @@ class FolderReader:
         for start in range(0, len(rows), step):
             some, target = rows[start : start + step], out[start : start + step]
             if stored.scales and expert:
-                values = self._mxfp4(stored, stored.scales, (*expert, _slice(some)))
+                values = self._mxfp4(stored, stored.scales, (*expert, _slice(some)), out.device)
             elif stored.scales:
-                values = self._fp8(stored, stored.scales, some)
+                values = self._fp8(stored, stored.scales, some, out.device)
             elif place.transposed:
                 values = self._part(stored, (*expert, slice(None), _slice(some))).T
             else:
                 values = self._part(stored, (*expert, _slice(some)))
             target.copy_(values.flatten(1)[:, box[1]] if box[1:] else values)
 
-    def _fp8(self, stored: Stored, scales: Stored, rows: range) -> Tensor:
+    def _fp8(self, stored: Stored, scales: Stored, rows: range, device: torch.device) -> Tensor:
         block = self._quantization and fp8_block(stored.shape, scales.shape, self._quantization)
         assert block
         (height, width), columns = block, stored.shape[1]
         factors = self._open(scales.path).get_tensor(scales.name).float().view(-1, -(-columns // width))
-        factors = factors[torch.tensor(rows) // height].repeat_interleave(width, 1)[:, :columns]
-        return self._part(stored, (_slice(rows),)).float() * factors
+        factors = factors[torch.tensor(rows) // height].to(device).repeat_interleave(width, 1)[:, :columns]
+        return _looked_up(_fp8_values(device), self._part(stored, (_slice(rows),))).view_as(factors).mul_(factors)
 
-    def _mxfp4(self, blocks: Stored, scales: Stored, index: tuple[int | slice, ...]) -> Tensor:
-        """Each byte has two values, the first in its low half. A scale is a power of two."""
-        pairs, table = self._part(blocks, index).long(), torch.tensor([*_FP4, *(-each for each in _FP4)])
-        values = table[torch.stack([pairs & 15, pairs >> 4], -1)].view(len(pairs), -1, MXFP4_GROUP)
-        return values.ldexp(self._part(scales, index).int()[..., None] - _SCALE_BIAS).flatten(1)
+    def _mxfp4(self, blocks: Stored, scales: Stored, index: tuple[int | slice, ...], device: torch.device) -> Tensor:
+        """A scale is a power of two."""
+        powers = self._part(scales, index).to(device).float().sub_(_SCALE_BIAS).exp2_()
+        values = _looked_up(_fp4_pairs(device), self._part(blocks, index))
+        return values.view(*powers.shape, MXFP4_GROUP).mul_(powers[..., None]).flatten(1)
 
     def _part(self, stored: Stored, index: tuple[int | slice, ...]) -> Tensor:
         return self._open(stored.path).get_tensor(stored.name)[index]
+
+
+@functools.cache
+def _fp8_values(device: torch.device) -> Tensor:
+    """By byte. On a CPU, looking them up is faster than torch's conversion."""
+    return torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().to(device)
+
+
+@functools.cache
+def _fp4_pairs(device: torch.device) -> Tensor:
+    """By byte, which has the first value in its low half."""
+    values = [*_FP4, *(-each for each in _FP4)]
+    return torch.tensor([(low, high) for high in values for low in values], device=device)
+
+
+def _looked_up(table: Tensor, codes: Tensor) -> Tensor:
+    """The bytes go to the table's device first, so that a GPU does the work."""
+    return table.index_select(0, codes.view(torch.uint8).flatten().to(table.device).int())
 
 
 def _open(path: Path) -> Any:
