@@ -40,7 +40,7 @@ class DeltaKernel:
         [tokens, value heads, value_dim], and states [sequences, value heads, key_dim, value_dim] in float32.
         """
         repeats = value.shape[1] // key.shape[1]
-        query, key = (_unit(x.float()).repeat_interleave(repeats, 1) for x in (query, key))
+        query, key = (unit_length(x.float()).repeat_interleave(repeats, 1) for x in (query, key))
         inputs = query * query.shape[2] ** -0.5, key, value.float(), decay[..., None], strength.float()[..., None]
         spans = itertools.pairwise(bounds.on_host.tolist())
         sizes = [[min(_CHUNK, stop - at) for at in range(start, stop, _CHUNK)] for start, stop in spans]
@@ -54,7 +54,7 @@ class DeltaKernel:
         return torch.cat(results).to(value.dtype), torch.stack(last)
 
 
-def _unit(x: Tensor) -> Tensor:
+def unit_length(x: Tensor) -> Tensor:
     return x * (x.square().sum(-1, keepdim=True) + _NORM_EPS).rsqrt()
 
 

@@ -6,7 +6,7 @@ import sysconfig
 from typing import Any
 
 from miles.devices.host import huge_pages_environment
-from miles.devices.sglang_cpu import PLATFORM
+from miles.devices.sglang_cpu import ATTENTION_BACKEND, PLATFORM
 
 _LARGEST_PAGE = 128
 PREFILL_TOKENS = 4096  # At a time on a GPU, which keeps activations within what the plan leaves for them.
@@ -27,7 +27,7 @@ def engine_options(device: str, cache_tokens: int) -> dict[str, Any]:
         }
     return common | {
         "max_total_tokens": cache_tokens,
-        "attention_backend": "torch_batched",
+        "attention_backend": ATTENTION_BACKEND,
         "disable_overlap_schedule": True,
         "sleep_on_idle": True,
         "stream_interval": 16,

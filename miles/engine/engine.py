@@ -36,6 +36,7 @@ class EngineSetup:
     threads: int
     weight_bytes: int
     cache_bytes_per_token: int
+    state_bytes: int  # Of all slots for recurrent states.
 
     @property
     def timeout_s(self) -> float:
@@ -86,7 +87,7 @@ class Engine:
                 f"{self.name} has a cache of {tokens} tokens, and one sample may need {self.setup.spec.context}. "
                 "Lower data.max_prompt_tokens or rollout.max_new_tokens, or raise engine.tp."
             )
-        self._cache_bytes = tokens * self.setup.cache_bytes_per_token
+        self._cache_bytes = tokens * self.setup.cache_bytes_per_token + self.setup.state_bytes
 
     async def stop(self) -> None:
         self.alive, self.version = False, None
@@ -113,7 +114,7 @@ class Engine:
             self._paused = False
 
     async def release(self, *, weights: bool, to_lend: bool = False) -> None:
-        """Frees the KV cache, and perhaps the weights. SGLang answers 200 even if it frees nothing, so measure."""
+        """Frees the caches, and perhaps the weights. SGLang answers 200 even if it frees nothing, so measure."""
         tags = cache_tags(self.setup.spec.device) + ["weights"] * weights
         expected = self._cache_bytes + self.setup.weight_bytes * weights
         # What stays would cost another job its memory, so less may stay.

@@ -4,15 +4,20 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from miles.devices.engine_options import engine_environment, engine_options
-from miles.engine.sglang_hooks import MARKER
+from miles.engine.folder import link_model
+from miles.engine.sglang_hooks import MODEL_VARIABLE
+from miles.models import ModelSpec
 
 SERVER = [sys.executable, "-P", "-m", "miles.engine.server"]
 _CHECK_S = 600
+# With these, SGLang 0.5.23 may choose experts inside a kernel, and then reports zeros as its routing.
+_HIDE_ROUTING = "auto", "triton_kernel", "flashinfer_trtllm"
 
 # Options that the pool, the plan or the weight sync depend on, with the key that sets each where there is one.
 _OURS = {
@@ -39,10 +44,10 @@ _OURS = {
 class EngineSpec:
     """What an engine is started with.
 
-    `version` names the weights in `model`. Without one they are not read, because a sync will bring them.
+    `version` names the weights in the model's folder. Without one they are not read, because a sync will bring them.
     """
 
-    model: Path
+    model: ModelSpec
     dtype: str
     device: str
     tp: int
@@ -54,15 +59,22 @@ class EngineSpec:
     returns_routing: bool = False
     version: int | None = None
     args: dict[str, Any] = field(default_factory=dict)
+    state_slots: int = 0  # Each holds the recurrent states of one sequence.
 
 
-def server_options(spec: EngineSpec) -> dict[str, Any]:
+def server_options(spec: EngineSpec, folder: Path) -> dict[str, Any]:
+    """`folder` is from `link_model`."""
     options = engine_options(spec.device, spec.cache_tokens) | {
-        "model_path": str(spec.model),
+        "model_path": str(folder),
         "dtype": spec.dtype,
         "tp_size": spec.tp,
         "context_length": spec.context,
         "max_running_requests": spec.max_running,
+        "max_mamba_cache_size": spec.state_slots or None,
+        "mamba_ssm_dtype": "float32",  # As the trainer and the plan have it.
+        "disable_hybrid_swa_memory": True,  # The plan counts one cache for all layers.
+        "disable_shared_experts_fusion": True,  # It would move their weights to where the proof does not look.
+        "moe_runner_backend": "triton",  # The default for most models. See _HIDE_ROUTING.
         "enable_memory_saver": spec.releases_memory,
         "enable_return_routed_experts": spec.returns_routing,
         "load_format": "dummy" if spec.version is None else "safetensors",
@@ -81,7 +93,8 @@ def server_options(spec: EngineSpec) -> dict[str, Any]:
 
 def server_environment(spec: EngineSpec) -> dict[str, str]:
     return engine_environment(spec.device, spec.releases_memory) | {
-        MARKER: "1",
+        MODEL_VARIABLE: str(spec.model.folder),
+        "SGLANG_MAMBA_CONV_DTYPE": spec.dtype,  # Of a delta net's last inputs. It does not follow --dtype.
         # SGLang 0.5.23 does not count the length that YaRN adds. The context that it is given is the model's own.
         "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1",
         "HF_HUB_OFFLINE": "1",
@@ -119,12 +132,16 @@ def reserved_argument_problems(args: dict[str, Any]) -> list[str]:
 def argument_problems(spec: EngineSpec) -> list[str]:
     """What is wrong with `engine.args`, by SGLang's own parser."""
     ours = reserved_argument_problems(spec.args)
+    if spec.returns_routing and (runner := normalized(spec.args).get("moe_runner_backend")) in _HIDE_ROUTING:
+        ours.append(f"engine.args.moe_runner_backend={runner} hides the experts that replay_routing needs. Remove it.")
     if ours or not spec.args:
         return ours
-    command = [*SERVER, "--check", *as_flags(server_options(spec))]
-    result = subprocess.run(
-        command, env=os.environ | server_environment(spec), capture_output=True, text=True, timeout=_CHECK_S
-    )
+    with tempfile.TemporaryDirectory(prefix="engine-") as scratch:
+        folder = link_model(spec.model, spec.dtype, Path(scratch, "model"), with_weights=False)
+        command = [*SERVER, "--check", *as_flags(server_options(spec, folder))]
+        result = subprocess.run(
+            command, env=os.environ | server_environment(spec), capture_output=True, text=True, timeout=_CHECK_S
+        )
     refusals = [line.partition("error: ")[2] for line in result.stderr.splitlines() if "serve: error: " in line]
     if result.returncode and not refusals:
         refusals = result.stderr.strip().splitlines()[-1:]

@@ -22,11 +22,14 @@ def _new_rid() -> str:
 
 
 def shared_prefixes(prompts: Sequence[Sequence[int]]) -> list[list[tuple[int, ...]]]:
-    """What to prefill, in rounds, so that a batch computes nothing twice: its system prompt, then its groups'."""
-    counts = collections.Counter(map(tuple, prompts))
+    """What to prefill, in rounds, so that a batch computes nothing twice: its system prompt, then its groups'.
+
+    A request always computes its last token, and a recurrent state can be reused only from where a request ended.
+    """
+    counts = collections.Counter(tuple(prompt[:-1]) for prompt in prompts)
     first, last = min(counts), max(counts)
     common = next((i for i, (a, b) in enumerate(zip(first, last, strict=False)) if a != b), len(first))
-    repeated = [prompt for prompt, count in counts.items() if count > 1]
+    repeated = [prompt for prompt, count in counts.items() if prompt and count > 1]
     rounds = [[first[:common]] if common * (len(counts) - 1) >= _WORTH_A_PASS else [], repeated]
     return [each for each in rounds if each]
 

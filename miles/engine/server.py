@@ -8,6 +8,7 @@ import pkgutil
 import sys
 
 from miles.devices.host import collect_garbage_rarely
+from miles.engine.sglang_hooks import served_model
 from miles.models.families import FAMILIES
 
 KEY_VARIABLES = {"--api-key": "MILES_ENGINE_KEY", "--admin-api-key": "MILES_ENGINE_ADMIN_KEY"}
@@ -41,8 +42,8 @@ def _skip_other_models() -> None:
     """SGLang imports each of its hundreds of model files, unless told not to."""
     import sglang.srt.models
 
-    ours = {family.sglang_module for family in FAMILIES.values()}
-    others = {module.name for module in pkgutil.iter_modules(sglang.srt.models.__path__)} - ours
+    ours = FAMILIES[served_model().family].sglang_module
+    others = {module.name for module in pkgutil.iter_modules(sglang.srt.models.__path__)} - {ours}
     os.environ.setdefault("SGLANG_DISABLED_MODEL_ARCHS", ",".join(sorted(others)))
 
 

@@ -1,20 +1,56 @@
 """What every engine adds to SGLang, through its plug-in entry point. Inert in servers that miles did not start."""
 
+import functools
 import gc
 import os
 import tempfile
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-MARKER = "MILES_ENGINE"
+if TYPE_CHECKING:
+    from miles.models import ModelSpec
+
+MODEL_VARIABLE = "MILES_ENGINE_MODEL"  # The model's own folder.
+_RUNNER = "sglang.srt.model_executor.model_runner_components"
+
+
+@functools.cache
+def served_model() -> "ModelSpec":
+    from miles.models.folder import read_config
+
+    return read_config(Path(os.environ[MODEL_VARIABLE]), os.environ[MODEL_VARIABLE])
 
 
 def register() -> None:
-    if not os.environ.get(MARKER):
+    if not os.environ.get(MODEL_VARIABLE):
         return
     from sglang.srt.plugins.hook_registry import HookType, plugin_hook
 
     from miles.devices.checksum import checksum
     from miles.devices.sharing import finish_queued_work, keep_mapped, on_half_the_threads
+    from miles.engine import adapt
+    from miles.engine.derived import derived_tensors
+
+    @plugin_hook("sglang.srt.model_loader.loader._initialize_model", HookType.AFTER)
+    def fit_to_the_spec(module: Any, model_config: Any, *_: Any, **__: Any) -> None:
+        if not model_config.is_draft_model:
+            adapt.adapt(module, served_model(), model_config.dtype)
+
+    @plugin_hook(f"{_RUNNER}.load_model_utils.resolve_sliding_window_size", HookType.AROUND)
+    def window_of_backend(original: Any, module: Any, model_config: Any) -> int | None:
+        from sglang.srt.runtime_context import attention_backends
+
+        if model_config.is_draft_model:
+            return original(module, model_config)
+        return adapt.backend_window(served_model(), attention_backends())
+
+    @plugin_hook("sglang.srt.utils.weight_checker.WeightChecker._compute_checksum", HookType.AFTER)
+    def check_derived(report: dict[str, Any], checker: Any, *_: Any, **__: Any) -> None:
+        """What the engine derives is listed only where it differs from its source. The proof then finds it unsent."""
+        for name, held, expected in derived_tensors(checker._get_model()):
+            report["checksums"].pop(name, None)
+            if not held.equal(expected):
+                report["checksums"][name] = additive_checksum(held)
 
     @plugin_hook("sglang.srt.utils.weight_checker._hash_tensor", HookType.REPLACE)
     def additive_checksum(tensor: Any) -> str:
@@ -40,9 +76,7 @@ def register() -> None:
         if os.path.isfile(file := os.path.join(folder, "tokenizer.json")) and hasattr(tokenizer, "backend_tokenizer"):
             tokenizer.backend_tokenizer.decoder = Tokenizer.from_file(file).decoder
 
-    updater = "sglang.srt.model_executor.model_runner_components.weight_updater.WeightUpdater"
-
-    @plugin_hook(f"{updater}._update_weights_from_flattened_bucket", HookType.AROUND)
+    @plugin_hook(f"{_RUNNER}.weight_updater.WeightUpdater._update_weights_from_flattened_bucket", HookType.AROUND)
     def copy_bucket(original: Any, self: Any, flattened_tensor_bucket_dict: dict[str, Any]) -> Any:
         """The sender reuses its buffer once the first rank has answered, so every rank must be done with it."""
         with on_half_the_threads():

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from miles.cluster.guard import Guarded, outlasting_signals
 from miles.devices.host import allocator_environment, resident_bytes, socket_environment
+from miles.engine.folder import link_model
 from miles.engine.launch import SERVER, EngineSpec, as_flags, server_environment, server_options
 from miles.engine.server import KEY_VARIABLES
 from miles.secrecy import masked
@@ -44,7 +45,9 @@ class EngineWorker:
     def launch(self, nodes: int, node_rank: int, first_node: str | None) -> str:
         """Starts the server and returns its URL at once. `first_node` is where the parts of a wide engine meet."""
         scratch, port = Path(tempfile.mkdtemp(prefix="engine-")), self.reserve_port()
-        options = server_options(self._spec) | {"host": self._host, "port": port}
+        reads_weights = self._spec.version is not None
+        folder = link_model(self._spec.model, self._spec.dtype, scratch / "model", with_weights=reads_weights)
+        options = server_options(self._spec, folder) | {"host": self._host, "port": port}
         env = {**os.environ, **socket_environment(self._host), **self._env, **server_environment(self._spec)}
         env |= allocator_environment(env)
         env |= dict(zip(KEY_VARIABLES.values(), (self._keys.inference, self._keys.admin), strict=True))

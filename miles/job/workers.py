@@ -57,6 +57,7 @@ def make_pool(plan: Plan, cluster: Cluster, logs: Path, version: int | None = No
         threads=plan.threads,
         weight_bytes=memory.engine_weight_bytes * plan.placement.engine_tp,
         cache_bytes_per_token=memory.cache_bytes_per_token * plan.placement.engine_tp,
+        state_bytes=memory.state_slots * memory.state_bytes * plan.placement.engine_tp,
     )
     return EnginePool(
         [Engine(index, setup, cluster) for index in range(len(plan.placement.engines))], config.max_restarts

@@ -40,6 +40,7 @@ class Family:
     has_text_config: bool = False  # It is a vision model, whose text model is read.
     norms_add_one: bool = False
     scales_embedding: bool = False  # By the square root of the hidden size.
+    sglang_class: str | None = None  # That serves its text model, if that is not `architecture`.
 
 
 def read_attention(config: HfConfig, **differences: Any) -> Attention:
@@ -98,3 +99,9 @@ def list_problems(config: HfConfig, key: str, allowed: tuple[Any, ...]) -> Itera
 def untied_only(model: ModelSpec) -> Iterator[str]:
     if model.tied_embeddings:
         yield "SGLang 0.5.23 ignores tie_word_embeddings in this family. Untie them first."
+
+
+def unscaled_windows_only(model: ModelSpec) -> Iterator[str]:
+    mixers = (layer.mixer for layer in model.layers)
+    if any(each.window and each.rope and each.rope.rope_type != "default" for each in mixers):
+        yield "SGLang 0.5.23 does not scale RoPE in this family's layers with a window. Use a model that does not."

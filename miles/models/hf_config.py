@@ -8,6 +8,7 @@ from miles.errors import ConfigError
 from miles.models.families import FAMILIES
 from miles.models.family import Family, HfConfig
 from miles.models.quantization import Quantization, read_quantization
+from miles.models.rope_forms import with_yarn_gain, without_image_axes
 from miles.models.spec import ModelSpec
 
 _SIZES = (
@@ -51,14 +52,31 @@ def portable_config(config: HfConfig, dtype: str) -> HfConfig:
     """For unquantized weights of this type, in a folder that has none of the model's own code."""
     kept = {key: value for key, value in config.items() if key not in ("quantization_config", "auto_map")}
     types = {"dtype": dtype, "torch_dtype": dtype}  # transformers 5 reads the first, and transformers 4 the second.
-    if "text_config" in kept:
-        kept["text_config"] = kept["text_config"] | types
-    return FAMILIES[config["model_type"]].portable(kept | types)
+    family = FAMILIES[config["model_type"]]
+
+    def rewritten(text: HfConfig) -> HfConfig:
+        return with_yarn_gain(family.portable(text | types), family.defaults)
+
+    if family.has_text_config:
+        return kept | types | {"text_config": rewritten(kept.get("text_config") or {})}
+    return rewritten(kept)
+
+
+def text_only_config(config: HfConfig) -> HfConfig:
+    """What an engine gets of a portable config: the text model, with the class of SGLang's that serves it."""
+    family, text = FAMILIES[config["model_type"]], config
+    if family.has_text_config:
+        text = _text_config(family, config) | {"model_type": f"{config['model_type']}_text"}
+        text.pop("quantization_config", None)
+    return without_image_axes(text) | {"architectures": [family.sglang_class or family.architecture]}
 
 
 def serving_problems(model: ModelSpec) -> list[str]:
     """Why SGLang cannot serve a model that the trainer can run."""
-    return [f"model.path: {problem}" for problem in FAMILIES[model.family].engine_problems(model)]
+    problems = list(FAMILIES[model.family].engine_problems(model))
+    if any(layer.mixer.window == 1 for layer in model.layers):
+        problems.append("SGLang 0.5.23 takes a sliding_window of 1 for none. Use a model with a wider one.")
+    return [f"model.path: {problem}" for problem in problems]
 
 
 def _family(source: str, config: HfConfig) -> Family:

@@ -69,8 +69,9 @@ class Attention(_Mixer):
         return [(self.heads, "attention heads"), (self.kv_heads, "key-value heads")]
 
     def engine_can_split(self, tp: int) -> bool:
-        """SGLang copies key-value heads when there are fewer than ranks."""
-        return self.heads % tp == 0 and (self.kv_heads % tp == 0 or tp % self.kv_heads == 0)
+        """SGLang copies key-value heads when there are fewer than ranks, but cannot then normalize across them."""
+        can_copy = tp % self.kv_heads == 0 and self.qk_norm != "all heads"
+        return self.heads % tp == 0 and (self.kv_heads % tp == 0 or can_copy)
 
     def weights(self) -> Iterator[Weight]:
         hidden, own = self.hidden_size, "self_attention"

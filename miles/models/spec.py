@@ -24,6 +24,7 @@ class Names:
     untrained: tuple[str, ...] = ()  # The starts of those that only go into an export: a vision tower, MTP layers.
     saved_again: tuple[tuple[str, str], ...] = ()  # Starts that transformers may save, and what they stand for.
     in_engine: tuple[tuple[str, str], ...] = ()  # Replacements that lead from Llama's names in SGLang to its own.
+    engine_divides_embedding: bool = True
 
     @property
     def embedding(self) -> str:
@@ -148,7 +149,8 @@ class ModelSpec:
                 yield self._embedding(MEGATRON_HEAD)
 
     def _embedding(self, megatron: str) -> Weight:
-        return self._in_body(plain("embed_tokens.weight", megatron, self.vocab_size, self.hidden_size, split=0))
+        weight = plain("embed_tokens.weight", megatron, self.vocab_size, self.hidden_size, split=0)
+        return self._in_body(weight if self.names.engine_divides_embedding else weight._replace(most_parts=1))
 
     def _in_body(self, weight: Weight) -> Weight:
         return self.names.sglang(weight.under(self.names.body, "", "model."))

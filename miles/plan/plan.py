@@ -198,7 +198,7 @@ def placement_problems(config: Config, model: ModelSpec | None, placement: Place
 def _engine_spec(config: Config, model: ModelSpec, fit: Fit) -> EngineSpec:
     memory = fit.memory
     return EngineSpec(
-        model=model.folder,
+        model=model,
         dtype=config.model.dtype or "",
         device=config.run.device,
         tp=fit.placement.engine_tp,
@@ -209,4 +209,5 @@ def _engine_spec(config: Config, model: ModelSpec, fit: Fit) -> EngineSpec:
         releases_memory=memory.offload.cache,
         args=support_arguments(config.rollout.top_k) | config.engine.args,
         returns_routing=config.algorithm.replay_routing,
+        state_slots=memory.state_slots,
     )

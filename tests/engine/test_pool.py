@@ -131,9 +131,9 @@ async def test_tokens_from_an_unconfirmed_version_end_the_run():
 
 def test_a_system_prompt_and_then_each_groups_prompt_are_prefilled():
     system = list(range(60))
-    first, second = [*system, 1], [*system, 2]
-    assert shared_prefixes([first, first, second]) == [[tuple(system)], [tuple(first)]]
-    assert shared_prefixes([[1, 2], [1, 3]]) == []
+    first, second = [*system, 1, 9], [*system, 2, 9]
+    assert shared_prefixes([first, first, second]) == [[tuple(system)], [(*system, 1)]]
+    assert shared_prefixes([[1, 2, 9], [1, 3, 9]]) == shared_prefixes([[1], [1]]) == []
 
 
 @in_loop

@@ -56,8 +56,7 @@ def test_dense_layers_among_experts_are_read_as_transformers_does_and_not_served
 def test_sglang_has_each_family_in_the_module_that_it_names(family):
     models = Path(importlib.util.find_spec("sglang").origin).parent / "srt" / "models"
     source = (models / f"{FAMILIES[family].sglang_module}.py").read_text()
-    serving = {"smollm3": "TransformersForCausalLM", "olmo3": "Olmo2ForCausalLM"}
-    assert f"class {serving.get(family, FAMILIES[family].architecture)}(" in source
+    assert f"class {FAMILIES[family].sglang_class or FAMILIES[family].architecture}(" in source
 
 
 @pytest.mark.parametrize("family", sorted(set(FAMILIES) - {"kimi_k2"}))

@@ -13,7 +13,7 @@ import psutil
 import torch
 from safetensors.torch import load_file
 
-from tests.support.reference import replay
+from tests.support.reference import load_model, replay
 
 DEADLINE_S = 400
 
@@ -153,7 +153,7 @@ class Run:
         reference, norms = replay(model, [self.samples(record["step"]) for record in self.steps], lr, **settings)
         assert min(norms) > 0
         torch.testing.assert_close([record["train/grad_norm"] for record in self.steps], norms, rtol=1e-4, atol=0)
-        trained = type(reference).from_pretrained(self.folder / "hf", dtype=torch.float32)
+        trained = load_model(self.folder / "hf")
         torch.testing.assert_close(trained.state_dict(), reference.state_dict(), rtol=0, atol=lr / 20)
         # The engines served those weights: what they sampled at each version has the trainer's log-probabilities.
         gaps = [record.get("train/on_policy_logprob_abs_diff", 0) for record in self.steps]

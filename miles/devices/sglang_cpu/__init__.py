@@ -6,6 +6,7 @@ SGLang imports this through its entry points in every process that it starts, so
 import os
 
 PLATFORM = "miles_cpu"
+ATTENTION_BACKEND = "triton"  # Ours takes this name, since SGLang 0.5.23 serves gpt-oss only under those on its list.
 SPAWN = "MILES_ENGINE_SPAWNS"  # If set, an engine starts its processes as it does on CUDA.
 
 
@@ -20,4 +21,4 @@ def activate() -> str | None:
 
 def register() -> None:
     if os.environ.get("SGLANG_PLATFORM") == PLATFORM:
-        from miles.devices.sglang_cpu import hooks, sampling, shortcuts  # noqa: F401
+        from miles.devices.sglang_cpu import hooks, hybrid, sampling, shortcuts  # noqa: F401

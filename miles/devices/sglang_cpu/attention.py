@@ -1,4 +1,4 @@
-"""SGLang's torch_native attention without its wasted work.
+"""SGLang's torch_native attention without its wasted work, and with sinks and latent caches.
 
 The stock backend makes one SDPA call per request and layer, and after a prefix-cache hit it still computes attention
 for every cached position.
@@ -7,82 +7,64 @@ for every cached position.
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
+from sglang.srt.mem_cache.memory_pool import KVWriteLoc
 from torch import Tensor
 
+from miles.devices.sglang_cpu import ATTENTION_BACKEND
 from miles.devices.sglang_cpu.decode import DecodeAttention
+from miles.devices.sglang_cpu.prefill import attend
 
 
-def _gather(cache: Tensor, slots: Tensor) -> Tensor:
-    return cache.index_select(0, slots).transpose(0, 1)[None]
+def always_absorb() -> None:
+    """Latent attention would expand its keys and values in a prefill, but the backend reads them from the cache."""
+    from sglang.srt.models.deepseek_common.attention_backend_handler import AttentionBackendRegistry, AttnForwardMethod
 
-
-def _is_plain(query: Tensor, k_cache: Tensor, encoder_lens: Any, options: dict[str, Any]) -> bool:
-    return encoder_lens is None and not options["sliding_window_size"] and k_cache.dtype == query.dtype
+    AttentionBackendRegistry.register(ATTENTION_BACKEND, lambda *_: AttnForwardMethod.MLA)
 
 
 class BatchedBackend(TorchNativeAttnBackend):
     """An attention backend that decodes all requests at once, and skips what the prefix cache holds."""
 
-    _decode: DecodeAttention | None = None
+    _decodes: dict[int | None, DecodeAttention]  # This step's, by window.
 
     def init_forward_metadata(self, forward_batch: Any) -> None:
         super().init_forward_metadata(forward_batch)
-        self._decode = None
+        self._decodes = {}
 
-    def _run_sdpa_forward_decode(
+    def forward_extend(
         self,
-        query: Tensor,
-        output: Tensor,
-        k_cache: Tensor,
-        v_cache: Tensor,
-        req_to_token: Tensor,
-        rows: Tensor,
-        lengths: Tensor,
-        encoder_lens: Any = None,
-        **options: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        layer: Any,
+        forward_batch: Any,
+        save_kv_cache: bool = True,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        if not (_is_plain(query, k_cache, encoder_lens, options) and query.dtype == torch.float32):
-            common = (query, output, k_cache, v_cache, req_to_token, rows, lengths)
-            return super()._run_sdpa_forward_decode(*common, encoder_lens, **options)
-        if self._decode is None:
-            slots = req_to_token[rows, : int(lengths.max())]
-            self._decode = DecodeAttention(slots, lengths, query.shape[1], k_cache)
-        return output.copy_(self._decode(query, k_cache, v_cache, options["scaling"]))
-
-    def _run_sdpa_forward_extend(
-        self,
-        query: Tensor,
-        output: Tensor,
-        k_cache: Tensor,
-        v_cache: Tensor,
-        req_to_token: Tensor,
-        rows: Tensor,
-        lengths: Tensor,
-        cached: Tensor,
-        new: Tensor,
-        encoder_lens: Any = None,
-        **options: Any,
-    ) -> Tensor:
-        common = (query, output, k_cache, v_cache, req_to_token, rows, lengths)
-        if not (_is_plain(query, k_cache, encoder_lens, options) and options["causal"]):
-            return super()._run_sdpa_forward_extend(*common, cached, new, encoder_lens, **options)
-        if len(query) == len(rows) and query.dtype == torch.float32:  # One new token each.
-            return self._run_sdpa_forward_decode(*common, **options)
-        sizes = new.tolist()
-        pieces = zip(query.split(sizes), output.split(sizes), rows.tolist(), lengths.tolist(), strict=True)
-        for q, out, row, total in pieces:
-            slots = req_to_token[row, :total]
-            mask = torch.ones(len(q), total, dtype=torch.bool).tril(total - len(q)) if total > len(q) else None
-            result = F.scaled_dot_product_attention(
-                q.transpose(0, 1)[None],
-                _gather(k_cache, slots),
-                _gather(v_cache, slots),
-                mask,
-                is_causal=mask is None,
-                scale=options["scaling"],
-                enable_gqa=True,
+        pool, batch = self.token_to_kv_pool, forward_batch
+        if save_kv_cache:
+            pool.set_kv_buffer(layer, KVWriteLoc(batch.out_cache_loc, self.swa_out_cache_loc), k, v)
+        query, keys = q.reshape(len(q), layer.tp_q_head_num, -1), pool.get_key_buffer(layer.layer_id)
+        # A latent value is the start of its key, so the result is cut instead of the cache.
+        values = keys if layer.v_head_dim < layer.qk_head_dim else pool.get_value_buffer(layer.layer_id)
+        window = layer.sliding_window_size + 1 if layer.sliding_window_size > 0 else None
+        if len(query) == batch.batch_size and query.dtype == keys.dtype == torch.float32:  # One new token each.
+            result = self._decoder(batch, query.shape[1], keys, window)(query, keys, values, layer.scaling, sinks)
+        else:
+            sizes = [1] * len(query) if batch.forward_mode.is_decode() else batch.extend_seq_lens.tolist()
+            requests = zip(query.split(sizes), self._slots(batch), batch.seq_lens.tolist(), strict=True)
+            result = torch.cat(
+                [attend(own, keys, values, slots[:n], layer.scaling, window, sinks) for own, slots, n in requests]
             )
-            out.copy_(result[0].transpose(0, 1))
-        return output
+        return result[..., : layer.v_head_dim].flatten(1)
+
+    forward_decode = forward_extend
+
+    def _slots(self, batch: Any) -> Tensor:
+        return self.req_to_token_pool.req_to_token[batch.req_pool_indices, : int(batch.seq_lens.max())]
+
+    def _decoder(self, batch: Any, heads: int, cache: Tensor, window: int | None) -> DecodeAttention:
+        if window not in self._decodes:
+            self._decodes[window] = DecodeAttention(self._slots(batch), batch.seq_lens, heads, cache, window)
+        return self._decodes[window]

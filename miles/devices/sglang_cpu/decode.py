@@ -13,13 +13,16 @@ warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta state")
 
 
 class DecodeAttention:
-    """The attention of one decode step, for all of its layers.
+    """The attention of one decode step, for all of its layers that have the same window.
 
-    Request `i` reads `slots[i, :lengths[i]]` of caches shaped like `cache`.
+    Request `i` reads `slots[i, :lengths[i]]` of caches shaped like `cache`, or the last `window` of those.
     """
 
-    def __init__(self, slots: Tensor, lengths: Tensor, heads: int, cache: Tensor) -> None:
+    def __init__(self, slots: Tensor, lengths: Tensor, heads: int, cache: Tensor, window: int | None = None) -> None:
         size, kv_heads, _ = cache.shape
+        if window and window < slots.shape[1]:
+            slots = slots.gather(1, (lengths[:, None] - window).clamp(min=0) + torch.arange(window))
+            lengths = lengths.clamp(max=window)
         valid = torch.arange(slots.shape[1]) < lengths[:, None]
         slots = torch.where(valid, slots, size).sort().values  # A sparse row lists its columns in order.
         slots = torch.where(valid, slots, slots[:, :1])  # Padding: a stale slot could hold NaN.
@@ -35,9 +38,13 @@ class DecodeAttention:
             check_invariants=False,
         )
 
-    def __call__(self, query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+    def __call__(
+        self, query: Tensor, keys: Tensor, values: Tensor, scale: float, sinks: Tensor | None = None
+    ) -> Tensor:
         """`query` is [requests, heads, head_dim], and the caches are [slots, kv_heads, head_dim], all in float32."""
         scores = torch.sparse.sampled_addmm(self._pattern, query.flatten(0, 1), keys.flatten(0, 1).T, alpha=scale)
         self._scores.view(-1).index_copy_(0, self._places, scores.values())
         weights = self._scores.softmax(-1)
+        if sinks is not None:
+            weights *= (self._scores.logsumexp(-1) - sinks.repeat(len(query))).sigmoid()[:, None]
         return F.embedding_bag(self._rows, values.flatten(0, 1), mode="sum", per_sample_weights=weights).view_as(query)

@@ -7,21 +7,21 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from sglang.srt.arg_groups.choices import add_attention_backend_choices
 from sglang.srt.layers.attention.attention_registry import register_attention_backend
 from sglang.srt.plugins.hook_registry import HookType, plugin_hook
 
-from miles.devices.sglang_cpu import SPAWN
+from miles.devices.sglang_cpu import ATTENTION_BACKEND, SPAWN
 from miles.devices.sglang_cpu.memory import CpuMemorySaver
 
 _memory_saver = CpuMemorySaver()
-add_attention_backend_choices(["torch_batched"])
 
 
-@register_attention_backend("torch_batched")
+@register_attention_backend(ATTENTION_BACKEND)
 def create_attention_backend(runner: Any) -> Any:
-    from miles.devices.sglang_cpu.attention import BatchedBackend
+    from miles.devices.sglang_cpu.attention import BatchedBackend, always_absorb
 
+    if runner.use_mla_backend:
+        always_absorb()
     return BatchedBackend(runner)
 
 
@@ -68,3 +68,15 @@ def skip_pinning(*_: Any, **__: Any) -> None:
 def default_to_cpu(original: Callable[[Any], Any], device: Any = None) -> Any:
     """A CUDA build of torch answers torch.cuda even on a machine without a GPU."""
     return original("cpu" if device is None else device)
+
+
+@plugin_hook("sglang.srt.configs.update_config.adjust_config_with_unaligned_cpu_tp", HookType.REPLACE)
+def keep_sizes(model_config: Any, *_: Any) -> Any:
+    """It rounds widths up for the AMX kernels, and only SGLang's own CPU platform then pads the weights."""
+    return model_config
+
+
+@plugin_hook("sglang.srt.layers.rotary_embedding.factory.get_rope_wrapper", HookType.AROUND)
+def allow_unscaled_rope(original: Callable[..., Any], *args: Any, device: str, **options: Any) -> Any:
+    """Its branch for a CPU has only YaRN."""
+    return original(*args, device=device if options["rope_scaling"] else None, **options)

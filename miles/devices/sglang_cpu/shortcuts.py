@@ -22,6 +22,8 @@ def _is_whole_and_dense(model: Any, rows: Tensor) -> bool:
     first = model.layers[0]
     if type(first).__name__ not in _LAYERS or model.layers_to_capture:
         return False
+    if not all(hasattr(layer.self_attn.rotary_emb, "cos_sin_cache") for layer in model.layers):  # One has no RoPE.
+        return False
     attention, rope = first.self_attn, first.self_attn.rotary_emb
     projections = attention.qkv_proj, attention.o_proj, first.mlp.gate_up_proj, first.mlp.down_proj
     has_plain_rope = rope.is_neox_style and rope.rotary_dim == attention.head_dim

@@ -8,7 +8,7 @@ from miles.models.feed_forwards import Dense, Experts, FeedForward, SigmoidRoute
 from miles.models.layers import Layer
 from miles.models.mixers import LatentAttention
 from miles.models.rope import read_rope, rope_parameters, yarn_gain
-from miles.models.spec import Names
+from miles.models.spec import ModelSpec, Names
 
 LATENT: HfConfig = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
 EXPERTS: HfConfig = {
@@ -89,6 +89,21 @@ def names(config: HfConfig) -> Names:
     return Names(untrained=tuple(f"model.layers.{index}." for index in range(first, first + count)))
 
 
+def engine_problems(model: ModelSpec) -> Iterator[str]:
+    yield from untied_only(model)
+    ropes = (part.rope for part in model.parts if isinstance(part, LatentAttention))
+    if any(rope.rope_type not in ("default", "yarn") or not rope.truncate for rope in ropes):
+        yield "SGLang 0.5.23 takes any RoPE scaling of latent attention for truncated YaRN. Use a model with that."
+
+
 FAMILY = Family(
-    "DeepseekV3ForCausalLM", "deepseek_v2", DEFAULTS, layer, config_problems, (*LATENT, *EXPERTS), untied_only, names
+    "DeepseekV3ForCausalLM",
+    "deepseek_v2",
+    DEFAULTS,
+    layer,
+    config_problems,
+    (*LATENT, *EXPERTS),
+    engine_problems,
+    names,
+    portable=lambda config: config | _ROUTING,  # transformers does not need them, and SGLang 0.5.23 does.
 )

@@ -11,12 +11,12 @@ NAMES = Names(
     _HEAD,
     untrained=("vision_tower.", "multi_modal_projector."),
     saved_again=(("model.language_model.", _BODY), ("lm_head.weight", _HEAD), ("model.", "")),
+    engine_divides_embedding=False,
 )
 
 FAMILY = replace(
     gemma3_text.FAMILY,
     architecture="Gemma3ForConditionalGeneration",
-    sglang_module="gemma3_mm",
     names=lambda _: NAMES,
     has_text_config=True,
 )

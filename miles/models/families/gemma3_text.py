@@ -12,10 +12,12 @@ from miles.models.family import (
     read_attention,
     read_dense,
     unimplemented,
+    unscaled_windows_only,
     window_of,
 )
 from miles.models.layers import Layer, Norms
 from miles.models.rope import for_layer_type
+from miles.models.spec import ModelSpec, Names
 
 DEFAULTS: HfConfig = {
     "vocab_size": 262208,
@@ -63,6 +65,12 @@ def config_problems(config: HfConfig) -> Iterator[str]:
     )
 
 
+def engine_problems(model: ModelSpec) -> Iterator[str]:
+    if not model.tied_embeddings:
+        yield "SGLang 0.5.23 always ties the LM head of this family to its embedding. Use a model with tied ones."
+    yield from unscaled_windows_only(model)
+
+
 FAMILY = Family(
     "Gemma3ForCausalLM",
     "gemma3_causal",
@@ -70,6 +78,9 @@ FAMILY = Family(
     layer,
     config_problems,
     SIZES,
+    engine_problems,
+    names=lambda _: Names(engine_divides_embedding=False),
     norms_add_one=True,
     scales_embedding=True,
+    sglang_class="Gemma3ForCausalLM",
 )

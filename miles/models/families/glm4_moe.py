@@ -48,4 +48,5 @@ FAMILY = replace(
     layer=layer,
     config_problems=config_problems,
     sizes=tuple(deepseek_v3.EXPERTS),
+    portable=lambda config: config,
 )

@@ -45,4 +45,5 @@ FAMILY = replace(
     sglang_module="glm4_moe_lite",
     defaults=DEFAULTS,
     config_problems=config_problems,
+    portable=lambda config: {"first_k_dense_replace": DEFAULTS["first_k_dense_replace"]} | config,
 )

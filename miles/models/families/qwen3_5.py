@@ -9,7 +9,6 @@ NAMES = replace(qwen3_5_text.NAMES, body="model.language_model.", untrained=("mo
 FAMILY = replace(
     qwen3_5_text.FAMILY,
     architecture="Qwen3_5ForConditionalGeneration",
-    sglang_module="qwen3_5",
     names=lambda _: NAMES,
     has_text_config=True,
 )

@@ -7,7 +7,6 @@ from miles.models.families import qwen3_5, qwen3_5_moe_text
 FAMILY = replace(
     qwen3_5_moe_text.FAMILY,
     architecture="Qwen3_5MoeForConditionalGeneration",
-    sglang_module="qwen3_5",
     names=qwen3_5.FAMILY.names,
     has_text_config=True,
 )

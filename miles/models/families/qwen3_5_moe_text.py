@@ -29,4 +29,17 @@ def with_shared(config: HfConfig, experts: Experts) -> Experts:
     return replace(experts, shared=shared, gates_shared=True)
 
 
-FAMILY = replace(qwen3_5_text.FAMILY, architecture="Qwen3_5MoeForCausalLM", defaults=DEFAULTS, layer=layer, sizes=SIZES)
+def portable(config: HfConfig) -> HfConfig:
+    """transformers always normalizes the shares, and SGLang 0.5.23 reads this key."""
+    return qwen3_5_text.portable(config, DEFAULTS) | {"norm_topk_prob": True}
+
+
+FAMILY = replace(
+    qwen3_5_text.FAMILY,
+    architecture="Qwen3_5MoeForCausalLM",
+    defaults=DEFAULTS,
+    layer=layer,
+    sizes=SIZES,
+    portable=portable,
+    sglang_class="Qwen3_5MoeForCausalLM",
+)

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from miles.models.family import FULL, Family, HfConfig, layer_type, read_attention, read_dense, unimplemented
 from miles.models.layers import Layer
 from miles.models.mixers import DeltaNet, Mixer
-from miles.models.spec import Names
+from miles.models.rope_forms import with_outer_keys
+from miles.models.spec import ModelSpec, Names
 
 _LINEAR = "linear_attention"
 DELTA_NET: HfConfig = {
@@ -51,8 +52,27 @@ def mixer(config: HfConfig, index: int, interleaved: bool = False) -> Mixer:
 
 def config_problems(config: HfConfig) -> Iterator[str]:
     yield from unimplemented(config, "partial_rotary_factor", kinds=(FULL, _LINEAR), attn_output_gate=True)
+    if config.get("output_gate_type") not in (None, "silu", "swish"):
+        yield f"has output_gate_type={config['output_gate_type']}, and the trainer implements only swish."
     if config["linear_num_value_heads"] % config["linear_num_key_heads"]:
         yield "has a linear_num_key_heads that does not divide its linear_num_value_heads. Repair it."
+
+
+def engine_problems(model: ModelSpec) -> Iterator[str]:
+    attending = [index for index, layer in enumerate(model.layers, 1) if not isinstance(layer.mixer, DeltaNet)]
+    period = min(attending, default=1)
+    if period == 1 or attending != list(range(period, model.num_layers + 1, period)):
+        yield (
+            "SGLang 0.5.23 needs delta nets with attention at a regular interval, whatever layer_types says. "
+            "Use a model with such layers."
+        )
+
+
+def portable(config: HfConfig, defaults: HfConfig = DEFAULTS) -> HfConfig:
+    """SGLang 0.5.23 has its own defaults, and takes the layers' kinds from their interval."""
+    kinds = config.get("layer_types") or ()
+    interval = {"full_attention_interval": kinds.index(FULL) + 1} if FULL in kinds else {}
+    return with_outer_keys(defaults | config) | interval
 
 
 FAMILY = Family(
@@ -62,6 +82,9 @@ FAMILY = Family(
     layer,
     config_problems,
     SIZES,
+    engine_problems,
     names=lambda _: NAMES,
+    portable=portable,
     norms_add_one=True,
+    sglang_class="Qwen3_5ForCausalLM",
 )

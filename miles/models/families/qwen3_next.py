@@ -7,6 +7,8 @@ from miles.models.families import qwen3_5_moe_text, qwen3_5_text, qwen3_moe
 from miles.models.family import HfConfig
 from miles.models.feed_forwards import Experts
 from miles.models.layers import Layer
+from miles.models.rope_forms import flattened
+from miles.models.spec import ModelSpec
 
 DEFAULTS = qwen3_5_moe_text.DEFAULTS | {
     "vocab_size": 151936,
@@ -32,6 +34,11 @@ def config_problems(config: HfConfig) -> Iterator[str]:
     yield from qwen3_moe.dense_layer_problems(config)
 
 
+def engine_problems(model: ModelSpec) -> Iterator[str]:
+    yield from qwen3_5_text.engine_problems(model)
+    yield from qwen3_moe.engine_problems(model)
+
+
 FAMILY = replace(
     qwen3_5_text.FAMILY,
     architecture="Qwen3NextForCausalLM",
@@ -40,5 +47,7 @@ FAMILY = replace(
     layer=layer,
     config_problems=config_problems,
     sizes=(*qwen3_5_moe_text.SIZES, "decoder_sparse_step"),
-    engine_problems=qwen3_moe.engine_problems,
+    engine_problems=engine_problems,
+    portable=lambda config: flattened(qwen3_5_text.portable(config, DEFAULTS)),
+    sglang_class=None,
 )

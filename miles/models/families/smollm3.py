@@ -41,4 +41,13 @@ def config_problems(config: HfConfig) -> Iterator[str]:
     yield from list_problems(config, "no_rope_layers", (0, 1))
 
 
-FAMILY = Family("SmolLM3ForCausalLM", "transformers", DEFAULTS, layer, config_problems, ("no_rope_layer_interval",))
+# SGLang 0.5.23 has no class for it. An engine takes Llama's, and leaves RoPE out where a layer has none.
+FAMILY = Family(
+    "SmolLM3ForCausalLM",
+    "llama",
+    DEFAULTS,
+    layer,
+    config_problems,
+    ("no_rope_layer_interval",),
+    sglang_class="LlamaForCausalLM",
+)
