@@ -9,11 +9,12 @@ from pathlib import Path
 from miles.cluster.signals import run_to_end
 from miles.engine.engine import Engine
 from miles.errors import ConfigError
-from miles.files import new_folder, write_parts
+from miles.files import explaining_disk_errors, new_folder, write_parts
 from miles.job.evaluation import describe_evaluation
 from miles.job.workers import holding_devices, make_pool, make_sampler, running_agent
 from miles.launch.planning import planned
 from miles.launch.request import Request, read_request
+from miles.models import read_model_spec
 from miles.plan.plan import Plan
 from miles.resume.identity import weights_digest
 from miles.rollout.evaluation import evaluate
@@ -35,7 +36,8 @@ def evaluate_model(source: str | None, overrides: Sequence[str]) -> dict[str, fl
     """`source` is a recipe, or the folder of a model, a run or a checkpoint."""
     log.info("Checking the config, the model and the data")
     with tempfile.TemporaryDirectory(prefix=".miles-eval-", dir=".") as scratch:
-        return run_to_end(_evaluate(_find_subject(source, overrides, Path(scratch).absolute())))
+        folder = Path(scratch).absolute()
+        return run_to_end(_evaluate(_find_subject(source, overrides, folder), folder))
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ def _find_subject(source: str | None, overrides: Sequence[str], scratch: Path) -
     return _Subject(replace(request, config=config), run, state["step"])
 
 
-async def _evaluate(subject: _Subject) -> dict[str, float]:
+async def _evaluate(subject: _Subject, scratch: Path) -> dict[str, float]:
     config = subject.request.config
     if not (config.eval.path or config.eval.holdout):
         if not config.data.path:
@@ -83,13 +85,25 @@ async def _evaluate(subject: _Subject) -> dict[str, float]:
     async with planned(config, subject.request.problems, training=False, scored_run=subject.run) as plan:
         folder = new_folder("eval").absolute()
         log.info("Samples and logs: %s", folder)
-        return await _score(plan, subject.version, folder)
+        plan.fetch_weights()
+        return await _score(_unquantized(plan, scratch / "unquantized"), subject.version, folder)
+
+
+def _unquantized(plan: Plan, folder: Path) -> Plan:
+    """The plan has room for plain weights, and a run would start from those."""
+    if not plan.model.quantization:
+        return plan
+    from miles.trainer.export import write_unquantized
+
+    log.info("Dequantizing the model into %s", folder)
+    with explaining_disk_errors(folder):
+        write_unquantized(plan.model, plan.engine_spec.dtype, folder)
+    return replace(plan, model=read_model_spec(folder))
 
 
 async def _score(plan: Plan, version: int, folder: Path) -> dict[str, float]:
     """The engines read the model from its folder, and serve it as `version`. Logs and samples go to `folder`."""
     config = plan.config
-    plan.fetch_weights()
     log.info("Starting the engines")
     holding = holding_devices(plan, folder, folder)
     async with plan.grader, holding as cluster, running_agent(plan, cluster, folder, folder):

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from miles.errors import ConfigError
 from miles.models import ModelSpec
-from miles.models.folder import INDEX, SIDE_FILES, WEIGHTS, read_untrained, unquantized_config
+from miles.models.folder import INDEX, SIDE_FILES, WEIGHTS, read_headers, read_untrained, unquantized_config
 from miles.trainer.rank.published import FolderReader, weight_in
 from miles.trainer.rank.reading import Reader, verify_checkpoint
 from miles.trainer.spec import DTYPE_BYTES
@@ -88,3 +88,15 @@ def _plan_files(sizes: dict[str, int]) -> dict[str, list[str]]:
     if len(files) == 1:
         return {WEIGHTS: files[0]}
     return {f"model-{number:05}-of-{len(files):05}.safetensors": names for number, names in enumerate(files, 1)}
+
+
+def write_unquantized(model: ModelSpec, dtype: str, folder: Path) -> None:
+    """Exports the weights that are in the model's own folder."""
+    published, reader = model.tensors(), FolderReader(read_headers(model), model.quantization)
+
+    def read(tensors: dict[str, Tensor]) -> None:
+        for name, tensor in tensors.items():
+            for weight in published[name].weights:
+                reader.read(weight, (slice(None),) * len(weight.shape), weight_in(tensor, weight))
+
+    write_folder(model, dtype, folder, read)

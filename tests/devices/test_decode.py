@@ -6,6 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from miles.devices.delta_rule import Bounds, DeltaKernel
+from miles.devices.sglang_cpu import delta_net, prefill
 from miles.devices.sglang_cpu.decode import DecodeAttention
 from miles.devices.sglang_cpu.narrow import columns, forward, multiply
 from tests.support.models import write_model
@@ -33,6 +35,49 @@ def test_attention_in_the_cache_equals_sdpa_on_each_request(heads, kv_heads):
             for q, own in zip(query, owned, strict=True)
         ]
         torch.testing.assert_close(attend(query, keys, values, 0.3), torch.stack(plain))
+
+
+def by_definition(query, keys, values, window, sinks):
+    """For the last token of one request."""
+    keys, values = (x[-(window or len(x)) :].repeat_interleave(len(query) // x.shape[1], 1) for x in (keys, values))
+    scores = 0.3 * torch.einsum("hd,khd->hk", query, keys)
+    scores = scores if sinks is None else torch.cat([scores, sinks[:, None]], 1)
+    return torch.einsum("hk,khd->hd", scores.softmax(1)[:, : len(keys)], values)
+
+
+@pytest.mark.parametrize("window", [None, 3, 8, 20])
+@pytest.mark.parametrize("has_sinks", [False, True])
+def test_windows_and_sinks_equal_their_definition_in_decode_and_prefill(window, has_sinks):
+    torch.manual_seed(0)
+    (keys, values), query, slots = torch.randn(2, 12, 2, 8), torch.randn(9, 4, 8), torch.randperm(12)[:9]
+    sinks = torch.randn(4) if has_sinks else None
+    seen = (slots[: last + 1] for last in range(9))
+    plain = torch.stack([by_definition(q, keys[s], values[s], window, sinks) for q, s in zip(query, seen, strict=True)])
+    decode = DecodeAttention(slots.repeat(9, 1), torch.arange(1, 10), 4, keys, window)
+    torch.testing.assert_close(decode(query, keys, values, 0.3, sinks), plain)
+    for cached in 0, 5, 8:
+        found = prefill.attend(query[cached:], keys, values, slots, 0.3, window, sinks)
+        torch.testing.assert_close(found, plain[cached:])
+
+
+def test_a_delta_net_that_prefills_and_then_decodes_equals_the_whole_sequence_at_once():
+    torch.manual_seed(0)
+    x, taps, kernel = torch.randn(2, 7, 24), torch.randn(24, 4), DeltaKernel()
+    decay, strength, edges = -torch.rand(2, 7, 4), torch.rand(2, 7, 4), torch.tensor([0, 7, 14])
+
+    def heads(rows):
+        query, key, value = rows.split([6, 6, 12], 1)
+        return query.unflatten(1, (2, 3)), key.unflatten(1, (2, 3)), value.unflatten(1, (4, 3))
+
+    tails, states, found = torch.zeros(2, 24, 3), torch.zeros(2, 4, 3, 3), []
+    whole = heads(torch.cat([kernel.convolve(each, taps) for each in x]))
+    plain, last = kernel.recur(*whole, decay.flatten(0, 1), strength.flatten(0, 1), states, Bounds(edges, edges))
+    for new, *gates in zip(*(each.split([2, 3, 1, 1], 1) for each in (x, decay, strength)), strict=True):
+        sizes = [new.shape[1]] * 2
+        rows, tails = delta_net.convolve(new.flatten(0, 1), taps, tails, sizes)
+        result, states = delta_net.recur(*heads(rows), *(each.flatten(0, 1) for each in gates), states, sizes)
+        found.append(result.unflatten(0, (2, -1)))
+    torch.testing.assert_close((torch.cat(found, 1).flatten(0, 1), states), (plain, last))
 
 
 def test_the_sparse_pattern_keeps_to_the_rules_that_torch_is_told_not_to_check():

@@ -24,6 +24,7 @@ def test_checksums_of_shards_add_up_and_notice_one_bit():
     for dtype in (torch.float32, torch.bfloat16):
         whole = torch.randn(6, 4, generator=torch.Generator().manual_seed(0)).to(dtype)
         assert sum(checksum(part) for part in whole.chunk(2, 1)) % MODULUS == checksum(whole)
+        assert checksum(whole.float()) == checksum(whole)
         changed = whole.clone()
         changed[0, 0] = changed[0, 0].nextafter(changed[0, 0] + 1)
         assert checksum(changed) != checksum(whole)

@@ -1,4 +1,4 @@
-"""A plug-in that kills its own run's engines after the first step."""
+"""A plug-in that kills its own run's engine after the first step."""
 
 import psutil
 
@@ -7,6 +7,6 @@ import miles
 
 class Hooks(miles.RolloutHooks):
     def after_training(self, step, metrics):
-        for process in psutil.Process().children(recursive=True) if step == 1 else ():
-            if process.name().startswith("sglang::sched"):
-                process.kill()
+        if step == 1:  # The server itself, which would take seconds to follow a killed scheduler.
+            descendants = psutil.Process().children(recursive=True)
+            next(each for each in descendants if each.name().startswith("sglang::sched")).parent().kill()

@@ -72,15 +72,16 @@ def gap(model, request):
     return (expected - torch.tensor(request.logprobs)).abs().max().item()
 
 
-@contextmanager
-def running_stack(folder):
-    """The model is tied, has more ids than its tokenizer, and is large enough for an offload to be measured."""
+def write_usual_model(folder):
+    """It is tied, has more ids than its tokenizer, and is large enough for an offload to be measured."""
     shape = {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 4, "max_position_embeddings": 4096}
-    model = write_model(
-        folder / "model", vocab_size=256, tokenizer_size=250, tie_word_embeddings=True, noise=0.01, **shape
-    )
+    return write_model(folder, vocab_size=256, tokenizer_size=250, tie_word_embeddings=True, noise=0.01, **shape)
+
+
+@contextmanager
+def running_stack(folder, model=None):
     settings = {
-        "model.path": model,
+        "model.path": model or write_usual_model(folder / "model"),
         "data.path": write_prompts(folder / "prompts.jsonl"),
         "eval.path": folder / "prompts.jsonl",
         "reward.function": f"{PLUGINS}:varied",
