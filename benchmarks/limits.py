@@ -9,7 +9,6 @@ The run must be of a dense model on one device, with its samples saved. Its firs
 import argparse
 import ctypes
 import json
-import math
 import statistics
 import time
 from collections.abc import Callable
@@ -32,7 +31,7 @@ def useful_flops(model: ModelSpec, samples: list[dict]) -> float:
     trained = [sample for sample in samples if sample["advantage"]]
     trie, paths = build_trie([np.array(s["prompt_ids"] + s["response_ids"][:-1], np.int32) for s in trained], True)
     scored = {node for s, path in zip(trained, paths, strict=True) for node in path[len(s["prompt_ids"]) - 1 :]}
-    layers = sum(math.prod(shape) for name, shape in model.tensors().items() if name.endswith("_proj.weight"))
+    layers = sum(tensor.size for name, tensor in model.tensors().items() if name.endswith("_proj.weight"))
     head = model.vocab_size * model.hidden_size
     attention = model.flops_per_key // 2  # For each pair of a token and one that it sees.
     return 6.0 * (layers * len(trie) + head * len(scored) + attention * int((trie.positions + 1).sum()))

@@ -4,6 +4,7 @@ It replaces what Megatron takes for a GPU, so it needs a process that has not im
 """
 
 import contextlib
+import functools
 import gc
 import tempfile
 import warnings
@@ -13,10 +14,12 @@ from unittest import mock
 
 import torch
 import torch.testing._internal.distributed.fake_pg
+from triton import JITFunction
 
+from benchmarks.fla_without_gpu import load_for_hopper
 from benchmarks.meta_trace import TRITON_FLOPS, Trace, stored_bytes, tensors_in
 from miles.devices import megatron_cpu, runtime
-from miles.devices.kernels.fused import FusedKernels
+from miles.models.mixers import DeltaNet
 from miles.trainer import pack
 from miles.trainer.worker import TrainerWorker
 
@@ -44,8 +47,8 @@ class MetaGpu(runtime.Cuda):
 @dataclass(frozen=True)
 class Launch:
     program: object
-    arguments: tuple  # With each tensor's type in its place.
-    constants: dict
+    arguments: dict  # With each tensor's type in its place.
+    constants: dict  # With the compiler's options.
 
 
 @dataclass(frozen=True)
@@ -54,25 +57,37 @@ class Step:
     micro_batches: int
     state_bytes: int
     leftover_bytes: int  # What the step added to that for good.
-    launches: list[Launch]  # One for each way in which a Triton program was called.
+    launches: dict[tuple, Launch]
+
+
+@contextlib.contextmanager
+def recorded_launches(on_launch=lambda *_: None):
+    """Triton's programs do not run. It gives one launch for each way in which one was called."""
+    launches = {}
+
+    def run(program, *positional, grid, warmup, **named):
+        given = dict(zip(program.arg_names, positional, strict=False)) | named
+        arguments = {each.name: given.pop(each.name) for each in program.params if not each.is_constexpr}
+        kinds = tuple(getattr(each, "dtype", type(each)) for each in arguments.values())
+        stand_ins = {name: each.dtype if torch.is_tensor(each) else each for name, each in arguments.items()}
+        launches.setdefault((program, kinds, *given.items()), Launch(program, stand_ins, given))
+        on_launch(program, list(arguments.values()))
+
+    with mock.patch.object(JITFunction, "run", run):
+        yield launches
 
 
 def run_step(spec, datums, world_size, flash="FA4"):
-    model, launches = spec.model, {}
+    model = spec.model
     own = max((each.count for each in model.experts), default=0) // spec.layout.ep
     used = model.experts_per_token / spec.layout.ep / min(own, model.experts_per_token) if own else 1.0
     trace, batch = Trace(used, flash), pack(datums, spec, world_size)[0]
-
-    def launch(_, program, grid, *arguments, **constants):
-        kinds = tuple(getattr(each, "dtype", type(each)) for each in arguments)
-        stand_ins = tuple(each.dtype if torch.is_tensor(each) else each for each in arguments)
-        launches.setdefault((program, kinds, *constants.items()), Launch(program, stand_ins, constants))
-        _charge_launch(trace, program, arguments)
-
+    delta_net = load_for_hopper() if any(isinstance(part, DeltaNet) for part in model.parts) else None
+    choices = {"choose_flash": lambda *_: flash, "choose_delta_kernel": lambda *_: delta_net}
     with contextlib.ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings(action="ignore"))
-        stack.enter_context(mock.patch.multiple(runtime, Cuda=MetaGpu, choose_flash=lambda *_: flash))
-        stack.enter_context(mock.patch.object(FusedKernels, "launch", launch))
+        stack.enter_context(mock.patch.multiple(runtime, Cuda=MetaGpu, **choices))
+        launches = stack.enter_context(recorded_launches(functools.partial(_charge_launch, trace)))
         worker = stack.enter_context(contextlib.closing(TrainerWorker(spec, 0, world_size)))
         worker.start(Path(stack.enter_context(tempfile.TemporaryDirectory()), "store"))
         from miles.trainer.rank import network, passes, state
@@ -91,7 +106,7 @@ def run_step(spec, datums, world_size, flash="FA4"):
             held = trace.held
             worker.train(batch)
             leftover = trace.held - held
-    return Step(trace, sum(map(len, batch.updates)), held, leftover, list(launches.values()))
+    return Step(trace, sum(map(len, batch.updates)), held, leftover, launches)
 
 
 def _timed(trace, function):
@@ -105,6 +120,7 @@ def _timed(trace, function):
 def _charge_launch(trace, program, arguments):
     """Each tensor is read or written once, but for those that a program rewrites or picks from."""
     name, tensors = program.__name__, tensors_in(arguments)
+    trace.host_tensors += [f"{name}'s arguments" for x in tensors if not x.is_meta]
     sizes = list(map(stored_bytes, tensors))
     has_count = name in _BY_ROWS_IN_USE or (name.startswith("swiglu") and any(x.dtype == torch.int32 for x in tensors))
     share = trace.used_share if has_count else 1

@@ -78,7 +78,7 @@ class Trace(TorchDispatchMode):
         for x in outputs:
             self._hold(x.untyped_storage())
         if (on_device or outputs) and not function.is_view and name not in _FREE:
-            self._cost(function, name, args, on_device, outputs)
+            self._cost(function, name, args, kwargs, on_device, outputs)
         return result
 
     def _read_by_host(self, name, args, kwargs):
@@ -99,7 +99,7 @@ class Trace(TorchDispatchMode):
     def _release(self, size):
         self.held -= size
 
-    def _cost(self, function, name, args, inputs, outputs):
+    def _cost(self, function, name, args, kwargs, inputs, outputs):
         moved = sum(map(stored_bytes, inputs + outputs))
         if function.namespace == "c10d":  # Of the largest tensor, all but a rank's own part crosses the links.
             sizes = [x.nbytes for x in inputs]
@@ -115,7 +115,8 @@ class Trace(TorchDispatchMode):
             if "flash" in name:
                 starts = [x for x in inputs if x.dtype == torch.int32][:2]
                 queries, keys = (self._uploaded[x.untyped_storage()].diff().double() for x in starts)
-                products = float((queries * (keys - queries / 2)).sum()) * query[0].numel()
+                seen = (keys - queries / 2).clamp(max=kwargs.get("window_size_left", np.inf) + 1)
+                products = float((queries * seen).sum()) * query[0].numel()
             else:
                 products = query.numel() * key.shape[-2]
             rate = self._flash_flops if "flash" in name else MASKED_FLOPS

@@ -56,15 +56,16 @@ def make_spec(model, tokens, device="cuda", optim=None, algorithm=None, **layout
 
 
 def make_batch(groups, model, algorithm=None):
-    return Batcher(algorithm_of(AlgorithmConfig(**algorithm or {})), model, 1.0, REPLY)(groups, 0)
+    return Batcher(algorithm_of(AlgorithmConfig(**algorithm or {})), model, 1.0, PROMPT + 2 * REPLY)(groups, 0)
 
 
-def make_groups(count, vocab_size, reply=REPLY):
-    """Each has two replies."""
+def make_groups(count, vocab_size, reply=REPLY, replies=2, prompt_length=PROMPT):
     rng, groups = random.Random(0), []
     for number in range(count):
-        prompt = rng.choices(range(vocab_size), k=PROMPT)
-        samples = [Sample("", index=i, prompt_ids=prompt, reward=float(i), status=Status.COMPLETED) for i in range(2)]
+        prompt = rng.choices(range(vocab_size), k=prompt_length)
+        samples = [
+            Sample("", index=i, prompt_ids=prompt, reward=float(i % 2), status=Status.COMPLETED) for i in range(replies)
+        ]
         for sample in samples:
             sample.append_sampled(rng.choices(range(vocab_size), k=reply), [0.0] * reply, [0] * reply)
         groups.append(Group(number, samples))

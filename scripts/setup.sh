@@ -245,6 +245,9 @@ fi
 if $dev && [[ $(recorded dev) != "$stamp" ]]; then
     say "installing the test and lint tools"
     pip_install --no-warn-conflicts --requirement "$root/requirements/dev.in"
+    # Off the import path, since transformers 5.19 would call its GPU kernels. Tests interpret them and build them.
+    [[ $package_set == gpu ]] ||
+        pip_install --no-deps --upgrade --target "$state/fla-core" "$(grep '^fla-core==' "$root/requirements/gpu.lock")"
     echo "$stamp" >"$state/dev"
 fi
 

@@ -1,5 +1,6 @@
 import json
 import logging
+import sys
 import tarfile
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from miles.errors import ConfigError
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
+sys.modules.setdefault("fla", None)  # The gpu set has it, and transformers 5.19 would call its kernels on a CPU.
 
 
 def pytest_collection_modifyitems(items):

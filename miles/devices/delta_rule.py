@@ -1,13 +1,14 @@
 """The two kernels of a gated delta net. Unlike the others, autograd knows them."""
 
 import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_CHUNK = 64
+CHUNK = 64  # The tokens that the recurrence takes at once.
 _NORM_EPS = 1e-6
 
 
@@ -17,6 +18,13 @@ class Bounds:
 
     on_device: Tensor
     on_host: Tensor
+    chunks: Tensor  # On the device: each chunk's sequence, and its number within that.
+
+    @classmethod
+    def of(cls, lengths: Sequence[int], upload: Callable[[Tensor], Tensor]) -> "Bounds":
+        starts = torch.tensor([0, *itertools.accumulate(lengths)])
+        chunks = [(index, at // CHUNK) for index, length in enumerate(lengths) for at in range(0, length, CHUNK)]
+        return cls(upload(starts), starts, upload(torch.tensor(chunks)))
 
 
 class DeltaKernel:
@@ -43,7 +51,7 @@ class DeltaKernel:
         query, key = (_unit(x.float()).repeat_interleave(repeats, 1) for x in (query, key))
         inputs = query * query.shape[2] ** -0.5, key, value.float(), decay[..., None], strength.float()[..., None]
         spans = itertools.pairwise(bounds.on_host.tolist())
-        sizes = [[min(_CHUNK, stop - at) for at in range(start, stop, _CHUNK)] for start, stop in spans]
+        sizes = [[min(CHUNK, stop - at) for at in range(start, stop, CHUNK)] for start, stop in spans]
         chunks = zip(*(x.transpose(0, 1).split(list(itertools.chain(*sizes)), 1) for x in inputs), strict=True)
         results, last = [], []
         for state, own in zip(states.unbind(), sizes, strict=True):

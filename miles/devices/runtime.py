@@ -14,6 +14,7 @@ from torch import Tensor
 
 from miles.devices import megatron_cpu
 from miles.devices.attention import CpuKernel, FlashKernel, MaskedKernel
+from miles.devices.delta_check import DeltaUse, choose_delta_kernel
 from miles.devices.flash import AttentionUse, choose_flash
 from miles.devices.kernels.plain import Kernels
 from miles.devices.offload import FileStore, HostStore, Offloader
@@ -23,6 +24,10 @@ _AMPERE = 8  # The first generation with bfloat16 and FlashAttention.
 # SGLang installs these, and megatron-core 0.16.1 imports them if it can. Our layers use none, and without a driver
 # they raise errors that Megatron does not expect.
 _UNUSED_KERNELS = ("deep_ep", "flash_attn", "flash_mla", "flashinfer")
+# fla-core 0.6.2 loads this compiler if it can, for a kernel that a gated delta net does not call.
+_UNUSED_BY_FLA = ("tilelang",)
+
+Use = AttentionUse | DeltaUse
 
 
 class Device(abc.ABC):
@@ -32,7 +37,7 @@ class Device(abc.ABC):
     backend: str  # Of torch.distributed.
 
     @abc.abstractmethod
-    def kernels(self, dtype: str, uses: Sequence[AttentionUse], attention: str = "auto") -> Kernels:
+    def kernels(self, dtype: str, uses: Sequence[Use], attention: str = "auto") -> Kernels:
         """The fastest for a model, and `trainer.attention`. Call it once Megatron is imported."""
 
     def upload(self, tensor: Tensor) -> Tensor:
@@ -79,7 +84,7 @@ class Cpu(Device):
         self._libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
         self._libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
-    def kernels(self, dtype: str, uses: Sequence[AttentionUse], attention: str = "auto") -> Kernels:
+    def kernels(self, dtype: str, uses: Sequence[Use], attention: str = "auto") -> Kernels:
         return Kernels(CpuKernel(128))
 
     def synchronize(self) -> None:
@@ -123,16 +128,22 @@ class Cuda(Device):
         # cuDNN builds a plan for every shape that it meets, and hardly two blocks of a trie have the same.
         torch.backends.cuda.enable_cudnn_sdp(False)
 
-    def kernels(self, dtype: str, uses: Sequence[AttentionUse], attention: str = "auto") -> Kernels:
+    def kernels(self, dtype: str, uses: Sequence[Use], attention: str = "auto") -> Kernels:
         if dtype != "bfloat16" or self.generation < _AMPERE:
             return Kernels(MaskedKernel(1024))
         from miles.devices.kernels.fused import FusedKernels
 
+        return FusedKernels(
+            self._attention([use for use in uses if isinstance(use, AttentionUse)], attention),
+            choose_delta_kernel(self.torch_device, [use for use in uses if isinstance(use, DeltaUse)]),
+        )
+
+    def _attention(self, uses: Sequence[AttentionUse], attention: str) -> MaskedKernel | FlashKernel:
         if attention == "sdpa" or any(use.head_dim % 8 or use.head_dim > 256 for use in uses):
-            return FusedKernels(MaskedKernel(1024))
+            return MaskedKernel(1024)
         chosen = choose_flash(self.torch_device, self.generation, uses, attention == "auto")
         print(f"Attention runs on {chosen}.", flush=True)
-        return FusedKernels(FlashKernel())
+        return FlashKernel()
 
     def upload(self, tensor: Tensor) -> Tensor:
         return tensor.pin_memory().to(self.torch_device, non_blocking=True)
@@ -175,7 +186,7 @@ class Cuda(Device):
 
 def open_device(kind: str) -> Device:
     """Prepares this process for "cpu" or "cuda". Call it before Megatron is imported."""
-    for name in _UNUSED_KERNELS:
+    for name in _UNUSED_KERNELS + _UNUSED_BY_FLA:
         sys.modules.setdefault(name, None)  # type: ignore[arg-type]  # Importing it then raises ImportError.
     return Cuda() if kind == "cuda" else Cpu()
 

@@ -23,7 +23,9 @@ HEAD_TILE = {"cpu": 2**21, "cuda": 2**27}  # Logits in one of its matrix product
 GATHERED_KEYS = 2  # One call of flash attention gathers at most this many keys for each node of the trie.
 WAVE_CHAINS = 128  # The chains of a trie whose recurrent states exist at once.
 _EXPERT_CHUNK = 2**30  # Numbers in the experts' buffers, for the tokens that go through them at once.
-_RECURRING = 16  # Numbers for each channel and token, while a wave runs again and is differentiated.
+# While a wave runs again and is differentiated: bytes for each channel and token, and states for each chain.
+_RECURRING = {"fused": 10, "plain": 40}
+_CHAIN_STATES = 4
 # Freed blocks leave holes between the activations. This is what glibc needs for them, and is assumed of CUDA's.
 _FRAGMENTATION = {"cpu": 1.4, "cuda": 1.15}
 
@@ -74,10 +76,11 @@ def estimate_memory(
     )
     has_masters = dtype != "float32" or optim.cpu_offload
     state = math.ceil(updated * (12 if has_masters else 8))
-    activations = _activations(model, layout, backward=True)
+    recurring = _RECURRING["fused" if (device, dtype) == ("cuda", "bfloat16") else "plain"] // width
+    activations = _activations(model, layout, recurring, backward=True)
     buffers = [_logits(model, layout, device), *_layer_buffers(model, layout, width)]
     for other in filter(None, (role.source for role in roles.values())):
-        activations = max(activations, _activations(other, layout_for(other, layout), backward=False))
+        activations = max(activations, _activations(other, layout_for(other, layout), recurring, backward=False))
         buffers += _layer_buffers(other, layout, width)
     scale = width * _FRAGMENTATION[device]
     return TrainerMemory(
@@ -136,11 +139,14 @@ def _share(weights: Iterable[Weight], tp: int) -> float:
     return sum(weight.size / (1 if weight.split is None else tp) for weight in weights)
 
 
-def _activations(model: ModelSpec, layout: Layout, backward: bool) -> float:
+def _activations(model: ModelSpec, layout: Layout, recurring: int, backward: bool) -> float:
     """Numbers for each token of a micro-batch on the fullest stage. Stage `n` has `pp - n` micro-batches in flight."""
     kept, working = {}, 0
     for layer in model.layer_counts:
-        mixer, feed_forward = _footprint(layer.mixer, layout), _footprint(layer.feed_forward, layout)
+        mixer, feed_forward = (
+            _footprint(layer.mixer, layout, recurring),
+            _footprint(layer.feed_forward, layout, recurring),
+        )
         around = model.hidden_size * (2 + sum(map(bool, layer.norms)))  # The input of each part and of each norm.
         saved, passing = around + mixer[0] + feed_forward[0], max(mixer[1], feed_forward[1])
         if backward and not layout.recompute:
@@ -154,19 +160,20 @@ def _activations(model: ModelSpec, layout: Layout, backward: bool) -> float:
     return (most + working + 3 * model.hidden_size * layout.tp) / (layout.tp * layout.cp)
 
 
-def _footprint(part: Mixer | FeedForward, layout: Layout) -> tuple[int, int]:
+def _footprint(part: Mixer | FeedForward, layout: Layout, recurring: int) -> tuple[int, int]:
     """Numbers for each token: those saved for the backward pass, and those that it needs only while it is there."""
     match part:
         case Attention():
             queries, keys = part.query_size, part.kv_size
-            normed = {None: 0, "each head": queries + 2 * keys, "all heads": 5 * (queries + keys)}[part.qk_norm]
-            return 2 * keys * layout.cp + (2 + 3 * part.gated) * queries + normed, _attending(queries, keys, layout.cp)
+            each_head = queries + keys * (1 if part.gated else 2)  # With RoPE in one kernel, it keeps the values too.
+            normed = {None: 0, "each head": each_head, "all heads": 5 * queries + 6 * keys}[part.qk_norm]
+            return 2 * keys * layout.cp + (2 + 2 * part.gated) * queries + normed, _attending(queries, keys, layout.cp)
         case LatentAttention():
             size, narrow = part.heads * part.head_dim, (part.query_rank or 0) + part.latent_rank
             sliced = part.heads * part.value_dim * (part.value_dim < part.head_dim)
-            return 2 * narrow + (2 + 2 * layout.cp) * size + sliced, _attending(size, size, layout.cp)
+            return 2 * narrow + (2 + 2 * layout.cp) * size + sliced, 0  # The rest is in `_layer_buffers`.
         case DeltaNet():
-            return part.projected_size + part.channels + 4 * part.value_size, _RECURRING * part.channels
+            return part.projected_size + part.channels + 4 * part.value_size, recurring * part.channels
         case Dense():
             return 3 * part.units, 3 * part.units
         case Experts():
@@ -185,9 +192,12 @@ def _layer_buffers(model: ModelSpec, layout: Layout, width: int) -> Iterator[tup
     """Numbers for each token, and the most."""
     yield from (_expert_rows(each, layout) for each in model.experts)
     for part in model.parts:
-        if isinstance(part, DeltaNet):  # A chain's first state and its last, with their gradients and the pool's.
-            each = 6 * part.state_bytes(layout.tp * layout.cp, width) / width
+        if isinstance(part, DeltaNet):
+            each = _CHAIN_STATES * part.state_bytes(layout.tp * layout.cp, width) / width
             yield each, each * WAVE_CHAINS
+        elif isinstance(part, LatentAttention):  # Each head has its own keys, so gathering them rivals the experts.
+            size = part.heads * part.head_dim
+            yield _attending(size, size, layout.cp) / (layout.tp * layout.cp), math.inf
 
 
 def _logits(model: ModelSpec, layout: Layout, device: str) -> tuple[float, float]:

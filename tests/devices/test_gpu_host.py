@@ -12,6 +12,8 @@ from miles.devices.host import allocator_environment, describe_host
 from miles.devices.runtime import Cuda
 from miles.errors import MilesError
 
+USE = flash.AttentionUse(2, 1, 8)
+
 
 @pytest.fixture
 def program(tmp_path, monkeypatch):
@@ -71,8 +73,8 @@ def test_expandable_segments_are_taken_out_of_the_users_allocator_settings():
 
 
 class ZerosKernel(VarlenKernel):
-    def forward(self, inputs, offsets):
-        return super().forward([inputs[0] * 0, *inputs[1:]], offsets)
+    def forward(self, inputs, offsets, scale):
+        return super().forward([inputs[0] * 0, *inputs[1:]], offsets, scale)
 
 
 @pytest.mark.parametrize(
@@ -89,13 +91,13 @@ def test_the_newest_flash_attention_that_proves_right_is_chosen(monkeypatch, gen
     monkeypatch.setattr(flash, "registry", registry)
     monkeypatch.setattr(flash, "find_spec", lambda _: True)
     monkeypatch.setattr(flash, "FlashKernel", lambda: ZerosKernel() if set(active) & set(wrong) else VarlenKernel())
-    assert flash.choose_flash(torch.device("cpu"), generation, (2, 1, 8)) == chosen
+    assert flash.choose_flash(torch.device("cpu"), generation, [USE]) == chosen
     assert active == [chosen] * (chosen != "FA2")
 
 
 def test_a_wrong_built_in_flash_attention_stops_the_run():
     with pytest.raises(MilesError, match=r"trainer\.attention=sdpa"):
-        flash.check_flash(ZerosKernel(), torch.device("cpu"), (2, 1, 8))
+        flash.check_flash(ZerosKernel(), torch.device("cpu"), USE)
 
 
 def test_buffers_are_pinned_until_one_is_refused_and_unpinned_at_the_end(monkeypatch, capsys):

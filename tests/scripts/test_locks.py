@@ -26,6 +26,7 @@ def test_a_lock_pins_every_requirement_within_its_range(lock, source):
     assert [name for name, specifier in wanted if name not in pins or pins[name] not in specifier] == []
 
 
-def test_the_slim_set_has_every_dependency_of_the_package_but_sglang():
+def test_the_slim_set_has_every_dependency_of_the_package_but_sglang_and_the_gpus_kernels():
     slim = read("cpu.in")
-    assert [name for name, specifier in read("pyproject.toml").items() if slim.get(name) != specifier] == ["sglang"]
+    left_out = [name for name, specifier in read("pyproject.toml").items() if slim.get(name) != specifier]
+    assert left_out == ["sglang", "fla-core"]

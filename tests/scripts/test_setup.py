@@ -136,6 +136,7 @@ def test_dev_tools_are_added_once_and_only_on_request(machine):
     machine.setup("--dev")
     calls = machine.take_pip_calls()
     assert "dev.in" in calls and "cpu.in" not in calls
+    assert f"--target {machine.venv}/miles-setup/fla-core fla-core==" in calls
     machine.setup("--dev")
     assert not machine.take_pip_calls()
 

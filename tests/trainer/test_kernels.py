@@ -9,50 +9,68 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from miles.devices.activation import GELU, Activation
 from miles.devices.attention import CpuKernel, MaskedKernel, VarlenKernel
 from miles.devices.kernels.plain import Kernels
 from miles.trainer.memory import GATHERED_KEYS
 from miles.trainer.rank.attention import plan_attention
 from miles.trainer.rank.head import Head
 from miles.trainer.rank.inputs import context_spans
-from miles.trainer.rank.operators import Norm
+from miles.trainer.rank.operators import Norm, SwiGLU
 from miles.trainer.trie import build_trie
 
 PLAIN = Kernels(CpuKernel(128))
 
 
-def attention(trie, spans, kernel):
-    return plan_attention(trie, spans, kernel, lambda tensor: tensor)
+def attention(trie, spans, kernel, window=None):
+    return plan_attention(trie, spans, window, kernel, lambda tensor: tensor)
 
 
-def assert_equals_one_dense_mask(sequences, kernel, cp):
+def dense_attention(visible, scale, query, key, value, sinks=None):
+    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+    scores = (torch.einsum("qhd,khd->hqk", query, key) * scale).masked_fill(~visible, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(query), 1)], 2)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(2)[..., : len(key)], value)
+
+
+def assert_equals_one_dense_mask(sequences, kernel, cp, window, has_sinks):
     torch.manual_seed(0)
     trie, paths = build_trie([np.array(each, np.int32) for each in sequences], share=True)
     trie = trie.padded(4)
     visible = torch.eye(len(trie), dtype=torch.bool)
     for path in map(torch.tensor, paths):
-        visible[path[:, None], path] = torch.ones(len(path), len(path), dtype=torch.bool).tril()
+        visible[path[:, None], path] = (
+            torch.ones(len(path), len(path), dtype=torch.bool).tril().triu(1 - (window or len(path)))
+        )
     spans = context_spans(len(trie), cp, cp - 1)
     rows = [node for span in spans for node in span]
     inputs = [torch.randn(n, heads, 8, requires_grad=True) for n, heads in [(len(rows), 6), *[(len(trie), 2)] * 2]]
-    dense = F.scaled_dot_product_attention(*(x.transpose(0, 1) for x in inputs), visible[rows], enable_gqa=True)
-    results = dense.transpose(0, 1), attention(trie, spans, kernel)(*inputs)
+    inputs += [torch.randn(6, requires_grad=True)] * has_sinks
+    results = dense_attention(visible[rows], 0.3, *inputs), attention(trie, spans, kernel, window)(0.3, *inputs)
     grad = torch.randn(len(rows), 6, 8)
     torch.testing.assert_close(*([result, *torch.autograd.grad(result, inputs, grad)] for result in results))
 
 
 @pytest.mark.parametrize("kernel", [MaskedKernel, CpuKernel])
 @pytest.mark.parametrize(("block_size", "cp"), [(1, 1), (5, 1), (128, 1), (4, 2)])
-def test_blocked_attention_equals_one_dense_mask(kernel, block_size, cp):
+@pytest.mark.parametrize(("window", "has_sinks"), [(None, False), (5, True)])
+def test_blocked_attention_equals_one_dense_mask(kernel, block_size, cp, window, has_sinks):
     runs = [[(0, 9), (1, 4), (2, 6)], [(0, 9), (1, 4), (3, 2)], [(0, 9), (4, 11)], [(5, 7)], [(0, 3), (6, 5)]]
     assert_equals_one_dense_mask(
-        [[token for token, n in run for _ in range(n)] for run in runs], kernel(block_size), cp
+        [[token for token, n in run for _ in range(n)] for run in runs], kernel(block_size), cp, window, has_sinks
     )
 
 
-@given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=9), max_size=9), st.integers(0, 20), st.integers(1, 2))
-def test_chained_attention_equals_one_dense_mask(replies, prompt, cp):
-    assert_equals_one_dense_mask([[7] * prompt + reply for reply in replies], VarlenKernel(), cp)
+@given(
+    st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=9), max_size=9),
+    st.integers(0, 20),
+    st.integers(1, 2),
+    st.none() | st.integers(1, 12),
+    st.booleans(),
+)
+def test_chained_attention_equals_one_dense_mask(replies, prompt, cp, window, has_sinks):
+    assert_equals_one_dense_mask([[7] * prompt + reply for reply in replies], VarlenKernel(), cp, window, has_sinks)
 
 
 def test_many_short_replies_to_a_long_prompt_gather_its_keys_a_few_at_a_time():
@@ -89,16 +107,36 @@ def test_the_tiled_entropy_equals_that_of_a_softmax(kept):
     torch.testing.assert_close([*tiled, hidden.grad, weight.main_grad], expected, rtol=1e-5, atol=1e-5)
 
 
-def test_the_norm_of_a_sum_has_the_gradients_of_torchs():
+@pytest.mark.parametrize("adds_one", [False, True])
+def test_the_norm_of_a_sum_has_the_gradients_of_torchs(adds_one):
     torch.manual_seed(0)
     x, residual, weight = (torch.randn(shape, requires_grad=True) for shape in [(5, 1, 8), (5, 1, 8), (8,)])
     weight.main_grad, grads = torch.zeros(8), list(torch.randn(2, 5, 1, 8))
     ours, plain = (
-        Norm.apply(PLAIN, x, residual, weight, 0.01),
-        [F.rms_norm(x + residual, [8], weight, 0.01), x + residual],
+        Norm.apply(PLAIN, x, residual, weight, 0.01, adds_one),
+        [F.rms_norm(x + residual, [8], weight + adds_one, 0.01), x + residual],
     )
     found = [*ours, *torch.autograd.grad(ours, [x, residual], grads), weight.main_grad]
     torch.testing.assert_close(found, [*plain, *torch.autograd.grad(plain, [x, residual, weight], grads)])
+
+
+def clamped_gate(gate, up):
+    gate = gate.clamp(max=0.75)
+    return gate * (1.702 * gate).sigmoid() * (up.clamp(-0.75, 0.75) + 1)
+
+
+@pytest.mark.parametrize(
+    ("activation", "formula"),
+    [
+        (GELU, lambda gate, up: F.gelu(gate, approximate="tanh") * up),
+        (Activation(slope=1.702, offset=1.0, limit=0.75), clamped_gate),
+    ],
+)
+def test_an_activation_equals_its_published_formula(activation, formula):
+    torch.manual_seed(0)
+    x, grad = torch.randn(9, 32, requires_grad=True), torch.randn(9, 16)
+    results = SwiGLU.apply(PLAIN, x, activation), formula(*x.chunk(2, 1))
+    torch.testing.assert_close(*([result, *torch.autograd.grad(result, x, grad)] for result in results))
 
 
 class Watch(TorchDispatchMode):
@@ -119,7 +157,7 @@ def test_no_tensor_has_the_square_of_the_length_or_length_times_vocabulary():
     x, weight = torch.randn(length, 1, 8, requires_grad=True), torch.randn(vocabulary, 8, requires_grad=True)
     weight.main_grad, rows, saved = torch.zeros(vocabulary, 8), torch.arange(length), []
     with Watch() as watch, torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.nbytes) or t, lambda t: t):
-        hidden = attention(trie, [range(length)], CpuKernel(128))(x, x, x)[:, 0]
+        hidden = attention(trie, [range(length)], CpuKernel(128))(None, x, x, x)[:, 0]
         logprobs, _ = Head(PLAIN, range(vocabulary), 1.0, tile=2**16, kept=0).score(weight, hidden, rows, rows)
         kept = sum(saved)
         logprobs.sum().backward()

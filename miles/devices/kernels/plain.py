@@ -32,10 +32,8 @@ class SoftmaxGradient:
 class Kernels:
     """The operations of a layer and of the LM head, other than the dense products."""
 
-    delta_net = DeltaKernel()
-
-    def __init__(self, attention: MaskedKernel | VarlenKernel) -> None:
-        self.attention = attention
+    def __init__(self, attention: MaskedKernel | VarlenKernel, delta_net: DeltaKernel | None = None) -> None:
+        self.attention, self.delta_net = attention, delta_net or DeltaKernel()
 
     def add_product(self, total: Tensor, left: Tensor, right: Tensor) -> None:
         """Adds to a float32 matrix, and rounds nothing to the factors' type."""

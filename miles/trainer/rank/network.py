@@ -8,12 +8,13 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from torch import Tensor
 
+from miles.devices.delta_check import DeltaUse
 from miles.devices.flash import AttentionUse
-from miles.devices.runtime import Device
+from miles.devices.runtime import Device, Use
 from miles.models import ModelSpec
-from miles.models.mixers import DeltaNet
+from miles.models.mixers import DeltaNet, Mixer
 from miles.models.weights import Weight
-from miles.trainer.layout import stage_layers
+from miles.trainer.layout import Layout, stage_layers
 from miles.trainer.rank.model import build_model
 from miles.trainer.rank.published import weight_in
 from miles.trainer.rank.shards import Box, Shard, rank_shards
@@ -29,7 +30,7 @@ class Network:
         model, layout = spec.model, spec.layout
         self.spec, self.device, self.tensors = spec, device, model.tensors()
         self.shapes = {weight.hf: weight.shape for tensor in self.tensors.values() for weight in tensor.weights}
-        self.kernels = device.kernels(spec.dtype, _attention_uses(model, layout.tp), spec.trainer.attention)
+        self.kernels = device.kernels(spec.dtype, _kernel_uses(model, layout), spec.trainer.attention)
         self.module = build_model(spec, device.torch_device, self.kernels, value_head)
         self.untrained: dict[str, Tensor] = dict(self.module.named_buffers())
         self.parameters: dict[str, Tensor] = dict(self.module.named_parameters()) | self.untrained
@@ -94,10 +95,12 @@ class Network:
         return dict(holders)
 
 
-def _attention_uses(model: ModelSpec, tp: int) -> list[AttentionUse]:
-    uses = (
-        AttentionUse(each.heads // tp, each.kv_heads // tp, each.head_dim, each.scale, each.window, each.sinks)
-        for each in (layer.mixer for layer in model.layer_counts)
-        if not isinstance(each, DeltaNet)
-    )
-    return list(dict.fromkeys(uses))
+def _kernel_uses(model: ModelSpec, layout: Layout) -> list[Use]:
+    def use(mixer: Mixer) -> Use:
+        if isinstance(mixer, DeltaNet):
+            key_heads, value_heads = (each // (layout.tp * layout.cp) for each in (mixer.key_heads, mixer.value_heads))
+            return DeltaUse(key_heads, value_heads, mixer.key_dim, mixer.value_dim, mixer.taps)
+        heads, kv_heads = mixer.heads // layout.tp, mixer.kv_heads // layout.tp
+        return AttentionUse(heads, kv_heads, mixer.head_dim, mixer.scale, mixer.window, mixer.sinks)
+
+    return list(dict.fromkeys(use(layer.mixer) for layer in model.layer_counts))

@@ -102,10 +102,10 @@ class Recurrence:
         """Also gives the next wave's pool."""
         ends, levels = self._trie.ends, []
         for chains in by_level:
-            starts = torch.tensor(np.cumsum([0, *(len(chain.nodes) for chain in chains)]))
+            bounds = Bounds.of([len(chain.nodes) for chain in chains], self._upload)
             forks = [i for i, chain in enumerate(chains) if ends[chain.nodes[-1]] > chain.nodes.stop]
             parents = self._indices([pool.index(chain.parent) for chain in chains])
-            levels.append(_Level(Bounds(self._upload(starts), starts), parents, self._indices(forks)))
+            levels.append(_Level(bounds, parents, self._indices(forks)))
             pool = pool + [chains[i].nodes[-1] for i in forks]
         chains = [chain for level in by_level for chain in level]
         nodes = _nodes([part for chain in chains for part in (chain.before, chain.nodes)])
