@@ -4,12 +4,15 @@ No size is a power of two, and the rows of a buffer that are not in use hold NaN
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
+from miles.devices.activation import GELU, SILU, Activation
 from miles.devices.attention import VarlenKernel
+from miles.devices.delta_check import DeltaUse, check_delta_kernel
 from miles.devices.flash import AttentionUse, check_flash, flash_in_use
 from miles.devices.kernels.plain import Kernels, SoftmaxGradient
 from miles.devices.runtime import Device
@@ -20,6 +23,10 @@ _USES = AttentionUse(*HEADS), AttentionUse(*HEADS, scale=0.07, window=50, sinks=
 _ROWS, _WIDTH, _USED = 21, 328, 13
 # FlashAttention 4 builds another kernel for each of these: long chains, one short one, and very many.
 _CHAINS = [(200, 200), (1, 201), (149, 499)], [(1, 5)], [(3, 20)] * 300
+# The heads are those of the small Qwen3.5 in `models`, so that their kernels are tuned once.
+_DELTA_NET = DeltaUse(key_heads=2, value_heads=4, key_dim=128, value_dim=128, taps=4)
+_RECURRING = [150, 1, 64, 21], [1]
+_CLAMPED = Activation(slope=1.702, offset=1.0, limit=0.75)  # Exact in bfloat16, so some inputs lie on the limit.
 _TOLERANCE = {"bfloat16": 0.01, "float32": 1e-5}  # Of a result's norm.
 
 _Random = Callable[..., Tensor]
@@ -48,6 +55,12 @@ def check_kernels(device: Device, dtype: str) -> Iterator[Finding]:
         yield attempt(name, functools.partial(compare, case))
 
 
+def check_delta_net(device: Device, dtype: str) -> str:
+    kernel, kind = device.kernels(dtype, [_DELTA_NET]).delta_net, getattr(torch, dtype)
+    error = max(check_delta_kernel(kernel, device.torch_device, _DELTA_NET, each, kind) for each in _RECURRING)
+    return f"within {error:.1e} of its twin"
+
+
 def _random(device: Device, rounded_to: str, dtype: torch.dtype) -> _Random:
     generator = torch.Generator().manual_seed(0)
 
@@ -73,10 +86,14 @@ def _product(kernels: Kernels, random: _Random) -> _Results:
     yield total - 4096
 
 
+def _norm_factors(random: _Random, size: int) -> tuple[Tensor, Tensor]:
+    """In the model's type, and in float32, as a norm that adds 1 has them."""
+    return random(size), random(size).float() / 8 + 1
+
+
 def _norm(kernels: Kernels, random: _Random) -> _Results:
-    for has_residual in False, True:
+    for has_residual, weight in itertools.product([False, True], _norm_factors(random, _WIDTH)):
         x, residual, grad, total_grad = (random(_ROWS, 1, _WIDTH) for _ in range(4))
-        weight = random(_WIDTH)
         normed, total, scale = kernels.norm(x, residual if has_residual else None, weight, 0.1)
         yield from (normed, total, scale)
         yield from kernels.norm_backward(grad, total_grad if has_residual else None, total, weight, scale)
@@ -86,19 +103,20 @@ def _rotation(kernels: Kernels, random: _Random) -> _Results:
     heads, _, size = HEADS
     angles = random(_ROWS, 1, size // 2).float()
     turn = angles.cos().repeat(1, 1, 2), angles.sin()
-    for weight in None, random(size):
+    for weight in None, *_norm_factors(random, size):
         x, out = random(_ROWS, heads + 3, size)[:, 1:-2], random(_ROWS, heads + 3, size)
         yield kernels.rotate(x, weight, 0.1, *turn)
         yield kernels.rotate_backward(random(*x.shape), None if weight is None else x, weight, 0.1, *turn, out[:, 1:-2])
         yield out
 
 
-def _swiglu(kernels: Kernels, random: _Random) -> _Results:
+def _gate(activation: Activation, kernels: Kernels, random: _Random) -> _Results:
     x, grad, shares = random(_ROWS, 2 * _WIDTH), random(_ROWS, _WIDTH), random(_ROWS).float()
-    yield kernels.swiglu(x[:, None])
-    yield from kernels.swiglu_backward(grad[:, None], x[:, None])
+    yield kernels.swiglu(x[:, None], activation=activation)
+    yield from kernels.swiglu_backward(grad[:, None], x[:, None], activation=activation)
     x, count = _partly_used(x)
-    for result in kernels.swiglu(x, shares, count), *kernels.swiglu_backward(grad, x, shares, count):
+    inputs = x, shares, count, activation
+    for result in kernels.swiglu(*inputs), *kernels.swiglu_backward(grad, *inputs):
         yield None if result is None else result[:_USED]
 
 
@@ -136,12 +154,23 @@ def _expert_products(kernels: Kernels, random: _Random) -> _Results:
     yield from totals
 
 
-CASES = {
+def _expert_biases(kernels: Kernels, random: _Random) -> _Results:
+    """Their gradient is a product with a column of ones."""
+    rows, totals = random(170, _WIDTH), random(4, _WIDTH, 1).float()
+    rows[151:] = torch.nan
+    kernels.add_grouped_product(totals, rows, rows.new_ones(170, 1), _integers(rows, [3, 3, 150, 151], torch.int32))
+    yield from totals
+
+
+CASES: dict[str, Callable[[Kernels, _Random], _Results]] = {
     "weight gradients": _product,
     "norm": _norm,
     "RoPE": _rotation,
-    "SwiGLU": _swiglu,
+    "SwiGLU": functools.partial(_gate, SILU),
+    "GELU": functools.partial(_gate, GELU),
+    "clamped gate": functools.partial(_gate, _CLAMPED),
     "cross-entropy": _cross_entropy,
     "experts' rows": _expert_rows,
     "experts' products": _expert_products,
+    "experts' biases": _expert_biases,
 }

@@ -10,10 +10,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from miles.doctor.findings import Finding, attempt
+from miles.doctor.models import FAMILIES
 from miles.rundir.journal import read_records
 
 PROBES: tuple[str, ...] = ("kernels", "dense update", "experts update", "memory")
-_PROBE_S = 600
+# Only the GPU suite runs these. On a new machine, the first takes minutes to build its kernels.
+FAMILY_PROBES = ("delta net", *(f"{family} update" for family in FAMILIES))
+_PROBE_S = 1200
 
 
 def run_probe(name: str, device: str, dtype: str, folder: Path, module: str = __name__) -> list[Finding]:
@@ -37,6 +40,8 @@ def _findings(name: str, device: str, dtype: str, folder: Path) -> Iterator[Find
 
     if name == "kernels":
         yield from kernels.check_kernels(open_device(device), dtype)
+    elif name == "delta net":
+        yield attempt(name, lambda: kernels.check_delta_net(open_device(device), dtype))
     else:
         check = trainer.check_memory if name == "memory" else functools.partial(trainer.check_update, name.split()[0])
         yield attempt(name, lambda: check(device, dtype, folder))

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from miles.doctor.findings import Finding, attempt, require
-from miles.doctor.models import write_model
+from miles.doctor.models import has_experts, write_model
 from miles.launch.train import train
 from miles.rundir.journal import read_records
 from miles.sample import Sample
@@ -46,6 +46,14 @@ def check_colocated(folder: Path, overrides: Sequence[str]) -> Iterator[Finding]
 
 def check_experts(folder: Path, overrides: Sequence[str]) -> Iterator[Finding]:
     yield attempt("experts", lambda: _two_steps(folder, "experts", ["algorithm.replay_routing=true", *overrides]))
+
+
+def check_family(folder: Path, family: str, overrides: Sequence[str]) -> Iterator[Finding]:
+    """Two steps of one of `models.FAMILIES`, with everything offloaded at each switch."""
+    own = [f"algorithm.replay_routing={has_experts(family)}".lower(), *overrides]
+    yield (ran := attempt(family, lambda: _two_steps(folder, family, own)))
+    if ran.passed:
+        yield attempt("offload", lambda: _offload(read_records(folder / "run" / "metrics.jsonl")))
 
 
 def check_split(folder: Path, overrides: Sequence[str]) -> Iterator[Finding]:

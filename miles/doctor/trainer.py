@@ -18,12 +18,15 @@ from miles.algorithms.datums import Batcher
 from miles.algorithms.plugins import load_step
 from miles.config.training import AlgorithmConfig, OptimConfig, TrainerConfig
 from miles.doctor.findings import require
-from miles.doctor.models import write_model
+from miles.doctor.models import has_experts, without_fla, write_model
 from miles.models import read_model_spec
+from miles.models.weights import Weight
 from miles.routing import Routing
 from miles.sample import Group, Sample, Status
 from miles.tracking.console import size
 from miles.trainer import TrainerSpec, estimate_memory, pack
+from miles.trainer.datum import UNROUTED
+from miles.trainer.rank.published import weight_in
 from miles.trainer.worker import TrainerWorker
 
 _TEMPERATURE = 0.7
@@ -42,12 +45,18 @@ def check_update(kind: str, device: str, dtype: str, folder: Path) -> str:
     spec = _spec(model, device, dtype, 64, OptimConfig(clip_grad=0, **_OPTIM))
     before, errors = load_file(model / "model.safetensors"), {}
     with _loaded(spec) as worker:
-        _train(worker, group, 0, AlgorithmConfig(replay_routing=kind == "experts"))
-        for name, weight in worker.master_weights().items():
-            error = (weight.cpu() - before[name] - expected[name]).norm()
-            errors[name] = float(error / expected[name].norm()) if error else 0.0  # No token may choose an expert.
+        _train(worker, group, 0, AlgorithmConfig(replay_routing=has_experts(kind)))
+        after = worker.master_weights()
+    for weight in spec.model.all_weights():
+        new, old, update = (_part(tensors, weight) for tensors in (after, before, expected))
+        error = (new - old - update).norm()
+        errors[weight.hf] = float(error / update.norm()) if error else 0.0  # No token may choose an expert.
+    compared = sum(weight.size for weight in spec.model.all_weights())
+    require(
+        compared == sum(x.numel() for x in expected.values()), "the trainer and transformers hold different weights"
+    )
     wrong = {name: round(error, 4) for name, error in errors.items() if not error <= _TOLERANCE[dtype]}
-    require(errors.keys() == expected.keys() and not wrong, f"these updates differ from transformers': {wrong}")
+    require(not wrong, f"these updates differ from transformers': {wrong}")
     return f"each tensor's is within {max(errors.values()):.1e} of transformers'"
 
 
@@ -64,6 +73,11 @@ def check_memory(device: str, dtype: str, folder: Path) -> str:
     finding = f"the trainer's peak is {size(peak)}, and the plan has {size(planned)}"
     require(planned / 2 <= peak <= planned + _UNPLANNED_BYTES, finding)
     return finding
+
+
+def _part(tensors: dict[str, Tensor], weight: Weight) -> Tensor:
+    """transformers saves some experts one by one that their families publish stacked."""
+    return tensors[weight.hf] if weight.hf in tensors else weight_in(tensors[weight.tensor], weight)
 
 
 def _spec(model: Path, device: str, dtype: str, tokens: int, optim: OptimConfig) -> TrainerSpec:
@@ -110,20 +124,35 @@ def _reference_update(folder: Path, group: Group, scratch: Path) -> dict[str, Te
     """GRPO and AdamW, by the checkpoint's names. Also gives each sample its routing."""
     from transformers import AutoModelForCausalLM
 
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    with without_fla():
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     rewards = [sample.reward or 0.0 for sample in group.samples]
-    choices = getattr(model.config, "num_experts_per_tok", 0)
+    chosen = _watch_experts(model)
     for sample, reward in zip(group.samples, rewards, strict=True):
         ids, scored = torch.tensor([*sample.prompt_ids, *sample.response_ids]), len(sample.response_ids)
-        output = model(ids[None, :-1], use_cache=False, **{"output_router_logits": True} if choices else {})
-        if choices:
-            experts = torch.cat([logits.topk(choices).indices for logits in output.router_logits], 1)
+        output = model(ids[None, :-1], use_cache=False)
+        if chosen:
+            unrouted = torch.full_like(next(iter(chosen.values())), UNROUTED)
+            experts = torch.cat([chosen.get(layer, unrouted) for layer in model.model.layers], 1)
             sample.routing = Routing(ids[:-1].numpy(), experts.numpy().astype(np.int16))
         surprise = torch.nn.functional.cross_entropy(output.logits[0, -scored:] / _TEMPERATURE, ids[-scored:])
         advantage = (reward - statistics.mean(rewards)) / (statistics.stdev(rewards) + 1e-6)
         (surprise * advantage / len(rewards)).backward()
-    for parameter in model.parameters():
-        parameter.data.zero_()  # So that the step leaves the update.
+    for tensor in model.state_dict().values():
+        tensor.zero_()  # So that the step leaves the update.
     torch.optim.AdamW(model.parameters(), weight_decay=0, **_OPTIM).step()
     model.save_pretrained(scratch)
     return load_file(scratch / "model.safetensors")
+
+
+def _watch_experts(model: Any) -> dict[torch.nn.Module, Tensor]:
+    """After each forward pass, it holds the choices of each layer that has experts."""
+    chosen = {}
+
+    def note(layer: torch.nn.Module, _: object, arguments: tuple[Tensor, ...]) -> None:
+        chosen[layer] = arguments[1]
+
+    for layer in model.model.layers:
+        if hasattr(layer.mlp, "experts"):
+            layer.mlp.experts.register_forward_pre_hook(functools.partial(note, layer))
+    return chosen

@@ -9,10 +9,13 @@ import pytest
 
 from miles.devices.sglang_cpu import SPAWN
 from miles.doctor.kernels import CASES
-from miles.doctor.probe import PROBES, run_probe
-from miles.doctor.runs import check_colocated, check_experts
+from miles.doctor.models import FAMILIES
+from miles.doctor.probe import FAMILY_PROBES, PROBES, run_probe
+from miles.doctor.runs import check_colocated, check_experts, check_family
+from tests.support.fla import needs_fla
 
 GPU = pytest.param("cuda", marks=pytest.mark.gpu)
+SLOW_CPU = pytest.param("cpu", marks=pytest.mark.slow)
 
 
 def assert_all_pass(findings, count):
@@ -49,6 +52,23 @@ def test_a_colocated_run_offloads_syncs_learns_and_resumes(overrides, tmp_path):
     assert_all_pass(check_colocated(tmp_path, overrides), 7)
 
 
-@pytest.mark.parametrize("device", [GPU, pytest.param("cpu", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("device", [GPU, SLOW_CPU])
 def test_a_run_with_experts_replays_their_routing(overrides, tmp_path):
     assert_all_pass(check_experts(tmp_path, overrides), 1)
+
+
+@needs_fla
+@pytest.mark.timeout(1300)
+@pytest.mark.parametrize("name", FAMILY_PROBES)
+@pytest.mark.parametrize("device", [GPU, SLOW_CPU])
+def test_a_familys_probe(name, device, tmp_path):
+    if device == "cuda":
+        assert_all_pass(run_probe(name, device, "bfloat16", tmp_path), 1)
+    else:
+        assert_all_pass(run_probe(name, device, "float32", tmp_path, "tests.support.interpreted"), 1)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("device", [GPU, SLOW_CPU])
+def test_a_familys_run_offloads_syncs_and_agrees_with_its_engine(family, overrides, tmp_path):
+    assert_all_pass(check_family(tmp_path, family, overrides), 2)
