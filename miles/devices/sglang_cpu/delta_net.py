@@ -24,8 +24,7 @@ def recur(
 ) -> tuple[Tensor, Tensor]:
     """As `DeltaKernel.recur`, but a decode step takes all requests at once."""
     if len(query) > len(sizes):
-        edges = torch.tensor([0, *sizes]).cumsum(0)
-        return _KERNEL.recur(query, key, value, decay, strength, states, Bounds(edges, edges))
+        return _KERNEL.recur(query, key, value, decay, strength, states, Bounds.of(sizes, lambda on_host: on_host))
     repeats = value.shape[1] // key.shape[1]
     q, k = (unit_length(x.float()).repeat_interleave(repeats, 1)[:, :, None] for x in (query, key))
     states = states * decay.exp()[..., None, None]
