@@ -166,6 +166,11 @@ class WeightsConfig:
         above=0,
         may_change=True,
     )
+    merge_adapter: bool = option(
+        False,
+        "Send whole weights with the adapter merged in, even where the engines can take it alone.",
+        may_change=True,
+    )
     verify_every: int = option(
         20,
         "Steps between checksums, besides the first sync and a restart. 0 is none, for an engine that quantizes.",

@@ -47,7 +47,7 @@ class Job:
         self.stopwatch = Stopwatch()
         self.pool = make_pool(plan, cluster, directory.logs)
         spec = plan.trainer_spec(directory.scratch)
-        weights = WeightSet.whole(plan.model, spec.dtype)
+        weights = WeightSet.of(plan.engine_spec.model, spec.dtype)
         buckets = plan_buckets(weights, config.weights.bucket_mib, len(plan.placement.trainer))
         self.ranks = spawn_trainer(plan, cluster, spec, buckets, directory.logs)
         self.weights = Publisher(config.weights, weights, buckets, cluster, self.ranks, self.pool, directory.scratch)

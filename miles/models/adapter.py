@@ -41,10 +41,6 @@ class Factors(NamedTuple):
     a: Weight
     b: Weight
 
-    def under(self, hf: str, megatron: str) -> "Factors":
-        """With a prefix on the names of its weights."""
-        return Factors(self.module, *(each.under(hf, megatron, "") for each in (self.base, self.a, self.b)))
-
 
 def module_of(weight: Weight) -> str | None:
     """None unless it is the matrix of a linear layer. A router is not one."""
@@ -69,8 +65,10 @@ def layer_factors(layer: Layer, modules: frozenset[str], rank: int, ep: int, ep_
             (rows, columns), owner = base.shape, base.megatron.removesuffix(".weight")
             stem = f"{base.hf.rsplit('.', 2)[0]}.{module.rpartition('.')[2]}" if base.expert else module
             a_split, b_split = (base.split if base.split == side else None for side in (1, 0))
-            a = Weight(f"{stem}.lora_A", f"{owner}.lora_a", "", (rank, columns), a_split, expert=base.expert)
-            b = Weight(f"{base.hf}.lora_B", f"{owner}.lora_b", "", (rows, rank), b_split, expert=base.expert)
+            in_engine = base.sglang.removesuffix(".weight")
+            a = Weight(f"{stem}.lora_A", f"{owner}.lora_a", f"{in_engine}.lora_a", (rank, columns), a_split)
+            b = Weight(f"{base.hf}.lora_B", f"{owner}.lora_b", f"{in_engine}.lora_b", (rows, rank), b_split)
+            a, b = a._replace(expert=base.expert), b._replace(expert=base.expert, most_parts=base.most_parts)
             found.append(Factors(module, base, a, b))
     return tuple(found)
 

@@ -26,6 +26,7 @@ class Names:
     saved_again: tuple[tuple[str, str], ...] = ()  # Starts that transformers may save, and what they stand for.
     in_memory: str = "model."  # What transformers calls the body once it is loaded.
     in_engine: tuple[tuple[str, str], ...] = ()  # Replacements that lead from Llama's names in SGLang to its own.
+    engine_divides_embedding: bool = True
 
     @property
     def embedding(self) -> str:
@@ -131,18 +132,18 @@ class ModelSpec:
         """What a rank with the layers in `stage` holds. Megatron's names count layers from the stage's first."""
         yield from self.first_weights(stage)
         for local, index in enumerate(stage):
-            prefixes = f"{self.names.body}layers.{index}.", f"decoder.layers.{local}.", f"model.layers.{index}."
-            yield from (self.names.sglang(each.under(*prefixes)) for each in self.layers[index].weights(ep, ep_rank))
+            yield from (self._in_layer(each, index, local) for each in self.layers[index].weights(ep, ep_rank))
         yield from self.last_weights(stage)
 
     def factors(self, stage: range, ep: int = 1, ep_rank: int = 0) -> tuple[Factors, ...]:
         """The adapter's, on such a rank."""
         if not self.adapter:
             return ()
+        rank, modules = self.adapter.rank, self.adapter.modules
         return tuple(
-            each.under(f"{self.names.body}layers.{index}.", f"decoder.layers.{local}.")
+            Factors(each.module, *(self._in_layer(weight, index, local) for weight in (each.base, each.a, each.b)))
             for local, index in enumerate(stage)
-            for each in layer_factors(self.layers[index], self.adapter.modules[index], self.adapter.rank, ep, ep_rank)
+            for each in layer_factors(self.layers[index], modules[index], rank, ep, ep_rank)
         )
 
     def saved_weights(self) -> Iterable[Weight]:
@@ -168,8 +169,13 @@ class ModelSpec:
             elif stage.start > 0:
                 yield self._embedding(MEGATRON_HEAD)
 
+    def _in_layer(self, weight: Weight, index: int, local: int) -> Weight:
+        prefixes = f"{self.names.body}layers.{index}.", f"decoder.layers.{local}.", f"model.layers.{index}."
+        return self.names.sglang(weight.under(*prefixes))
+
     def _embedding(self, megatron: str) -> Weight:
-        return self._in_body(plain("embed_tokens.weight", megatron, self.vocab_size, self.hidden_size, split=0))
+        weight = plain("embed_tokens.weight", megatron, self.vocab_size, self.hidden_size, split=0)
+        return self._in_body(weight if self.names.engine_divides_embedding else weight._replace(most_parts=1))
 
     def _in_body(self, weight: Weight) -> Weight:
         return self.names.sglang(weight.under(self.names.body, "", "model."))

@@ -15,6 +15,7 @@ from miles.errors import ConfigError
 from miles.models import ModelSpec
 from miles.plan.fit import Fit, as_overrides
 from miles.plan.hardware import Hardware, HardwarePlan
+from miles.plan.lora import why_merged
 from miles.plan.memory import typical_prompt
 from miles.plan.plan import Plan
 from miles.rewards.grader import Grader, NoReward
@@ -133,6 +134,9 @@ def _devices(plan: Plan | HardwarePlan) -> Iterator[str]:
     yield describe_layout(plan)
     if plan.fit.chosen:
         yield f"chosen by the plan: {as_overrides(plan.fit.chosen)}"
+    if plan.model.adapter and placement.engines:
+        reason = why_merged(plan.model, config, plan.fit.memory.offload.engine_weights)
+        yield f"the engines get merged weights: {reason}" if reason else "the engines get the adapter alone"
     devices = placement.devices
     shown = devices if len(devices) <= _SHOWN_DEVICES else [*devices[:2], *devices[-2:]]
     for device in shown:

@@ -1,13 +1,15 @@
-"""From the `lora` keys to a model with an adapter."""
+"""From the `lora` keys to a model with an adapter, and how that reaches the engines."""
 
 from dataclasses import replace
 from pathlib import Path
 
 from miles.config.schema import Config
 from miles.config.training import LoraConfig
+from miles.engine.launch import normalized
 from miles.errors import ConfigError
 from miles.models import ModelSpec
-from miles.models.adapter import Adapter
+from miles.models.adapter import DOWNS, GATES_AND_UPS, Adapter
+from miles.models.mixers import LatentAttention
 from miles.models.peft_folder import read_adapter, read_settings
 from miles.models.targets import targeted_modules
 
@@ -42,3 +44,18 @@ def with_adapter(model: ModelSpec, config: Config) -> ModelSpec:
     else:
         return model
     return replace(model, adapter=replace(adapter, base=config.model.path, base_revision=config.model.revision))
+
+
+def why_merged(model: ModelSpec, config: Config, releases_weights: bool) -> str | None:
+    """Why the engines get whole weights with the adapter merged in. None if they get it alone."""
+    assert model.adapter
+    modules = frozenset().union(*model.adapter.modules)
+    reasons = {
+        "weights.merge_adapter is set": config.weights.merge_adapter,
+        "the engines' weights are offloaded, so a wake needs all of them": releases_weights,
+        "the engines cannot read a quantized folder": model.quantization,
+        "the engines quantize their weights": normalized(config.engine.args).get("quantization"),
+        "it is on experts, which SGLang computes in one kernel": modules & {GATES_AND_UPS, DOWNS},
+        "SGLang fuses the layers of latent attention": any(isinstance(part, LatentAttention) for part in model.parts),
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)

@@ -26,7 +26,7 @@ from miles.models import ModelSpec, fetch_model, find_model, read_model_spec, se
 from miles.plan.defaults import resolved, with_epochs_as_steps
 from miles.plan.fit import Fit, fit_model, place
 from miles.plan.inputs import Prompts, check_sources, make_grader, read_prompts
-from miles.plan.lora import with_adapter
+from miles.plan.lora import why_merged, with_adapter
 from miles.plan.memory import MemoryPlan
 from miles.plan.teacher import fetch_teacher, find_teacher
 from miles.plan.versions import version_problems
@@ -199,8 +199,9 @@ def placement_problems(config: Config, model: ModelSpec | None, placement: Place
 
 def _engine_spec(config: Config, model: ModelSpec, fit: Fit) -> EngineSpec:
     memory = fit.memory
+    is_merged = model.adapter and why_merged(model, config, memory.offload.engine_weights)
     return EngineSpec(
-        model=model.folder,
+        model=replace(model, adapter=None) if is_merged else model,
         dtype=config.model.dtype or "",
         device=config.run.device,
         tp=fit.placement.engine_tp,
@@ -211,4 +212,5 @@ def _engine_spec(config: Config, model: ModelSpec, fit: Fit) -> EngineSpec:
         releases_memory=memory.offload.cache,
         args=support_arguments(config.rollout.top_k) | config.engine.args,
         returns_routing=config.algorithm.replay_routing,
+        state_slots=memory.state_slots,
     )

@@ -5,6 +5,7 @@ import math
 import shutil
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -15,7 +16,7 @@ from miles.errors import ConfigError
 from miles.models import ModelSpec
 from miles.models.folder import INDEX, SIDE_FILES, WEIGHTS, read_headers, read_untrained, unquantized_config
 from miles.models.peft_folder import SETTINGS, TENSORS, peft_settings
-from miles.trainer.rank.adapter_files import merged
+from miles.trainer.rank.adapter_files import merged, read_factors
 from miles.trainer.rank.published import FolderReader, weight_in
 from miles.trainer.rank.reading import Reader, verify_checkpoint
 from miles.trainer.spec import DTYPE_BYTES
@@ -25,12 +26,12 @@ FILE_BYTES = 2**31
 
 def export_checkpoint(checkpoint: Path, model: ModelSpec, dtype: str, folder: Path) -> None:
     """Needs no process group and no GPU, whatever layout wrote the checkpoint."""
-    published = model.tensors()
+    published, reader = model.tensors(), Reader(checkpoint)
 
     def load(weights: dict[str, Tensor]) -> None:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is disabled")
-            Reader(checkpoint).load(weights, no_dist=True)
+            reader.load(weights, no_dist=True)
 
     def read(tensors: dict[str, Tensor]) -> None:
         load({each.hf: weight_in(tensor, each) for name, tensor in tensors.items() for each in published[name].weights})
@@ -39,13 +40,20 @@ def export_checkpoint(checkpoint: Path, model: ModelSpec, dtype: str, folder: Pa
     verify_checkpoint(checkpoint)
     if model.adapter:
         load(factors := {weight.hf: torch.empty(weight.shape) for weight in model.saved_weights()})
-        export_merged(model, factors, dtype, folder)
+        _export_merged(model, factors, dtype, folder)
     else:
         write_folder(model, dtype, folder, read)
 
 
-def export_merged(model: ModelSpec, factors: dict[str, Tensor], dtype: str, folder: Path) -> None:
-    """The weights of the model's own folder, with its adapter's `factors` merged in if it has one."""
+def export_start(model: ModelSpec, dtype: str, folder: Path) -> None:
+    """The model that a run would start from: unquantized, and with the adapter that it starts from merged in."""
+    if model.adapter and model.adapter.folder:
+        _export_merged(model, read_factors(model, model.adapter.folder), dtype, folder)
+    else:
+        _export_merged(replace(model, adapter=None), {}, dtype, folder)
+
+
+def _export_merged(model: ModelSpec, factors: dict[str, Tensor], dtype: str, folder: Path) -> None:
     reader, published = FolderReader(read_headers(model), model.quantization), model.tensors()
     adapted = {
         each.base.hf: (factors[each.a.hf], factors[each.b.hf]) for each in model.factors(range(model.num_layers))

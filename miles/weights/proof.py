@@ -15,7 +15,7 @@ def mismatches(weights: WeightSet, sent: Mapping[str, int], ranks: Sequence[Mapp
     """
     expected: Counter[str] = Counter()
     actual: Counter[str] = Counter()
-    for name, _, (weight, *_) in weights.tensors:
+    for name, _, (weight, *_) in weights.tensors + weights.frozen:
         expected[weight.sglang] += sent[name] * weight.engine_copies(len(ranks))
     for rank in ranks:
         actual.update({name: int(value, 16) for name, value in rank.items()})

@@ -1,5 +1,6 @@
 """Sends each version to the engines, and keeps it in the trainer's host memory for those that miss it."""
 
+from collections import Counter
 from collections.abc import Awaitable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -43,6 +44,7 @@ class Publisher:
         }
         self._restorers = {engine: choose_restorer(setting, placement, engine.index) for engine in pool.engines}
         self._host_copy = HostCopy(ranks, buckets, folder)
+        self._frozen_checksums = Counter[str]()
         self._due_checksums: dict[str, int] | None = None
 
     async def publish(self, version: int) -> None:
@@ -53,6 +55,9 @@ class Publisher:
         pool, every, transports = self._pool, self._verify_every, self._transports
         async with pool.updates.held():
             verify = bool(every) and (self.version is None or version % every == 0)
+            if verify and self._weights.frozen and not self._frozen_checksums:
+                for part in await self._ranks.all(SendingWorker.frozen_checksums):
+                    self._frozen_checksums.update(part)
             self.version, engines = None, pool.alive
             self._host_copy.forget_folder()
             await pool.close(engines)
@@ -61,7 +66,7 @@ class Publisher:
             deliveries = {engine: Delivery(engine, self._weights, version) for engine in engines}
             await self._stream(deliveries)
             await pool.each(engines, lambda engine: transports[engine].finish(deliveries[engine], self._host_copy))
-            self._due_checksums = checksums = await self._host_copy.checksums() if verify else None
+            self._due_checksums = checksums = await self._checksums() if verify else None
             await pool.each(engines, lambda engine: deliveries[engine].confirm(checksums))
             self.version = version
             await pool.open([engine for engine in engines if not engine.shared])
@@ -74,13 +79,16 @@ class Publisher:
         """Outside the bracket: loads the host copy into a fresh or woken engine."""
         async with self._pool.updates.held_off():
             if self.version is not None:
-                await self._load(engine, await self._host_copy.checksums() if self._verify_every else None)
+                await self._load(engine, await self._checksums() if self._verify_every else None)
             engine.alive = True
             await self._pool.open([] if engine.shared else [engine])  # Before the next publish can close it.
 
     async def reload(self, engine: Engine) -> None:
         """For an engine that was lent, while updates are held off. It is checked on the versions that others are."""
         await self._load(engine, self._due_checksums)
+
+    async def _checksums(self) -> dict[str, int]:
+        return {**self._frozen_checksums, **await self._host_copy.checksums()}
 
     async def _load(self, engine: Engine, checksums: dict[str, int] | None) -> None:
         if self.version is not None:

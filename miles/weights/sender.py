@@ -1,5 +1,6 @@
 """The trainer's worker, with its half of a weight sync. The driver imports this, so torch is imported late."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -98,6 +99,16 @@ class SendingWorker(TrainerWorker):
         buffers = self._buffers
         parts = (buffers.tensors(index, flat) for index, flat in buffers.host.items())
         return {name: checksum(tensor) for part in parts for name, tensor in part.items()}
+
+    def frozen_checksums(self) -> dict[str, int]:
+        """Of this rank's part of one copy of the weights under an adapter. The parts add up."""
+        from miles.devices.checksum import checksum
+
+        network = self._loaded("frozen_checksums").network
+        tensors, sums = {weight.hf: weight.tensor for weight in self.spec.model.all_weights()}, Counter[str]()
+        for shard in network.of_first_replica(network.frozen):
+            sums[tensors[shard.name]] += checksum(network.view(shard.name))
+        return sums
 
     def write_host_copy(self, folder: Path) -> None:
         self._buffers.write_host_copy(folder)

@@ -4,20 +4,26 @@ import functools
 from dataclasses import dataclass
 
 from miles.models import ModelSpec
-from miles.models.weights import HfTensor
+from miles.models.weights import HfTensor, hf_tensors
 from miles.trainer.spec import DTYPE_BYTES
 
 
 @dataclass(frozen=True)
 class WeightSet:
-    """The tensors that make up a version, in the order in which they are sent, and the model's type."""
+    """The tensors that make up a version, in the order in which they are sent, and the model's type.
+
+    An engine reads the `frozen` ones from the model's folder. They are never sent, but they are proven too.
+    """
 
     tensors: tuple[HfTensor, ...]
     dtype: str
+    frozen: tuple[HfTensor, ...] = ()
 
     @classmethod
-    def whole(cls, model: ModelSpec, dtype: str) -> "WeightSet":
-        return cls(tuple(model.tensors().values()), dtype)
+    def of(cls, model: ModelSpec, dtype: str) -> "WeightSet":
+        """For an engine that serves this model: its adapter alone, if it has one."""
+        frozen = tuple(model.tensors().values()) if model.adapter else ()
+        return cls(tuple(hf_tensors(model.saved_weights()).values()), dtype, frozen)
 
     @functools.cached_property
     def names(self) -> frozenset[str]:

@@ -56,8 +56,7 @@ def test_dense_layers_among_experts_are_read_as_transformers_does_and_not_served
 def test_sglang_has_each_family_in_the_module_that_it_names(family):
     models = Path(importlib.util.find_spec("sglang").origin).parent / "srt" / "models"
     source = (models / f"{FAMILIES[family].sglang_module}.py").read_text()
-    serving = {"smollm3": "TransformersForCausalLM", "olmo3": "Olmo2ForCausalLM"}
-    assert f"class {serving.get(family, FAMILIES[family].architecture)}(" in source
+    assert f"class {FAMILIES[family].sglang_class or FAMILIES[family].architecture}(" in source
 
 
 @pytest.mark.parametrize("family", sorted(set(FAMILIES) - {"kimi_k2"}))
@@ -116,6 +115,15 @@ def test_rope_scaling_equals_that_of_transformers_in_both_spellings(scaling, con
         ("deepseek_v3", {"n_group": 7}, "n_group"),
         ("glm4_moe_lite", {"first_k_dense_replace": 2}, "mlp_layer_types"),
         ("qwen3_5_text", {"linear_num_key_heads": 5}, "linear_num_key_heads"),
+        ("qwen3_5_text", {"output_gate_type": "sigmoid"}, "output_gate_type"),
+        ("qwen3_5", {"text_config": "x"}, "text_config='x'"),
+        ("qwen3_5_moe", {"text_config": {"num_experts": 4}}, "num_experts_per_tok"),
+        ("deepseek_v3", {"quantization_config": {"quant_method": "fp8", "weight_block_size": 128}}, "does not read"),
+        ("deepseek_v3", {"routed_scaling_factor": None}, "routed_scaling_factor=None"),
+        ("glm4_moe_lite", {"first_k_dense_replace": "1"}, "first_k_dense_replace='1'"),
+        ("glm4_moe", {"partial_rotary_factor": 2}, "partial_rotary_factor=2"),
+        ("gpt_oss", {"swiglu_limit": None}, "swiglu_limit=None"),
+        ("llama", {"rope_scaling": "yarn"}, "rope_scaling='yarn'"),
         ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers"),
         ("llama", {"hidden_act": "gelu"}, "hidden_act=gelu"),
         ("qwen3_moe", {"mlp_only_layers": 1}, "mlp_only_layers=1"),

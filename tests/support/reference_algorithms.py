@@ -58,9 +58,9 @@ class Formulas:
     rates: list = field(default_factory=list)  # Each step's share of the learning rate.
 
 
-def train(folder, steps, formulas, temperature, lr, eps, weight_decay, clip_grad):
+def train(folder, steps, formulas, temperature, lr, eps, weight_decay, clip_grad, load=load_model):
     """Trains on each step's rows, as in samples/step_N.jsonl. Returns the model and each step's metrics."""
-    policy, start = load_model(folder), load_model(folder)
+    policy, start = load(folder), load(folder)
     teacher = formulas.teacher and load_model(formulas.teacher[1])
     critic = torch.nn.ModuleList([copy.deepcopy(start.model), torch.nn.Linear(start.config.hidden_size, 1, bias=False)])
     torch.nn.init.zeros_(critic[1].weight)
@@ -68,7 +68,7 @@ def train(folder, steps, formulas, temperature, lr, eps, weight_decay, clip_grad
 
     def update(model, rate, losses, part):
         for parameter in model.parameters():
-            parameter.grad = torch.zeros_like(parameter)
+            parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
         loss = _reduced(losses, [len(each["old"]) for each in part], formulas.divide_by)
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), clip_grad).item()

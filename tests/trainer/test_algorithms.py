@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from miles.trainer import checkpoint_bytes, estimate_memory
+from tests.support.adapters import factors_of, load_adapter, write_adapter
 from tests.support.batches import OPTIM, TEMPERATURE, as_rows, make_hard_groups, make_spec, run_steps
 from tests.support.models import write_model
 from tests.support.reference import load_model
@@ -190,6 +191,33 @@ def test_every_model_follows_the_layout(ranks, spec, expected, tmp_path, case, m
     own = spec(case, model, **layout)
     [(metrics, _), *_] = ranks.run(world_size, run_steps, own, steps(split=True), None, None, tmp_path / "hf")
     assert_agrees(metrics, tmp_path / "hf", *expected(case, model))
+
+
+@pytest.mark.parametrize("is_new", [True, False], ids=["new", "from a folder"])
+def test_under_an_adapter_all_models_share_one_base_and_the_reference_is_the_start(
+    ranks, spec, folder, tmp_path, is_new
+):
+    start = tmp_path / "start"
+    lora = {"rank": 4} if is_new else {"path": str(write_adapter(folder("llama"), start))}
+    if is_new:
+        ranks.run(1, run_steps, spec("grpo", lora=lora), {}, None, None, start)
+    formulas = dataclasses.replace(CASES["everything"][1], teacher=(0.2, folder("TEACHER")))
+    rows, load = map(as_rows, steps().values()), lambda own: load_adapter(own, start).get_base_model()
+    model, wanted = train(folder("llama"), list(rows), formulas, TEMPERATURE, **OPTIM, load=load)
+
+    (saved := tmp_path / "saved").mkdir()
+    ranks.run(2, run_steps, spec("everything", lora=lora, tp=2), steps([0, 1]), None, {2: saved})
+    own = spec("everything", lora=lora, pp=2)
+    [([metrics], _), _] = ranks.run(2, run_steps, own, steps([2]), saved, None, tmp_path / "end")
+    assert {name: metrics[name] for name in wanted[2]} == pytest.approx(wanted[2], rel=1e-4, abs=1e-6)
+    found = factors_of(load_adapter(folder("llama"), tmp_path / "end").get_base_model())
+    torch.testing.assert_close(found, factors_of(model), rtol=0, atol=OPTIM["lr"] / 50)
+
+    alone = spec("everything", lora=lora)
+    [([metrics], _)] = ranks.run(1, run_steps, alone, steps([0]))
+    estimate = estimate_memory(alone.model, alone.layout, alone.optim, alone.roles, "float32", "cpu", 1)
+    assert metrics["moved"] == pytest.approx(estimate.parameters + estimate.optimizer, rel=0.03)
+    assert estimate.parameters < 2 * 4 * alone.model.num_parameters
 
 
 def test_the_critic_and_the_reference_resume_under_another_layout(ranks, spec, expected, tmp_path):

@@ -19,7 +19,7 @@ def checksums(stack):
 
 
 def whole(stack):
-    return WeightSet.whole(stack.job.plan.model, "float32")
+    return WeightSet.of(stack.job.plan.model, "float32")
 
 
 async def republish(stack):

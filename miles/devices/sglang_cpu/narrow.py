@@ -54,6 +54,8 @@ def _attend(attention: Any, x: Tensor, cos: Tensor, sin: Tensor, batch: Any) -> 
 
 def _linear(layer: Any, x: Tensor) -> Tensor:
     result, bias = multiply(layer.weight, x), layer.bias
+    if adapter := vars(layer).get("adapter"):
+        adapter.add_to_columns(result, x)
     return result if bias is None else result.add_(bias[:, None])
 
 

@@ -15,7 +15,6 @@ NAMES = replace(
 FAMILY = replace(
     qwen3_5_text.FAMILY,
     architecture="Qwen3_5ForConditionalGeneration",
-    sglang_module="qwen3_5",
     names=lambda _: NAMES,
     has_text_config=True,
 )

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from megatron.core import dist_checkpointing, parallel_state
+from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.strategies.base import SaveShardedStrategy
 from megatron.core.dist_checkpointing.strategies.torch import MCoreSavePlanner, mcore_to_pyt_state_dict
@@ -46,10 +46,12 @@ class Checkpointer:
             own = {"torch": torch.get_rng_state(), "megatron": get_cuda_rng_tracker().get_states()}
             dist.all_gather_object(random, own | {"backend": str(dist.get_backend())}, group=self._group)
             state = {"optimizer": optimizer.counters(), "counters": counters, "random": random}
-            untrained = (shard for shard in _first_replica(network) if shard.parameter in network.untrained)
+            untrained = (
+                shard for shard in network.of_first_replica(network.shards) if shard.parameter in network.untrained
+            )
             boxes = [*_optimizer_boxes(network, optimizer, with_copies=False), *_weight_boxes(network, untrained)]
         else:  # The weights alone, in the model's type.
-            state, boxes = {}, list(_weight_boxes(network, _first_replica(network)))
+            state, boxes = {}, list(_weight_boxes(network, network.of_first_replica(network.shards)))
         # torch 2.13 clones each view that it saves and keeps the clones. DLPack gives a view a storage of its own.
         tensors = [
             _sharded(network, key, name, box, torch.from_dlpack(data.to("cpu", copy=copy)))
@@ -82,15 +84,6 @@ def load_training_state(folder: Path, network: Network, optimizer: Optimizer) ->
         torch.set_rng_state(random["torch"])
         get_cuda_rng_tracker().set_states(random["megatron"])
     return state["counters"]
-
-
-def _first_replica(network: Network) -> list[Shard]:
-    """This rank's part of one copy of the model."""
-    replica = {
-        False: parallel_state.get_data_parallel_rank(with_context_parallel=True),
-        True: parallel_state.get_expert_data_parallel_rank(),
-    }
-    return [shard for shard in network.shards if not shard.is_copy and replica[shard.expert] == 0]
 
 
 def _sharded(network: Network, key: str, name: str, box: Box, data: Tensor) -> dist_checkpointing.ShardedTensor:

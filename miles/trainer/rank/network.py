@@ -8,13 +8,14 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from torch import Tensor
 
+from miles.devices.delta_check import DeltaUse
 from miles.devices.flash import AttentionUse
-from miles.devices.runtime import Device
+from miles.devices.runtime import Device, Use
 from miles.models import ModelSpec
 from miles.models.adapter import factor_weights
-from miles.models.mixers import DeltaNet
+from miles.models.mixers import DeltaNet, Mixer
 from miles.models.weights import Weight, hf_tensors
-from miles.trainer.layout import stage_layers
+from miles.trainer.layout import Layout, stage_layers
 from miles.trainer.rank.adapter_files import merged
 from miles.trainer.rank.lora import add_adapter
 from miles.trainer.rank.model import build_model
@@ -38,7 +39,7 @@ class Network:
         place = stage, layout.ep, parallel_state.get_expert_model_parallel_rank()
         self.spec, self.device, self.tensors = spec, device, model.tensors()
         self.shapes = {weight.hf: weight.shape for weight in model.saved_weights()}
-        self.kernels = device.kernels(spec.dtype, _attention_uses(model, layout.tp), spec.trainer.attention)
+        self.kernels = device.kernels(spec.dtype, _kernel_uses(model, layout), spec.trainer.attention)
         self.module = build_model(spec, device.torch_device, self.kernels, value_head)
         weights = (each for each in model.weights(*place) if not (value_head and each.hf == model.names.head))
         self.shards, self.frozen = rank_shards(weights, layout.tp, tp_rank, model.tied_embeddings), list[Shard]()
@@ -72,6 +73,14 @@ class Network:
         """This rank's part of a weight."""
         shard = self._by_name[name]
         return shard.view(self.parameters[shard.parameter])
+
+    def of_first_replica(self, shards: list[Shard]) -> list[Shard]:
+        """Those that are this rank's part of one copy of the model."""
+        replica = {
+            False: parallel_state.get_data_parallel_rank(with_context_parallel=True),
+            True: parallel_state.get_expert_data_parallel_rank(),
+        }
+        return [shard for shard in shards if not shard.is_copy and replica[shard.expert] == 0]
 
     def set_trained(self, trained: bool) -> None:
         self.module.requires_grad_(False)
@@ -135,10 +144,12 @@ class Network:
         return dict(holders)
 
 
-def _attention_uses(model: ModelSpec, tp: int) -> list[AttentionUse]:
-    uses = (
-        AttentionUse(each.heads // tp, each.kv_heads // tp, each.head_dim, each.scale, each.window, each.sinks)
-        for each in (layer.mixer for layer in model.layer_counts)
-        if not isinstance(each, DeltaNet)
-    )
-    return list(dict.fromkeys(uses))
+def _kernel_uses(model: ModelSpec, layout: Layout) -> list[Use]:
+    def use(mixer: Mixer) -> Use:
+        if isinstance(mixer, DeltaNet):
+            key_heads, value_heads = (each // (layout.tp * layout.cp) for each in (mixer.key_heads, mixer.value_heads))
+            return DeltaUse(key_heads, value_heads, mixer.key_dim, mixer.value_dim, mixer.taps)
+        heads, kv_heads = mixer.heads // layout.tp, mixer.kv_heads // layout.tp
+        return AttentionUse(heads, kv_heads, mixer.head_dim, mixer.scale, mixer.window, mixer.sinks)
+
+    return list(dict.fromkeys(use(layer.mixer) for layer in model.layer_counts))
