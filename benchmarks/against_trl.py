@@ -134,7 +134,7 @@ def compare(workload: str, device: str, gsm8k: list[dict[str, str]], peer_python
 def step_table(results: dict[str, list[Pair]]) -> str:
     """A ratio is between two runs made back to back, which a noisy machine slows most alike."""
     lines = [
-        "| Workload | Engine | Step, s | BatchSource, s | Train, s | Speed-up | In each pair | Reply tokens a step "
+        "| Workload | Engine | Step, s | Rollout, s | Train, s | Speed-up | In each pair | Reply tokens a step "
         "| Launch to first step, s | Peak PSS, GiB |",
         "|---|---|" + "--:|" * 8,
     ]

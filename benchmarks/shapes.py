@@ -142,6 +142,7 @@ CONFIGS = {
     "Qwen3-32B": _qwen3(5120, 25600, 64, 64) | _UNTIED,
     "Qwen3-30B-A3B": _qwen3(2048, 6144, 48, 32) | _UNTIED | _EXPERTS,
     "Qwen3.5-4B": _qwen3_5("qwen3_5", "Qwen3_5", 2560, 32, 4, {"intermediate_size": 9216}),
+    "Qwen3.5-9B": _qwen3_5("qwen3_5", "Qwen3_5", 4096, 32, 4, {"intermediate_size": 12288}) | _UNTIED,
     "Qwen3.5-35B-A3B": _qwen3_5("qwen3_5_moe", "Qwen3_5Moe", 2048, 40, 2, _QWEN3_5_EXPERTS) | _UNTIED,
     "GLM-4.7-Flash": _GLM_4_7_FLASH,
     "gpt-oss-20b": _GPT_OSS_20B,

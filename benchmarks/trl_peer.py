@@ -1,4 +1,4 @@
-"""Times TRL's GRPOTrainer on one workload, with all weights trained: on all CPU cores, or on a GPU.
+"""Times TRL's GRPOTrainer on one workload, with all weights trained or an adapter: on all CPU cores, or on a GPU.
 
 against_trl.py runs this in an environment made from trl-requirements.txt. It writes one JSON object per step, under
 the names that miles uses in metrics.jsonl.
@@ -16,6 +16,7 @@ import psutil
 import torch
 import workloads
 from datasets import Dataset
+from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
@@ -76,6 +77,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, required=True)
     parser.add_argument("--micro-batch", type=int, required=True, help="sequences per backward pass")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--lora-rank", type=int, help="train an adapter on every linear layer")
     args = parser.parse_args()
     torch.set_num_threads(len(os.sched_getaffinity(0)))
     meter = Meter()
@@ -86,6 +88,7 @@ def main() -> None:
             reward_funcs=meter.reward,
             train_dataset=Dataset.from_list(list(map(json.loads, args.prompts.read_text("utf-8").splitlines()))),
             callbacks=[meter],
+            peft_config=args.lora_rank and LoraConfig(r=args.lora_rank, lora_alpha=32, target_modules="all-linear"),
             args=grpo_config(workloads.SHAPES[args.workload], args.device, args.steps, args.micro_batch, scratch),
         )
         trainer.remove_callback(PrinterCallback)

@@ -56,6 +56,12 @@ def check_family(folder: Path, family: str, overrides: Sequence[str]) -> Iterato
         yield attempt("offload", lambda: _offload(read_records(folder / "run" / "metrics.jsonl")))
 
 
+def check_adapter(folder: Path, kind: str, overrides: Sequence[str]) -> Iterator[Finding]:
+    """Two steps in which the engines get an adapter alone. The rate is so high that they would miss it."""
+    own = ["lora.rank=16", "optim.lr=1e-2", "placement.offload=never", *overrides]
+    yield attempt("adapter", lambda: _two_steps(folder, kind, own))
+
+
 def check_split(folder: Path, overrides: Sequence[str]) -> Iterator[Finding]:
     kept = [each for each in overrides if not each.startswith("placement.")]
     yield attempt("split placement", lambda: _two_steps(folder, "dense", [*kept, "placement.mode=split"]))

@@ -19,7 +19,7 @@ Loaders = dict[str, Callable[[Tensor], object]]  # By a tensor's name, what copi
 
 
 class _Product:
-    """What an adapter adds to a layer's result. In a row-parallel layer, that is before the ranks' results are summed."""
+    """What an adapter adds to a layer's result. In a row-parallel layer, that is before the ranks' sum."""
 
     def __init__(self, a: Tensor, b: Tensor, scale: float) -> None:
         self._a, self._b, self._scale, self.has_run = a, b, scale, False

@@ -39,6 +39,11 @@ def test_a_recipe_is_accepted_on_its_nodes(plan, recipe, nodes):
     assert shown.count("trainer rank ") == 8 * nodes and ("of recurrent states" in shown) == ("qwen" in recipe)
 
 
+def test_an_adapter_fits_one_gpu_where_the_whole_model_does_not(plan):
+    assert "under an adapter of rank 16" in plan("qwen3.5-9b-lora", "--on", "1xH100")
+    assert "more is needed" in plan("qwen3.5-9b-lora", "lora.rank=null", "--on", "1xH100", status=2)
+
+
 def test_a_latent_cache_is_whole_on_each_rank(plan):
     """47 layers of 512 + 64 numbers, in bfloat16."""
     for tp in 2, 4:

@@ -19,7 +19,7 @@ GIB = 1 << 30
 # The billions of parameters that each model's card gives.
 SIZES = {"Qwen/Qwen3-0.6B": 0.6, "Qwen/Qwen3-4B": 4.0, "Qwen/Qwen3-30B-A3B": 30.5, "openai/gpt-oss-20b": 20.9}
 # Without a vision tower or MTP layers.
-SIZES |= {"Qwen/Qwen3.5-4B": 4.2, "Qwen/Qwen3.5-35B-A3B": 34.7, "zai-org/GLM-4.7-Flash": 29.9}
+SIZES |= {"Qwen/Qwen3.5-4B": 4.2, "Qwen/Qwen3.5-9B": 9.0, "Qwen/Qwen3.5-35B-A3B": 34.7, "zai-org/GLM-4.7-Flash": 29.9}
 DATA_SETS = {
     ("openai/gsm8k", "main"): lambda i: {"question": f"{i} + 1?", "answer": f"Add one.\n#### {i + 1}"},
     ("open-r1/DAPO-Math-17k-Processed", "en"): lambda i: {"prompt": f"{i} + 1?", "solution": f"{i + 1}"},
@@ -31,6 +31,7 @@ LAYOUTS = {
     "qwen3-4b-async": (78, 256, 4, 4, 0),
     "qwen3-30b-a3b": (78, 512, 16, 4, 4),
     "qwen3.5-4b": (78, 256, 8, 8, 8),
+    "qwen3.5-9b-lora": (78, 128, 1, 1, 1),
     "qwen3.5-35b-a3b": (78, 1024, 16, 2, 2),
     "glm-4.7-flash": (78, 512, 16, 4, 4),
     "gpt-oss-20b": (78, 1024, 8, 1, 1),

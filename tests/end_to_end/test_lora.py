@@ -66,7 +66,7 @@ def test_steps_equal_peft_and_the_engines_serve_them(task, tmp_path, family, lay
 
 def test_a_run_outlives_its_engine_resumes_and_is_merged_only_into_its_own_base(task, tmp_path, capsys):
     adapter = write_adapter(model := write_model(tmp_path / "model", "qwen3"), tmp_path / "adapter", use_rslora=True)
-    settings = settings_for(task, model, adapter) | {"cluster.backend": "in_process"}
+    settings = settings_for(task, model, adapter)
     gate = {"GATE_STEP": "2", "GATE_FILE": str(tmp_path / "go")}
     with Run(tmp_path / "run", settings | {"rollout.hooks": f"{PLUGINS}:Gate"}, gate) as run:
         run.until_step(1)
@@ -112,3 +112,15 @@ def test_an_adapter_and_its_run_are_scored_as_the_run_scored_them(task, tmp_path
     for words, expected in [([run.folder, "cluster.backend=in_process"], last), ([start], first)]:
         result = miles("eval", *words, cwd=tmp_path)
         assert json.loads(result.stdout.splitlines()[-1])["eval/eval/reward"] == pytest.approx(expected), result.stderr
+
+
+@pytest.mark.slow
+def test_an_engine_that_reads_another_base_is_caught(task, tmp_path):
+    adapter = write_adapter(model := write_model(tmp_path / "model"), tmp_path / "adapter")
+    gate = {"GATE_STEP": "2", "GATE_FILE": str(tmp_path / "go")}
+    with Run(tmp_path / "run", settings_for(task, model, adapter) | {"rollout.hooks": f"{PLUGINS}:Gate"}, gate) as run:
+        run.until_step(1)
+        save_tensors(model, {name: x + (name == "model.norm.weight") for name, x in saved_tensors(model).items()})
+        run.scheduler(0).kill()
+        (tmp_path / "go").touch()
+        assert "it differs in model.norm.weight" in run.finish(1).output

@@ -11,7 +11,7 @@ from miles.devices.sglang_cpu import SPAWN
 from miles.doctor.kernels import CASES
 from miles.doctor.models import FAMILIES
 from miles.doctor.probe import FAMILY_PROBES, PROBES, run_probe
-from miles.doctor.runs import check_colocated, check_experts, check_family
+from miles.doctor.runs import check_adapter, check_colocated, check_experts, check_family
 from tests.support.fla import needs_fla
 
 GPU = pytest.param("cuda", marks=pytest.mark.gpu)
@@ -72,3 +72,8 @@ def test_a_familys_probe(name, device, tmp_path):
 @pytest.mark.parametrize("device", [GPU, SLOW_CPU])
 def test_a_familys_run_offloads_syncs_and_agrees_with_its_engine(family, overrides, tmp_path):
     assert_all_pass(check_family(tmp_path, family, overrides), 2)
+
+
+@pytest.mark.parametrize("device", [GPU, SLOW_CPU])
+def test_the_engine_serves_an_adapter_on_delta_nets_and_attention(overrides, tmp_path):
+    assert_all_pass(check_adapter(tmp_path, "qwen3_5", overrides), 1)

@@ -216,7 +216,8 @@ def test_under_an_adapter_all_models_share_one_base_and_the_reference_is_the_sta
     alone = spec("everything", lora=lora)
     [([metrics], _)] = ranks.run(1, run_steps, alone, steps([0]))
     estimate = estimate_memory(alone.model, alone.layout, alone.optim, alone.roles, "float32", "cpu", 1)
-    assert metrics["moved"] == pytest.approx(estimate.parameters + estimate.optimizer, rel=0.03)
+    unused = is_new * 4 * alone.model.num_adapter_parameters  # The estimate leaves room for a fork's reference.
+    assert metrics["moved"] == pytest.approx(estimate.parameters + estimate.optimizer - unused, rel=0.01)
     assert estimate.parameters < 2 * 4 * alone.model.num_parameters
 
 
