@@ -2,8 +2,8 @@
 
     python benchmarks/lora.py
 
-It runs on a CPU, in float32. A run's first step is a warm-up, and its figures are the means of the next three. The table
-has the medians over the rounds. Run nothing else meanwhile.
+It runs on a CPU, in float32. A run's first step is a warm-up, and its figures are the means of the next three.
+The table has the medians over the rounds. Run nothing else meanwhile.
 """
 
 import argparse

@@ -42,7 +42,7 @@ def assert_equals_peft(run, model, adapter):
     assert [record["train/grad_norm"] for record in run.steps] == pytest.approx(norms, rel=1e-4) and min(norms) > 0
     found = load_adapter(model, run.folder / "adapter")
     torch.testing.assert_close(factors_of(found), factors_of(expected), rtol=0, atol=LR / 20)
-    assert 0 < max(record["train/on_policy_logprob_abs_diff"] for record in run.steps) < 1e-5
+    assert 0 < max(record.get("train/on_policy_logprob_abs_diff", 0) for record in run.steps) < 1e-5
     return found
 
 

@@ -29,7 +29,7 @@ def served(is_fused):
 
 def test_a_pass_that_reads_a_weight_past_its_adapter_fails():
     assert served(is_fused=False)[0].forward(torch.ones(3, 8)).shape == (3, 24)
-    with pytest.raises(RuntimeError, match="qkv_proj.weight without its adapter"):
+    with pytest.raises(RuntimeError, match=r"qkv_proj\.weight without its adapter"):
         served(is_fused=True)[0].forward(torch.ones(3, 8))
 
 
