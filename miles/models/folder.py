@@ -15,6 +15,7 @@ from miles.models.weights import Weight
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+PROCESSOR_FILES = "*processor_config.json"  # A vision model does not load in SGLang without them.
 # What goes with the weights, as glob patterns.
 SIDE_FILES = (
     "config.json",
@@ -29,14 +30,13 @@ SIDE_FILES = (
     "merges.txt",
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
-    "preprocessor_config.json",
-    "processor_config.json",
-    "video_preprocessor_config.json",
+    PROCESSOR_FILES,
 )
 
 
 def find_model(name_or_folder: str, revision: str | None = None) -> tuple[ModelSpec, str | None]:
     """The model, and its commit on the hub if it came from there. Downloads only the config and the tokenizer."""
+    find_shape(name_or_folder, revision)  # What is refused is refused before the tokenizer comes.
     folder, commit = find_folder(name_or_folder, revision)
     return read_config(folder, name_or_folder) if commit else read_model_spec(folder), commit
 
@@ -93,7 +93,7 @@ def read_model_spec(folder: Path) -> ModelSpec:
             if each.shape != expected[name]
         ],
         "quantized in a way that config.json does not describe": [
-            name for name, each in own.items() if not each.is_readable
+            name for name, each in found.items() if not each.is_readable and (name in own or "F8" in each.dtype)
         ],
         f"unknown to the {spec.family} family": [
             name for name in found if name not in own and name != head and not name.startswith(spec.names.untrained)

@@ -115,6 +115,15 @@ def test_rope_scaling_equals_that_of_transformers_in_both_spellings(scaling, con
         ("deepseek_v3", {"n_group": 7}, "n_group"),
         ("glm4_moe_lite", {"first_k_dense_replace": 2}, "mlp_layer_types"),
         ("qwen3_5_text", {"linear_num_key_heads": 5}, "linear_num_key_heads"),
+        ("qwen3_5_text", {"output_gate_type": "sigmoid"}, "output_gate_type"),
+        ("qwen3_5", {"text_config": "x"}, "text_config='x'"),
+        ("qwen3_5_moe", {"text_config": {"num_experts": 4}}, "num_experts_per_tok"),
+        ("deepseek_v3", {"quantization_config": {"quant_method": "fp8", "weight_block_size": 128}}, "does not read"),
+        ("deepseek_v3", {"routed_scaling_factor": None}, "routed_scaling_factor=None"),
+        ("glm4_moe_lite", {"first_k_dense_replace": "1"}, "first_k_dense_replace='1'"),
+        ("glm4_moe", {"partial_rotary_factor": 2}, "partial_rotary_factor=2"),
+        ("gpt_oss", {"swiglu_limit": None}, "swiglu_limit=None"),
+        ("llama", {"rope_scaling": "yarn"}, "rope_scaling='yarn'"),
         ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers"),
         ("llama", {"hidden_act": "gelu"}, "hidden_act=gelu"),
         ("qwen3_moe", {"mlp_only_layers": 1}, "mlp_only_layers=1"),
@@ -211,11 +220,11 @@ def test_an_export_downloads_only_the_files_with_untrained_tensors(hub):
     assert len(list(hub[1].glob("*.safetensors"))) < len(list(hub[0].glob("*.safetensors")))
 
 
-def test_an_unsupported_model_is_refused_before_its_weights_are_downloaded(hub):
+def test_an_unsupported_model_is_refused_with_only_its_config_downloaded(hub):
     (hub[0] / "config.json").write_text('{"model_type": "gemma"}')
     with pytest.raises(ConfigError, match=r"model\.path=org/model"):
         fetch_model("org/model")
-    assert not list(hub[1].glob("*.safetensors"))
+    assert [path.name for path in hub[1].iterdir()] == ["config.json"]
 
 
 def test_what_the_driver_imports_does_not_import_torch():

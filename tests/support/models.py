@@ -69,8 +69,9 @@ def save_tensors(folder, tensors):
 
 
 def _lay_out_as_published(folder, config):
-    """transformers saves Qwen3.5's experts one by one, and no MTP layer."""
+    """transformers saves Qwen3.5's experts one by one, Gemma's tower under a shorter name, and no MTP layer."""
     tensors, count = saved_tensors(folder), config["num_hidden_layers"]
+    tensors = {name.replace("vision_tower.", "vision_tower.vision_model."): each for name, each in tensors.items()}
     if config["model_type"] == "qwen3_5_moe_text":
         for stem in {name.partition(".experts.")[0] + ".experts" for name in tensors if ".experts.0." in name}:
             gate, up, down = (

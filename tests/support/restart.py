@@ -3,10 +3,20 @@
 import psutil
 
 import miles
+from miles.engine.launch import SERVER
 
 
 class Hooks(miles.RolloutHooks):
     def after_training(self, step, metrics):
         if step == 1:  # The server itself, which would take seconds to follow a killed scheduler.
-            descendants = psutil.Process().children(recursive=True)
-            next(each for each in descendants if each.name().startswith("sglang::sched")).parent().kill()
+            commands = {each: command_of(each) for each in psutil.Process().children(recursive=True)}
+            servers = [each for each, command in commands.items() if command[1 : len(SERVER)] == SERVER[1:]]
+            assert servers, commands
+            min(servers, key=psutil.Process.create_time).kill()
+
+
+def command_of(process):
+    try:
+        return process.cmdline()
+    except psutil.NoSuchProcess:
+        return []
