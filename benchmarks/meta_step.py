@@ -23,7 +23,8 @@ from miles.models.mixers import DeltaNet
 from miles.trainer import pack
 from miles.trainer.worker import TrainerWorker
 
-_BY_ROWS_IN_USE = ("take_rows", "sum_rows", "add_grouped_product")
+_BY_ROWS_IN_USE = ("take_rows", "sum_rows", "add_grouped_product", "add_grouped_biases")
+_REWRITING = ("softmax_tile_backward", "add_grouped_biases")
 
 
 class MetaGpu(runtime.Cuda):
@@ -133,4 +134,4 @@ def _charge_launch(trace, program, arguments):
     elif name == "sum_rows":
         trace.charge("the rest", share * sizes[0] + sum(sizes[1:]))
     else:
-        trace.charge("the rest", share * sum(sizes) + sizes[0] * (name == "softmax_tile_backward"))
+        trace.charge("the rest", share * sum(sizes) + sizes[0] * share * (name in _REWRITING))

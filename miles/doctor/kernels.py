@@ -156,9 +156,11 @@ def _expert_products(kernels: Kernels, random: _Random) -> _Results:
 
 def _expert_biases(kernels: Kernels, random: _Random) -> _Results:
     """Their gradient is a product with a column of ones."""
-    rows, totals = random(170, _WIDTH), random(4, _WIDTH, 1).float()
-    rows[151:] = torch.nan
-    kernels.add_grouped_product(totals, rows, rows.new_ones(170, 1), _integers(rows, [3, 3, 150, 151], torch.int32))
+    rows, totals = random(170, _WIDTH), random(5, _WIDTH, 1).float()
+    rows[151:], ends = torch.nan, _integers(rows, [3, 3, 16, 150, 151], torch.int32)
+    kernels.add_grouped_biases(rows, random(5, _WIDTH), ends)
+    yield rows[:151]
+    kernels.add_grouped_product(totals, rows, rows.new_ones(170, 1), ends)
     yield from totals
 
 

@@ -118,6 +118,12 @@ class FusedKernels(Kernels):
             return super().grouped_product(x, matrices, ends)
         return F.grouped_mm(x, matrices, offs=ends)
 
+    def add_grouped_biases(self, x: Tensor, biases: Tensor, ends: Tensor) -> None:
+        assert x.is_contiguous()
+        self._by_rows(
+            programs.add_grouped_biases, x, x, biases, ends, GROUPS=len(ends), SLOTS=next_power_of_2(len(ends))
+        )
+
     def add_grouped_product(self, totals: Tensor, left: Tensor, right: Tensor, ends: Tensor) -> None:
         """torch's grouped product gives only bfloat16."""
         groups, height, width = totals.shape

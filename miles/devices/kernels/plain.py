@@ -141,6 +141,11 @@ class Kernels:
             torch.mm(x[rows], matrix, out=result[rows])
         return result
 
+    def add_grouped_biases(self, x: Tensor, biases: Tensor, ends: Tensor) -> None:
+        """Adds its group's bias to each row of `x`."""
+        for bias, rows in zip(biases, _groups(ends), strict=True):
+            x[rows] += bias
+
     def add_grouped_product(self, totals: Tensor, left: Tensor, right: Tensor, ends: Tensor) -> None:
         """For each group's rows, adds `left.T @ right` to its float32 matrix."""
         for total, rows in zip(totals, _groups(ends), strict=True):

@@ -228,6 +228,22 @@ def sum_rows(rows, places, count, result, TERMS: tl.constexpr, WIDTH: tl.constex
 
 
 @triton.jit
+def add_grouped_biases(
+    x, biases, ends,
+    GROUPS: tl.constexpr, SLOTS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
+):  # fmt: skip
+    """A row's group is the number of groups that end before it."""
+    length = tl.load(ends + GROUPS - 1)
+    if tl.program_id(0) * ROWS < length:
+        rows, slots = _own_rows(ROWS), tl.arange(0, SLOTS)[None, :]
+        groups = tl.sum((tl.load(ends + slots, slots < GROUPS, length) <= rows).to(tl.int32), 1, keep_dims=True)
+        for start in range(0, WIDTH, BLOCK):
+            columns = start + tl.arange(0, BLOCK)[None, :]
+            inside, places = (rows < length) & (columns < WIDTH), x + rows * WIDTH + columns
+            tl.store(places, _read(places, inside) + _read(biases + groups * WIDTH + columns, inside), inside)
+
+
+@triton.jit
 def add_grouped_product(
     totals, left, right, ends, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr
 ):

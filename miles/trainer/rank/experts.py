@@ -78,8 +78,7 @@ class ExpertMLP(torch.nn.Module):
     def first_product(self, rows: Tensor, chunk: "_Chunk") -> Tensor:
         result = self.kernels.grouped_product(rows, self.gate_and_up.mT, chunk.ends)
         if self.spec.bias:
-            experts = torch.searchsorted(chunk.ends[:-1], torch.arange(len(rows), device=rows.device), right=True)
-            result += self.gate_and_up_bias.view(len(self.own), -1)[experts]
+            self.kernels.add_grouped_biases(result, self.gate_and_up_bias.view(len(self.own), -1), chunk.ends)
         return result
 
     def _route(self, x: Tensor, inputs: Inputs) -> tuple[Tensor, Tensor]:
