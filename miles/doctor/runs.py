@@ -15,6 +15,7 @@ from miles.tracking.console import size
 
 _KEYS, _NOISE = range(4, 8), range(8, 16)
 _STEPS, _RESUMED_STEPS = 20, 2
+_LONG_NOISE = 80  # Tokens of a prompt: more than a window, and than a delta net's chunk.
 _LEARNED = 0.7  # Chance gives 0.03.
 
 _Records = list[dict[str, Any]]
@@ -50,8 +51,9 @@ def check_experts(folder: Path, overrides: Sequence[str]) -> Iterator[Finding]:
 
 def check_family(folder: Path, family: str, overrides: Sequence[str]) -> Iterator[Finding]:
     """Two steps of one of `models.FAMILIES`, with everything offloaded at each switch."""
-    own = [f"algorithm.replay_routing={has_experts(family)}".lower(), *overrides]
-    yield (ran := attempt(family, lambda: _two_steps(folder, family, own)))
+    own = ["rollout.max_new_tokens=8", "rollout.samples_per_prompt=4"]
+    own += ["algorithm.replay_routing=true"] * has_experts(family)
+    yield (ran := attempt(family, lambda: _two_steps(folder, family, [*own, *overrides], _LONG_NOISE)))
     if ran.passed:
         yield attempt("offload", lambda: _offload(read_records(folder / "run" / "metrics.jsonl")))
 
@@ -66,8 +68,8 @@ def _train(recipe: dict[str, Any] | None, overrides: Sequence[str]) -> str:
     return f"the trainer's ranks made {len(records)} updates"
 
 
-def _two_steps(folder: Path, kind: str, overrides: Sequence[str]) -> str:
-    _train(_write_task(folder, kind), [*overrides, "run.steps=2", f"run.dir={folder / 'run'}"])
+def _two_steps(folder: Path, kind: str, overrides: Sequence[str], noise_tokens: int = 1) -> str:
+    _train(_write_task(folder, kind, noise_tokens), [*overrides, "run.steps=2", f"run.dir={folder / 'run'}"])
     return _agreement(read_records(folder / "run" / "metrics.jsonl"))
 
 
@@ -117,11 +119,15 @@ def _resume(run: Path, earlier: _Records) -> str:
     return finding
 
 
-def _write_task(folder: Path, kind: str) -> dict[str, Any]:
+def _noise(first: int, tokens: int) -> str:
+    return " ".join(str(_NOISE[(first + i) % len(_NOISE)]) for i in range(tokens))
+
+
+def _write_task(folder: Path, kind: str, noise_tokens: int = 1) -> dict[str, Any]:
     model, prompts = write_model(folder / "model", kind), folder / "prompts.jsonl"
     rows = (
-        {"prompt": f"1 {noise} {key} 3", "label": _KEYS[(number + 1) % len(_KEYS)]}
-        for noise in _NOISE
+        {"prompt": f"1 {_noise(first, noise_tokens)} {key} 3", "label": _KEYS[(number + 1) % len(_KEYS)]}
+        for first in range(len(_NOISE))
         for number, key in enumerate(_KEYS)
     )
     prompts.write_text("".join(json.dumps(row) + "\n" for row in rows))

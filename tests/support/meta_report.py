@@ -24,7 +24,7 @@ from tests.support.families import SHAPE, TINY
 
 EVERY_TERM = {"name": "ppo", "entropy_coef": 0.1, "kl_loss_coef": 0.1, "whiten": True}
 WITH_BIASES = {"num_hidden_layers": 4, "model_type": "qwen2", "architectures": None}
-ON_A_NODE = 8, {"ep": 8, "recompute": True, "algorithm": {"replay_routing": True}}
+REPLAY = {"algorithm": {"replay_routing": True}}
 DIVIDED = 4, {"tp": 2, "cp": 2}
 
 
@@ -45,15 +45,17 @@ def widened(family, hidden, units, heads, kv_heads, head_dim):
 # The model's config, the ranks, and the trainer's settings or the group's shape.
 CASES = {
     "dense": (CONFIGS["Qwen3-4B"], 1, {}),
-    "experts": (CONFIGS["Qwen3-30B-A3B"], *ON_A_NODE),
+    "experts": (CONFIGS["Qwen3-30B-A3B"], 8, {"ep": 8, "recompute": True} | REPLAY),
     "divided": (CONFIGS["Qwen3-30B-A3B"] | {"num_hidden_layers": 8}, 4, {"tp": 2, "cp": 2, "ep": 2}),
     "every term": (CONFIGS["Qwen3-4B"] | WITH_BIASES, 1, {"algorithm": EVERY_TERM}),
     "Gemma 3": (widened("gemma3_text", 1152, 6912, 4, 1, 256), 1, {}),
     "OLMo 3": (widened("olmo3", 4096, 11008, 32, 8, 128), *DIVIDED),
-    "Qwen3.5-4B": (CONFIGS["Qwen3.5-4B"], 1, {}),
-    "Qwen3.5-35B-A3B": (CONFIGS["Qwen3.5-35B-A3B"], *ON_A_NODE),
-    "GLM-4.7-Flash": (CONFIGS["GLM-4.7-Flash"], *ON_A_NODE),
-    "gpt-oss-20b": (CONFIGS["gpt-oss-20b"], *ON_A_NODE),
+    # As their recipes are planned on H100s.
+    "Qwen3.5-4B": (CONFIGS["Qwen3.5-4B"], 8, {"tp": 2}),
+    "Qwen3.5-35B-A3B": (CONFIGS["Qwen3.5-35B-A3B"], 16, {"ep": 8, "recompute": True} | REPLAY),
+    "GLM-4.7-Flash": (CONFIGS["GLM-4.7-Flash"], 16, {"tp": 2, "ep": 4} | REPLAY),
+    "gpt-oss-20b": (CONFIGS["gpt-oss-20b"], 8, {"ep": 8} | REPLAY),
+    # What the plan has to allow for.
     "divided delta nets": (first_layers("Qwen3.5-35B-A3B", 8), *DIVIDED),
     "many chains": (first_layers("Qwen3.5-4B", 8), 1, {"replies": 128}),
     "long prompt": (CONFIGS["GLM-4.7-Flash"] | {"num_hidden_layers": 8}, 1, {"prompt": 16384}),
