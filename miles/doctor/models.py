@@ -64,7 +64,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
         "sliding_window": 16,
     },
 }
-_KINDS = FAMILIES | {
+_KINDS: dict[str, dict[str, Any]] = FAMILIES | {
     "dense": {"model_type": "qwen3", "head_dim": 128, "tie_word_embeddings": False},
     "experts": _EXPERTS | {"model_type": "qwen3_moe", "head_dim": 128, "norm_topk_prob": True},
 }

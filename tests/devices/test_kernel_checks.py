@@ -13,7 +13,7 @@ from miles.devices.delta_check import DeltaUse, choose_delta_kernel
 from miles.devices.delta_rule import Bounds, DeltaKernel
 from miles.devices.flash import AttentionUse, check_flash
 from miles.errors import MilesError
-from tests.support.fla import needs_fla
+from tests.support.fla_mark import needs_fla
 from tests.support.plain_flash import PlainFlash
 from tests.support.scripts import ROOT
 

@@ -12,7 +12,7 @@ from miles.doctor.kernels import CASES
 from miles.doctor.models import FAMILIES
 from miles.doctor.probe import FAMILY_PROBES, PROBES, run_probe
 from miles.doctor.runs import check_colocated, check_experts, check_family
-from tests.support.fla import needs_fla
+from tests.support.fla_mark import needs_fla
 
 GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 SLOW_CPU = pytest.param("cpu", marks=pytest.mark.slow)

@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.fla_without_gpu import HOPPER_SHARED_BYTES
 from benchmarks.meta_trace import Trace
-from tests.support.fla import needs_fla
+from tests.support.fla_mark import needs_fla
 from tests.support.scripts import ROOT
 
 # The cases that share a process, and their marks.
