@@ -63,7 +63,7 @@ def test_sglangs_own_parser_checks_engine_args(refusal):
 def test_an_unsupported_architecture_is_refused(refusal, task, tmp_path):
     model = shutil.copytree(task["model.path"], tmp_path / "gpt2")
     (model / "config.json").write_text(json.dumps({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}))
-    assert "GPT2LMHeadModel" in (error := refusal(f"model.path={model}")) and "LlamaForCausalLM" in error
+    assert "model_type gpt2" in (error := refusal(f"model.path={model}")) and "llama" in error
 
 
 def test_a_model_that_cannot_fit_is_refused(refusal, monkeypatch):

@@ -94,3 +94,17 @@ def test_a_group_shares_a_long_prompt_and_gets_the_log_probabilities_of_transfor
         requests, model = stack.run(group()), stack.run(stack.trainer_model())
     assert set(cached) == {len(prompt) - 1}
     assert max(gap(model, request) for request in requests) < 1e-5
+
+
+@pytest.mark.slow
+def test_a_sleeping_engine_frees_its_recurrent_states_and_they_are_counted(tmp_path):
+    model = write_model(tmp_path / "model", "qwen3_5_text", linear_key_head_dim=128, linear_value_head_dim=256)
+    with running_stack(tmp_path, model) as stack:
+        states, awake = stack.engine.setup.state_bytes, stack.run(stack.engine._resident_bytes())
+
+        async def asleep():
+            async with stack.job.devices.training():
+                return await stack.engine._resident_bytes()
+
+        assert awake - stack.run(asleep()) == pytest.approx(stack.engine._cache_bytes, rel=0.2)
+        assert 64 << 20 < states < stack.engine._cache_bytes

@@ -70,5 +70,7 @@ def test_a_familys_probe(name, device, tmp_path):
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("device", [GPU, SLOW_CPU])
-def test_a_familys_run_offloads_syncs_and_agrees_with_its_engine(family, overrides, tmp_path):
+def test_a_familys_run_offloads_syncs_and_agrees_with_its_engine(family, device, overrides, tmp_path):
+    if device == "cpu" and family.startswith("qwen3_5"):  # Only a GPU's kernels save the states that overlap needs.
+        overrides.remove("engine.args.disable_overlap_schedule=false")
     assert_all_pass(check_family(tmp_path, family, overrides), 2)
