@@ -26,8 +26,7 @@ class ExpertLinear(torch.nn.Module):
     def forward(self, rows: Tensor, ends: Tensor) -> Tensor:
         result = self._kernels.grouped_product(rows, self.weight.mT, ends)
         if self.bias is not None:
-            experts = torch.searchsorted(ends[:-1], torch.arange(len(rows), device=rows.device), right=True)
-            result += self.bias.view(len(ends), -1)[experts]
+            self._kernels.add_grouped_biases(result, self.bias.view(len(ends), -1), ends)
         if self.lora_scale:
             result += self._kernels.grouped_product(self._narrowed(rows, ends), self._factors[1].mT, ends)
         return result
