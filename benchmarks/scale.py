@@ -36,6 +36,7 @@ from miles.devices.engine_options import engine_options
 from miles.devices.host import Host, collect_garbage_rarely
 from miles.engine import client
 from miles.job.wiring import Job
+from miles.job.workers import OwnWorkers
 from miles.launch.request import read_request
 from miles.models import find_model
 from miles.plan.plan import make_plan
@@ -130,7 +131,7 @@ async def one_step(devices, folder):
         directory.prepare(plan.config, {})
         async with plan.grader, hold_devices(ClusterConfig(), own, "cpu", directory.logs) as cluster:
             handle = cluster.spawn("everyone", create, own.devices[0], {}, directory.logs / "everyone.log", 600)
-            job = Job(plan, SimulatedCluster(plan.placement, handle), directory, Stop(0))
+            job = Job(plan, OwnWorkers(plan, directory, SimulatedCluster(plan.placement, handle)), directory, Stop(0))
             for patch in [
                 mock.patch.object(Reporters, "start"),  # The report has a process of its own.
                 meter.ends_at(None, job, "next_batch"),

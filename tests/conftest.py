@@ -59,7 +59,7 @@ def _shared_stack(tmp_path_factory):
 def stack(_shared_stack):
     """A real trainer and a real engine on one device, shared by all tests. Each test leaves them serving."""
     yield _shared_stack
-    assert _shared_stack.job.pool.router.failure is None
+    assert _shared_stack.job.workers.pool.router.failure is None
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--multirun",
         nargs="*",
         metavar="key=a,b",
-        help="run each combination of values as a job, all on one pool of devices",
+        help="run each combination of values as a job, all on one pool of devices, or with LoRA on one base",
     )
 
 

@@ -24,6 +24,12 @@ class PoolConfig:
         at_least=1,
         may_change=True,
     )
+    adapters: int = option(
+        8,
+        "Jobs of a LoRA sweep that share one base at a time, if so many fit. With 1, each has workers of its own.",
+        at_least=1,
+        may_change=True,
+    )
     patience_s: float = option(
         240.0, "A job that has waited this long for devices goes before all others.", above=0, may_change=True
     )

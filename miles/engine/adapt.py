@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from miles.engine.adapter import Loaders, add_adapter
+from miles.engine.adapter import Gates, Loaders, add_adapter
 from miles.models.mixers import Attention
 from miles.models.spec import ModelSpec, Names
 
@@ -22,7 +22,7 @@ class _NoRope(torch.nn.Module):
         return query, key
 
 
-def adapt(module: Any, model: ModelSpec, dtype: torch.dtype) -> None:
+def adapt(module: Any, model: ModelSpec, dtype: torch.dtype, gates: Gates | None = None) -> None:
     for layer, built in zip(model.layers, module.model.layers, strict=True):
         if isinstance(layer.mixer, Attention):
             _adapt_attention(getattr(built, "self_attn", built), layer.mixer, dtype)
@@ -30,7 +30,7 @@ def adapt(module: Any, model: ModelSpec, dtype: torch.dtype) -> None:
     if model.adapter:
         from sglang.srt.runtime_context import get_parallel
 
-        of_adapter = add_adapter(module, model, get_parallel().tp_size, get_parallel().tp_rank)
+        of_adapter = add_adapter(module, model, get_parallel().tp_size, get_parallel().tp_rank, gates)
     module.load_weights = lambda tensors: load(_of_text_model(_without(of_adapter, tensors), model.names))
 
 

@@ -5,12 +5,13 @@ them. These are synced and proven as any weight is, and no request can go withou
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from miles.engine.slots import in_slot, read_key
 from miles.models import ModelSpec
 from miles.models.adapter import Factors
 from miles.models.weights import Weight
@@ -18,11 +19,32 @@ from miles.models.weights import Weight
 Loaders = dict[str, Callable[[Tensor], object]]  # By a tensor's name, what copies this rank's part of it.
 
 
-class _Product:
-    """What an adapter adds to a layer's result. In a row-parallel layer, that is before the ranks' sum."""
+class Gates:
+    """For each token of a pass and each slot: the scale of the token's own adapter, and 0 for the others.
 
-    def __init__(self, a: Tensor, b: Tensor, scale: float) -> None:
-        self._a, self._b, self._scale, self.has_run = a, b, scale, False
+    It is written before a pass and always in the same memory, so a CUDA graph reads it too.
+    """
+
+    def __init__(self, slots: int, most_tokens: int) -> None:
+        self.scales = torch.zeros(most_tokens, slots, dtype=torch.float32)
+
+    def open(self, keys: Sequence[str | None], tokens: Sequence[int]) -> None:
+        """For requests with these cache keys, and so many tokens each."""
+        slots, scales = zip(*map(read_key, keys), strict=True)
+        own = torch.zeros(len(keys), self.scales.shape[1], dtype=torch.float32)
+        own[range(len(keys)), slots] = torch.tensor(scales, dtype=torch.float32)
+        own = own.repeat_interleave(torch.tensor(tokens), 0)
+        self.scales[: len(own)].copy_(own.pin_memory() if self.scales.is_cuda else own, non_blocking=True)
+
+
+class _Product:
+    """What adapters add to a layer's result. In a row-parallel layer, that is before the ranks' sum.
+
+    `a` is [inner, inputs] and `b` [inner, outputs], with the slots one after another.
+    """
+
+    def __init__(self, a: Tensor, b: Tensor, scale: float | Gates) -> None:
+        self._a, self._b, self._scale, self.has_run = a, b.T, scale, False
 
     def after(self, apply: Callable[..., Tensor], layer: Any, x: Tensor, *args: Any, **options: Any) -> Tensor:
         result = apply(layer, x, *args, **options)
@@ -31,13 +53,24 @@ class _Product:
 
     def add_to_columns(self, result: Tensor, x: Tensor) -> Tensor:
         """Both are [features, tokens]."""
-        self.has_run = True
-        return result.addmm_(self._b, self._a @ x, alpha=self._scale)
+        self.has_run, narrow = True, self._a @ x
+        if not isinstance(self._scale, Gates):
+            return result.addmm_(self._b, narrow, alpha=self._scale)
+        gates, by_slot = (
+            self._scale.scales[: x.shape[1]].T[:, None],
+            narrow.unflatten(0, (self._scale.scales.shape[1], -1)),
+        )
+        by_slot.masked_fill_(gates == 0, 0).mul_(gates)  # Another job's infinity times 0 would not be 0.
+        return result.addmm_(self._b, narrow)
 
 
-def add_adapter(module: Any, model: ModelSpec, tp: int, tp_rank: int) -> Loaders:
-    """A fused layer's `lora_a` stacks its modules' A. Its `lora_b` has a block for each weight, and zeros elsewhere."""
+def add_adapter(module: Any, model: ModelSpec, tp: int, tp_rank: int, gates: Gates | None = None) -> Loaders:
+    """With `gates`, there is one for each slot, of the model's rank at most.
+
+    A fused layer's `lora_a` stacks its modules' A. Its `lora_b` has a block for each weight, and zeros elsewhere.
+    """
     assert model.adapter
+    slots = list[int | None](range(gates.scales.shape[1]) if gates else [None])
     factors = {each.base.hf: each for each in model.factors(range(model.num_layers))}
     by_parameter: dict[str, list[Weight]] = {each.base.sglang: [] for each in factors.values()}
     for weight in model.all_weights():
@@ -45,35 +78,40 @@ def add_adapter(module: Any, model: ModelSpec, tp: int, tp_rank: int) -> Loaders
     loaders, layers = Loaders(), {}
     for name, weights in by_parameter.items():
         layers[name] = layer = module.get_submodule(name.removesuffix(".weight"))
-        loaders |= _add_factors(layer, [(each, factors.get(each.hf)) for each in weights], tp, tp_rank)
-        layer.adapter = _Product(layer.lora_a, layer.lora_b, model.adapter.scale)
+        own = [(each, factors.get(each.hf)) for each in weights]
+        stacked = list(dict.fromkeys(each.a for _, each in own if each))
+        b, a = (layer.weight.new_zeros(len(slots), len(stacked), model.adapter.rank, n) for n in layer.weight.shape)
+        for slot, own_a, own_b in zip(slots, a, b, strict=True):
+            for kind, factor in ("lora_a", own_a), ("lora_b", own_b):
+                layer.register_parameter(in_slot(kind, slot), torch.nn.Parameter(factor, requires_grad=False))
+            loaders |= {in_slot(hf, slot): load for hf, load in _loaders(own, stacked, own_a, own_b, tp, tp_rank)}
+        layer.adapter = _Product(a.flatten(0, 2), b.flatten(0, 2), gates or model.adapter.scale)
         layer.quant_method.apply = functools.partial(layer.adapter.after, layer.quant_method.apply)
     _check_first_pass(module, layers)
     return loaders
 
 
-def _add_factors(layer: Any, weights: list[tuple[Weight, Factors | None]], tp: int, tp_rank: int) -> Loaders:
-    stacked = list(dict.fromkeys(factors.a for _, factors in weights if factors))
-    (outputs, inputs), rank = layer.weight.shape, stacked[0].shape[0]
-    a, b = layer.weight.new_zeros(len(stacked), rank, inputs), layer.weight.new_zeros(outputs, len(stacked), rank)
-    layer.lora_a, layer.lora_b = (torch.nn.Parameter(x, requires_grad=False) for x in (a.flatten(0, 1), b.flatten(1)))
-    loaders, start = Loaders(), 0
+def _loaders(
+    weights: list[tuple[Weight, Factors | None]], stacked: list[Weight], a: Tensor, b: Tensor, tp: int, tp_rank: int
+) -> Iterator[tuple[str, Callable[[Tensor], None]]]:
+    """For one slot of one layer. `a` and `b` are [modules, rank, features]."""
 
     def own(weight: Weight, tensor: Tensor) -> Tensor:
         copies = weight.engine_copies(tp)
         return tensor if weight.split is None else tensor.chunk(tp // copies, weight.split)[tp_rank // copies]
 
-    def load(weight: Weight, target: Tensor, tensor: Tensor) -> None:
-        target.copy_(own(weight, tensor).view(target.shape))
+    def load(weight: Weight, target: Tensor, rank_axis: int, tensor: Tensor) -> None:
+        part = own(weight, tensor).movedim(rank_axis, 0)
+        target[: len(part)], target[len(part) :] = part, 0
 
+    start = 0
     for weight, factors in weights:
         rows = slice(start, start := start + len(own(weight, torch.empty(weight.shape, device="meta"))))
         if factors:
             index = stacked.index(factors.a)
-            loaders[factors.a.hf] = functools.partial(load, factors.a, a[index])
-            loaders[factors.b.hf] = functools.partial(load, factors.b, b[rows, index])
-    assert start == outputs, f"SGLang's {weights[0][0].sglang} has other rows than its weights"
-    return loaders
+            yield factors.a.hf, functools.partial(load, factors.a, a[index], 0)
+            yield factors.b.hf, functools.partial(load, factors.b, b[index, :, rows], 1)
+    assert start == b.shape[-1], f"SGLang's {weights[0][0].sglang} has other rows than its weights"
 
 
 def _check_first_pass(module: Any, layers: dict[str, Any]) -> None:

@@ -42,10 +42,12 @@ class EngineClient:
     async def control(self, route: str, **body: Any) -> Any:
         return await self._call("POST", route, self._keys.admin, body)
 
-    async def prefill(self, prompts: Sequence[Sequence[int]], rids: Sequence[str], urgent: bool) -> None:
+    async def prefill(
+        self, prompts: Sequence[Sequence[int]], rids: Sequence[str], urgent: bool, key: str | None
+    ) -> None:
         """Puts prompts in the prefix cache. Equal prompts that arrive together would each be computed in full."""
         body = {"input_ids": prompts, "rid": rids, "priority": int(urgent), "sampling_params": {"max_new_tokens": 0}}
-        await self._call("POST", "/generate", self._keys.inference, body, timed=False)
+        await self._call("POST", "/generate", self._keys.inference, body | {"extra_key": key}, timed=False)
 
     async def stream(
         self, attempts: Sequence[Attempt], urgent: bool
@@ -106,6 +108,7 @@ def generate_body(attempts: Sequence[Attempt], urgent: bool) -> dict[str, Any]:
         "input_ids": [attempt.request.all_ids() for attempt in attempts],
         "sampling_params": [attempt.request.sampling_params() for attempt in attempts],
         "rid": [attempt.rid for attempt in attempts],
+        "extra_key": [attempt.cache_key or "" for attempt in attempts],
         "priority": int(urgent),
         "return_logprob": True,
         "return_routed_experts": any(attempt.request.wants_routing for attempt in attempts),

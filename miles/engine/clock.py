@@ -9,14 +9,14 @@ class ServingClock:
     """A clock for deadlines, whose rate follows how far the engines are serving."""
 
     def __init__(self) -> None:
-        self._rate = 0.0
+        self.rate = 0.0
         self._left: dict[asyncio.Timeout, float] = {}
 
     def run(self, rate: float) -> None:
         """So many of its seconds pass in a real one."""
-        if rate == self._rate:
+        if rate == self.rate:
             return
-        before, self._rate, now = self._rate, rate, asyncio.get_running_loop().time()
+        before, self.rate, now = self.rate, rate, asyncio.get_running_loop().time()
         for timeout, left in self._left.items():
             if timeout.expired():
                 continue
@@ -26,7 +26,7 @@ class ServingClock:
 
     @asynccontextmanager
     async def timeout(self, seconds: float) -> AsyncIterator[asyncio.Timeout]:
-        async with asyncio.timeout(seconds / self._rate if self._rate else None) as timeout:
+        async with asyncio.timeout(seconds / self.rate if self.rate else None) as timeout:
             self._left[timeout] = seconds
             try:
                 yield timeout

@@ -11,7 +11,7 @@ from typing import Any
 
 from miles.devices.engine_options import engine_environment, engine_options
 from miles.engine.folder import link_model
-from miles.engine.sglang_hooks import ADAPTER_VARIABLE, MODEL_VARIABLE
+from miles.engine.sglang_hooks import ADAPTER_VARIABLE, MODEL_VARIABLE, SLOTS_VARIABLE
 from miles.models import ModelSpec
 
 SERVER = [sys.executable, "-P", "-m", "miles.engine.server"]
@@ -61,6 +61,7 @@ class EngineSpec:
     version: int | None = None
     args: dict[str, Any] = field(default_factory=dict)
     state_slots: int = 0  # Each holds the recurrent states of one sequence.
+    adapter_slots: int = 0  # If jobs share it, for how many adapters.
 
     @property
     def reads_weights(self) -> bool:
@@ -100,6 +101,7 @@ def server_environment(spec: EngineSpec) -> dict[str, str]:
     own = spec.model.adapter
     return engine_environment(spec.device, spec.releases_memory) | {
         ADAPTER_VARIABLE: json.dumps([own.rank, own.alpha, own.rslora, list(map(sorted, own.modules))]) if own else "",
+        SLOTS_VARIABLE: str(spec.adapter_slots),
         MODEL_VARIABLE: str(spec.model.folder),
         "SGLANG_MAMBA_CONV_DTYPE": spec.dtype,  # Of a delta net's last inputs. It does not follow --dtype.
         # SGLang 0.5.23 does not count the length that YaRN adds. The context that it is given is the model's own.

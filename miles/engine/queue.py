@@ -54,6 +54,7 @@ class EngineQueue:
         self._aborts: set[asyncio.Task[None]] = set()
 
     def send(self, requests: Sequence[Request], urgent: bool) -> None:
+        """They are of one adapter."""
         assert self.engine.version is not None, "an engine serves only at a confirmed version"
         if not self.attempts:
             self.last_heard = time.monotonic()
@@ -116,7 +117,7 @@ class EngineQueue:
 
     async def _prefill_shared_prompts(self, attempts: list[Attempt], urgent: bool) -> None:
         for prompts in shared_prefixes([attempt.request.prompt_ids for attempt in attempts]):
-            await self.engine.client.prefill(prompts, [_new_rid() for _ in prompts], urgent)
+            await self.engine.client.prefill(prompts, [_new_rid() for _ in prompts], urgent, attempts[0].cache_key)
             self.last_heard = time.monotonic()
 
     async def _stream(self, attempts: list[Attempt], urgent: bool) -> None:

@@ -6,12 +6,13 @@ import itertools
 import math
 from array import array
 from collections.abc import MutableSequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from miles.draws import Draws
+from miles.engine.slots import Slot
 from miles.errors import MilesError
 from miles.routing import Routing
 from miles.sample import COLUMNS
@@ -76,6 +77,7 @@ class Request:
     wants_routing: bool = False
     routing: Routing | None = None
     draws: list[Draws] | None = None  # Grows too, if it is given.
+    slot: Slot | None = None  # Its job's, if jobs share the engines.
     stopped: bool = False
     engines_lost: int = 0
     alone: bool = False
@@ -88,6 +90,10 @@ class Request:
     @property
     def wants_supports(self) -> bool:
         return self.draws is not None and self.sampling.cuts_vocabulary
+
+    def detached(self) -> "Request":
+        """A copy that can go to another process."""
+        return replace(self, slot=None, done=None)  # type: ignore[arg-type]
 
     def all_ids(self) -> list[int]:
         return [*self.prompt_ids, *self.ids]
@@ -126,6 +132,10 @@ class Attempt:
     rid: str
     version: int
     received: int = 0
+
+    @property
+    def cache_key(self) -> str | None:
+        return self.request.slot.key_at(self.version) if self.request.slot else None
 
     def receive(self, chunk: dict[str, Any]) -> bool:
         """Takes one streamed piece. Returns whether the stay is over."""
@@ -183,4 +193,5 @@ class Attempt:
         # An array takes another array several times as fast as it takes a list.
         request.ids.extend(array(COLUMNS["response_ids"], ids[:room]))
         request.logprobs.extend(array(COLUMNS["logprobs"], logprobs[:room]))
-        request.versions.extend(array(COLUMNS["weight_versions"], [self.version]) * min(room, len(ids)))
+        version = request.slot.version_at(self.version) if request.slot else self.version
+        request.versions.extend(array(COLUMNS["weight_versions"], [version]) * min(room, len(ids)))

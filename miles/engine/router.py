@@ -5,16 +5,27 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 from miles.engine.client import EngineLost
 from miles.engine.clock import ServingClock
 from miles.engine.engine import Engine
 from miles.engine.queue import EngineQueue
 from miles.engine.request import Request, RequestRefused, Route
+from miles.engine.slots import Slot
 
 # Each stream is a socket. Requests beyond the larger of these limits wait, and then go as one batch.
 _MAX_STREAMS, _STREAMS_PER_ENGINE = 512, 4
 _MAX_ENGINES_LOST = 5
+
+
+class Generator(Protocol):
+    """What a sampler asks for tokens: a `Router`, here or in the process that serves a shared base."""
+
+    clock: ServingClock
+    engine_count: int
+
+    async def generate(self, request: Request) -> None: ...
 
 
 class Router:
@@ -22,7 +33,7 @@ class Router:
 
     def __init__(self, engines: Sequence[Engine], on_lost: Callable[[EngineQueue, EngineLost], None]) -> None:
         self.queues = [EngineQueue(engine, self._take_back) for engine in engines]
-        self.clock = ServingClock()
+        self.engine_count, self.clock = len(engines), ServingClock()
         self.failure: BaseException | None = None
         self.on_change: Callable[[], None] = lambda: None
         self._on_lost = on_lost
@@ -125,7 +136,7 @@ class Router:
         limit = max(_MAX_STREAMS, _STREAMS_PER_ENGINE * len(self.queues))
         if not load or sum(len(queue.streams) for queue in self.queues) >= limit:
             return
-        batches: dict[tuple[EngineQueue, bool, Request | None], list[Request]] = defaultdict(list)
+        batches: dict[tuple[EngineQueue, bool, Slot | Request | None], list[Request]] = defaultdict(list)
         for request in sorted(self._waiting, key=lambda request: not request.urgent):
             if request.is_complete():
                 request.finish()
@@ -135,7 +146,9 @@ class Router:
             if route.engine is None or not self.queues[route.engine].open:
                 route.engine = min(load, key=load.__getitem__).engine.index
             load[self.queues[route.engine]] += 1
-            batches[self.queues[route.engine], request.urgent, request if request.alone else None].append(request)
+            batches[self.queues[route.engine], request.urgent, request if request.alone else request.slot].append(
+                request
+            )
         self._waiting.clear()
         for (queue, urgent, _), requests in batches.items():
             queue.send(requests, urgent)

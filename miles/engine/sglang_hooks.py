@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 MODEL_VARIABLE = "MILES_ENGINE_MODEL"  # The model's own folder.
 ADAPTER_VARIABLE = "MILES_ENGINE_ADAPTER"  # Its scale and modules, as JSON, or nothing.
+SLOTS_VARIABLE = "MILES_ENGINE_SLOTS"  # For how many adapters, if jobs share the engine. Otherwise 0.
+_MOST_BATCHED = 1 << 16  # Tokens in a pass, beside those of one longest request.
 _RUNNER = "sglang.srt.model_executor.model_runner_components"
 
 
@@ -37,12 +39,26 @@ def register() -> None:
     from miles.devices.checksum import checksum
     from miles.devices.sharing import finish_queued_work, keep_mapped, on_half_the_threads
     from miles.engine import adapt
+    from miles.engine.adapter import Gates
     from miles.engine.derived import derived_tensors
+
+    slots = int(os.environ.get(SLOTS_VARIABLE, 0))
 
     @plugin_hook("sglang.srt.model_loader.loader._initialize_model", HookType.AFTER)
     def fit_to_the_spec(module: Any, model_config: Any, *_: Any, **__: Any) -> None:
         if not model_config.is_draft_model:
-            adapt.adapt(module, served_model(), model_config.dtype)
+            module.adapter_gates = Gates(slots, model_config.context_len + _MOST_BATCHED) if slots else None
+            adapt.adapt(module, served_model(), model_config.dtype, module.adapter_gates)
+
+    def choose_adapters(made: Any, _: Any, batch: Any, runner: Any, **__: Any) -> None:
+        tokens = made.extend_seq_lens_cpu or [1] * len(batch.reqs)
+        assert sum(tokens) == len(made.input_ids), "a pass has other tokens than those of its requests"
+        runner.model.adapter_gates.open([request.extra_key for request in batch.reqs], tokens)
+
+    if slots:
+        plugin_hook("sglang.srt.model_executor.forward_batch_info.ForwardBatch.init_new", HookType.AFTER)(
+            choose_adapters
+        )
 
     @plugin_hook(f"{_RUNNER}.load_model_utils.resolve_sliding_window_size", HookType.AROUND)
     def window_of_backend(original: Any, module: Any, model_config: Any) -> int | None:
@@ -90,5 +106,6 @@ def register() -> None:
         with on_half_the_threads():
             result = original(self, flattened_tensor_bucket_dict)
         finish_queued_work()
-        keep_mapped(flattened_tensor_bucket_dict["flattened_tensor"])
+        if not slots:  # Those buffers go with their jobs.
+            keep_mapped(flattened_tensor_bucket_dict["flattened_tensor"])
         return result

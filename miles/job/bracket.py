@@ -7,16 +7,13 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from miles.algorithms.datums import Batcher
-from miles.engine.pool import EnginePool
 from miles.errors import BracketError, MilesError
+from miles.job.workers import Workers
 from miles.plan.memory import Offload
 from miles.rollout.batches import Batch
 from miles.rundir.journal import Journal
-from miles.sharing.lease import Lease
-from miles.tracking.stopwatch import Stopwatch
 from miles.trainer import TrainerSpec, pack
-from miles.trainer.group import Ranks, TrainerLost
-from miles.weights.publisher import Publisher
+from miles.trainer.group import RankGroup, TrainerLost
 from miles.weights.sender import SendingWorker
 
 log = logging.getLogger(__name__)
@@ -33,7 +30,7 @@ class Trainer:
         self.is_held = True
 
     @property
-    def _ranks(self) -> Ranks[SendingWorker]:
+    def _ranks(self) -> RankGroup[SendingWorker]:
         if not self.is_held:
             raise BracketError("The trainer was used outside its bracket. Use `async with devices.training()`.")
         return self._devices.ranks
@@ -71,7 +68,7 @@ class Trainer:
         if devices.offload.trainer:  # Makes room for the engine's weights.
             await ranks.all(SendingWorker.offload_optimizer)
         with devices.stopwatch.phase("sync"):
-            await devices.publisher.publish(version)
+            await devices.workers.publish(version)
 
 
 class Devices:
@@ -80,27 +77,15 @@ class Devices:
     `step` is the one that the trainer holds and the journal has, or None during an update.
     """
 
-    def __init__(
-        self,
-        spec: TrainerSpec,
-        batcher: Batcher,
-        offload: Offload,
-        ranks: Ranks[SendingWorker],
-        pool: EnginePool,
-        lease: Lease,
-        publisher: Publisher,
-        journal: Journal,
-        stopwatch: Stopwatch,
-    ) -> None:
-        self.spec, self.batcher, self.offload, self.ranks, self.publisher = spec, batcher, offload, ranks, publisher
-        self.journal, self.stopwatch, self._pool, self._lease = journal, stopwatch, pool, lease
+    def __init__(self, workers: Workers, batcher: Batcher, offload: Offload, journal: Journal) -> None:
+        self.workers, self.batcher, self.offload, self.journal = workers, batcher, offload, journal
+        self.spec, self.ranks, self.stopwatch = workers.spec, workers.ranks, workers.stopwatch
         self.step: int | None = 0
 
     @asynccontextmanager
     async def training(self) -> AsyncIterator[Trainer]:
         with self.stopwatch.phase("switch"):
-            engines_asleep = self._pool.asleep(cache=self.offload.cache, weights=self.offload.engine_weights)
-            async with self._lease.training(), engines_asleep, self._onloaded() as trainer:
+            async with self.workers.lease.training(), self.workers.engines_asleep(), self._onloaded() as trainer:
                 yield trainer
 
     @asynccontextmanager
@@ -128,7 +113,7 @@ class Devices:
             self.ranks.stuck = True
         finally:
             if self.ranks.lost or self.ranks.stuck:  # It may still fill the devices, so no engine is to wake.
-                await self._pool.stop()
+                await self.workers.stop_engines()
 
 
 def _raises_alarm(metrics: dict[str, float], spec: TrainerSpec) -> bool:

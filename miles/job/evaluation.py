@@ -2,7 +2,7 @@
 
 import logging
 
-from miles.engine.pool import EnginePool
+from miles.job.workers import Workers
 from miles.plan.plan import Plan
 from miles.rollout.evaluation import evaluate
 from miles.rollout.sampler import Sampler
@@ -10,7 +10,6 @@ from miles.rundir.journal import Journal
 from miles.sample import Group
 from miles.tracking.console import status
 from miles.tracking.scores import BASELINE, EVAL, rewards_in
-from miles.tracking.stopwatch import Stopwatch
 
 log = logging.getLogger(__name__)
 
@@ -23,9 +22,9 @@ class Evaluation:
     At the step of a change, the evaluation is the baseline for what follows, and leaves the earlier one alone.
     """
 
-    def __init__(self, plan: Plan, sampler: Sampler, pool: EnginePool, journal: Journal, stopwatch: Stopwatch) -> None:
+    def __init__(self, plan: Plan, sampler: Sampler, workers: Workers, journal: Journal) -> None:
         self._config, self._sets = plan.config, plan.prompts.evaluation
-        self._sampler, self._pool, self._journal, self._stopwatch = sampler, pool, journal, stopwatch
+        self._sampler, self._workers, self._journal = sampler, workers, journal
 
     def due(self, step: int) -> bool:
         record, changed_at = self._journal.record, self._journal.changed_at
@@ -36,7 +35,7 @@ class Evaluation:
 
     async def run(self, version: int) -> None:
         is_baseline = version in self._journal.changed_at
-        with self._stopwatch.phase("eval"):
+        with self._workers.stopwatch.phase("eval"):
             results = {}
             for each in self._sets:
                 status(f"        evaluating {len(each.prompts)} prompts of {each.name}")
@@ -45,7 +44,7 @@ class Evaluation:
                 log.info("step %d: %s%s", version, "new baseline, " * is_baseline, description)
             self._record(results, is_baseline)  # Only all sets together can be ranked against another step's.
             # What is cached changes how sums round, and training must not depend on whether it was evaluated.
-            await self._pool.flush_caches()
+            await self._workers.flush_caches()
 
     def _record(self, results: dict[str, tuple[list[Group], dict[str, float]]], is_baseline: bool) -> None:
         journal = self._journal

@@ -6,19 +6,18 @@ from typing import Any
 
 from miles.cluster.base import Cluster
 from miles.errors import ConfigError, Problems
-from miles.job.workers import passed_variables
+from miles.job.parts import passed_variables
 from miles.plan.plan import Plan
 from miles.plan.versions import installed_versions
 from miles.plugins import load_plugin, share_config, shared_config, ship_plugin
-from miles.rundir.directory import RunDirectory
 
 
-async def check_nodes(plan: Plan, cluster: Cluster, directory: RunDirectory) -> None:
+async def check_nodes(plan: Plan, cluster: Cluster, scratch: Path) -> None:
     if not plan.config.cluster.address:
         return
-    folder = directory.scratch / "plugins"
+    folder = scratch / "plugins"
     plugins = {key: ship_plugin(name, folder) for key, name in plan.plugin_names.items()}
-    (marker := directory.scratch / "shared").touch()
+    (marker := scratch / "shared").touch()
     models = {"model.path": plan.model.folder} | ({"algorithm.teacher": plan.teacher.folder} if plan.teacher else {})
     models |= {"lora.path": Path(plan.config.lora.path)} if plan.config.lora.path else {}
     inspect = functools.partial(_inspect, installed_versions(), marker, models, plugins, shared_config())

@@ -1,33 +1,27 @@
 """Follows a job for those who watch it."""
 
-import functools
 import logging
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
 from miles.cluster.placement import Device, Placement
-from miles.engine.pool import EnginePool
 from miles.errors import Interrupted
+from miles.job.workers import Workers
 from miles.plan.plan import Plan
 from miles.rundir.directory import RunDirectory
 from miles.rundir.journal import Journal, JournalListener, Record
 from miles.rundir.reporters import Reporters
 from miles.tracking.activity import Activity, Role
-from miles.tracking.stopwatch import Stopwatch
 from miles.tracking.timeline import LOOP, START, STOP, Stretch, Timeline, device_track, track_name
 
 log = logging.getLogger(__name__)
 
 
 @asynccontextmanager
-async def tracked(
-    plan: Plan, directory: RunDirectory, journal: Journal, stopwatch: Stopwatch, pool: EnginePool
-) -> AsyncIterator[None]:
+async def tracked(plan: Plan, directory: RunDirectory, journal: Journal, workers: Workers) -> AsyncIterator[None]:
     reporters = Reporters(plan.config.tracking, directory)
     tracker = journal.listener = Tracker(plan.placement, directory, reporters)
-    stopwatch.on_switch = tracker.activity.set_phase
-    for queue in pool.router.queues:
-        queue.on_work = functools.partial(tracker.activity.set_busy, queue.engine.index)
+    workers.stopwatch.on_switch, workers.on_work = tracker.activity.set_phase, tracker.activity.set_busy
     status, patient = 1, False  # After a second Ctrl-C, nothing is waited for.
     try:
         yield

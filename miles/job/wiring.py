@@ -2,21 +2,19 @@
 
 import asyncio
 import logging
-import secrets
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from typing import Any
 
-from miles.cluster.base import Cluster
-from miles.cluster.handle import gather
 from miles.cluster.signals import Stop
 from miles.errors import Interrupted
 from miles.job.bracket import Devices
 from miles.job.checkpoints import Checkpoints
 from miles.job.evaluation import Evaluation
+from miles.job.parts import make_sampler, make_source
 from miles.job.tracker import tracked
-from miles.job.workers import make_pool, make_sampler, make_source, spawn_trainer
+from miles.job.workers import Workers
 from miles.plan.plan import Plan
 from miles.resume.changes import rewind_changes
 from miles.resume.rosters import drawn_before
@@ -26,12 +24,8 @@ from miles.rollout.progress import Progress
 from miles.rundir.directory import RunDirectory
 from miles.rundir.journal import Journal
 from miles.rundir.state import TRAINER_FOLDER, find_checkpoint, read_state
-from miles.sharing.lease import make_lease
 from miles.tracking.stopwatch import Stopwatch
-from miles.weights.buckets import plan_buckets
-from miles.weights.publisher import Publisher
 from miles.weights.sender import SendingWorker
-from miles.weights.weight_set import WeightSet
 
 log = logging.getLogger(__name__)
 
@@ -39,37 +33,21 @@ log = logging.getLogger(__name__)
 class Job:
     """One set of workers, from the newest checkpoint in the run's folder. Its start counts from `began`, or now."""
 
-    def __init__(self, plan: Plan, cluster: Cluster, directory: RunDirectory, stop: Stop, began: float = 0) -> None:
+    def __init__(self, plan: Plan, workers: Workers, directory: RunDirectory, stop: Stop, began: float = 0) -> None:
         config, self._began = plan.config, began or time.time()
         self.plan, self.directory, self.stop = plan, directory, stop
+        self.workers, self.ranks, self.lease, self.stopwatch = workers, workers.ranks, workers.lease, workers.stopwatch
         changes = rewind_changes(directory, directory.last_step)
         self.journal = Journal(directory.path, config.run.save_samples_every, [each["step"] for each in changes])
-        self.stopwatch = Stopwatch()
-        self.pool = make_pool(plan, cluster, directory.logs)
-        spec = plan.trainer_spec(directory.scratch)
-        weights = WeightSet.of(plan.engine_spec.model, spec.dtype)
-        buckets = plan_buckets(weights, config.weights.bucket_mib, len(plan.placement.trainer))
-        self.ranks = spawn_trainer(plan, cluster, spec, buckets, directory.logs)
-        self.weights = Publisher(config.weights, weights, buckets, cluster, self.ranks, self.pool, directory.scratch)
-        self.lease = make_lease(cluster, self.pool, self.weights.reload, self.stopwatch, config.pool.timeout_s)
         # Progress is last, so that it ends first.
-        self.hooks = AllHooks([self.lease, *plan.plugins.hooks, Progress(config.run.steps)])
-        self.pool.on_preempt = self.hooks.report_preempt
-        sampler = make_sampler(plan, self.pool)
+        hooks = [self.lease, *plan.plugins.hooks, Progress(config.run.steps)]
+        self.hooks = AllHooks(hooks, directory.path.name if plan.model.adapter else None)
+        workers.on_preempt = self.hooks.report_preempt
+        sampler = make_sampler(plan, workers.router)
         assert plan.prompts.training
         self.source = make_source(plan, sampler, self.hooks, drawn_before(directory, changes, plan.prompts.training))
-        self.evaluation = Evaluation(plan, sampler, self.pool, self.journal, self.stopwatch)
-        self.devices = Devices(
-            spec,
-            plan.batcher,
-            plan.memory.offload,
-            self.ranks,
-            self.pool,
-            self.lease,
-            self.weights,
-            self.journal,
-            self.stopwatch,
-        )
+        self.evaluation = Evaluation(plan, sampler, workers, self.journal)
+        self.devices = Devices(workers, plan.batcher, plan.memory.offload, self.journal)
         self.checkpoints = Checkpoints(config, directory, self.devices, self.source.dispatcher.state)
         self.trained = self.devices.step = self.checkpoints.last_step
         self._startup: dict[str, float] = {}
@@ -78,11 +56,11 @@ class Job:
     async def running(self) -> AsyncIterator[None]:
         """Starts the workers and serves the starting version. On a signal or a failure, saves the last whole step."""
         async with AsyncExitStack() as stack:
-            await stack.enter_async_context(tracked(self.plan, self.directory, self.journal, self.stopwatch, self.pool))
+            await stack.enter_async_context(tracked(self.plan, self.directory, self.journal, self.workers))
             await stack.enter_async_context(self.lease.kept())
-            stack.push_async_callback(self._stop_workers)
+            stack.push_async_callback(self.workers.stop)
             stack.push_async_callback(self.source.dispatcher.close)
-            await self.stop.within_grace(self._start_workers(), at_once=True)
+            await self.stop.within_grace(self.workers.start(), at_once=True)
             await self.stop.within_grace(self._load(), at_once=True)
             stack.callback(asyncio.create_task(self._stop_generating_with_others()).cancel)
             try:
@@ -122,7 +100,9 @@ class Job:
         with self.hooks.training(batch.step, batch.groups, self.journal.record):
             yield
             self.trained = batch.step
-            self.journal.record |= self.stopwatch.lap() | self._startup | {"engine/restarts": self.pool.restarts}
+            self.journal.record |= (
+                self.stopwatch.lap() | self._startup | {"engine/restarts": self.workers.engine_restarts}
+            )
             self._startup = {}
 
     async def end_step(self, step: int) -> None:
@@ -139,23 +119,6 @@ class Job:
             async with self.devices.training() as trainer:
                 await self.checkpoints.save(trainer, step)
         await self.checkpoints.finish(block=False)
-
-    async def _start_workers(self) -> None:
-        placement = self.plan.placement
-        log.info(
-            "Starting %s and %s",
-            _count(len(placement.trainer), "trainer rank"),
-            _count(len(placement.engines), "engine"),
-        )
-
-        async def start_trainer() -> None:
-            await self.ranks.gather(handle.wait_ready() for handle in self.ranks.handles)
-            await self.ranks.gather(handle.note_processes() for handle in self.ranks.handles)
-            await self.ranks.all(SendingWorker.start, self.directory.scratch / f"store-{secrets.token_hex(4)}")
-            if placement.engines:
-                await self.ranks.all(SendingWorker.prepare_host_copy)
-
-        await gather([start_trainer(), self.pool.start(self.weights.restore)])
 
     async def _load(self) -> None:
         step, run = self.trained, self.plan.config.run
@@ -181,7 +144,7 @@ class Job:
         await self.source.dispatcher.close()
         if self.checkpoints.has_failed or self.ranks.lost or self.ranks.stuck:
             return
-        await self.pool.stop()
+        await self.workers.stop_engines()
         await self.checkpoints.finish(block=True)
         step = self.devices.step
         if step is None and all(await self.ranks.all(SendingWorker.is_untouched)):
@@ -193,10 +156,3 @@ class Job:
             async with self.devices.training() as trainer:
                 await self.checkpoints.save(trainer, step)
             await self.checkpoints.finish(block=True)
-
-    async def _stop_workers(self) -> None:
-        await gather([self.pool.stop(), self.ranks.stop()])
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"

@@ -1,116 +1,111 @@
-"""Starts a plan's workers on a cluster."""
+"""The trainer and the engines that a job works with."""
 
+import abc
 import functools
-import math
-import os
-from collections.abc import Sequence
+from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
-from dataclasses import replace
-from pathlib import Path
 
 from miles.cluster.base import Cluster
-from miles.cluster.connect import hold_devices
-from miles.cluster.relay import FAN_OUT, Relay
-from miles.data import PromptOrder
-from miles.data.order import Drawn
-from miles.data.template import chat_template
-from miles.devices.host import trainer_environment
-from miles.engine.engine import Engine, EngineSetup
-from miles.engine.pool import EnginePool
-from miles.engine.request import Sampling
+from miles.cluster.handle import gather
+from miles.engine.router import Generator
+from miles.job.parts import announce_start, make_pool, spawn_trainer, start_trainer
 from miles.plan.plan import Plan
-from miles.rewards.grader import NoReward
-from miles.rollout.batches import BatchSource
-from miles.rollout.hooks import AllHooks
-from miles.rollout.replay import replayed
-from miles.rollout.sampler import Sampler
-from miles.rundir.chat_files import end_ids
-from miles.sharing.joining import join_pool
-from miles.trainer import TrainerSpec
-from miles.trainer.group import Ranks
-from miles.weights.buckets import Bucket
+from miles.rundir.directory import RunDirectory
+from miles.sharing.lease import Lease, make_lease
+from miles.tracking.stopwatch import Stopwatch
+from miles.trainer.group import RankGroup, Ranks
+from miles.weights.buckets import plan_buckets
+from miles.weights.host_copy import HostCopy
+from miles.weights.publisher import Publisher
 from miles.weights.sender import SendingWorker
+from miles.weights.weight_set import WeightSet
 
 
-def passed_variables(plan: Plan) -> dict[str, str]:
-    return {name: os.environ[name] for name in plan.config.run.env}
+class Workers(abc.ABC):
+    """A job's trainer and engines, for one start of the job. They are its own, or a slot in those of a sweep."""
+
+    ranks: RankGroup[SendingWorker]
+    router: Generator
+    lease: Lease
+
+    def __init__(self, plan: Plan, directory: RunDirectory) -> None:
+        self.spec, self.stopwatch = plan.trainer_spec(directory.scratch), Stopwatch()
+        # Each takes an engine's index: with its URL as it makes way, and with whether it has requests of this job.
+        self.on_preempt: Callable[[int, str], None] = lambda index, url: None
+        self.on_work: Callable[[int, bool], None] = lambda index, is_busy: None
+
+    @property
+    @abc.abstractmethod
+    def engine_restarts(self) -> int: ...
+
+    @abc.abstractmethod
+    async def start(self) -> None: ...
+
+    @abc.abstractmethod
+    async def stop(self) -> None: ...
+
+    @abc.abstractmethod
+    async def publish(self, version: int) -> None:
+        """Inside the bracket."""
+
+    @abc.abstractmethod
+    async def flush_caches(self) -> None:
+        """Later requests find nothing in the prefix cache, unless an engine is busy."""
+
+    def engines_asleep(self) -> AbstractAsyncContextManager[None]:
+        """Inside the lease: those that are in the trainer's way."""
+        return nullcontext()
+
+    async def stop_engines(self) -> None:
+        """The job will ask for no more tokens."""
+        return
 
 
-def holding_devices(plan: Plan, folder: Path, logs: Path) -> AbstractAsyncContextManager[Cluster]:
-    config = plan.config
-    if config.pool.is_used:
-        return join_pool(config, plan.placement, folder, logs)
-    return hold_devices(config.cluster, plan.placement, config.run.device, logs)
+class OwnWorkers(Workers):
+    """The workers that a job starts on a cluster, and stops."""
 
+    ranks: Ranks[SendingWorker]
 
-def running_agent(plan: Plan, cluster: Cluster, folder: Path, logs: Path) -> AbstractAsyncContextManager[None]:
-    return plan.agent.running(cluster, folder, logs, passed_variables(plan)) if plan.agent else nullcontext()
+    def __init__(self, plan: Plan, directory: RunDirectory, cluster: Cluster) -> None:
+        super().__init__(plan, directory)
+        config, self._plan = plan.config, plan
+        self.pool = pool = make_pool(plan, cluster, directory.logs)
+        weights = WeightSet.of(plan.engine_spec.model, self.spec.dtype)
+        buckets = plan_buckets(weights, config.weights.bucket_mib, len(plan.placement.trainer))
+        make = functools.partial(SendingWorker, self.spec, buckets=buckets)
+        self.ranks, self.router = spawn_trainer(plan, cluster, make, directory.logs), pool.router
+        self.host_copy = HostCopy(self.ranks, weights, buckets, directory.scratch)
+        self.publisher = Publisher(config.weights, cluster, self.ranks, pool)
+        self.lease = make_lease(cluster, pool, self.publisher.reload, self.stopwatch, config.pool.timeout_s)
+        pool.on_preempt = lambda index, url: self.on_preempt(index, url)
+        for index, queue in enumerate(pool.router.queues):
+            queue.on_work = functools.partial(lambda index, is_busy: self.on_work(index, is_busy), index)
 
+    @property
+    def engine_restarts(self) -> int:
+        return self.pool.restarts
 
-def make_pool(plan: Plan, cluster: Cluster, logs: Path, version: int | None = None) -> EnginePool:
-    """With a `version`, the engines read the model's folder. Without, they wait for a sync."""
-    config, memory = plan.config.engine, plan.memory
-    setup = EngineSetup(
-        spec=replace(plan.engine_spec, version=version),
-        logs=logs,
-        env=passed_variables(plan),
-        threads=plan.threads,
-        weight_bytes=memory.engine_weight_bytes * plan.placement.engine_tp,
-        cache_bytes_per_token=memory.cache_bytes_per_token * plan.placement.engine_tp,
-        state_bytes=memory.state_slots * memory.state_bytes * plan.placement.engine_tp,
-    )
-    return EnginePool(
-        [Engine(index, setup, cluster) for index in range(len(plan.placement.engines))], config.max_restarts
-    )
+    async def start(self) -> None:
+        announce_start(self._plan.placement)
+        await gather([self._start_trainer(), self.pool.start(self.publisher.restore)])
 
+    async def stop(self) -> None:
+        await gather([self.pool.stop(), self.ranks.stop()])
 
-def make_sampler(plan: Plan, pool: EnginePool) -> Sampler:
-    rollout = plan.config.rollout
-    stops = tuple(sorted(end_ids(plan.model, plan.tokenizer, chat_template(plan.config.data, plan.tokenizer))))
-    return Sampler(
-        router=pool.router,
-        tokenizer=plan.tokenizer,
-        grader=plan.grader,
-        sampling=Sampling(rollout.max_new_tokens, rollout.temperature, rollout.top_p, rollout.top_k, stops),
-        salt=str(plan.config.run.seed),
-        context_length=plan.memory.context,
-        vocab_size=plan.model.vocab_size,
-        timeout_s=math.inf if plan.agent else rollout.timeout_s,  # Attempts queue, and have their own.
-        plugin=plan.agent.play if plan.agent else plan.plugins.episode,
-        keeps_routing=plan.config.algorithm.replay_routing,
-    )
+    async def publish(self, version: int) -> None:
+        await self.publisher.publish(self.host_copy, version, step=version)
 
+    async def flush_caches(self) -> None:
+        await self.pool.flush_caches()
 
-def make_source(plan: Plan, sampler: Sampler, hooks: AllHooks, drawn: Drawn | None) -> BatchSource:
-    """Chooses where batches come from: rollouts, a data set that holds its replies, or another run's samples."""
-    config, plugins = plan.config, plan.plugins
-    assert plan.prompts.training
-    if config.run.replay_from:
-        plugins = replace(plugins, function=functools.partial(replayed, config.run.replay_from))
-    if plan.algorithm.supervised:  # Its samples come complete, so they ask nothing of an engine.
-        sampler = replace(sampler, grader=NoReward())
-    order = PromptOrder(plan.prompts.training, config.run.seed, config.data.shuffle, drawn)
-    needs_variance = plan.algorithm.compares_within_groups and not (plan.teacher or config.algorithm.advantage)
-    return BatchSource(config.rollout, config.run.steps, order, sampler, plugins, hooks, needs_variance)
+    def engines_asleep(self) -> AbstractAsyncContextManager[None]:
+        offload = self._plan.memory.offload
+        return self.pool.asleep(cache=offload.cache, weights=offload.engine_weights)
 
+    async def stop_engines(self) -> None:
+        await self.pool.stop()
 
-def spawn_trainer(
-    plan: Plan, cluster: Cluster, spec: TrainerSpec, buckets: Sequence[Bucket], logs: Path
-) -> Ranks[SendingWorker]:
-    devices, handles = plan.placement.trainer, []
-    for rank, device in enumerate(devices):
-        neighbours = [each for each in devices if each.node == device.node]
-        gpus = list(map(cluster.gpu_id, neighbours))
-        env = trainer_environment(spec.device, gpus, neighbours.index(device), plan.threads) | passed_variables(plan)
-        create = functools.partial(SendingWorker, spec, rank, len(devices), buckets)
-        name = f"trainer-{rank}"
-        handles.append(cluster.spawn(name, create, device, env, logs / f"{name}.log", plan.config.run.timeout_s))
-    relays = []
-    if len(handles) > FAN_OUT and not cluster.pool:  # A pool's handles hold this driver's link to it.
-        for first in range(0, len(handles), FAN_OUT):
-            name, relay = f"relay-{first // FAN_OUT}", functools.partial(Relay, handles[first : first + FAN_OUT])
-            # A rank's own deadline comes first, and names it.
-            relays.append(
-                cluster.spawn(name, relay, devices[first], {}, logs / f"{name}.log", 2 * plan.config.run.timeout_s)
-            )
-    return Ranks(handles, relays)
+    async def _start_trainer(self) -> None:
+        await start_trainer(self.ranks, self.spec.scratch)
+        if self.pool.engines:
+            await self.ranks.all(SendingWorker.prepare_host_copy)

@@ -12,7 +12,7 @@ from miles.engine.engine import Engine
 from miles.errors import ConfigError
 from miles.files import explaining_disk_errors, new_folder, write_parts
 from miles.job.evaluation import describe_evaluation
-from miles.job.workers import holding_devices, make_pool, make_sampler, running_agent
+from miles.job.parts import holding_devices, make_pool, make_sampler, running_agent
 from miles.launch.planning import planned
 from miles.launch.request import Request, read_request
 from miles.models import read_model_spec
@@ -126,7 +126,7 @@ async def _score(plan: Plan, version: int, folder: Path) -> dict[str, float]:
             try:
                 await pool.start(confirm)
                 with lease.generating(evaluation=True):
-                    return await _evaluate_all(plan, make_sampler(plan, pool), version, folder)
+                    return await _evaluate_all(plan, make_sampler(plan, pool.router), version, folder)
             finally:
                 await pool.stop()
 

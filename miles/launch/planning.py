@@ -13,6 +13,7 @@ from miles.config.schema import Config
 from miles.devices.host import resolve_device
 from miles.errors import ConfigError, Problems
 from miles.plan.cautions import fit_cautions, input_cautions
+from miles.plan.fit import Fit
 from miles.plan.plan import Plan, make_plan
 from miles.resume.changes import check_inputs, resumed_config
 from miles.resume.rosters import held_out_before
@@ -25,9 +26,14 @@ log = logging.getLogger(__name__)
 
 @asynccontextmanager
 async def planned(
-    config: Config, problems: Problems, *, training: bool = True, scored_run: RunDirectory | None = None
+    config: Config,
+    problems: Problems,
+    *,
+    training: bool = True,
+    scored_run: RunDirectory | None = None,
+    fit: Fit | None = None,
 ) -> AsyncIterator[Plan]:
-    """A checked plan. If the config names a cluster, the driver stays joined to it."""
+    """A checked plan. If the config names a cluster, the driver stays joined to it, unless it is given its `fit`."""
     config = config.updated({"run.device": resolve_device(config.run.device)})
     directory = RunDirectory(config.run.dir) if config.run.dir and training else None
     held_out = None
@@ -41,11 +47,12 @@ async def planned(
     async with AsyncExitStack() as stack:
         nodes = None
         with problems.collect():
-            nodes = await stack.enter_async_context(cluster_nodes(config.cluster, config.run.device))
-            if config.pool.is_used:
+            if not fit:
+                nodes = await stack.enter_async_context(cluster_nodes(config.cluster, config.run.device))
+            if nodes and config.pool.is_used:
                 pool, nodes = await pool_nodes(config, nodes)
                 config = replace(config, pool=pool)
-        plan = make_plan(config, nodes, problems, training=training, held_out=held_out)
+        plan = make_plan(config, nodes, problems, training=training, held_out=held_out, fit=fit)
         for caution in [*input_cautions(plan), *fit_cautions(plan.fit)]:
             log.warning("%s", caution)
         if training and config.run.fork_from:

@@ -1,35 +1,42 @@
-"""`miles train --multirun`: checks every job of a sweep, and then runs each as a process of its own on one pool."""
+"""`miles train --multirun`: checks every job of a sweep, and then runs each as a process of its own.
 
-import asyncio
+They share one base if they are adapters that can. Otherwise they take turns on one pool.
+"""
+
 import contextlib
 import hashlib
 import logging
-import os
 import shlex
-import sys
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from miles.cluster.guard import die_with_parent
+from miles.cluster.connect import cluster_nodes
 from miles.cluster.placement import Placement
-from miles.cluster.signals import run_to_end, stop_signals
+from miles.cluster.signals import run_to_end
 from miles.config.load import quoted_override
 from miles.config.option import walk
 from miles.config.schema import Config
 from miles.config.sweep import expand
 from miles.errors import ConfigError, Interrupted, MilesError, Problems
 from miles.files import new_folder
+from miles.job.parts import announce_devices, holding_devices
+from miles.job.preflight import check_nodes
+from miles.launch.launcher import Launcher
+from miles.launch.planning import planned
 from miles.launch.request import read_request
+from miles.plan.company import CannotShare, Member, check_can_share, shared_plan
+from miles.plan.plan import Plan
 from miles.rundir.directory import RunDirectory
+from miles.shared_base.server import Server
 from miles.sharing.joining import devices_for, running_pool, using_pool
-from miles.tracking.console import logging_to_terminal, write
+from miles.tracking.console import logging_to_file, logging_to_terminal
 
 log = logging.getLogger(__name__)
 
 _POOL_LOG = "pool.log"  # Also what marks a folder as a sweep's.
-_LONGEST_LINE = 64 << 20
-# A job imports from the working folder if the sweep does.
-_TRAIN = [sys.executable, *["-P"] * (os.getcwd() not in sys.path), "-m", "miles", "train"]
+
+_Jobs = dict[str, list[str]]  # Each one's overrides, by its name.
 
 
 def sweep(recipe: str | None, overrides: Sequence[str]) -> None:
@@ -44,15 +51,70 @@ async def _sweep(recipe: str | None, overrides: Sequence[str]) -> None:
     log.info("Checking the config, the model and the data of each job (%d)", len(jobs))
     if folder:
         _check_folder(folder)
-    config, placements = await _check_jobs(recipe, jobs, folder, first.config.pool.name)
-    folder = folder or new_folder(first.name).absolute()
+    if shared := await _plan_shared_base(recipe, jobs, folder):
+        folder = _make_folder(folder, first.name)
+        statuses = await _run_on_base(recipe, jobs, folder, *shared)
+    else:
+        plan, members = await _check_jobs(recipe, jobs, folder, first.config.pool.name or _pool_name(folder))
+        folder = _make_folder(folder, first.name)
+        config = plan.config.updated({"pool.name": first.config.pool.name or _pool_name(folder)})
+        statuses = await _run_in_pool(recipe, jobs, folder, config, [each.fit.placement for each in members.values()])
+    _conclude(statuses, folder, _resume_command(recipe, overrides, folder))
+
+
+def _make_folder(folder: Path | None, name: str) -> Path:
+    folder = folder or new_folder(name).absolute()
     try:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / _POOL_LOG).touch()
     except OSError as error:
         raise ConfigError(f"run.dir={folder} cannot be written ({error.strerror}). Name another folder.") from None
     log.info("Sweep folder: %s", folder)
-    config = config.updated({"pool.name": first.config.pool.name or _pool_name(folder)})
+    return folder
+
+
+async def _plan_shared_base(
+    recipe: str | None, jobs: _Jobs, folder: Path | None
+) -> tuple[Plan, dict[str, Member]] | None:
+    configs = [
+        read_request(recipe, [*own, *_own_words(folder and folder / name, None)]).config for name, own in jobs.items()
+    ]
+    if len(jobs) < 2 or not any(each.lora.rank or each.lora.path for each in configs):
+        return None
+    try:
+        check_can_share(configs)
+        any_plan, members = await _check_jobs(recipe, jobs, folder, None)
+        return shared_plan(list(members.values()), any_plan), members
+    except CannotShare as reason:
+        log.info("Each job has a trainer and engines of its own, because %s.", reason)
+        return None
+
+
+async def _run_on_base(
+    recipe: str | None, jobs: _Jobs, folder: Path, plan: Plan, members: dict[str, Member]
+) -> dict[str, int]:
+    config, logs = plan.config, folder / "logs"
+    logs.mkdir(exist_ok=True)
+    log.info("The adapters share one base, %d at a time. Its logs: %s", plan.fit.adapter_slots, logs)
+    plan.fetch_weights()
+    async with contextlib.AsyncExitStack() as stack:
+        stack.enter_context(logging_to_file(folder / _POOL_LOG))
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="scratch-", dir=folder)))
+        announce_devices(config)
+        await stack.enter_async_context(cluster_nodes(config.cluster, config.run.device))
+        cluster = await stack.enter_async_context(holding_devices(plan, folder, logs))
+        await check_nodes(plan, cluster, scratch)
+        server = Server(plan, cluster, logs, scratch)
+        stack.push_async_callback(server.stop)
+        launcher = Launcher(plan.fit.adapter_slots, lambda name: server.serving(members[name].fit_within(plan.fit)))
+        return await launcher.run(
+            {name: [*filter(None, [recipe]), *own, *_own_words(folder / name, None)] for name, own in jobs.items()}
+        )
+
+
+async def _run_in_pool(
+    recipe: str | None, jobs: _Jobs, folder: Path, config: Config, placements: list[Placement]
+) -> dict[str, int]:
     async with using_pool(config, devices_for(config, placements), folder) as (_, welcome):
         pool = running_pool(welcome)
         # More would only queue in the pool, each with a driver's memory.
@@ -61,12 +123,11 @@ async def _sweep(recipe: str | None, overrides: Sequence[str]) -> None:
             name: [*filter(None, [recipe]), *own, f"pool.devices={pool.devices}", *_own_words(folder / name, pool.name)]
             for name, own in jobs.items()
         }
-        statuses = await _Launcher(at_once).run(words)
-    _conclude(statuses, folder, _resume_command(recipe, overrides, folder))
+        return await Launcher(at_once).run(words)
 
 
 def _own_words(folder: Path | None, pool: str | None) -> list[str]:
-    return [f"pool.name={pool}", *([f"run.dir={folder}"] if folder else [])]
+    return [*([f"pool.name={pool}"] if pool else []), *([f"run.dir={folder}"] if folder else [])]
 
 
 def _pool_name(folder: Path | None) -> str:
@@ -82,80 +143,24 @@ def _check_folder(folder: Path) -> None:
 
 
 async def _check_jobs(
-    recipe: str | None, jobs: dict[str, list[str]], folder: Path | None, pool: str | None
-) -> tuple[Config, list[Placement]]:
+    recipe: str | None, jobs: _Jobs, folder: Path | None, pool: str | None
+) -> tuple[Plan, dict[str, Member]]:
     """Raises every job's mistakes together. One that only some jobs have is given with their names."""
-    from miles.launch.planning import planned
-
     found: dict[str, list[str]] = {}
-    placements = []
+    members = {}
     for name, own in jobs.items():
-        request = read_request(recipe, [*own, *_own_words(folder and folder / name, pool or _pool_name(folder))])
+        request = read_request(recipe, [*own, *_own_words(folder and folder / name, pool)])
         problems = Problems()
         with problems.collect():
             async with planned(request.config, request.problems) as plan:
-                placements.append(plan.placement)
+                members[name] = Member(plan.config, plan.model, plan.fit)
         for problem in problems:
             found.setdefault(problem, []).append(name)
     if found:
         raise ConfigError(
             *(text if len(names) == len(jobs) else f"In {', '.join(names)}: {text}" for text, names in found.items())
         )
-    return plan.config, placements
-
-
-class _Launcher:
-    """The parent of a sweep's jobs, which die with it. It passes signals to them, and their lines to the terminal."""
-
-    def __init__(self, at_once: int) -> None:
-        self._places = asyncio.Semaphore(at_once)
-        self._running: set[asyncio.subprocess.Process] = set()
-        self._is_stopping = False
-
-    async def run(self, jobs: dict[str, list[str]]) -> dict[str, int]:
-        loop, width = asyncio.get_running_loop(), max(map(len, jobs))
-        numbers = stop_signals()
-        for number in numbers:
-            loop.add_signal_handler(number, self._pass_on, number)
-        try:
-            statuses = await asyncio.gather(*(self._run(name.ljust(width), words) for name, words in jobs.items()))
-        finally:
-            for number in numbers:
-                loop.remove_signal_handler(number)
-        return dict(zip(jobs, statuses, strict=True))
-
-    def _pass_on(self, number: int) -> None:
-        self._is_stopping = True
-        for process in self._running:
-            with contextlib.suppress(ProcessLookupError):
-                process.send_signal(number)
-
-    async def _run(self, label: str, words: list[str]) -> int:
-        async with self._places:
-            if self._is_stopping:
-                return Interrupted.exit_status
-            process = await asyncio.create_subprocess_exec(
-                *_TRAIN,
-                *words,
-                stdin=asyncio.subprocess.DEVNULL,
-                stdout=asyncio.subprocess.PIPE,
-                stderr=asyncio.subprocess.PIPE,
-                limit=_LONGEST_LINE,
-                start_new_session=True,  # Or a Ctrl-C would reach it twice.
-                preexec_fn=die_with_parent,
-            )
-            self._running.add(process)
-            assert process.stdout and process.stderr
-            await asyncio.gather(_relay(process.stdout, label, False), _relay(process.stderr, label, True))
-            status = await process.wait()
-            self._running.remove(process)
-        # A job that is signalled before it listens has nothing to save.
-        return Interrupted.exit_status if self._is_stopping and -status in stop_signals() else status
-
-
-async def _relay(lines: asyncio.StreamReader, label: str, is_error: bool) -> None:
-    async for line in lines:
-        write(f"{label} | {line.decode(errors='replace').rstrip()}\n", error=is_error)
+    return plan, members
 
 
 def _conclude(statuses: dict[str, int], folder: Path, resume: str) -> None:

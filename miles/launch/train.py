@@ -1,22 +1,24 @@
 """A training run from its config to its summary: the checks, the folder, the cluster, and restarts."""
 
 import asyncio
+import functools
 import logging
 import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
 from pathlib import Path
 
 from miles import loop
-from miles.cluster.base import Cluster
+from miles.cluster.base import Cluster, InProcessCluster
 from miles.cluster.signals import Stop, run_to_end
 from miles.config.schema import Config
 from miles.errors import ConfigError, DamagedCheckpoint, Interrupted, MilesError, Problems
 from miles.files import new_folder
+from miles.job.parts import announce_devices, holding_devices, running_agent
 from miles.job.preflight import check_nodes
 from miles.job.wiring import Job
-from miles.job.workers import holding_devices, running_agent
+from miles.job.workers import OwnWorkers, Workers
 from miles.launch.planning import planned
 from miles.launch.request import Recipe, read_request
 from miles.plan.describe import describe_layout
@@ -29,6 +31,7 @@ from miles.rundir.directory import RunDirectory
 from miles.rundir.journal import read_records
 from miles.rundir.state import read_state
 from miles.rundir.summary import how_to_resume, resume_command, summarize
+from miles.shared_base.client import Client, SharedWorkers, joining_sweep
 from miles.tracking.console import logging_to_file, logging_to_terminal, size
 from miles.tracking.scores import BASELINE, EVAL, rewards_in
 from miles.tracking.stalls import naming_stalls
@@ -53,7 +56,7 @@ async def _train(config: Config, problems: Problems, name: str, began: float) ->
             # Its cluster may be gone. On one machine, the plan is made anyway, to compare the inputs with the run's.
             if config.cluster.address and not (problems or config.data.epochs) and _has_finished(config, directory):
                 return directory.path
-    async with planned(config, problems) as plan:
+    async with joining_sweep() as sweep, planned(config, problems, fit=sweep.fit if sweep else None) as plan:
         config = plan.config
         if config.run.dir and _has_finished(config, directory := RunDirectory(config.run.dir)):
             return directory.path
@@ -64,7 +67,7 @@ async def _train(config: Config, problems: Problems, name: str, began: float) ->
             _find_whole_checkpoint(directory)
             adopt(directory, plan)
             with logging_to_file(directory.logs / "driver.log"):
-                await _run_and_explain(plan, directory, began)
+                await _run_and_explain(plan, directory, began, sweep)
             summarize(directory)
     return directory.path
 
@@ -92,7 +95,7 @@ def _has_finished(config: Config, directory: RunDirectory) -> bool:
     return not unevaluated
 
 
-async def _run_and_explain(plan: Plan, directory: RunDirectory, began: float) -> None:
+async def _run_and_explain(plan: Plan, directory: RunDirectory, began: float, sweep: Client | None) -> None:
     config, stop = plan.config, Stop(plan.config.run.grace_s)
     log.info("Run folder: %s", directory.path)
     if config.run.device == "cuda" or plan.fit.layout != Layout():
@@ -103,16 +106,20 @@ async def _run_and_explain(plan: Plan, directory: RunDirectory, began: float) ->
         log.warning("A checkpoint takes %s, and the run's disk has %s free.", size(needed), size(free))
     try:
         with stop.listening(), naming_stalls(config.reward.timeout_s):
-            starts_ray = config.cluster.backend == "ray" and not (config.cluster.address or config.pool.is_used)
-            log.info("Starting Ray" if starts_ray else "Taking devices")
             async with AsyncExitStack() as stack:
                 await stack.enter_async_context(plan.grader)
-                holding = holding_devices(plan, directory.path, directory.logs)
-                cluster = await stop.within_grace(stack.enter_async_context(holding), at_once=True)
-                await check_nodes(plan, cluster, directory)
+                if sweep:  # Only an agent's runner is started here.
+                    cluster: Cluster = InProcessCluster(plan.placement)
+                    workers: Callable[[], Workers] = functools.partial(SharedWorkers, plan, directory, sweep)
+                else:
+                    announce_devices(config)
+                    holding = holding_devices(plan, directory.path, directory.logs)
+                    cluster = await stop.within_grace(stack.enter_async_context(holding), at_once=True)
+                    await check_nodes(plan, cluster, directory.scratch)
+                    workers = functools.partial(OwnWorkers, plan, directory, cluster)
                 agent = running_agent(plan, cluster, directory.path, directory.logs)
                 await stop.within_grace(stack.enter_async_context(agent), at_once=True)
-                await _run_with_restarts(plan, cluster, directory, stop, began)
+                await _run_with_restarts(plan, workers, directory, stop, began)
     except (Exception, asyncio.CancelledError) as error:
         log.debug("The run ended early.", exc_info=True)
         if not isinstance(error, ConfigError):
@@ -122,11 +129,13 @@ async def _run_and_explain(plan: Plan, directory: RunDirectory, began: float) ->
         raise
 
 
-async def _run_with_restarts(plan: Plan, cluster: Cluster, directory: RunDirectory, stop: Stop, began: float) -> None:
+async def _run_with_restarts(
+    plan: Plan, workers: Callable[[], Workers], directory: RunDirectory, stop: Stop, began: float
+) -> None:
     limit, restarts, reached = plan.config.run.max_restarts, 0, 0
     while True:
         try:
-            return await loop.run(Job(plan, cluster, directory, stop, began))
+            return await loop.run(Job(plan, workers(), directory, stop, began))
         except DamagedCheckpoint as error:
             _fall_back(directory, error)
             _find_whole_checkpoint(directory)

@@ -14,7 +14,7 @@ from miles.devices.cards import Card, find_card
 from miles.devices.host import AMPLE_BYTES
 from miles.errors import ConfigError, Problems
 from miles.models import ModelSpec
-from miles.plan.memory import DoesNotFit, MemoryPlan, plan_memory
+from miles.plan.memory import Company, DoesNotFit, MemoryPlan, plan_memory
 from miles.plan.timing import generation_seconds, switch_seconds, training_seconds
 from miles.trainer import Layout, TrainerMemory, estimate_memory, layout_problems
 from miles.trainer.layout import layout_for
@@ -39,6 +39,7 @@ class Fit:
     generation_s: float
     switch_s: float
     chosen: dict[str, int]  # The keys that the user left open.
+    adapter_slots: int = 0  # If jobs share the base, how many at a time.
 
 
 def layout_keys(config: Config) -> dict[str, int | None]:
@@ -71,6 +72,13 @@ def fit_model(
         if not ways and isinstance(error, DoesNotFit):
             ways = [f"No layout fits. Try {', '.join(_other_ways(config))}."]
         raise ConfigError(*error.problems, *ways) from None
+
+
+def fit_company(company: Company, model: ModelSpec, teacher: ModelSpec | None, nodes: Sequence[Node]) -> Fit:
+    """`model` has the largest of their adapters. The first config speaks for all on the layout."""
+    return replace(
+        _Search(company.configs[0], model, teacher, nodes, True, company).fastest(), adapter_slots=company.slots
+    )
 
 
 def advice(
@@ -126,8 +134,15 @@ class _Search:
     """
 
     def __init__(
-        self, config: Config, model: ModelSpec, teacher: ModelSpec | None, nodes: Sequence[Node], training: bool
+        self,
+        config: Config,
+        model: ModelSpec,
+        teacher: ModelSpec | None,
+        nodes: Sequence[Node],
+        training: bool,
+        company: Company | None = None,
     ) -> None:
+        self._company = company
         self._config, self._model, self._teacher, self._nodes = config, model, teacher, nodes
         self._least, self._card = place(config, nodes, training), find_card(nodes[0].host.gpu_name) or Card("", 0)
         self._node_size = max(node.devices or 1 for node in nodes)
@@ -166,7 +181,7 @@ class _Search:
         config, model, card = self._config, self._model, self._card
         for layout, trainer in layouts:
             try:
-                memory = plan_memory(config, model, placement, layout, trainer, for_the_longest)
+                memory = plan_memory(config, model, placement, layout, trainer, for_the_longest, self._company)
             except DoesNotFit as miss:
                 misses.append(miss)
                 continue
@@ -220,7 +235,12 @@ class _Search:
         config = self._config
         if not self._ranks:
             return TrainerMemory()
-        settings = config.optim, roles_of(config.algorithm, self._teacher), config.model.dtype or "", config.run.device
+        roles = roles_of(config.algorithm, self._teacher)
+        if company := self._company:  # Any slot may have any job's.
+            for each in company.configs:
+                roles |= roles_of(each.algorithm, self._teacher)
+            roles = {f"{name} {slot}": role for name, role in roles.items() for slot in range(company.slots)}
+        settings = config.optim, roles, config.model.dtype or "", config.run.device
         return estimate_memory(self._model, layout, *settings, self._ranks)
 
     def _trainer_problems(self, layout: Layout) -> list[str]:

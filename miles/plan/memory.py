@@ -4,7 +4,7 @@ import collections
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
 
 from miles.algorithms.catalog import algorithm_of, roles_of
 from miles.cluster.placement import Placement
@@ -67,6 +67,14 @@ class Offload:
     def __str__(self) -> str:
         names = {"the KV cache": self.cache, "the trainer": self.trainer, "the engine's weights": self.engine_weights}
         return ", ".join(name for name, moves in names.items() if moves) or "nothing"
+
+
+@dataclass(frozen=True)
+class Company:
+    """Jobs whose adapters share one base, so many at a time."""
+
+    configs: tuple[Config, ...]
+    slots: int
 
 
 _EVERYTHING = Offload(True, True, True)
@@ -156,10 +164,18 @@ def plan_memory(
     layout: Layout,
     trainer: TrainerMemory,
     for_the_longest: bool,
+    company: Company | None = None,
 ) -> MemoryPlan:
     """The trainer gets room for the longest sample that the config allows, or else for a typical prompt's."""
     defaults = _DEFAULTS[config.run.device]
     sizes, needs = _sizes(config, model, placement, trainer), _tokens(config, model, placement, for_the_longest)
+    if company:
+        needs = _together(
+            [_tokens(each, model, placement, for_the_longest) for each in company.configs], company.slots, defaults
+        )
+        # A fused layer's B has blocks of zeros, and one of the factors is whole on each rank.
+        adapters = 2 * company.slots * model.num_adapter_parameters * DTYPE_BYTES[config.model.dtype or ""]
+        sizes = replace(sizes, engine_weights=sizes.engine_weights + adapters)
     host = _host_bytes(config, model, placement, trainer)
     overhead = defaults.trainer_overhead + _collective_bytes(config, placement, layout)
     spaces = _spaces(config, placement, host, overhead)
@@ -176,6 +192,7 @@ def plan_memory(
 
     options = _CHEAPEST_FIRST[config.placement.offload] if any(space.shared for space in spaces) else [Offload()]
     options = [_EVERYTHING] if config.pool.is_used else options
+    options = [each for each in options if not (company and each.engine_weights)]  # No sync would bring the base back.
     tokens = needs.wanted_microbatch
     offload = next((each for each in options if cache_room(each, tokens) >= wanted), options[-1])
     fair_cache = min(wanted, 4 * least)
@@ -268,6 +285,13 @@ def _tokens(config: Config, model: ModelSpec, placement: Placement, for_the_long
         least_microbatch=least_microbatch,
         wanted_microbatch=max(least_microbatch, chosen or defaults.microbatch),
     )
+
+
+def _together(each: Sequence[_Tokens], slots: int, defaults: _Defaults) -> _Tokens:
+    """Any `slots` of them may generate at once. They train in turn."""
+    most = _Tokens(*map(max, zip(*map(astuple, each), strict=True)))
+    running = min(defaults.max_running, most.running * slots)
+    return replace(most, running=running, wanted_cache=most.wanted_cache * running // most.running)
 
 
 def _ranks_by_node(placement: Placement) -> list[int]:

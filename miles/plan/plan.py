@@ -132,10 +132,11 @@ def make_plan(
     *,
     training: bool = True,
     held_out: Roster | None = None,
+    fit: Fit | None = None,
 ) -> Plan:
     """Raises one ConfigError with `problems` and all that it finds itself. Without `training`, plans only engines.
 
-    `held_out` are the prompts that the run has held out so far.
+    `held_out` are the prompts that the run has held out so far. On a shared base, `fit` comes in place of nodes.
     """
     config = resolved(config, training)
     share_config(plain_values(config))  # A plug-in may read it as it is imported.
@@ -143,7 +144,7 @@ def make_plan(
     if training:
         problems.add(*training_problems(config), *algorithm_problems(config))
         check_plugins(config.algorithm, problems)
-    grader = model = fit = tokenizer = teacher = None
+    grader = model = tokenizer = teacher = None
     with problems.collect():
         grader = make_grader(config, training)
     plugins = load_rollout_plugins(config.rollout, problems)
@@ -213,4 +214,5 @@ def _engine_spec(config: Config, model: ModelSpec, fit: Fit) -> EngineSpec:
         args=support_arguments(config.rollout.top_k) | config.engine.args,
         returns_routing=config.algorithm.replay_routing,
         state_slots=memory.state_slots,
+        adapter_slots=fit.adapter_slots,
     )

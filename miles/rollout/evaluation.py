@@ -90,7 +90,7 @@ async def evaluate(
     )
     sampler = replace(sampler, sampling=sampling, salt=f"{sampler.salt}/{eval_set.name}", evaluation=True)
     groups = [group_of(i, prompts.sample(i), settings.samples_per_prompt) for i in range(len(prompts))]
-    turns = asyncio.Semaphore(max(1, _SAMPLES_PER_ENGINE * len(sampler.router.queues) // settings.samples_per_prompt))
+    turns = asyncio.Semaphore(max(1, _SAMPLES_PER_ENGINE * sampler.router.engine_count // settings.samples_per_prompt))
 
     async def play(group: Group) -> None:
         async with turns:  # So that an episode's deadline does not run while thousands are ahead of it.

@@ -14,7 +14,10 @@ class RolloutHooks:
 
     Subclass this and name the class in `rollout.hooks`. Methods run on the driver's event loop, so keep them quick.
     `target_weight_version` is the version that the batch will be trained on: the step less one.
+    With LoRA, `adapter_id` is the name of the run's folder, which tells the adapters of a sweep apart.
     """
+
+    adapter_id: str | None = None  # Set before the first call.
 
     def begin_progress_batch(self, target_weight_version: int, step_target_groups: int, initial_completed: int) -> None:
         """Once, before waiting for a step's groups."""
@@ -42,7 +45,9 @@ class RolloutHooks:
 class AllHooks(RolloutHooks):
     """Calls several hooks. Each one that saw a begin gets its end, whatever the others or the rollout function do."""
 
-    def __init__(self, hooks: Sequence[RolloutHooks]) -> None:
+    def __init__(self, hooks: Sequence[RolloutHooks], adapter_id: str | None = None) -> None:
+        for hook in hooks if adapter_id else ():
+            hook.adapter_id = adapter_id
         self._hooks = hooks
         self._ends = ExitStack()
 

@@ -12,7 +12,7 @@ import numpy as np
 from miles.cluster.handle import gather
 from miles.data import Tokenizer, reply_text
 from miles.engine.request import Request, RequestRefused, Route, Sampling
-from miles.engine.router import Router
+from miles.engine.router import Generator
 from miles.errors import MilesError
 from miles.rewards import Grader
 from miles.rollout.checks import check_sample
@@ -41,7 +41,7 @@ class Sampler:
     `salt` tells the seeds of training from those of each evaluation set. `plugin` plays an episode, if there is one.
     """
 
-    router: Router
+    router: Generator
     tokenizer: Tokenizer
     grader: Grader
     sampling: Sampling

@@ -1,8 +1,9 @@
 """The trainer's ranks, as the driver sees them."""
 
+import abc
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from typing import Concatenate, Generic, TypeVar
+from typing import Any, Concatenate, Generic, TypeVar
 
 from miles.cluster.handle import P, R, W, WorkerHandle, gather
 from miles.cluster.relay import Relay
@@ -17,13 +18,33 @@ class TrainerLost(WorkerUnreachable):
     """A rank died or froze. The others cannot go on without it."""
 
 
-class Ranks(Generic[W]):
+class RankGroup(abc.ABC, Generic[W]):
+    """What calls a method on the trainer's ranks: those of one job, or a job's slot in shared ones."""
+
+    lost = False
+    stuck = False  # After an error on one rank, the others may never leave a collective.
+
+    @abc.abstractmethod
+    def __len__(self) -> int: ...
+
+    @abc.abstractmethod
+    async def all(self, method: Callable[Concatenate[W, P], R], /, *args: P.args, **kwargs: P.kwargs) -> list[R]: ...
+
+    @abc.abstractmethod
+    async def each(self, method: Callable[[W, A], R], arguments: Sequence[A]) -> list[R]:
+        """With an argument for each rank."""
+
+    @abc.abstractmethod
+    async def one(
+        self, rank: int, method: Callable[Concatenate[W, P], R], /, *args: P.args, **kwargs: P.kwargs
+    ) -> R: ...
+
+
+class Ranks(RankGroup[W]):
     """Calls the trainer's workers together. If there are `relays`, they hold all of the handles, in order."""
 
     def __init__(self, handles: Sequence[WorkerHandle[W]], relays: Sequence[WorkerHandle[Relay[W]]] = ()) -> None:
         self.handles, self._relays = list(handles), relays
-        self.lost = False
-        self.stuck = False  # After an error on one rank, the others may never leave a collective.
 
     def __len__(self) -> int:
         return len(self.handles)
@@ -35,13 +56,13 @@ class Ranks(Generic[W]):
             return [result for part in parts for result in part]
         return await self.gather(handle.call(method, *args, **kwargs) for handle in self.handles)
 
-    async def each(self, method: Callable[[W, A], R], arguments: Sequence[A]) -> list[R]:
-        """With an argument for each rank. One that several ranks get is stored once."""
+    async def each(self, method: Callable[..., R], arguments: Sequence[A], **options: Any) -> list[R]:
+        """An argument that several ranks get is stored once."""
         self._check_usable()
         distinct = {id(argument): argument for argument in arguments}
         stored = {key: self.handles[0].stored(argument) for key, argument in distinct.items()}
         pairs = zip(self.handles, arguments, strict=True)
-        return await self.gather(handle.call(method, stored[id(argument)]) for handle, argument in pairs)
+        return await self.gather(handle.call(method, stored[id(argument)], **options) for handle, argument in pairs)
 
     async def one(self, rank: int, method: Callable[Concatenate[W, P], R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         self._check_usable()

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from miles.devices.runtime import Device
+    from miles.trainer.rank.network import Network
     from miles.trainer.rank.residency import Residency
     from miles.trainer.rank.state import Rank
 
@@ -29,6 +30,7 @@ class TrainerWorker:
 
     device: Device
     _residency: Residency
+    _base: Network | None = None  # The frozen weights, if jobs share them.
 
     def __init__(self, spec: TrainerSpec, rank: int, world_size: int) -> None:
         self.spec, self.rank, self.world_size = spec, rank, world_size
@@ -67,7 +69,7 @@ class TrainerWorker:
 
         self.require_bracket("load")
         with self._explaining_out_of_memory("loaded the model", "Set optim.cpu_offload=true"):
-            self._state = Rank(self.spec, self.device, checkpoint, weights_only)
+            self._state = Rank(self.spec, self.device, checkpoint, weights_only, self._base)
 
     def train(self, batch: RankBatch) -> dict[str, float]:
         state = self._loaded("train", needs_optimizer=True)
@@ -113,7 +115,7 @@ class TrainerWorker:
         if move:
             self.offload_optimizer()
             networks = self._state.networks.values() if self._state else ()
-            self._residency.release([each for network in networks for each in network.parameters.values()], discard=())
+            self._residency.release([each for network in networks for each in network.own_tensors()], discard=())
         return self._residency.confirm()
 
     def close(self) -> None:

@@ -17,6 +17,7 @@ class Delivery:
         self.engine, self._weights, self._version = engine, weights, version
         self._missing = set(weights.names)
         self._in_session = False
+        self._flushes = weights.slot is None  # A slot's cache keys name its version, and the others' still hold.
         engine.version = None
 
     async def load_bucket(self, route: str, bucket: Bucket, **source: Any) -> None:
@@ -27,12 +28,14 @@ class Delivery:
             self._in_session = True
         last = self._missing <= bucket.shapes.keys()
         version = str(self._version) if last else None
-        await client.control(route, load_format="flattened_bucket", flush_cache=last, weight_version=version, **source)
+        await client.control(
+            route, load_format="flattened_bucket", flush_cache=last and self._flushes, weight_version=version, **source
+        )
         self._missing.difference_update(bucket.shapes)
 
     async def load_at_once(self, route: str, names: Iterable[str], **source: Any) -> None:
         """Through a route that is a whole update by itself."""
-        await self.engine.client.control(route, weight_version=str(self._version), **source)
+        await self.engine.client.control(route, weight_version=str(self._version), flush_cache=self._flushes, **source)
         self._missing.difference_update(names)
 
     async def confirm(self, checksums: Mapping[str, int] | None) -> None:

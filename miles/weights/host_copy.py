@@ -6,9 +6,10 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from miles.trainer.group import Ranks
+from miles.trainer.group import RankGroup
 from miles.weights.buckets import Bucket
 from miles.weights.sender import SendingWorker
+from miles.weights.weight_set import WeightSet
 
 
 class HostCopy:
@@ -17,8 +18,10 @@ class HostCopy:
     A rank answers one call at a time, so what an engine needs to wake can be fetched ahead.
     """
 
-    def __init__(self, ranks: Ranks[SendingWorker], buckets: Sequence[Bucket], scratch: Path) -> None:
-        self._ranks, self.buckets, self._scratch = ranks, buckets, scratch
+    def __init__(
+        self, ranks: RankGroup[SendingWorker], weights: WeightSet, buckets: Sequence[Bucket], scratch: Path
+    ) -> None:
+        self.ranks, self.weights, self.buckets, self._scratch = ranks, weights, buckets, scratch
         self._handles: dict[int, str] = {}
         self._readings = 0
         self._folder: Path | None = None
@@ -33,13 +36,13 @@ class HostCopy:
 
     async def stock(self, readings: int) -> None:
         if (lacking := readings - self._readings) > 0:
-            for part in await self._ranks.all(SendingWorker.host_handles, lacking):
+            for part in await self.ranks.all(SendingWorker.host_handles, lacking):
                 self._handles |= part
             self._readings += lacking
 
     async def checksums(self) -> dict[str, int]:
         return {
-            name: value for part in await self._ranks.all(SendingWorker.host_checksums) for name, value in part.items()
+            name: value for part in await self.ranks.all(SendingWorker.host_checksums) for name, value in part.items()
         }
 
     async def on_disk(self) -> Path:
@@ -49,7 +52,7 @@ class HostCopy:
                 folder = self._scratch / f"weights-{secrets.token_hex(4)}"  # A new name defeats a stale NFS cache.
                 folder.mkdir(parents=True)
                 try:
-                    await self._ranks.all(SendingWorker.write_host_copy, folder)
+                    await self.ranks.all(SendingWorker.write_host_copy, folder)
                     self._folder = folder
                 finally:
                     if self._folder is None:

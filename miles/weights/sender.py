@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
+from miles.engine.slots import split_slot
 from miles.trainer import TrainerSpec
 from miles.trainer.worker import TrainerWorker
 from miles.weights.buckets import Bucket
@@ -61,7 +62,7 @@ class SendingWorker(TrainerWorker):
         from miles.devices.sharing import on_half_the_threads
 
         self.require_bracket("weight export")
-        buffers, names = self._buffers, list(self._buckets[index].shapes)
+        buffers, names = self._buffers, [split_slot(name)[0] for name in self._buckets[index].shapes]
         for channel in self._channels.values():
             channel.wait(keep=1)
         flat = buffers.outgoing(index) if self.rank in senders or index in buffers.host else None

@@ -3,6 +3,7 @@
 import functools
 from dataclasses import dataclass
 
+from miles.engine.slots import in_slot
 from miles.models import ModelSpec
 from miles.models.weights import HfTensor, hf_tensors
 from miles.trainer.spec import DTYPE_BYTES
@@ -18,12 +19,14 @@ class WeightSet:
     tensors: tuple[HfTensor, ...]
     dtype: str
     frozen: tuple[HfTensor, ...] = ()
+    slot: int | None = None  # Of an adapter in engines that hold several.
 
     @classmethod
-    def of(cls, model: ModelSpec, dtype: str) -> "WeightSet":
+    def of(cls, model: ModelSpec, dtype: str, slot: int | None = None) -> "WeightSet":
         """For an engine that serves this model: its adapter alone, if it has one."""
         frozen = tuple(model.tensors().values()) if model.adapter else ()
-        return cls(tuple(hf_tensors(model.saved_weights()).values()), dtype, frozen)
+        own = (each._replace(name=in_slot(each.name, slot)) for each in hf_tensors(model.saved_weights()).values())
+        return cls(tuple(own), dtype, frozen, slot)
 
     @functools.cached_property
     def names(self) -> frozenset[str]:

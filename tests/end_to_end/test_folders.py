@@ -10,7 +10,7 @@ import torch
 
 from miles.devices.engine_options import engine_environment, engine_options
 from miles.models import read_model_spec
-from miles.trainer.export import write_unquantized
+from miles.trainer.export import export_start
 from tests.support.models import write_model
 from tests.support.quantized import quantize
 from tests.support.reference import load_model, logprobs
@@ -59,7 +59,7 @@ def test_eval_serves_a_published_folder(task, tmp_path, family, kind):
 @pytest.mark.parametrize("family", ["qwen3_5_moe", "gemma3", "kimi_k2", "olmo3", "smollm3"])
 def test_an_export_serves_in_sglangs_own_class(tmp_path, family):
     """The CPU set has no image processor, so Qwen's tower is left out. SGLang builds Gemma's, and does not use it."""
-    write_unquantized(read_model_spec(write_model(tmp_path / "model", family)), "float32", tmp_path / "hf")
+    export_start(read_model_spec(write_model(tmp_path / "model", family)), "float32", tmp_path / "hf")
     options = engine_options("cpu", 512) | {"model_path": str(tmp_path / "hf"), "dtype": "float32"}
     if family == "qwen3_5_moe":
         options |= {"max_mamba_cache_size": 8, "json_model_override_args": json.dumps({"language_model_only": True})}

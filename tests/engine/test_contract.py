@@ -71,7 +71,7 @@ def test_each_token_comes_with_the_support_that_it_was_drawn_from(stack, filters
     async def beside_a_plain_request():
         request = stack.request(20, **{"temperature": 0.5} | filters)
         request.draws = []
-        await gather([stack.job.pool.router.generate(request), stack.generate(20)])
+        await gather([stack.job.workers.pool.router.generate(request), stack.generate(20)])
         return request
 
     model, request = stack.run(stack.trainer_model()), stack.run(beside_a_plain_request())
@@ -117,11 +117,11 @@ def test_a_groups_prompt_is_prefilled_once(stack, monkeypatch):
 def test_an_abort_keeps_the_tokens_and_the_reply_goes_on_unchanged(stack):
     async def interrupted():
         request, waiting = await stack.started(120, temperature=0.01)
-        await stack.job.pool.close([stack.engine])
+        await stack.job.workers.pool.close([stack.engine])
         kept = list(request.ids)
         await asyncio.sleep(0.2)
         assert request.ids == kept and not waiting.done()
-        await stack.job.pool.open([stack.engine])
+        await stack.job.workers.pool.open([stack.engine])
         await waiting
         return request, kept
 
@@ -133,12 +133,12 @@ def test_an_abort_keeps_the_tokens_and_the_reply_goes_on_unchanged(stack):
 def test_requests_aborted_in_the_queue_lose_and_gain_nothing(stack):
     async def crowd():
         requests = [stack.request(20, seed=seed) for seed in range(200)]  # More than can run at once.
-        waiting = asyncio.ensure_future(gather(map(stack.job.pool.router.generate, requests)))
+        waiting = asyncio.ensure_future(gather(map(stack.job.workers.pool.router.generate, requests)))
         while not requests[0].ids:
             await asyncio.sleep(0.005)
-        await stack.job.pool.close([stack.engine])
+        await stack.job.workers.pool.close([stack.engine])
         assert any(not request.ids for request in requests)
-        await stack.job.pool.open([stack.engine])
+        await stack.job.workers.pool.open([stack.engine])
         await waiting
         return requests
 
@@ -155,7 +155,7 @@ def test_cancelling_aborts_that_request_alone(stack):
         )
         waiting.cancel()
         await going
-        while stack.job.pool.router.queues[0].streams:
+        while stack.job.workers.pool.router.queues[0].streams:
             await asyncio.sleep(0.01)
         return doomed, other
 
@@ -200,4 +200,4 @@ def test_4096_requests_complete_with_1024_files(stack):
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     assert all(len(request.ids) == 1 for request in requests)
-    assert stack.engine.starts == 1 + stack.job.pool.restarts
+    assert stack.engine.starts == 1 + stack.job.workers.pool.restarts

@@ -127,7 +127,7 @@ def test_a_release_that_frees_nothing_is_an_error(stack, monkeypatch):
         patch.setattr(EngineClient, "control", pretend)
         with pytest.raises(MilesError, match=r"was to release \d+ MiB, and freed -?\d\."):
             stack.run(enter())
-        stack.run(stack.job.pool._wake([stack.engine]))
+        stack.run(stack.job.workers.pool._wake([stack.engine]))
 
 
 def test_when_everything_fits_no_bytes_move(stack, calls, monkeypatch):
@@ -138,7 +138,7 @@ def test_when_everything_fits_no_bytes_move(stack, calls, monkeypatch):
 
 def test_a_call_across_the_switch_waits_and_its_deadline_stops(stack):
     async def call():
-        async with stack.job.pool.router.clock.timeout(1.5):
+        async with stack.job.workers.pool.router.clock.timeout(1.5):
             return await stack.generate(2)
 
     async def across():

@@ -32,10 +32,10 @@ async def job(folder, tracking, checkpoint=0):
     config, directory = Config(tracking=tracking), RunDirectory(folder)
     config = config.updated({"model.path": "model", "reward.token": KEY})
     plan = types.SimpleNamespace(config=config, placement=Placement((), (Device(0, 0),), ()))
-    pool, journal = types.SimpleNamespace(router=types.SimpleNamespace(queues=[])), Journal(folder, 1)
+    workers, journal = types.SimpleNamespace(stopwatch=Stopwatch()), Journal(folder, 1)
     with directory.owned():
         directory.prepare(config, {})
-        async with tracked(plan, directory, journal, Stopwatch(), pool):
+        async with tracked(plan, directory, journal, workers):
             journal.rewind(checkpoint, {})
             journal.end_step()
             yield journal

@@ -9,9 +9,12 @@ from tests.support.stack import gap
 @pytest.fixture
 def job(stack, monkeypatch):
     """It publishes as in a pool."""
-    job, buckets = stack.job, stack.job.weights._host_copy.buckets
-    monkeypatch.setattr(job.weights, "_lends", True)
-    monkeypatch.setattr(job.weights, "_host_copy", HostCopy(job.ranks, buckets, job.directory.scratch))
+    job, buckets = stack.job, stack.job.workers.host_copy.buckets
+    monkeypatch.setattr(job.workers.publisher, "_lends", True)
+    monkeypatch.setattr(job.workers.publisher, "_published", {})
+    monkeypatch.setattr(
+        job.workers, "host_copy", HostCopy(job.ranks, job.workers.host_copy.weights, buckets, job.directory.scratch)
+    )
     stack.run(stack.step())
     return job
 
@@ -21,10 +24,10 @@ def test_a_reply_that_is_preempted_twice_has_the_same_tokens_and_the_trainer_is_
         request, waiting = await stack.started(120, seed=5)
         kept, awake = [], await stack.engine._resident_bytes()
         for _ in range(2):
-            await job.pool.lend(stack.engine, 60)
+            await job.workers.pool.lend(stack.engine, 60)
             kept.append(list(request.ids))
             assert awake - await stack.engine._resident_bytes() > 0.9 * job.plan.memory.engine_weight_bytes
-            await job.pool.take_back([stack.engine], job.weights.reload, 60)
+            await job.workers.pool.take_back([stack.engine], job.workers.publisher.reload, 60)
         await waiting
         return request, kept
 
@@ -38,10 +41,10 @@ def test_a_reply_that_is_preempted_twice_has_the_same_tokens_and_the_trainer_is_
 def test_an_engine_that_is_lent_misses_an_update_and_wakes_with_it(stack, job):
     async def lent_for_a_step():
         batch = await job.next_batch(job.trained + 1)
-        await job.pool.lend(stack.engine, 60)
+        await job.workers.pool.lend(stack.engine, 60)
         await stack.step(batch)
         assert stack.engine.version is None
-        await job.pool.take_back([stack.engine], job.weights.reload, 60)
+        await job.workers.pool.take_back([stack.engine], job.workers.publisher.reload, 60)
         return await stack.generate()
 
     request = stack.run(lent_for_a_step())

@@ -9,8 +9,9 @@ from miles import loop
 from miles.cluster.connect import hold_devices
 from miles.cluster.signals import Stop
 from miles.engine.request import Request, Sampling
+from miles.job.parts import make_sampler
 from miles.job.wiring import Job
-from miles.job.workers import make_sampler
+from miles.job.workers import OwnWorkers
 from miles.launch.planning import planned
 from miles.launch.request import read_request
 from miles.rollout.sampler import INPUT_MARGIN
@@ -27,8 +28,8 @@ PROMPT = [1, 20, 21, 22, 23, 24, 25, 3]
 class Stack:
     def __init__(self, runner, job, folder):
         self.job, self.folder, self._runner = job, folder, runner
-        [self.engine] = job.pool.engines
-        self.sampler = make_sampler(job.plan, job.pool)
+        [self.engine] = job.workers.pool.engines
+        self.sampler = make_sampler(job.plan, job.workers.router)
         self._exports = 0
 
     def run(self, work):
@@ -42,13 +43,13 @@ class Stack:
 
     async def generate(self, *args, **kwargs):
         request = self.request(*args, **kwargs)
-        await self.job.pool.router.generate(request)
+        await self.job.workers.pool.router.generate(request)
         return request
 
     async def started(self, tokens=200, **kwargs):
         """A request that has some of its tokens, and the task that waits for the rest."""
         request = self.request(tokens, **kwargs)
-        waiting = asyncio.create_task(self.job.pool.router.generate(request))
+        waiting = asyncio.create_task(self.job.workers.pool.router.generate(request))
         while not request.ids:
             await asyncio.sleep(0.005)
         return request, waiting
@@ -110,7 +111,7 @@ def running_stack(folder, model=None):
         cluster = await exits.enter_async_context(
             hold_devices(plan.config.cluster, plan.placement, "cpu", directory.logs)
         )
-        job = Job(plan, cluster, directory, Stop(0))
+        job = Job(plan, OwnWorkers(plan, directory, cluster), directory, Stop(0))
         await exits.enter_async_context(job.running())
         return job
 

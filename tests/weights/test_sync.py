@@ -92,8 +92,8 @@ def test_every_transport_and_bucket_size_gives_the_same_weights(stack, monkeypat
     worker = job.ranks.handles[0]._worker.result()
     buckets, transport = plan_buckets(whole(stack), mib, 1), kind(stack.engine, job.plan.placement, job.ranks)
     for target, name, value in [
-        (job.weights._host_copy, "buckets", buckets),
-        (job.weights, "_transports", {stack.engine: transport}),
+        (job.workers.host_copy, "buckets", buckets),
+        (job.workers.publisher, "_transports", {stack.engine: transport}),
         (worker, "_buckets", buckets),
         (worker, "_made", None),
     ]:
@@ -115,7 +115,7 @@ def test_a_tensor_that_sglang_skips_is_caught_by_the_checksums(stack, monkeypatc
         patch.setattr(f"{Buffers.__module__}.serialize", misnamed)
         with pytest.raises(MilesError, match=r"differs in model\.layers\.1\.mlp\.down_proj\.weight\."):
             stack.run(republish(stack))
-    assert stack.engine.version is None and not stack.job.pool.router.queues[0].open
+    assert stack.engine.version is None and not stack.job.workers.pool.router.queues[0].open
     stack.run(republish(stack))
     assert stack.run(stack.generate()).ids
 

@@ -1,6 +1,9 @@
 """Builds this rank's part of a Megatron GPTModel that reads tries."""
 
+import itertools
 import types
+from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -9,6 +12,7 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import ModuleSpec, TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from torch import Tensor
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from miles.devices.kernels.plain import Kernels
 from miles.models import ModelSpec
@@ -58,32 +62,48 @@ class TrieModel(GPTModel):
         return self.head.score(weight, hidden, inputs.rows, inputs.targets, with_entropy)
 
 
-def build_model(spec: TrainerSpec, device: torch.device, kernels: Kernels, value_head: bool = False) -> TrieModel:
-    """Its weights are zeros. A value head takes the place of the LM head."""
+def build_model(
+    spec: TrainerSpec,
+    device: torch.device,
+    kernels: Kernels,
+    value_head: bool = False,
+    base: Mapping[str, Tensor] | None = None,
+) -> TrieModel:
+    """Its weights are zeros, or share the memory of those in `base`. A value head takes the place of the LM head."""
     model, tp = spec.model, spec.layout.tp
     config = _transformer_config(spec, device, kernels)
     _add_weight_gradients_with(kernels)
     rows = -(-model.vocab_size // tp)
     first = rows * parallel_state.get_tensor_model_parallel_rank()
-    module = TrieModel(
-        config,
-        _block_spec(model, spec.layout.pp),
-        vocab_size=rows * tp,
-        max_sequence_length=model.context_length,
-        pre_process=parallel_state.is_pipeline_first_stage(),
-        post_process=parallel_state.is_pipeline_last_stage(),
-        share_embeddings_and_output_weights=model.tied_embeddings,
-        position_embedding_type="none",
-    )
+    with register_module_parameter_registration_hook(_empty) if base else nullcontext():
+        module = TrieModel(
+            config,
+            _block_spec(model, spec.layout.pp),
+            vocab_size=rows * tp,
+            max_sequence_length=model.context_length,
+            pre_process=parallel_state.is_pipeline_first_stage(),
+            post_process=parallel_state.is_pipeline_last_stage(),
+            share_embeddings_and_output_weights=model.tied_embeddings,
+            position_embedding_type="none",
+        )
     group = parallel_state.get_tensor_model_parallel_group() if tp > 1 else None
     vocabulary = range(first, min(first + rows, model.vocab_size))
     module.head = Head(kernels, vocabulary, spec.temperature, HEAD_TILE[spec.device], group)
     module.gives_values = value_head
     if value_head and module.post_process:
         del module.output_layer
+    if base:
+        for name, tensor in itertools.chain(module.to(device).named_parameters(), module.named_buffers()):
+            tensor.data = base[name].data
+    if value_head and module.post_process:
         module.value_head = torch.nn.Parameter(torch.zeros(1, model.hidden_size, dtype=config.params_dtype))
         module.value_head.sequence_parallel = config.sequence_parallel
     return module.to(device)
+
+
+def _empty(_: torch.nn.Module, __: str, parameter: torch.nn.Parameter) -> None:
+    """As soon as it is made, so that a second copy of the weights never takes room."""
+    parameter.data = parameter.new_empty(0)
 
 
 def _add_weight_gradients_with(kernels: Kernels) -> None:

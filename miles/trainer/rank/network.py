@@ -29,10 +29,13 @@ VALUE_HEAD = "value_head"
 class Network:
     """This rank's part of one model: the Megatron module, and where each Hugging Face tensor lies in it.
 
-    `shards` are those that are trained and saved. With an adapter, the model's own are `frozen`.
+    `shards` are those that are trained and saved. With an adapter, the model's own are `frozen`,
+    and may lie in the memory of another network, its `base`.
     """
 
-    def __init__(self, spec: TrainerSpec, device: Device, value_head: bool = False) -> None:
+    def __init__(
+        self, spec: TrainerSpec, device: Device, value_head: bool = False, base: "Network | None" = None
+    ) -> None:
         model, layout = spec.model, spec.layout
         stage = stage_layers(model.num_layers, layout.pp)[parallel_state.get_pipeline_model_parallel_rank()]
         tp_rank = parallel_state.get_tensor_model_parallel_rank()
@@ -40,7 +43,10 @@ class Network:
         self.spec, self.device, self.tensors = spec, device, model.tensors()
         self.shapes = {weight.hf: weight.shape for weight in model.saved_weights()}
         self.kernels = device.kernels(spec.dtype, _kernel_uses(model, layout), spec.trainer.attention)
-        self.module = build_model(spec, device.torch_device, self.kernels, value_head)
+        self.module = build_model(
+            spec, device.torch_device, self.kernels, value_head, base.parameters if base else None
+        )
+        self._has_base = base is not None
         weights = (each for each in model.weights(*place) if not (value_head and each.hf == model.names.head))
         self.shards, self.frozen = rank_shards(weights, layout.tp, tp_rank, model.tied_embeddings), list[Shard]()
         self._factors = {each.base.hf: each for each in model.factors(*place)}
@@ -87,14 +93,10 @@ class Network:
         for name in {shard.parameter for shard in self.shards} - self.untrained.keys():
             self.parameters[name].requires_grad_(trained)
 
-    def drop_frozen(self) -> None:
-        """Until `share_frozen`, so that a second copy of them never takes room."""
-        for name in {shard.parameter for shard in self.frozen}:
-            self.parameters[name].data = self.parameters[name].new_empty(0)
-
-    def share_frozen(self, owner: "Network") -> None:
-        for name in {shard.parameter for shard in self.frozen}:
-            self.parameters[name].data = owner.parameters[name].data
+    def own_tensors(self) -> list[Tensor]:
+        """Those that are not its base's."""
+        borrowed = {shard.parameter for shard in self.frozen if self._has_base}
+        return [tensor for name, tensor in self.parameters.items() if name not in borrowed]
 
     def gather(self, names: Sequence[str], outs: Sequence[Tensor] | None) -> None:
         """Collective. Writes the whole tensors into `outs`, on the ranks that give them.

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from miles.devices.runtime import Device
 from miles.errors import MilesError
+from miles.models import ModelSpec
 from miles.models.weights import hf_tensors
 from miles.plugins import share_config
 from miles.trainer.export import check_checkpoint, write_adapter, write_folder
@@ -32,10 +33,17 @@ _MAX_SKIPS = 3
 class Rank:
     """A network for each of the spec's roles, an optimizer for each that is trained, and the step that runs on them.
 
-    With `weights_only`, the checkpoint is where a new run starts: a fork.
+    With `weights_only`, the checkpoint is where a new run starts: a fork. `base` is from `frozen_base`.
     """
 
-    def __init__(self, spec: TrainerSpec, device: Device, checkpoint: Path | None, weights_only: bool) -> None:
+    def __init__(
+        self,
+        spec: TrainerSpec,
+        device: Device,
+        checkpoint: Path | None,
+        weights_only: bool,
+        base: Network | None = None,
+    ) -> None:
         share_config(spec.run_config)
         self._spec, self._step = spec, spec.load_step()
         self._norms: dict[str, list[float]] = {}  # Of the last step's updates.
@@ -45,16 +53,13 @@ class Rank:
         self._writers: dict[str, Checkpointer] = {}
         if checkpoint:
             check_checkpoint(checkpoint, spec.model)
-        starts = {name: _start(name, role, checkpoint, weights_only) for name, role in spec.roles.items()}
-        for name, role in reversed([*spec.roles.items()]):  # The policy is last, and keeps the frozen weights for all.
-            self.networks[name] = Network(_spec_for(role, spec, bool(starts[name][0])), device, role.value_head)
-            if name != POLICY:
-                self.networks[name].drop_frozen()
-        self.network = self.networks[POLICY]
-        read_weights(spec.model, self.network.frozen, self.network.parameters)
         for name, role in spec.roles.items():
-            network, (start, is_own) = self.networks[name], starts[name]
-            network.share_frozen(self.network)
+            start, is_own = _start(name, role, checkpoint, weights_only)
+            own = _spec_for(role, spec, bool(start))
+            self.networks[name] = network = Network(own, device, role.value_head, base if own.model.adapter else None)
+            if network.frozen and not base:  # The policy's, which the other roles share.
+                read_weights(spec.model, network.frozen, network.parameters)
+                base = network
             network.set_trained(role.trained)
             shards = [shard for shard in network.shards if is_own or shard.name != VALUE_HEAD]
             if start:
@@ -70,6 +75,7 @@ class Rank:
                 if start and is_own and not weights_only:
                     self._skips += load_training_state(start, network, optimizer).get("skips", 0)
                 optimizer.follow_schedule(self.optimizers[POLICY])
+        self.network = self.networks[POLICY]
         device.empty_cache()
 
     @property
@@ -137,6 +143,18 @@ class Rank:
                 self.network.gather([name], None)
 
 
+def frozen_base(spec: TrainerSpec, device: Device) -> Network:
+    """The model's own weights, for the adapters of several jobs."""
+    network = Network(replace(spec, model=_with_idle_adapter(spec.model)), device)
+    read_weights(spec.model, network.frozen, network.parameters)
+    return network
+
+
+def _with_idle_adapter(model: ModelSpec) -> ModelSpec:
+    assert model.adapter
+    return replace(model, adapter=replace(model.adapter, modules=(frozenset(),) * model.num_layers))
+
+
 def _start_adapter(network: Network, shards: list[Shard]) -> None:
     model = network.spec.model
     given = read_factors(model, model.adapter.folder) if model.adapter and model.adapter.folder else None
@@ -164,7 +182,7 @@ def _folder(checkpoint: Path, name: str) -> Path:
 def _spec_for(role: Role, spec: TrainerSpec, has_checkpoint: bool) -> TrainerSpec:
     model = role.source or spec.model
     if model.adapter and not (role.trained or model.adapter.folder or has_checkpoint):  # It would stay at zero.
-        model = replace(model, adapter=replace(model.adapter, modules=(frozenset(),) * model.num_layers))
+        model = _with_idle_adapter(model)
     layout = layout_for(model, spec.layout)
     return replace(
         spec,

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from miles.cluster.placement import Placement
 from miles.engine.engine import Engine
-from miles.trainer.group import Ranks
+from miles.trainer.group import RankGroup, Ranks
 from miles.weights.buckets import Bucket
 from miles.weights.delivery import Delivery
 from miles.weights.host_copy import HostCopy
@@ -35,8 +35,8 @@ class Transport:
     async def connect(self) -> None:
         """The engine may have been restarted since the last sync."""
 
-    def send(self, index: int) -> Sequence[Awaitable[None]]:
-        """The calls that make the senders start on a bucket. The next one is gathered once they have returned."""
+    def send(self, ranks: RankGroup[SendingWorker], index: int) -> Sequence[Awaitable[None]]:
+        """The calls that make the senders among `ranks` start on a bucket. The next is gathered once they return."""
         return ()
 
     async def receive(self, delivery: Delivery, bucket: Bucket, handles: Sequence[str | None]) -> None:

@@ -13,6 +13,7 @@ from miles.cluster.handle import gather
 from miles.cluster.placement import Placement
 from miles.devices.host import collective_backend
 from miles.engine.client import EngineLost
+from miles.trainer.group import RankGroup
 from miles.weights.buckets import Bucket
 from miles.weights.delivery import Delivery
 from miles.weights.sender import SendingWorker
@@ -59,8 +60,8 @@ class Broadcast(Transport):
         if failure:
             raise EngineLost(f"{engine.name} did not join its broadcast group: {failure}")
 
-    def send(self, index: int) -> Sequence[Awaitable[None]]:
-        return [self._ranks.one(self.senders[0], SendingWorker.send, index, self._group)]
+    def send(self, ranks: RankGroup[SendingWorker], index: int) -> Sequence[Awaitable[None]]:
+        return [ranks.one(self.senders[0], SendingWorker.send, index, self._group)]
 
     async def receive(self, delivery: Delivery, bucket: Bucket, handles: Sequence[str | None]) -> None:
         names, shapes = list(bucket.shapes), list(bucket.shapes.values())

@@ -1,0 +1,140 @@
+"""Makes a plan's parts: its workers on a cluster, its sampler and its source of batches."""
+
+import functools
+import logging
+import math
+import os
+import secrets
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from miles.cluster.base import Cluster
+from miles.cluster.connect import hold_devices
+from miles.cluster.handle import W
+from miles.cluster.placement import Placement
+from miles.cluster.relay import FAN_OUT, Relay
+from miles.config.schema import Config
+from miles.data import PromptOrder
+from miles.data.order import Drawn
+from miles.data.template import chat_template
+from miles.devices.host import trainer_environment
+from miles.engine.engine import Engine, EngineSetup
+from miles.engine.pool import EnginePool
+from miles.engine.request import Sampling
+from miles.engine.router import Generator
+from miles.plan.plan import Plan
+from miles.rewards.grader import NoReward
+from miles.rollout.batches import BatchSource
+from miles.rollout.hooks import AllHooks
+from miles.rollout.replay import replayed
+from miles.rollout.sampler import Sampler
+from miles.rundir.chat_files import end_ids
+from miles.sharing.joining import join_pool
+from miles.trainer.group import Ranks
+from miles.trainer.worker import TrainerWorker
+
+log = logging.getLogger(__name__)
+
+
+def passed_variables(plan: Plan) -> dict[str, str]:
+    return {name: os.environ[name] for name in plan.config.run.env}
+
+
+def holding_devices(plan: Plan, folder: Path, logs: Path) -> AbstractAsyncContextManager[Cluster]:
+    config = plan.config
+    if config.pool.is_used:
+        return join_pool(config, plan.placement, folder, logs)
+    return hold_devices(config.cluster, plan.placement, config.run.device, logs)
+
+
+def running_agent(plan: Plan, cluster: Cluster, folder: Path, logs: Path) -> AbstractAsyncContextManager[None]:
+    return plan.agent.running(cluster, folder, logs, passed_variables(plan)) if plan.agent else nullcontext()
+
+
+def make_pool(plan: Plan, cluster: Cluster, logs: Path, version: int | None = None) -> EnginePool:
+    """With a `version`, the engines read the model's folder. Without, they wait for a sync."""
+    config, memory = plan.config.engine, plan.memory
+    setup = EngineSetup(
+        spec=replace(plan.engine_spec, version=version),
+        logs=logs,
+        env=passed_variables(plan),
+        threads=plan.threads,
+        weight_bytes=memory.engine_weight_bytes * plan.placement.engine_tp,
+        cache_bytes_per_token=memory.cache_bytes_per_token * plan.placement.engine_tp,
+        state_bytes=memory.state_slots * memory.state_bytes * plan.placement.engine_tp,
+    )
+    return EnginePool(
+        [Engine(index, setup, cluster) for index in range(len(plan.placement.engines))], config.max_restarts
+    )
+
+
+def make_sampler(plan: Plan, router: Generator) -> Sampler:
+    rollout = plan.config.rollout
+    stops = tuple(sorted(end_ids(plan.model, plan.tokenizer, chat_template(plan.config.data, plan.tokenizer))))
+    return Sampler(
+        router=router,
+        tokenizer=plan.tokenizer,
+        grader=plan.grader,
+        sampling=Sampling(rollout.max_new_tokens, rollout.temperature, rollout.top_p, rollout.top_k, stops),
+        salt=str(plan.config.run.seed),
+        context_length=plan.memory.context,
+        vocab_size=plan.model.vocab_size,
+        timeout_s=math.inf if plan.agent else rollout.timeout_s,  # Attempts queue, and have their own.
+        plugin=plan.agent.play if plan.agent else plan.plugins.episode,
+        keeps_routing=plan.config.algorithm.replay_routing,
+    )
+
+
+def make_source(plan: Plan, sampler: Sampler, hooks: AllHooks, drawn: Drawn | None) -> BatchSource:
+    """Chooses where batches come from: rollouts, a data set that holds its replies, or another run's samples."""
+    config, plugins = plan.config, plan.plugins
+    assert plan.prompts.training
+    if config.run.replay_from:
+        plugins = replace(plugins, function=functools.partial(replayed, config.run.replay_from))
+    if plan.algorithm.supervised:  # Its samples come complete, so they ask nothing of an engine.
+        sampler = replace(sampler, grader=NoReward())
+    order = PromptOrder(plan.prompts.training, config.run.seed, config.data.shuffle, drawn)
+    needs_variance = plan.algorithm.compares_within_groups and not (plan.teacher or config.algorithm.advantage)
+    return BatchSource(config.rollout, config.run.steps, order, sampler, plugins, hooks, needs_variance)
+
+
+def spawn_trainer(plan: Plan, cluster: Cluster, make: Callable[[int, int], W], logs: Path) -> Ranks[W]:
+    """`make` takes a rank and the number of ranks."""
+    devices, handles = plan.placement.trainer, []
+    for rank, device in enumerate(devices):
+        neighbours = [each for each in devices if each.node == device.node]
+        gpus = list(map(cluster.gpu_id, neighbours))
+        env = trainer_environment(
+            plan.config.run.device, gpus, neighbours.index(device), plan.threads
+        ) | passed_variables(plan)
+        create = functools.partial(make, rank, len(devices))
+        name = f"trainer-{rank}"
+        handles.append(cluster.spawn(name, create, device, env, logs / f"{name}.log", plan.config.run.timeout_s))
+    relays = []
+    if len(handles) > FAN_OUT and not cluster.pool:  # A pool's handles hold this driver's link to it.
+        for first in range(0, len(handles), FAN_OUT):
+            name, relay = f"relay-{first // FAN_OUT}", functools.partial(Relay, handles[first : first + FAN_OUT])
+            # A rank's own deadline comes first, and names it.
+            relays.append(
+                cluster.spawn(name, relay, devices[first], {}, logs / f"{name}.log", 2 * plan.config.run.timeout_s)
+            )
+    return Ranks(handles, relays)
+
+
+async def start_trainer(ranks: Ranks[Any], scratch: Path) -> None:
+    await ranks.gather(handle.wait_ready() for handle in ranks.handles)
+    await ranks.gather(handle.note_processes() for handle in ranks.handles)
+    await ranks.all(TrainerWorker.start, scratch / f"store-{secrets.token_hex(4)}")
+
+
+def announce_devices(config: Config) -> None:
+    starts_ray = config.cluster.backend == "ray" and not (config.cluster.address or config.pool.is_used)
+    log.info("Starting Ray" if starts_ray else "Taking devices")
+
+
+def announce_start(placement: Placement) -> None:
+    counts = {"trainer rank": len(placement.trainer), "engine": len(placement.engines)}
+    log.info("Starting %s", " and ".join(f"{number} {noun}{'s' * (number != 1)}" for noun, number in counts.items()))
