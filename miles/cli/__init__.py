@@ -14,10 +14,9 @@ from miles.cli import cleanup, doctor, evaluate, export, plan, report, status, s
 from miles.devices.host import collect_garbage_rarely
 from miles.errors import MilesError
 from miles.files import describe_temporary_disks
+from miles.launch.exits import exit_soon, exit_status
 from miles.tracking.console import printable, write
 
-_EXIT_S = 10.0
-_FULL = (errno.ENOSPC, errno.EDQUOT)
 _COMMANDS = {
     "train": train,
     "plan": plan,
@@ -43,30 +42,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_arguments(command)
     arguments = parser.parse_args(argv)
     collect_garbage_rarely()
-    try:
-        _COMMANDS[arguments.command].run(arguments)
-    except MilesError as error:
-        _report("\n".join([str(error), *getattr(error, "__notes__", [])]))
-        return error.exit_status
-    except KeyboardInterrupt:
-        return 1
-    except (Exception, CancelledError) as error:
-        is_full = isinstance(error, OSError) and error.errno in _FULL
-        _report("".join(traceback.format_exception_only(error) if is_full else traceback.format_exception(error)))
-        return 1
-    return 0
-
-
-def _report(text: str) -> None:
-    if any(os.strerror(number) in text for number in _FULL):
-        text = f"{text.rstrip()}\n{describe_temporary_disks()}"
-    write(printable(text.rstrip()) + "\n", error=True)
+    return exit_status(lambda: _COMMANDS[arguments.command].run(arguments))
 
 
 def run() -> NoReturn:
-    """The program. Python would wait for ever for a thread that a plug-in has left stuck."""
-    status = main()
-    watchdog = threading.Timer(_EXIT_S, os._exit, [status])
-    watchdog.daemon = True
-    watchdog.start()
+    exit_soon(status := main())
     sys.exit(status)

@@ -22,9 +22,10 @@ from miles.errors import ConfigError, Interrupted, MilesError, Problems
 from miles.files import new_folder
 from miles.job.parts import announce_devices, holding_devices
 from miles.job.preflight import check_nodes
-from miles.launch.launcher import Launcher
+from miles.launch.launcher import Launcher, forking
 from miles.launch.planning import planned
 from miles.launch.request import read_request
+from miles.launch.train import train
 from miles.plan.company import CannotShare, Member, check_can_share, shared_plan
 from miles.plan.plan import Plan
 from miles.rundir.directory import RunDirectory
@@ -40,12 +41,12 @@ _Jobs = dict[str, list[str]]  # Each one's overrides, by its name.
 
 
 def sweep(recipe: str | None, overrides: Sequence[str]) -> None:
-    with logging_to_terminal():
-        run_to_end(_sweep(recipe, overrides))
-
-
-async def _sweep(recipe: str | None, overrides: Sequence[str]) -> None:
     jobs = expand(overrides)
+    with forking(jobs, lambda words, base: train(recipe, words, base=base)) as launcher, logging_to_terminal():
+        run_to_end(_sweep(recipe, overrides, jobs, launcher))
+
+
+async def _sweep(recipe: str | None, overrides: Sequence[str], jobs: _Jobs, launcher: Launcher) -> None:
     first = read_request(recipe, next(iter(jobs.values())))
     folder = RunDirectory(first.config.run.dir).path if first.config.run.dir else None
     log.info("Checking the config, the model and the data of each job (%d)", len(jobs))
@@ -53,12 +54,12 @@ async def _sweep(recipe: str | None, overrides: Sequence[str]) -> None:
         _check_folder(folder)
     if shared := await _plan_shared_base(recipe, jobs, folder):
         folder = _make_folder(folder, first.name)
-        statuses = await _run_on_base(recipe, jobs, folder, *shared)
+        statuses = await _run_on_base(launcher, jobs, folder, *shared)
     else:
         plan, members = await _check_jobs(recipe, jobs, folder, first.config.pool.name or _pool_name(folder))
         folder = _make_folder(folder, first.name)
         config = plan.config.updated({"pool.name": first.config.pool.name or _pool_name(folder)})
-        statuses = await _run_in_pool(recipe, jobs, folder, config, [each.fit.placement for each in members.values()])
+        statuses = await _run_in_pool(launcher, jobs, folder, config, [each.fit.placement for each in members.values()])
     _conclude(statuses, folder, _resume_command(recipe, overrides, folder))
 
 
@@ -91,7 +92,7 @@ async def _plan_shared_base(
 
 
 async def _run_on_base(
-    recipe: str | None, jobs: _Jobs, folder: Path, plan: Plan, members: dict[str, Member]
+    launcher: Launcher, jobs: _Jobs, folder: Path, plan: Plan, members: dict[str, Member]
 ) -> dict[str, int]:
     config, logs = plan.config, folder / "logs"
     logs.mkdir(exist_ok=True)
@@ -106,24 +107,24 @@ async def _run_on_base(
         await check_nodes(plan, cluster, scratch)
         server = Server(plan, cluster, logs, scratch)
         stack.push_async_callback(server.stop)
-        launcher = Launcher(plan.fit.adapter_slots, lambda name: server.serving(members[name].fit_within(plan.fit)))
+        words = {name: [*own, *_own_words(folder / name, None)] for name, own in jobs.items()}
         return await launcher.run(
-            {name: [*filter(None, [recipe]), *own, *_own_words(folder / name, None)] for name, own in jobs.items()}
+            words, plan.fit.adapter_slots, lambda name: server.serving(members[name].fit_within(plan.fit))
         )
 
 
 async def _run_in_pool(
-    recipe: str | None, jobs: _Jobs, folder: Path, config: Config, placements: list[Placement]
+    launcher: Launcher, jobs: _Jobs, folder: Path, config: Config, placements: list[Placement]
 ) -> dict[str, int]:
     async with using_pool(config, devices_for(config, placements), folder) as (_, welcome):
         pool = running_pool(welcome)
         # More would only queue in the pool, each with a driver's memory.
         at_once = (pool.devices or 1) // min(len(each.devices) for each in placements) * pool.jobs_per_device
         words = {
-            name: [*filter(None, [recipe]), *own, f"pool.devices={pool.devices}", *_own_words(folder / name, pool.name)]
+            name: [*own, f"pool.devices={pool.devices}", *_own_words(folder / name, pool.name)]
             for name, own in jobs.items()
         }
-        return await Launcher(at_once).run(words)
+        return await launcher.run(words, at_once)
 
 
 def _own_words(folder: Path | None, pool: str | None) -> list[str]:

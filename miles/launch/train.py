@@ -4,6 +4,7 @@ import asyncio
 import functools
 import logging
 import shutil
+import socket
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
@@ -41,22 +42,29 @@ from miles.trainer.group import TrainerLost
 log = logging.getLogger(__name__)
 
 
-def train(recipe: Recipe, overrides: Sequence[str], *, quiet: bool = False, began: float | None = None) -> Path:
-    """Returns the run's folder. `time/startup` counts from `began`, or from now."""
+def train(
+    recipe: Recipe,
+    overrides: Sequence[str],
+    *,
+    quiet: bool = False,
+    began: float | None = None,
+    base: socket.socket | None = None,
+) -> Path:
+    """Returns the run's folder. `time/startup` counts from `began`, or from now. `base` leads to a shared base."""
     began = began or time.time()
     with logging_to_terminal(quiet):
         request = read_request(recipe, overrides)
-        return run_to_end(_train(request.config, request.problems, request.name, began))
+        return run_to_end(_train(request.config, request.problems, request.name, began, base))
 
 
-async def _train(config: Config, problems: Problems, name: str, began: float) -> Path:
+async def _train(config: Config, problems: Problems, name: str, began: float, base: socket.socket | None) -> Path:
     log.info("Checking the config, the model and the data")
     if config.run.dir and (directory := RunDirectory(config.run.dir)).exists:
         with directory.owned():  # First, or a plan would blame the memory that a live owner takes.
             # Its cluster may be gone. On one machine, the plan is made anyway, to compare the inputs with the run's.
             if config.cluster.address and not (problems or config.data.epochs) and _has_finished(config, directory):
                 return directory.path
-    async with joining_sweep() as sweep, planned(config, problems, fit=sweep.fit if sweep else None) as plan:
+    async with joining_sweep(base) as sweep, planned(config, problems, fit=sweep.fit if sweep else None) as plan:
         config = plan.config
         if config.run.dir and _has_finished(config, directory := RunDirectory(config.run.dir)):
             return directory.path

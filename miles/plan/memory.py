@@ -151,10 +151,14 @@ class _Tokens:
     context: int
     allowed_sample: int
     least_cache: int
-    wanted_cache: int
+    per_sample: int  # In the cache.
     running: int  # The requests that `wanted_cache` is for.
     least_microbatch: int
     wanted_microbatch: int
+
+    @property
+    def wanted_cache(self) -> int:
+        return max(self.context, self.running * self.per_sample)
 
 
 def plan_memory(
@@ -280,7 +284,7 @@ def _tokens(config: Config, model: ModelSpec, placement: Placement, for_the_long
         context=context,
         allowed_sample=allowed,
         least_cache=min(context, (limit or _TYPICAL_PROMPT) + after_prompt),
-        wanted_cache=max(context, running * per_sample),
+        per_sample=per_sample,
         running=running,
         least_microbatch=least_microbatch,
         wanted_microbatch=max(least_microbatch, chosen or defaults.microbatch),
@@ -290,8 +294,7 @@ def _tokens(config: Config, model: ModelSpec, placement: Placement, for_the_long
 def _together(each: Sequence[_Tokens], slots: int, defaults: _Defaults) -> _Tokens:
     """Any `slots` of them may generate at once. They train in turn."""
     most = _Tokens(*map(max, zip(*map(astuple, each), strict=True)))
-    running = min(defaults.max_running, most.running * slots)
-    return replace(most, running=running, wanted_cache=most.wanted_cache * running // most.running)
+    return replace(most, running=min(defaults.max_running, most.running * slots))
 
 
 def _ranks_by_node(placement: Placement) -> list[int]:

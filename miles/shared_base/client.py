@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import itertools
 import logging
-import os
 import socket
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from typing import Any, Concatenate
@@ -17,7 +16,7 @@ from miles.job.workers import Workers
 from miles.plan.fit import Fit
 from miles.plan.plan import Plan
 from miles.rundir.directory import RunDirectory
-from miles.shared_base.connection import SOCKET_VARIABLE, Connection, Message
+from miles.shared_base.connection import Connection, Message
 from miles.sharing.lease import Lease
 from miles.tracking.stopwatch import Stopwatch
 from miles.trainer.group import A, RankGroup, TrainerLost
@@ -58,8 +57,9 @@ class Client:
             del self._waiting[number]
 
     def tell(self, name: str) -> None:
-        """A call whose answer nobody needs."""
+        """A call whose answer nobody needs. It leaves at once, since a hook may block the loop next."""
         self._connection.send(next(self._numbers), name, ())
+        self._connection.flush()
 
     async def listen(self, messages: AsyncIterator[Message]) -> None:
         try:
@@ -76,13 +76,11 @@ class Client:
 
 
 @contextlib.asynccontextmanager
-async def joining_sweep() -> AsyncIterator[Client | None]:
-    """None unless a sweep has started this process on its base."""
-    if not (descriptor := os.environ.pop(SOCKET_VARIABLE, None)):
+async def joining_sweep(base: socket.socket | None) -> AsyncIterator[Client | None]:
+    if not base:
         yield None
         return
-    os.set_inheritable(int(descriptor), False)
-    with contextlib.closing(await Connection.open(socket.socket(fileno=int(descriptor)))) as connection:
+    with contextlib.closing(await Connection.open(base)) as connection:
         messages = connection.messages()
         client = Client(connection, *await anext(messages))
         listening = asyncio.create_task(client.listen(messages))

@@ -7,7 +7,6 @@ import socket
 from collections.abc import AsyncIterator
 from typing import Any
 
-SOCKET_VARIABLE = "MILES_SHARED_BASE"  # The descriptor of a job's end.
 _LENGTH_BYTES = 8
 
 Message = tuple[Any, ...]
@@ -29,7 +28,7 @@ class Connection:
 
     def send(self, *message: Any) -> None:
         if not self._unsent:
-            asyncio.get_running_loop().call_soon(self._flush)
+            asyncio.get_running_loop().call_soon(self.flush)
         self._unsent.append(message)
 
     async def messages(self) -> AsyncIterator[Message]:
@@ -43,12 +42,12 @@ class Connection:
     def close(self) -> None:
         self._writer.transport.abort()
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         messages, self._unsent = self._unsent, []
         try:
             data = pickle.dumps(messages, pickle.HIGHEST_PROTOCOL)
         except Exception:
             self.close()  # Or both ends would wait for ever.
             raise
-        if not self._writer.is_closing():
+        if messages and not self._writer.is_closing():
             self._writer.writelines([len(data).to_bytes(_LENGTH_BYTES), data])

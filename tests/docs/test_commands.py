@@ -31,6 +31,7 @@ ELSEWHERE = {
     "miles doctor": "test_doctor_checks_this_machine_and_leaves_no_run",
     "miles submit qwen3-4b slurm.nodes=1": "test_a_job_on_two_nodes_saves_on_a_signal_is_requeued_and_completes",
     "python -m slime_bridge train FLAGS": "test_the_example_trains_as_a_ray_job_and_its_recipe_gives_the_same_weights",
+    "miles train ... lora.rank=16": "test_a_run_outlives_its_engine_resumes_and_is_merged_only_into_its_own_base",
     AGENT: "test_the_official_clients_are_trained",
     SWEEP: "test_a_sweep_shares_one_device_and_outlives_a_killed_job",
 }

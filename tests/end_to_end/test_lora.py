@@ -6,44 +6,16 @@ import pytest
 import torch
 
 from miles.cli import main
-from tests.support.adapters import factors_of, load_adapter, load_base, write_adapter
+from tests.support.adapters import load_base, write_adapter
+from tests.support.lora_runs import assert_equals_peft, settings_for
 from tests.support.models import save_tensors, saved_tensors, write_model
-from tests.support.reference import replay
 from tests.support.runs import Run, miles, train
 from tests.support.tasks import PLUGINS
-
-LR = 1e-3
 
 
 def case(family, layout, only=None, slow=True):
     settings = dict(word.split("=") for word in layout.split())
     return pytest.param(family, settings, only, id=f"{family} {layout}", marks=[pytest.mark.slow] * slow)
-
-
-def settings_for(task, model, adapter):
-    return task | {
-        "model.path": model,
-        "lora.path": adapter,
-        "reward.function": f"{PLUGINS}:varied",
-        "rollout.prompts_per_step": 5,
-        "rollout.samples_per_prompt": 4,
-        "rollout.max_new_tokens": 8,
-        "optim.lr": LR,
-        "optim.eps": 1e-6,
-        "weights.verify_every": 1,
-        "weights.bucket_mib": 0.005,
-        "run.steps": 3,
-    }
-
-
-def assert_equals_peft(run, model, adapter):
-    steps = [run.samples(record["step"]) for record in run.steps]
-    expected, norms = replay(None, steps, LR, eps=1e-6, model=load_adapter(model, adapter))
-    assert [record["train/grad_norm"] for record in run.steps] == pytest.approx(norms, rel=1e-4) and min(norms) > 0
-    found = load_adapter(model, run.folder / "adapter")
-    torch.testing.assert_close(factors_of(found), factors_of(expected), rtol=0, atol=LR / 20)
-    assert 0 < max(record.get("train/on_policy_logprob_abs_diff", 0) for record in run.steps) < 1e-5
-    return found
 
 
 @pytest.mark.parametrize(

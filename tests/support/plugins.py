@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import time
+from pathlib import Path
 
 import miles
 
@@ -98,3 +99,18 @@ class Gate(miles.RolloutHooks):
     def after_training(self, step, metrics):
         while str(step) == os.environ.get("GATE_STEP") and not os.path.exists(os.environ["GATE_FILE"]):
             time.sleep(0.02)
+
+
+class Scripted(miles.RolloutHooks):
+    """Follows the files in the folder that SCRIPT names. An adapter's letter is that of its PEFT folder.
+
+    It touches LETTER-STEP as a step's batch begins. Then it raises if LETTER-STEP.fail exists, and blocks while
+    LETTER-STEP.hold does.
+    """
+
+    def begin_progress_batch(self, target_weight_version, step_target_groups, initial_completed):
+        mark = Path(os.environ["SCRIPT"], f"{self.adapter_id.split('-')[1]}-{target_weight_version + 1}")
+        mark.touch()
+        assert not mark.with_suffix(".fail").exists(), "the script says so"
+        while mark.with_suffix(".hold").exists():
+            time.sleep(0.002)
