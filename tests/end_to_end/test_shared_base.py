@@ -32,7 +32,7 @@ class Adapters:
         return Run.of(next((self.folder / "sweep").glob(f"lora.path-{letter}-*")))
 
     def driver(self, letter):
-        return psutil.Process(int((self.job(letter).folder / "lock").read_text().split()[-1]))
+        return psutil.Process(int((self.job(letter).folder / ".lock").read_text().split()[-1]))
 
     def script(self, *names):
         for name in names:
