@@ -73,7 +73,13 @@ class Checkpoints:
         with self._timed():
             async with self._writing(path):
                 folder = start_folder(path)
-                state = {"step": step, "config": saved_values(self._config), "metrics": self._devices.journal.record}
+                state: dict[str, Any] = {
+                    "step": step,
+                    "config": saved_values(self._config),
+                    "metrics": self._devices.journal.record,
+                }
+                if self._devices.spec.model.adapter:  # It means something only on these weights, wherever it is copied.
+                    state["base"] = self._directory.facts.get("digests", {}).get("model.path (weights)")
                 write_state(folder, state | {"rollout": self._rollout_state()})
                 with explaining_disk_errors(path):
                     (folder / TRAINER_FOLDER).mkdir()

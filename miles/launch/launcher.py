@@ -5,7 +5,6 @@ of a driver's memory, and still each import their plug-ins under their own confi
 """
 
 import asyncio
-import atexit
 import contextlib
 import gc
 import json
@@ -13,8 +12,11 @@ import os
 import socket
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager
 from typing import NoReturn
+
+import numpy as np
 
 from miles.agents.host import allow_all_descriptors
 from miles.cluster.guard import die_with_parent
@@ -24,6 +26,7 @@ from miles.launch.exits import exit_soon, exit_status
 from miles.tracking.console import write
 
 _LONGEST_LINE = 64 << 20
+_LAST_LINES_S = 5.0
 
 # What a job's process does, with its overrides and its connection to a shared base, if there is one.
 Work = Callable[[list[str], socket.socket | None], object]
@@ -53,24 +56,22 @@ class _Fork:
 
 
 def _obey(orders: socket.socket, work: Work) -> NoReturn:
-    status = 1
-    try:
-        die_with_parent()
-        os.setsid()  # Or a Ctrl-C would reach it twice.
-        if descriptors := socket.recv_fds(orders, 1, 3)[1]:
-            with orders, orders.makefile() as file:
-                words = json.load(file)
-            for target, descriptor in enumerate([os.open(os.devnull, os.O_RDONLY), *descriptors[:2]]):
-                os.dup2(descriptor, target)
-                os.close(descriptor)
-            base = socket.socket(fileno=descriptors[2]) if descriptors[2:] else None
-            if base:
-                base.set_inheritable(False)
-            exit_soon(status := exit_status(lambda: work(words, base)))
-            atexit._run_exitfuncs()
-            sys.stdout.flush()
-    finally:
-        os._exit(status)
+    """A job ends by SystemExit, through its copy of the sweep's stack, so that its plug-ins' files are flushed."""
+    die_with_parent()
+    os.setsid()  # Or a Ctrl-C would reach it twice.
+    if not (descriptors := socket.recv_fds(orders, 1, 3)[1]):
+        os._exit(1)
+    with orders, orders.makefile() as file:
+        words = json.load(file)
+    for target, descriptor in enumerate([os.open(os.devnull, os.O_RDONLY), *descriptors[:2]]):
+        os.dup2(descriptor, target)
+        os.close(descriptor)
+    base = socket.socket(fileno=descriptors[2]) if descriptors[2:] else None
+    if base:
+        base.set_inheritable(False)
+    np.random.seed()  # Python reseeds its own generator in a fork, and NumPy does not.
+    exit_soon(status := exit_status(lambda: work(words, base)))
+    sys.exit(status)
 
 
 @contextlib.contextmanager
@@ -131,10 +132,16 @@ class Launcher:
         fork.start(words, [their_output, their_errors, *([base.fileno()] if base else [])])
         os.close(their_output)
         os.close(their_errors)
+        if base:  # So that the sweep's end learns of the job's death.
+            base.close()
         self._running.add(fork)
-        await asyncio.gather(_relay(output, label, False), _relay(errors, label, True))
-        status = await asyncio.to_thread(fork.wait)
+        relays = asyncio.gather(_relay(output, label, False), _relay(errors, label, True))
+        waiter = ThreadPoolExecutor(1)  # The loop's own threads may be fewer than the jobs.
+        status = await asyncio.wrap_future(waiter.submit(fork.wait))
+        waiter.shutdown()
         self._running.remove(fork)
+        with contextlib.suppress(TimeoutError):  # What the job has started may hold its output open.
+            await asyncio.wait_for(relays, _LAST_LINES_S)
         # A job that is signalled before it listens has nothing to save.
         return Interrupted.exit_status if self._is_stopping and -status in stop_signals() else status
 

@@ -49,6 +49,11 @@ def check_can_share(configs: Sequence[Config]) -> None:
 def shared_plan(members: Sequence[Member], plan: Plan) -> Plan:
     """What the shared workers are started from: one job's `plan`, made wide enough for all."""
     configs = tuple(each.config for each in members)
+    values = [dict(leaves(plain_values(each))) for each in configs]  # Resolved, as a job that has begun has them.
+    for key in sorted(set().union(*values)):
+        is_common = key.startswith(_COMMON) or key in layout_keys(plan.config)
+        if is_common and any(each.get(key) != values[0].get(key) for each in values):
+            raise CannotShare(f"they differ in {key}")
     model = max((each.model for each in members), key=lambda each: each.num_adapter_parameters)
     if len({each.model.adapter and each.model.adapter.modules for each in members}) > 1:
         raise CannotShare("their adapters are on different layers")
@@ -76,16 +81,13 @@ def _has_room(shared: Fit, alone: Fit) -> bool:
 
 
 def _reasons(configs: Sequence[Config]) -> Iterator[str]:
-    first, values = configs[0], [dict(leaves(plain_values(each))) for each in configs]
-    if first.pool.is_used or first.pool.adapters == 1:
-        yield "pool.name or pool.devices is set" if first.pool.is_used else "pool.adapters=1"
+    first = configs[0]
+    if any(each.pool.is_used for each in configs):
+        yield "pool.name or pool.devices is set"
+    if first.pool.adapters == 1:
+        yield "pool.adapters=1"
     if not all(each.lora.rank or each.lora.path for each in configs):
         yield "some train all weights"
-    for key in sorted(set().union(*values)):
-        if (key.startswith(_COMMON) or key in layout_keys(first)) and any(
-            each.get(key) != values[0].get(key) for each in values
-        ):
-            yield f"they differ in {key}"
     if any(each.algorithm.loss or each.algorithm.importance for each in configs):
         yield "a plug-in of one would run in the trainer of all"
     if first.cluster.address and any(each.agent.is_set for each in configs):

@@ -1,6 +1,7 @@
 """Sizes the engines' caches and the micro-batch, and decides what must leave a shared device. Pure functions."""
 
 import collections
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,6 +13,7 @@ from miles.config.schema import Config
 from miles.devices.engine_options import PREFILL_TOKENS
 from miles.errors import ConfigError
 from miles.models import ModelSpec
+from miles.plan.lora import why_merged
 from miles.rollout.evaluation import eval_settings
 from miles.rollout.pacing import batches_ahead
 from miles.rollout.sampler import INPUT_MARGIN
@@ -126,6 +128,7 @@ class _Sizes:
     cache_per_token: int
     state_slot: int
     bucket: int
+    host_copy: int  # Over all ranks.
 
     def phases(self, spaces: Iterable[_Space], offload: Offload, tokens: int) -> Iterator[tuple[float, int]]:
         """For training, syncing and generating in each space: the bytes left for caches, and how many there are."""
@@ -170,17 +173,47 @@ def plan_memory(
     for_the_longest: bool,
     company: Company | None = None,
 ) -> MemoryPlan:
-    """The trainer gets room for the longest sample that the config allows, or else for a typical prompt's."""
+    """The trainer gets room for the longest sample that the config allows, or else for a typical prompt's.
+
+    Engines that can serve an adapter alone keep their weights if that fits at all, since no sync would bring them back.
+    """
+    is_shared = any(map(placement.is_shared, range(len(placement.engines))))
+    options = _CHEAPEST_FIRST[config.placement.offload] if is_shared else [Offload()]
+    options = [_EVERYTHING] if config.pool.is_used else options
+    plan = functools.partial(_plan, config, model, placement, layout, trainer, for_the_longest, company)
+    keeping = [each for each in options if not each.engine_weights]
+    if not (company or (model.adapter and not why_merged(model, config, releases_weights=not keeping))):
+        return plan(options, adapters=0)
+    try:
+        return plan(keeping, adapters=company.slots if company else 1)
+    except DoesNotFit:
+        if company or keeping == options:
+            raise
+    return plan([_EVERYTHING], adapters=0)
+
+
+def _plan(
+    config: Config,
+    model: ModelSpec,
+    placement: Placement,
+    layout: Layout,
+    trainer: TrainerMemory,
+    for_the_longest: bool,
+    company: Company | None,
+    options: Sequence[Offload],
+    adapters: int,
+) -> MemoryPlan:
+    """With the first of `options` that leaves room enough. The engines hold so many `adapters` beside their weights."""
     defaults = _DEFAULTS[config.run.device]
-    sizes, needs = _sizes(config, model, placement, trainer), _tokens(config, model, placement, for_the_longest)
+    sizes, needs = (
+        _sizes(config, model, placement, trainer, adapters),
+        _tokens(config, model, placement, for_the_longest),
+    )
     if company:
         needs = _together(
             [_tokens(each, model, placement, for_the_longest) for each in company.configs], company.slots, defaults
         )
-        # A fused layer's B has blocks of zeros, and one of the factors is whole on each rank.
-        adapters = 2 * company.slots * model.num_adapter_parameters * DTYPE_BYTES[config.model.dtype or ""]
-        sizes = replace(sizes, engine_weights=sizes.engine_weights + adapters)
-    host = _host_bytes(config, model, placement, trainer)
+    host = _host_bytes(placement, sizes)
     overhead = defaults.trainer_overhead + _collective_bytes(config, placement, layout)
     spaces = _spaces(config, placement, host, overhead)
     # Recurrent states share the cache's room, and are counted here as the tokens that would take as much.
@@ -194,9 +227,6 @@ def plan_memory(
             for left, count in sizes.phases(spaces, offload, tokens)
         )
 
-    options = _CHEAPEST_FIRST[config.placement.offload] if any(space.shared for space in spaces) else [Offload()]
-    options = [_EVERYTHING] if config.pool.is_used else options
-    options = [each for each in options if not (company and each.engine_weights)]  # No sync would bring the base back.
     tokens = needs.wanted_microbatch
     offload = next((each for each in options if cache_room(each, tokens) >= wanted), options[-1])
     fair_cache = min(wanted, 4 * least)
@@ -213,7 +243,7 @@ def plan_memory(
     moved += (trainer.parameters + trainer.optimizer) * offload.trainer
     if config.run.device == "cuda":
         host = [kept + moved * ranks for kept, ranks in zip(host, _ranks_by_node(placement), strict=True)]
-    _check_hosts(config, model, placement, host)
+    _check_hosts(config, placement, sizes, host)
     if states and room < wanted:  # Both shrink alike.
         running = max(1, int(min(running * room / wanted, (room - needs.least_cache) / states)))
     cache = int(min(room - running * states, needs.wanted_cache))
@@ -250,12 +280,15 @@ def _is_open_ended(config: Config) -> bool:
     return bool(config.rollout.generate or config.rollout.function or config.agent.is_set)
 
 
-def _sizes(config: Config, model: ModelSpec, placement: Placement, trainer: TrainerMemory) -> _Sizes:
+def _sizes(config: Config, model: ModelSpec, placement: Placement, trainer: TrainerMemory, adapters: int) -> _Sizes:
     tp, width = placement.engine_tp, DTYPE_BYTES[config.model.dtype or ""]
-    whole = model.num_parameters * width
-    bucket = min(whole, max(bucket_limit(config.weights.bucket_mib, whole), model.largest_tensor * width))
+    whole, adapter = model.num_parameters * width, model.num_adapter_parameters * width
+    sent = (adapter if adapters else whole) * bool(placement.engines)
+    bucket = min(sent, max(bucket_limit(config.weights.bucket_mib, sent), model.largest_tensor * width))
+    # A fused layer's B has blocks of zeros, and one of the factors is whole on each rank.
+    held = whole // tp + 2 * adapters * adapter
     per_token = max(1, model.cache_per_token(tp) * width)
-    return _Sizes(trainer, whole // tp, per_token, model.state_bytes(tp, width), bucket if placement.engines else 0)
+    return _Sizes(trainer, held, per_token, model.state_bytes(tp, width), bucket, sent * max(1, adapters))
 
 
 def _tokens(config: Config, model: ModelSpec, placement: Placement, for_the_longest: bool) -> _Tokens:
@@ -302,16 +335,15 @@ def _ranks_by_node(placement: Placement) -> list[int]:
     return [counts[node] for node in range(len(placement.nodes))]
 
 
-def _host_copy_bytes(config: Config, model: ModelSpec, placement: Placement) -> list[int]:
+def _host_copy_bytes(placement: Placement, sizes: _Sizes) -> list[int]:
     """Each node's part."""
-    whole = model.num_parameters * DTYPE_BYTES[config.model.dtype or ""] * bool(placement.engines)
-    return [whole * ranks // max(1, len(placement.trainer)) for ranks in _ranks_by_node(placement)]
+    return [sizes.host_copy * ranks // max(1, len(placement.trainer)) for ranks in _ranks_by_node(placement)]
 
 
-def _host_bytes(config: Config, model: ModelSpec, placement: Placement, trainer: TrainerMemory) -> list[int]:
+def _host_bytes(placement: Placement, sizes: _Sizes) -> list[int]:
     """What each node keeps in host memory whatever the device: its part of the host copy, and offloaded state."""
-    parts = zip(_host_copy_bytes(config, model, placement), _ranks_by_node(placement), strict=True)
-    return [copy + trainer.host * ranks for copy, ranks in parts]
+    parts = zip(_host_copy_bytes(placement, sizes), _ranks_by_node(placement), strict=True)
+    return [copy + sizes.trainer.host * ranks for copy, ranks in parts]
 
 
 def _collective_bytes(config: Config, placement: Placement, layout: Layout) -> int:
@@ -354,8 +386,8 @@ def _spaces(config: Config, placement: Placement, host: Sequence[int], trainer_o
     return spaces
 
 
-def _check_hosts(config: Config, model: ModelSpec, placement: Placement, needs: Sequence[int]) -> None:
-    for node, needed, shared in zip(placement.nodes, needs, _host_copy_bytes(config, model, placement), strict=True):
+def _check_hosts(config: Config, placement: Placement, sizes: _Sizes, needs: Sequence[int]) -> None:
+    for node, needed, shared in zip(placement.nodes, needs, _host_copy_bytes(placement, sizes), strict=True):
         if config.run.device == "cuda" and needed > node.host.free_bytes:
             raise DoesNotFit(
                 0,  # Of all the layouts that miss, this comes nearest: it fits the GPUs.

@@ -17,6 +17,7 @@ _DECIDED_BY = {
     "data.path": "data.path",
     "model.path": "model.path (weights)",
     "model.revision": "model.path (weights)",
+    "lora.path": "lora.path",
     "algorithm.teacher": "algorithm.teacher (weights)",
     "algorithm.teacher_revision": "algorithm.teacher (weights)",
 }

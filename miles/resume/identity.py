@@ -5,7 +5,7 @@ import functools
 import hashlib
 import json
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
@@ -17,7 +17,7 @@ from miles.config.load import leaves
 from miles.config.paths import map_files, placeless
 from miles.config.saving import saved_values
 from miles.config.schema import Config
-from miles.files import file_digest
+from miles.files import file_digest, joined_digest
 from miles.models import ModelSpec
 from miles.models.folder import PROCESSOR_FILES, SIDE_FILES, weight_names
 from miles.plan.plan import Plan
@@ -73,11 +73,13 @@ def identify(plan: Plan, before: Identity) -> Identity:
         files = [model.folder / name for name in weight_names(model.folder)]
         if all(map(Path.is_file, files)):
             own.weight_files.update(read := _read_weights(files))
-            own.digests[f"{key} (weights)"] = _joined(read.values())
+            own.digests[f"{key} (weights)"] = joined_digest(read.values())
         own.digests[f"{key} (config and tokenizer)"] = _side_files_digest(model)
     if plan.model.adapter and (start := plan.model.adapter.folder):
         own.digests["lora.path"] = weights_digest(start)
-    own.digests["model.path (chat template)"] = _joined([json.dumps(plan.tokenizer.chat_template, sort_keys=True)])
+    own.digests["model.path (chat template)"] = joined_digest(
+        [json.dumps(plan.tokenizer.chat_template, sort_keys=True)]
+    )
     own.digests["data.path"] = training.order_digest
     for each in plan.prompts.evaluation:
         own.digests[f"eval.path ({each.name})" if each.settings.path else "eval.holdout"] = each.prompts.digest
@@ -105,7 +107,7 @@ def format_1_digests(plan: Plan, before: Identity) -> dict[str, str]:
 def weights_digest(folder: Path) -> str:
     """Of an export. Its other files are the user's to edit."""
     with ThreadPoolExecutor(_READERS) as readers:
-        return _joined(readers.map(file_digest, sorted(folder.glob("*.safetensors"))))
+        return joined_digest(readers.map(file_digest, sorted(folder.glob("*.safetensors"))))
 
 
 def _contents(file: str) -> str | None:
@@ -121,7 +123,7 @@ def _plugin_digests(key: str, name: str, arguments: Mapping[str, Any]) -> dict[s
 def _side_files_digest(model: ModelSpec) -> str:
     """The template has a digest of its own, and nothing reads images."""
     patterns = (pattern for pattern in SIDE_FILES if not pattern.endswith((".jinja", PROCESSOR_FILES)))
-    return _joined(file_digest(path) for pattern in patterns for path in model.folder.glob(pattern))
+    return joined_digest(file_digest(path) for pattern in patterns for path in model.folder.glob(pattern))
 
 
 def _read_weights(files: list[Path]) -> dict[str, str]:
@@ -136,10 +138,6 @@ def _signature(file: Path) -> str:
     """A write changes the ctime, which no program can set back."""
     status = file.stat()
     return f"{status.st_ino}-{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}"
-
-
-def _joined(digests: Iterable[str]) -> str:
-    return hashlib.sha256(" ".join(digests).encode()).hexdigest()
 
 
 @functools.cache

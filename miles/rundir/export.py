@@ -8,7 +8,15 @@ from miles.config.load import load_config
 from miles.config.schema import Config
 from miles.config.training import LoraConfig
 from miles.errors import ConfigError, Problems
-from miles.files import PARTIAL, commit_folder, explaining_disk_errors, file_digest, partial_name, start_folder
+from miles.files import (
+    PARTIAL,
+    commit_folder,
+    explaining_disk_errors,
+    file_digest,
+    joined_digest,
+    partial_name,
+    start_folder,
+)
 from miles.models import ModelSpec
 from miles.models.adapter import Adapter, modules_of
 from miles.models.folder import fetch_model, fetch_untrained, read_model_spec, weight_names
@@ -52,8 +60,8 @@ def _with_saved_adapter(model: ModelSpec, lora: LoraConfig, checkpoint: Path) ->
     """The checkpoint says which modules it has, so the folder that it started from is not needed."""
     from miles.trainer.rank.reading import Reader
 
-    known = RunDirectory(checkpoint.parent.parent).facts.get("weight_files")
-    if known and not all(file_digest(model.folder / name) in known.values() for name in weight_names(model.folder)):
+    files = (model.folder / name for name in weight_names(model.folder))
+    if read_state(checkpoint)["base"] != joined_digest(map(file_digest, files)):
         raise ConfigError(
             f"The weights in {model.folder} are not those that the adapter in {checkpoint} was trained on. "
             "Name those with --base."

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from miles.cluster.base import Cluster
-from miles.engine.request import Request
+from miles.engine.request import Request, RequestRefused
 from miles.engine.slots import Slot
 from miles.errors import BracketError, MilesError, WorkerError, WorkerUnreachable
 from miles.plan.fit import Fit
@@ -90,7 +90,7 @@ class _Session:
         self._slot: Slot | None = None
         self._turn: Turn | None = None
         self._last_turn: float | None = None
-        self._has_broken_trainer = False
+        self._has_published = self._has_broken_trainer = False
         self._calls: dict[int, tuple[str, asyncio.Task[None]]] = {}
         self._in_order = asyncio.Lock()
         self._silence: asyncio.TimerHandle | None = None
@@ -114,7 +114,7 @@ class _Session:
 
     async def admit(self, spec: TrainerSpec) -> None:
         assert spec.model.adapter
-        self._slot, self._last_turn = Slot(self._index, spec.model.adapter.scale), None
+        self._slot, self._last_turn, self._has_published = Slot(self._index, spec.model.adapter.scale), None, False
         await self._base.unless_ended(self._base.admit(self._slot, spec))
 
     async def leave(self) -> None:
@@ -128,6 +128,8 @@ class _Session:
         await self.end_turn()
 
     async def generate(self, request: Request) -> Request:
+        if not (self._slot and self._has_published):  # A plug-in's task may outlive the job's workers.
+            raise RequestRefused("The job has no adapter in the engines now.")
         request.slot, request.done = self._slot, asyncio.Future()
         await self._base.generate(request)
         return request.detached()
@@ -165,6 +167,7 @@ class _Session:
         if not (self._slot and self._has_turn):
             raise BracketError("publish was called outside the job's turn.")
         await self._base.unless_ended(self._base.publish(self._slot, version))
+        self._has_published = True
 
     @property
     def _has_turn(self) -> bool:

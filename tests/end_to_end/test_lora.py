@@ -1,6 +1,7 @@
 """LoRA through the real loop: the update is PEFT's, and the engines serve and prove it, alone or merged."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -68,7 +69,8 @@ def test_a_run_outlives_its_engine_resumes_and_is_merged_only_into_its_own_base(
     assert "lora.alpha=6.0" in capsys.readouterr().err
 
     save_tensors(model, {name: each + (name == "model.norm.weight") for name, each in saved_tensors(model).items()})
-    assert main(["export", str(run.folder), str(tmp_path / "other")]) == 2
+    copied = shutil.copytree(run.folder / "checkpoints" / "step_3", tmp_path / "copied")
+    assert main(["export", str(copied), str(tmp_path / "other"), f"--base={model}"]) == 2
     assert "not those that the adapter" in capsys.readouterr().err
     assert main(["plan", f"run.dir={run.folder}", "run.steps=4"]) == 2
     assert "model.path (weights)" in capsys.readouterr().err

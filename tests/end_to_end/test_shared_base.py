@@ -3,6 +3,7 @@
 import re
 import signal
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -79,6 +80,7 @@ def test_adapters_are_batched_together_and_none_waits_for_one_that_hangs_or_fail
     [
         ("qwen3_5", "engine.tp=2 trainer.tp=2 placement.mode=split"),
         ("qwen3", "trainer.pp=2 rollout.mode=async placement.mode=split weights.transport=disk"),
+        ("olmo3", f"rollout.filter={Path(PLUGINS).with_name('scarce_memory.py')}:keep"),
         ("gemma3", "placement.trainer_devices=2 placement.rollout_devices=3 placement.mode=overlap"),
         (
             "llama",
@@ -106,8 +108,9 @@ def test_jobs_outlive_the_engine_the_trainer_and_each_other_and_resume(task, tmp
         assert sweep.finish(1).output.count("Starting again from step 2") == 3
     assert [adapters.job(letter).steps[1]["engine/restarts"] for letter in "abc"] == [1, 1, 1]
     assert [len(adapters.job(letter).steps) for letter in "abc"] == [5, 5, 3]
-    with adapters.sweep(settings) as sweep:
-        sweep.finish()
+    (added := tmp_path / "d").symlink_to(tmp_path / "c")  # A new job has no saved config, with its resolved values.
+    with adapters.sweep(settings | {"lora.path": f"{adapters.settings['lora.path']},{added}"}) as sweep:
+        assert "share one base, 4 at a time" in sweep.finish().output
     adapters.assert_equal_peft()
 
 

@@ -4,6 +4,8 @@ They download nothing. Each test reports all of its checks, and none depends on 
 """
 
 import importlib.util
+import json
+from pathlib import Path
 
 import pytest
 
@@ -11,8 +13,9 @@ from miles.devices.sglang_cpu import SPAWN
 from miles.doctor.kernels import CASES
 from miles.doctor.models import FAMILIES
 from miles.doctor.probe import FAMILY_PROBES, PROBES, run_probe
-from miles.doctor.runs import check_adapter, check_colocated, check_experts, check_family
+from miles.doctor.runs import _write_task, check_adapter, check_colocated, check_experts, check_family
 from tests.support.fla_mark import needs_fla
+from tests.support.runs import miles, read_lines
 
 GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 SLOW_CPU = pytest.param("cpu", marks=pytest.mark.slow)
@@ -79,3 +82,15 @@ def test_a_familys_run_offloads_syncs_and_agrees_with_its_engine(family, device,
 @pytest.mark.parametrize("device", [GPU, SLOW_CPU])
 def test_the_engine_serves_an_adapter_on_delta_nets_and_attention(overrides, tmp_path):
     assert_all_pass(check_adapter(tmp_path, "qwen3_5", overrides), 1)
+
+
+@pytest.mark.parametrize("device", [GPU, SLOW_CPU])
+def test_adapters_share_a_base_that_is_offloaded(overrides, tmp_path):
+    """The rate is so high that a token with another job's adapter, or with none, would raise the alarm."""
+    (recipe := tmp_path / "recipe.yaml").write_text(json.dumps(_write_task(tmp_path, "dense")))
+    own = ["lora.rank=4,16", "optim.lr=1e-2", "run.steps=3", "placement.offload=auto", f"run.dir={tmp_path / 'sweep'}"]
+    own.append(f"rollout.filter={Path(__file__).parents[1] / 'support' / 'scarce_memory.py'}:keep")
+    result = miles("train", recipe, "-m", *own, *overrides)
+    assert result.returncode == 0 and "share one base" in result.stdout, result.stdout + result.stderr
+    records = [each for path in tmp_path.glob("sweep/*/metrics.jsonl") for each in read_lines(path)]
+    assert [(each["train/logprob_alarm"], each["train/offloaded_bytes"] > 0) for each in records] == [(0, True)] * 6
