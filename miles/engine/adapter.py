@@ -5,6 +5,7 @@ them. These are synced and proven as any weight is, and no request can go withou
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -20,21 +21,26 @@ Loaders = dict[str, Callable[[Tensor], object]]  # By a tensor's name, what copi
 
 
 class Gates:
-    """For each token of a pass and each slot: the scale of the token's own adapter, and 0 for the others.
+    """Which adapter each token of a pass has, in two forms. They are written before the pass.
 
-    It is written before a pass and always in the same memory, so a CUDA graph reads it too.
+    `scales` has, for each token and slot, the scale of the token's own adapter, and 0 for the others. It is always in
+    the same memory, so a CUDA graph can read it. `runs` are the spans of tokens with one adapter, if there are few.
     """
 
     def __init__(self, slots: int, most_tokens: int) -> None:
-        self.scales = torch.zeros(most_tokens, slots, dtype=torch.float32)
+        self.slots, self.scales = slots, torch.zeros(most_tokens, slots, dtype=torch.float32)
+        self.runs: list[tuple[int, float, slice]] = []
 
     def open(self, keys: Sequence[str | None], tokens: Sequence[int]) -> None:
         """For requests with these cache keys, and so many tokens each."""
-        slots, scales = zip(*map(read_key, keys), strict=True)
-        own = torch.zeros(len(keys), self.scales.shape[1], dtype=torch.float32)
-        own[range(len(keys)), slots] = torch.tensor(scales, dtype=torch.float32)
-        own = own.repeat_interleave(torch.tensor(tokens), 0)
-        self.scales[: len(own)].copy_(own.pin_memory() if self.scales.is_cuda else own, non_blocking=True)
+        runs, end = [], 0
+        for key, run in itertools.groupby(zip(keys, tokens, strict=True), lambda pair: pair[0]):
+            runs.append((*read_key(key), slice(end, end := end + sum(count for _, count in run))))
+        own = torch.zeros(end, self.slots, dtype=torch.float32, pin_memory=self.scales.is_cuda)
+        for slot, scale, span in runs:
+            own[span, slot] = scale
+        self.scales[:end].copy_(own, non_blocking=True)
+        self.runs = runs if len(runs) <= self.slots else []
 
 
 class _Product:
@@ -53,14 +59,17 @@ class _Product:
 
     def add_to_columns(self, result: Tensor, x: Tensor) -> Tensor:
         """Both are [features, tokens]."""
-        self.has_run, narrow = True, self._a @ x
-        if not isinstance(self._scale, Gates):
-            return result.addmm_(self._b, narrow, alpha=self._scale)
-        gates, by_slot = (
-            self._scale.scales[: x.shape[1]].T[:, None],
-            narrow.unflatten(0, (self._scale.scales.shape[1], -1)),
-        )
-        by_slot.masked_fill_(gates == 0, 0).mul_(gates)  # Another job's infinity times 0 would not be 0.
+        self.has_run, gates = True, self._scale
+        if not isinstance(gates, Gates):
+            return result.addmm_(self._b, self._a @ x, alpha=gates)
+        if gates.runs and not (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+            a, b = self._a.chunk(gates.slots), self._b.chunk(gates.slots, 1)
+            for slot, scale, span in gates.runs:
+                result[:, span].addmm_(b[slot], a[slot] @ x[:, span], alpha=scale)
+            return result
+        narrow, scales = self._a @ x, gates.scales[: x.shape[1]].T[:, None]
+        # Another job's infinity, times 0, would not be 0.
+        narrow.unflatten(0, (gates.slots, -1)).masked_fill_(scales == 0, 0).mul_(scales)
         return result.addmm_(self._b, narrow)
 
 
@@ -70,7 +79,7 @@ def add_adapter(module: Any, model: ModelSpec, tp: int, tp_rank: int, gates: Gat
     A fused layer's `lora_a` stacks its modules' A. Its `lora_b` has a block for each weight, and zeros elsewhere.
     """
     assert model.adapter
-    slots = list[int | None](range(gates.scales.shape[1]) if gates else [None])
+    slots = list[int | None](range(gates.slots) if gates else [None])
     factors = {each.base.hf: each for each in model.factors(range(model.num_layers))}
     by_parameter: dict[str, list[Weight]] = {each.base.sglang: [] for each in factors.values()}
     for weight in model.all_weights():

@@ -56,7 +56,7 @@ class Checkpoints:
 
     def due(self, step: int) -> bool:
         every, waited = self._config.checkpoint.every, time.monotonic() - self._last_time
-        is_time = step % every == 0 if every else waited >= save_interval(self._cost_s)
+        is_time = step % every == 0 if every else waited >= save_interval(self._cost_s * self._devices.workers.jobs)
         return is_time or step == self._config.run.steps
 
     def lacks_best(self, step: int) -> bool:

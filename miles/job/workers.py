@@ -30,6 +30,7 @@ class Workers(abc.ABC):
 
     def __init__(self, plan: Plan, directory: RunDirectory) -> None:
         self.spec, self.stopwatch = plan.trainer_spec(directory.scratch), Stopwatch()
+        self.jobs = max(1, plan.fit.adapter_slots)  # That wait while one of them saves.
         # Each takes an engine's index: with its URL as it makes way, and with whether it has requests of this job.
         self.on_preempt: Callable[[int, str], None] = lambda index, url: None
         self.on_work: Callable[[int, bool], None] = lambda index, is_busy: None

@@ -57,7 +57,8 @@ def load(loaders, slot, rank):
     return replace(weights, frozen=()), sent
 
 
-def test_each_token_gets_its_own_adapter_whatever_the_other_slots_hold():
+@pytest.mark.parametrize("as_in_a_graph", [False, True])
+def test_each_token_gets_its_own_adapter_whatever_the_other_slots_hold(as_in_a_graph):
     module, loaders = served(False, gates := Gates(3, 16))
     load(loaders, 0, rank=2)
     factors = {slot: [*load(loaders, slot, rank)[1].values()] for slot, rank in [(0, 1), (2, 2)]}
@@ -67,6 +68,8 @@ def test_each_token_gets_its_own_adapter_whatever_the_other_slots_hold():
     for slot in slots:
         slot.add_version(0, since=1)
     gates.open([slot.key_at(1) for slot in slots], [1, 3, 2])
+    assert len(gates.runs) == 3
+    gates.runs *= not as_in_a_graph
     expected = x @ module.get_submodule("model.layers.0.self_attn.qkv_proj").weight.T
     for row, slot in enumerate(slots[index] for index in (0, 1, 1, 1, 2, 2)):
         a, b = factors[slot.index]
