@@ -85,7 +85,8 @@ class Devices:
     @asynccontextmanager
     async def training(self) -> AsyncIterator[Trainer]:
         with self.stopwatch.phase("switch"):
-            async with self.workers.lease.training(), self.workers.engines_asleep(), self._onloaded() as trainer:
+            engines_asleep = self.workers.engines_asleep(self.offload)
+            async with self.workers.lease.training(), engines_asleep, self._onloaded() as trainer:
                 yield trainer
 
     @asynccontextmanager

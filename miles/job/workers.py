@@ -9,6 +9,7 @@ from miles.cluster.base import Cluster
 from miles.cluster.handle import gather
 from miles.engine.router import Generator
 from miles.job.parts import announce_start, make_pool, spawn_trainer, start_trainer
+from miles.plan.memory import Offload
 from miles.plan.plan import Plan
 from miles.rundir.directory import RunDirectory
 from miles.sharing.lease import Lease, make_lease
@@ -53,7 +54,7 @@ class Workers(abc.ABC):
     async def flush_caches(self) -> None:
         """Later requests find nothing in the prefix cache, unless an engine is busy."""
 
-    def engines_asleep(self) -> AbstractAsyncContextManager[None]:
+    def engines_asleep(self, offload: Offload) -> AbstractAsyncContextManager[None]:
         """Inside the lease: those that are in the trainer's way."""
         return nullcontext()
 
@@ -99,8 +100,7 @@ class OwnWorkers(Workers):
     async def flush_caches(self) -> None:
         await self.pool.flush_caches()
 
-    def engines_asleep(self) -> AbstractAsyncContextManager[None]:
-        offload = self._plan.memory.offload
+    def engines_asleep(self, offload: Offload) -> AbstractAsyncContextManager[None]:
         return self.pool.asleep(cache=offload.cache, weights=offload.engine_weights)
 
     async def stop_engines(self) -> None:

@@ -80,7 +80,9 @@ def test_a_familys_run_offloads_syncs_and_agrees_with_its_engine(family, device,
 
 
 @pytest.mark.parametrize("device", [GPU, SLOW_CPU])
-def test_the_engine_serves_an_adapter_on_delta_nets_and_attention(overrides, tmp_path):
+def test_the_engine_serves_an_adapter_on_delta_nets_and_attention(device, overrides, tmp_path):
+    if device == "cpu":
+        overrides.remove("engine.args.disable_overlap_schedule=false")
     assert_all_pass(check_adapter(tmp_path, "qwen3_5", overrides), 1)
 
 

@@ -51,7 +51,7 @@ def test_a_shared_base_has_room_for_the_widest_job_in_each_slot(share):
 
 
 def test_fewer_jobs_run_at_once_where_more_do_not_fit(share):
-    assert 1 < share(*[member(40, "lora.rank=128", "rollout.max_new_tokens=1024")] * 8).adapter_slots < 8
+    assert 1 < share(*[member(40, "lora.rank=256", "rollout.max_new_tokens=1024")] * 8).adapter_slots < 8
 
 
 @pytest.mark.parametrize(
