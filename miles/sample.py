@@ -65,6 +65,7 @@ class Sample:
     label: Any = None
     metadata: dict[str, Any] = field(default_factory=dict)
     _: KW_ONLY
+    source: str | None = None  # The name of its entry in `data.path` or `eval.path`.
     group: int = 0  # Its group's `number`.
     row: int = 0
     epoch: int = 0

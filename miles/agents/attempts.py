@@ -31,6 +31,7 @@ from miles.data import Tokenizer
 from miles.devices.host import address_towards
 from miles.engine.launch import normalized
 from miles.rewards import Grader
+from miles.rewards.by_source import has_own_reward
 from miles.rollout.sampler import Episode, Sampler
 from miles.sample import Sample, Status
 
@@ -131,7 +132,8 @@ class Agent:
         texts = {"stdout": ended.stdout, "stderr": ended.stderr, "tests": tests, "error": session.failure}
         about = {"attempt": attempt, "epoch": sample.epoch, "row": sample.row, "index": sample.index}
         await asyncio.to_thread(self._seal, session.trace, self._folder / trace, about | facts | texts)
-        return self._finished(pieces or [replace(sample)], session.failure, ended.stdout, summary)
+        has_reward = self.program.has_reward or has_own_reward(sampler.grader, sample.source)
+        return self._finished(pieces or [replace(sample)], session.failure, ended.stdout, summary, has_reward)
 
     def _seal(self, trace: Trace, path: Path, facts: dict[str, Any]) -> None:
         (self._folder / FOLDER).mkdir(exist_ok=True)  # The user may have deleted it.
@@ -153,7 +155,7 @@ class Agent:
         return ended
 
     def _finished(
-        self, pieces: list[Sample], failure: str | None, output: str, summary: dict[str, Any]
+        self, pieces: list[Sample], failure: str | None, output: str, summary: dict[str, Any], has_reward: bool
     ) -> list[Sample]:
         for piece in pieces:
             piece.response, piece.metadata = output.rstrip("\n"), piece.metadata | {"agent": summary}
@@ -161,7 +163,7 @@ class Agent:
                 piece.fail(failure)
             elif summary["ending"] != "finished":
                 piece.status = Status.TRUNCATED
-            if not (failure or self.program.has_reward):
+            if not (failure or has_reward):
                 piece.reward_parts = dict(summary["rewards"])
                 piece.reward = piece.reward_parts.pop("reward")
         return pieces

@@ -68,7 +68,7 @@ class Program:
         """Of the scripts that the command names, by which a resume notices a change."""
         return hashlib.sha256(b"".join(path.read_bytes() for path in self._files)).hexdigest()
 
-    def check_record(self, label: Any, metadata: dict[str, Any]) -> str | None:
+    def check_record(self, label: Any, metadata: dict[str, Any], has_own_reward: bool = False) -> str | None:
         try:
             setting = self.setting(metadata)
         except ConfigError as error:
@@ -80,7 +80,7 @@ class Program:
                 "The tests of %s seem to download. Without agent.network=true they may score every attempt 0.",
                 setting.task.folder,
             )
-        if not (setting.task or self.has_reward):
+        if not (setting.task or self.has_reward or has_own_reward):
             return "nothing scores this prompt. Set reward.function, or give data.path a folder of Harbor tasks."
         return None
 

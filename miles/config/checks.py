@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 
+from miles.config.own_settings import typed_secrets
 from miles.config.schema import Config
 from miles.config.tracking import tracking_problems
 
@@ -11,6 +12,7 @@ from miles.config.tracking import tracking_problems
 def common_problems(config: Config) -> Iterator[str]:
     if not config.model.path:
         yield "model.path is not set. Give a Hugging Face name or a folder, or start from `miles train quickstart`."
+    yield from typed_secrets(config)
     for key, top_k in (("rollout.top_k", config.rollout.top_k), ("eval.top_k", config.eval.top_k)):
         if top_k == 0:
             yield f"{key}=0 leaves no token to sample. Use -1 for all."

@@ -10,6 +10,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from omegaconf.resolvers import oc
 
+from miles.config.entry_keys import option_at
 from miles.secrecy import hide
 
 Place = tuple[Any, ...]  # The names and indices that lead to a value.
@@ -79,6 +80,7 @@ def _resolved(tree: Any, place: Place) -> Any:
 
 
 def _may_be_secret(place: Place) -> bool:
+    place = option_at(place)
     return key_of(place) in (*FREE_FORM, "reward.token")
 
 

@@ -13,7 +13,15 @@ class DataConfig:
     """The prompts: where they are, which fields hold what, and how they are rendered."""
 
     path: Any = option(
-        None, "The prompts: a file, a glob, `hf:NAME`, or a list of these or of `{path: ..., weight: ...}` entries."
+        None,
+        "The prompts: a file, a glob, `hf:NAME`, or a list of these or of `{path: ..., weight: ...}` entries. "
+        "An entry may have its own `name`, `reward`, fields, `prompt_template` and `system_prompt`.",
+    )
+    revisions: dict[str, Any] = option(
+        {},
+        "The branch, tag or commit of each `hf:` data set, by its name. A run records the commits that it got, "
+        "and a resume compares the records.",
+        may_change=True,
     )
     prompt_key: str = option("prompt", "The field that holds the prompt: text or a list of messages.")
     label_key: str | None = option("label", "The field that the reward gets as `sample.label`.")

@@ -14,12 +14,13 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from miles.config.entry_overrides import entry_key
 from miles.config.environment import find_references
 from miles.config.option import value_problems, walk
 from miles.config.paths import anchored
 from miles.config.revisions import stale_revisions
 from miles.config.schema import Config
-from miles.errors import Problems
+from miles.errors import ConfigError, Problems
 from miles.secrecy import hidden, hide
 
 _DEFAULTS = {key: value for key, _, value in walk(Config())}
@@ -113,6 +114,11 @@ def _assign(tree: DictConfig, key: str, value: Any, problems: Problems) -> None:
         problems.add(
             f"{key} holds a no-break space, as text from a web page can. Retype it." if is_pasted else _unknown(key)
         )
+        return
+    try:
+        key = entry_key(tree, key)
+    except ConfigError as error:
+        problems.add(*error.problems)
         return
     if owner != key and not OmegaConf.is_config(OmegaConf.select(tree, owner, throw_on_resolution_failure=False)):
         OmegaConf.update(tree, owner, {}, merge=False)

@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from miles.config.entry_keys import ENTRY_LISTS, option_at
+
 Locate = Callable[[str], str | None]  # What to write for a file's name, or None to leave it.
 
 _PATHS = ("model.path", "data.path", "eval.path", "run.fork_from", "run.replay_from", "algorithm.teacher", "lora.path")
@@ -53,8 +55,9 @@ def placeless(key: str, value: Any) -> Any:
 
 def map_files(key: str, value: Any, locate: Locate) -> Any:
     """The value of `key`, with each file that it names replaced."""
+    key = ".".join(option_at(tuple(key.split("."))))
     if isinstance(value, Mapping):
-        return {name: map_files(key, item, locate) for name, item in value.items()}
+        return {name: map_files(_inner_key(key, name, value), item, locate) for name, item in value.items()}
     if isinstance(value, list):
         return [map_files(key, item, locate) for item in value]
     if not isinstance(value, str) or not value:
@@ -70,6 +73,13 @@ def map_files(key: str, value: Any, locate: Locate) -> Any:
     else:
         return value
     return f"{(file and locate(file)) or file}{colon}{rest}"
+
+
+def _inner_key(key: str, name: str, values: Mapping[str, Any]) -> str:
+    """Beside an entry's path are settings, and a name such as `maths` is not the folder `maths`."""
+    if key.startswith(ENTRY_LISTS) and "path" in values and name != "path":
+        return "reward" if name == "reward" else f"data.{name}"
+    return f"reward.{name}" if key == "reward" else key
 
 
 def _map_words(command: str, locate: Locate) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from miles.config.entry_keys import without_secrets
 from miles.config.environment import Reference, at
 from miles.config.option import walk
 from miles.config.schema import Config
@@ -18,6 +19,8 @@ def plain_values(config: Config) -> dict[str, Any]:
         if field.metadata["secret"]:
             section, name = key.split(".")
             del values[section][name]
+    for section in ("data", "eval"):
+        values[section]["path"] = without_secrets(values[section]["path"])
     return values
 
 

@@ -199,7 +199,8 @@ class EvalConfig:
 
     path: Any = option(
         None,
-        "A file, or a map of names to files. In place of a file, a map with `path` and sampling keys of its own.",
+        "A file, a map of names to files, or a list of named entries. In place of a file, an entry as in `data.path`, "
+        "which may have sampling keys too.",
         may_change=True,
     )
     holdout: float | None = option(None, "Evaluate on this share, or number, of the training prompts.", above=0)

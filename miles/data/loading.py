@@ -1,29 +1,34 @@
 """Reads and checks every record once, before any worker starts."""
 
+import re
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from miles.config.entry_keys import DATA_OPTIONS
 from miles.config.inputs import DataConfig
+from miles.config.own_settings import naming, own_data
 from miles.data.lengths import LengthCheck
 from miles.data.problems import NOT_UTF8, TOO_DEEP, BadRecord, quoted
-from miles.data.prompts import PromptSet, Store
+from miles.data.prompts import PromptSet, Span, Store
 from miles.data.records import Fields, check_limits
 from miles.data.rendering import Renderer
 from miles.data.roster import Roster, fingerprint, question_hash
 from miles.data.sources import Source, Stream, resolve_sources
 from miles.data.tasks import TASK_FIELD
 from miles.data.tokenizer import Tokenizer
-from miles.errors import ConfigError
+from miles.errors import ConfigError, Problems
 
 RecordCheck = Callable[[Any, dict[str, Any]], str | None]
 
 _MAX_PROBLEMS = 10
 _FROM_CONFIG: Any = object()
+_OWN_OPTION = re.compile(rf"\bdata\.(?=(?:{'|'.join(DATA_OPTIONS)})\b)")
 
 
 def load_prompts(
@@ -35,67 +40,95 @@ def load_prompts(
     key: str = "data.path",
     path: Any = _FROM_CONFIG,
     supervised: bool = False,
-    check: RecordCheck | None = None,
+    check: RecordCheck | Mapping[str | None, RecordCheck] | None = None,
 ) -> PromptSet:
     """The prompts at `path`, which config key `key` named.
 
     Pass `Grader.check_record` as `check`: it refuses the records that the reward cannot grade, such as those without a
-    label. If `supervised`, records hold their replies, and the limit applies to the whole length.
+    label. A map has each source's check. If `supervised`, records hold their replies, and the limit applies to the
+    whole length.
     """
-    sources = resolve_sources(key, config.path if path is _FROM_CONFIG else path)
-    renderer = Renderer(config, tokenizer, supervised)
-    fields = Fields(config, supervised, check, renderer.roles)
-    scan = _Scan(fields, LengthCheck(renderer, max_prompt_tokens, vocab_size), check)
-    shares = []
-    for source in sources:
-        scan.read_source(key, source, max_prompt_tokens)
-        shares.append((len(scan.store), source.weight or 1))
+    sources = resolve_sources(key, config.path if path is _FROM_CONFIG else path, config.revisions)
+    problems, readers = Problems(), []
+    shared: dict[tuple[str | None, str], _Reader] = {}  # Making one probes the chat template.
+    for entry in (source.entry for source in sources):
+        with problems.collect(), naming(key, entry):
+            if (kind := (entry.name, repr(entry.options))) not in shared:
+                own, own_check = own_data(entry, config), check[entry.name] if isinstance(check, Mapping) else check
+                renderer = Renderer(own, tokenizer, supervised)
+                fields = Fields(own, supervised, own_check, renderer.roles)
+                shared[kind] = _Reader(
+                    renderer, fields, LengthCheck(renderer, max_prompt_tokens, vocab_size), own_check
+                )
+            readers.append(shared[kind])
+    problems.raise_any()
+    scan, shares = _Scan(), []
+    for source, reader in zip(sources, readers, strict=True):
+        scan.read_source(key, source, reader, max_prompt_tokens)
+        shares.append((len(scan.store), source.entry.weight or 1))
     if scan.problems:
         raise ConfigError(*scan.problems)
     scan.store.flush()
-    if all(source.weight is None for source in sources):
+    if all(source.entry.weight is None for source in sources):
         shares = shares[-1:]
     roster = Roster(*map(np.array, (scan.rows, scan.records, scan.fingerprints)))
     return PromptSet(
-        scan.store, renderer, roster, np.array(scan.questions), shares, dropped=len(scan.store) - len(roster)
+        scan.store, scan.spans, roster, np.array(scan.questions), shares, dropped=len(scan.store) - len(roster)
     )
+
+
+@dataclass(frozen=True)
+class _Reader:
+    """How the records of an entry are taken apart, checked and rendered."""
+
+    renderer: Renderer
+    fields: Fields
+    lengths: LengthCheck
+    check: RecordCheck | None
 
 
 class _Scan:
     """What one pass over the records has found."""
 
-    def __init__(self, fields: Fields, lengths: LengthCheck, check: RecordCheck | None) -> None:
-        self._fields = fields
-        self._lengths = lengths
-        self._check = check
+    def __init__(self) -> None:
         self._encode = msgspec.json.Encoder(enc_hook=str).encode
         self._labelled = False
         self.store = Store()
+        self.spans: list[Span] = []
         self.rows = array("q")
         self.records = array("Q")
         self.fingerprints = array("I")
         self.questions = array("Q")
         self.problems: list[str] = []
 
-    def read_source(self, key: str, source: Source, limit: int) -> None:
+    def read_source(self, key: str, source: Source, reader: _Reader, limit: int) -> None:
         stored, kept, problems = len(self.store), len(self.rows), len(self.problems)
+        self._entry, self._kept_before = source.entry, kept
+        self._fields, self._lengths, self._check = reader.fields, reader.lengths, reader.check
         self._labelled = False
         for stream in source.streams:
             self._read_stream(stream)
+        path, dropped = source.entry.path, len(self.store) - stored - (len(self.rows) - kept)
+        self.spans.append(Span(len(self.store), source.entry.name, reader.renderer, dropped))
         if len(self.problems) > problems:
             return
         if len(self.store) == stored:
-            self.problems.append(f"{key}: {source.name} has no records. Add some, or name another file.")
+            self._note(f"{key}: {path} has no records. Add some, or name another file.")
         elif len(self.rows) == kept:
-            self.problems.append(
-                f"{key}: all {len(self.store) - stored} prompts of {source.name} are over {limit} tokens. "
+            self._note(
+                f"{key}: all {dropped} prompts of {path} are over {limit} tokens. "
                 "Raise data.max_prompt_tokens, or lower rollout.max_new_tokens to leave them more of the context."
             )
         elif not self._labelled and self._fields.label not in (None, DataConfig().label_key):
-            self.problems.append(
-                f'{key}: no record of {source.name} has a "{self._fields.label}" '
+            self._note(
+                f'{key}: no record of {path} has a "{self._fields.label}" '
                 f"(the other fields: {quoted(self.store[stored][2])}). Set data.label_key."
             )
+
+    def _note(self, problem: str) -> None:
+        """In an entry with settings of its own, the fix is there too."""
+        is_own = self._entry.name or self._entry.options
+        self.problems.append(_OWN_OPTION.sub("its entry's ", problem) if is_own else problem)
 
     def _read_stream(self, stream: Stream) -> None:
         seen: set[str] = set()
@@ -112,8 +145,8 @@ class _Scan:
                 problem = TOO_DEEP
             bad += 1
             # A wrong key is wrong on every line, and once is enough to say so.
-            if problem not in seen or len(self.rows) > 0:
-                self.problems.append(f"{stream.name}, {stream.unit} {position}: {problem}")
+            if problem not in seen or len(self.rows) > self._kept_before:
+                self._note(f"{stream.name}, {stream.unit} {position}: {problem}")
             seen.add(problem)
             if len(self.problems) >= _MAX_PROBLEMS:
                 raise ConfigError(*self.problems, "The records after these were not checked.")

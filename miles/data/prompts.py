@@ -1,5 +1,6 @@
 """The prompts of a run: checked, kept on disk, and tokenized when asked for."""
 
+import bisect
 import dataclasses
 import hashlib
 import os
@@ -13,11 +14,12 @@ from typing import IO
 import msgspec
 import numpy as np
 
+from miles.data.holdout import choose_held_out
 from miles.data.records import Example
 from miles.data.rendering import Renderer
 from miles.data.roster import Roster
 from miles.data.tokenizer import reply_text
-from miles.errors import ConfigError, MilesError
+from miles.errors import MilesError
 from miles.sample import Sample, Status
 
 
@@ -65,12 +67,22 @@ def _discard(file: IO[bytes]) -> None:
         file.close()
 
 
+@dataclass(frozen=True)
+class Span:
+    """The rows of one entry. `end` is the row after its last one, and `dropped` counts those that are too long."""
+
+    end: int
+    source: str | None
+    renderer: Renderer
+    dropped: int
+
+
 @dataclass(frozen=True, eq=False)
 class PromptSet:
     """Prompts to train or to evaluate on."""
 
     _store: Store
-    _renderer: Renderer
+    _spans: list[Span]
     roster: Roster
     questions: np.ndarray  # The `question_hash` of each prompt.
     _shares: list[tuple[int, float]]  # For each weighted source, the row after its last one, and its weight.
@@ -98,20 +110,29 @@ class PromptSet:
     def sample(self, i: int) -> Sample:
         """A new sample of prompt `i`. In a supervised set it comes with its reply."""
         row = int(self.roster.rows[i])
-        example = self._store[row]
-        ids, mask = self._renderer.encode(example)
-        sample = Sample(self._renderer.prompt(example), label=example[1], metadata=example[2], row=row, prompt_ids=ids)
-        if self._renderer.supervised:
+        example, span = self._store[row], self._span(row)
+        renderer = span.renderer
+        ids, mask = renderer.encode(example)
+        sample = Sample(renderer.prompt(example), example[1], example[2], source=span.source, row=row, prompt_ids=ids)
+        if renderer.supervised:
             start = mask.index(1)
             sample.prompt_ids = ids[:start]
             sample.append_context(ids[start:])
             sample.loss_mask, sample.status = mask[start:], Status.COMPLETED
-            sample.response = reply_text(self._renderer.tokenizer, ids[start:])
+            sample.response = reply_text(renderer.tokenizer, ids[start:])
         return sample
 
     def render(self, i: int) -> str:
         """Prompt `i` as the model sees it."""
-        return self._renderer.text(self._store[int(self.roster.rows[i])])
+        row = int(self.roster.rows[i])
+        return self._span(row).renderer.text(self._store[row])
+
+    def by_source(self) -> dict[str | None, "PromptSet"]:
+        """The prompts of each source that has any. None stands for the entries that have no name."""
+        return {
+            name: self._subset(own, sum(span.dropped for span in self._spans if span.source == name and self.dropped))
+            for name, own in self._source_masks().items()
+        }
 
     def pools(self) -> list[tuple[range, float]]:
         """The runs of prompts that are drawn from separately, and their weights."""
@@ -119,26 +140,29 @@ class PromptSet:
         spans = map(range, [0, *ends], ends)
         return [(span, weight) for span, (_, weight) in zip(spans, self._shares, strict=True) if span]
 
+    def source_shares(self) -> dict[str | None, float]:
+        """The share of a run's draws that each source gets."""
+        pools = self.pools()
+        weights = np.concatenate([np.full(len(pool), weight / len(pool)) for pool, weight in pools])
+        return {name: float(weights[own].sum() / weights.sum()) for name, own in self._source_masks().items()}
+
     def split_holdout(self, size: float | int, earlier: Roster | None = None) -> tuple["PromptSet", "PromptSet"]:
-        """The training and the held-out prompts. `size` is a share below 1, or a count.
+        """The training and the held-out prompts. `size` is a share below 1, or a count, of each source.
 
         A prompt's side follows from its text, so copies of it stay together, and may make the count a little larger.
         If the run has held prompts out `earlier`, those stay the held-out ones, and new copies of them are left out.
         """
-        count = max(1, round(size * len(self))) if size < 1 else int(size)
-        if size <= 0 or (size >= 1 and size != count):
-            raise ConfigError(f"eval.holdout={size} must be a share between 0 and 1, or a whole number of prompts.")
-        # Near-equal texts have related checksums. Multiplying by an odd constant scatters them.
-        ranks = self.roster.fingerprints * np.uint32(0x9E3779B1)
-        held = barred = ranks <= np.sort(ranks)[min(count, len(self)) - 1]
-        if earlier and (still_held := np.isin(np.arange(len(self)), earlier.places_in(self.roster))).any():
-            held, barred = still_held, np.isin(self.roster.fingerprints, earlier.fingerprints)
-        if barred.all():
-            raise ConfigError(
-                f"eval.holdout={size} leaves none of the {len(np.unique(ranks))} distinct prompts to train on. "
-                "Lower it, or add prompts."
-            )
+        held, barred = choose_held_out(size, self.roster, self._source_masks(), earlier)
         return self._subset(~barred, self.dropped), self._subset(held, 0)
+
+    def _span(self, row: int) -> Span:
+        return self._spans[bisect.bisect_right(self._spans, row, key=lambda span: span.end)]
+
+    def _source_masks(self) -> dict[str | None, np.ndarray]:
+        places = np.searchsorted([span.end for span in self._spans], self.roster.rows, side="right")
+        names = [span.source for span in self._spans]
+        masks = {name: np.array([each == name for each in names])[places] for name in dict.fromkeys(names)}
+        return {name: own for name, own in masks.items() if own.any()}
 
     def _subset(self, chosen: np.ndarray, dropped: int) -> "PromptSet":
         return dataclasses.replace(

@@ -4,18 +4,18 @@ import functools
 import glob
 import itertools
 import logging
-import math
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from miles.config.entries import Entry, read_entries
 from miles.data.addition import addition_records
-from miles.data.arrow import read_batches
 from miles.data.files import Records, format_of
 from miles.data.folders import find_shards, mixed_splits
 from miles.data.formats import READERS
+from miles.data.hub import pin_name, read_data_set, revision_of
 from miles.data.records import Fields
 from miles.data.tasks import find_tasks, read_tasks
 from miles.errors import ConfigError, Problems
@@ -36,42 +36,24 @@ class Stream:
 
 @dataclass(frozen=True)
 class Source:
-    """One entry of the path option."""
+    """One entry of the path option, and what it names."""
 
-    name: str
-    weight: float | None
+    entry: Entry
     streams: list[Stream]
 
 
-def resolve_sources(key: str, path: Any) -> list[Source]:
-    entries = list(path) if isinstance(path, Sequence) and not isinstance(path, str) else [path]
-    if not path:
-        raise ConfigError(f"{key} is not set. Name a prompt file, as in {key}=prompts.jsonl.")
+def resolve_sources(key: str, path: Any, revisions: Mapping[str, Any] | None = None) -> list[Source]:
     problems, sources = Problems(), []
-    for entry in entries:
+    for entry in read_entries(key, path):
         with problems.collect():
-            name, weight, rows = _read_entry(key, entry)
-            streams = [
-                replace(s, read=functools.partial(_sliced, s.read, rows)) if rows else s for s in _streams(key, name)
-            ]
-            sources.append(Source(name, weight, streams))
+            if entry.revision and not pin_name(entry):
+                raise ConfigError(f"{key}: {entry.path} is not on the hub, so it has no revision. Remove that.")
+            streams = _streams(key, entry.path, revision_of(entry, revisions or {}))
+            if entry.rows:
+                streams = [replace(each, read=functools.partial(_sliced, each.read, entry.rows)) for each in streams]
+            sources.append(Source(entry, streams))
     problems.raise_any()
     return sources
-
-
-def _read_entry(key: str, entry: Any) -> tuple[str, float | None, slice | None]:
-    settings = dict(entry) if isinstance(entry, Mapping) else {"path": entry}
-    name, weight, rows = (settings.pop(each, None) for each in ("path", "weight", "rows"))
-    if settings or not name or not isinstance(name, str | Path):
-        raise ConfigError(f"{key}: {entry!r} is not understood. Give a path, or {{path: a.jsonl, weight: 2}}.")
-    if weight is not None and (type(weight) not in (int, float) or not 0 < weight < math.inf):
-        raise ConfigError(f"{key}: the weight of {name} is {weight!r}. Give a number above 0.")
-    is_pair = isinstance(rows, list) and len(rows) == 2 and all(end is None or type(end) is int for end in rows)
-    if rows is not None and not is_pair:
-        raise ConfigError(
-            f"{key}: the rows of {name} are {rows!r}. Give a start and a stop, as in [0, 100] or [-5, null]."
-        )
-    return str(name), weight, slice(*rows) if rows else None
 
 
 def _sliced(read: Callable[[Fields], Records], rows: slice, fields: Fields) -> Records:
@@ -80,13 +62,13 @@ def _sliced(read: Callable[[Fields], Records], rows: slice, fields: Fields) -> R
     return itertools.islice(read(fields), rows.start, rows.stop)
 
 
-def _streams(key: str, name: str) -> list[Stream]:
+def _streams(key: str, name: str, revision: str | None) -> list[Stream]:
     if name.startswith("builtin:"):
         if name not in _BUILT_IN:
             raise ConfigError(f"{key}={name} is not known. Use one of: {', '.join(_BUILT_IN)}.")
         return [Stream(name, "record", lambda _: enumerate(addition_records(_BUILT_IN[name]), 1))]
     if name.startswith("hf:"):
-        return [Stream(name, "record", functools.partial(_read_data_set, key, name))]
+        return [Stream(name, "record", functools.partial(read_data_set, key, name, revision))]
     path = Path(name).expanduser()
     if path.is_dir() and (tasks := find_tasks(path)):
         return [Stream(name, "task", lambda fields: read_tasks(tasks, fields.required[0]))]
@@ -120,18 +102,3 @@ def _read_file(path: Path, warning: str | None, fields: Fields) -> Records:
         yield from READERS[format_of(path)](path, fields)
     except (OSError, EOFError, zlib.error, ValueError) as error:  # Arrow's are OSError or ValueError.
         raise ConfigError(f"{path} cannot be read: {error}. Check that it is whole and has the right suffix.") from None
-
-
-def _read_data_set(key: str, name: str, fields: Fields) -> Records:
-    """`hf:NAME[:SUBSET][@SPLIT]`."""
-    import datasets
-
-    location, _, split = name.removeprefix("hf:").partition("@")
-    location, _, subset = location.partition(":")
-    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # Its download counter is a request to another host.
-    try:
-        data_set = datasets.load_dataset(location, subset or None, split=split or "train")
-    except Exception as error:  # The library has no common base for the errors of the hub, the network and parsing.
-        raise ConfigError(f"{key}={name} cannot be loaded: {error}\nThe form is hf:NAME[:SUBSET][@SPLIT].") from None
-    tables = data_set.with_format("arrow").iter(batch_size=1024)
-    return read_batches((batch for table in tables for batch in table.to_batches()), fields)

@@ -25,9 +25,9 @@ from miles.launch.request import Recipe, read_request
 from miles.plan.describe import describe_layout
 from miles.plan.fit import as_overrides
 from miles.plan.plan import Plan
+from miles.plan.sources import evaluation_sets
 from miles.resume.changes import adopt
 from miles.resume.identity import weights_digest
-from miles.rollout.evaluation import eval_settings
 from miles.rundir.directory import RunDirectory
 from miles.rundir.journal import read_records
 from miles.rundir.state import read_state
@@ -91,7 +91,7 @@ def _has_finished(config: Config, directory: RunDirectory) -> bool:
     ):
         return False
     evaluated = rewards_in(records[-1], EVAL) | rewards_in(records[-1], BASELINE)
-    unevaluated = eval_settings(config.eval, config.rollout.max_new_tokens).keys() - evaluated.keys()
+    unevaluated = evaluation_sets(config).keys() - evaluated.keys()
     if not unevaluated:
         if (digest := directory.facts.get("hf_digest")) and digest != weights_digest(directory.result):
             raise ConfigError(

@@ -10,6 +10,7 @@ from pathlib import Path
 from miles.agents.attempts import as_input
 from miles.algorithms.catalog import algorithm_of, has_reference
 from miles.config.schema import Config
+from miles.data import PromptSet
 from miles.devices.host import AMPLE_BYTES
 from miles.errors import ConfigError
 from miles.models import ModelSpec
@@ -18,6 +19,7 @@ from miles.plan.hardware import Hardware, HardwarePlan
 from miles.plan.lora import why_merged
 from miles.plan.memory import typical_prompt
 from miles.plan.plan import Plan
+from miles.rewards.by_source import for_set, for_source
 from miles.rewards.grader import Grader, NoReward
 from miles.rollout.batches import group_of
 from miles.sample import Sample, Status
@@ -36,7 +38,7 @@ def describe_plan(plan: Plan) -> str:
         "Run": _run(plan),
         **_on_devices(plan),
         "Disk, estimated": _disk(plan),
-        **({"Agent": _agent(plan)} if plan.agent else {"First prompt": _prompt(plan)}),
+        **({"Agent": _agent(plan)} if plan.agent else _first_prompts(plan)),
     }
     return "\n".join(_section(title, list(lines)) for title, lines in sections.items())
 
@@ -66,20 +68,35 @@ async def try_reward(plan: Plan) -> str:
     """Scores the first prompt's label as if it were the reply, and then a reply that should do worse."""
     if isinstance(plan.grader, NoReward):
         return _section("Reward", ["each task's own tests" if plan.agent else "none is needed"])
-    prompts = plan.prompts.evaluation[0].prompts if plan.algorithm.supervised else plan.prompts.training
-    assert prompts
+    async with plan.grader:
+        return "\n".join([await _try_on(plan, *trial) for trial in _trials(plan)])
+
+
+def _trials(plan: Plan) -> Iterator[tuple[str | None, Grader, PromptSet]]:
+    """Each training source, and each other reward that an evaluation set has."""
+    training = [] if plan.algorithm.supervised or not plan.prompts.training else [(None, plan.prompts.training)]
+    tried = set()
+    for name, prompts in [*training, *((each.name, each.prompts) for each in plan.prompts.evaluation)]:
+        for source, own in prompts.by_source().items():
+            grader = for_source(for_set(plan.grader, name), source)
+            if not isinstance(grader, NoReward) and (name is None or grader not in tried):
+                tried.add(grader)
+                yield f"{source} in evaluation" if name and source else source, grader, own
+
+
+async def _try_on(plan: Plan, source: str | None, grader: Grader, prompts: PromptSet) -> str:
     group = group_of(0, prompts.sample(0), 2)
     label = group.samples[0].label
-    for sample, reply in zip(group.samples, [_as_reply(label, plan.grader), "I do not know."], strict=True):
+    for sample, reply in zip(group.samples, [_as_reply(label, grader), "I do not know."], strict=True):
         ids = plan.tokenizer.encode(reply, add_special_tokens=False)
         sample.append_sampled(ids, [0.0] * len(ids), [0] * len(ids))
         sample.response, sample.status = reply, Status.COMPLETED
-    async with plan.grader:
-        await plan.grader.score(group.samples)
+    await grader.score(group.samples)
     if not group.usable:
-        raise ConfigError(f"reward.function fails on the first prompt. Fix it:\n{group.samples[0].error}")
+        what = f"The reward of {source}" if source else "reward.function"
+        raise ConfigError(f"{what} fails on the first prompt. Fix it:\n{group.samples[0].error}")
     lines = [f"{s.response[-100:]!r} -> {_outcome(s)} {s.reward_parts or ''}".rstrip() for s in group.samples]
-    return _section(f"Reward, tried with the label {label!r:.100}", lines)
+    return _section(f"Reward{f' of {source}' if source else ''}, tried with the label {label!r:.100}", lines)
 
 
 def _outcome(sample: Sample) -> str:
@@ -125,8 +142,18 @@ def _run(plan: Plan) -> Iterator[str]:
     if others:
         yield f"the trainer also holds {', '.join(others)}"
     yield f"{len(prompts.training):,} training prompts, and {prompts.training.dropped:,} left out as too long"
+    yield from _sources(prompts.training)
     for each in prompts.evaluation:
         yield f'{len(each.prompts):,} prompts in the evaluation set "{each.name}"'
+    for name, commit in config.data.revisions.items():
+        yield f"hf:{name} is pinned to {commit}"
+
+
+def _sources(prompts: PromptSet) -> Iterator[str]:
+    sources, shares = prompts.by_source(), prompts.source_shares()
+    for name, own in sources.items() if any(sources) else ():
+        dropped = f", and {own.dropped:,} left out" * bool(own.dropped)
+        yield f"  {name or 'with no name'}: {len(own):,} prompts{dropped}; {shares[name]:.0%} of those drawn"
 
 
 def _devices(plan: Plan | HardwarePlan) -> Iterator[str]:
@@ -220,11 +247,16 @@ def _agent(plan: Plan) -> Iterator[str]:
     yield f"first input: {as_input(sample.prompt)[:_SHOWN_CHARACTERS]!r}"
 
 
-def _prompt(plan: Plan) -> Iterator[str]:
+def _first_prompts(plan: Plan) -> dict[str, Iterator[str]]:
     assert plan.prompts.training
-    text = plan.prompts.training.render(0)
+    sources = plan.prompts.training.by_source()
+    return {f"First prompt{f' of {name}' if name else ''}": _prompt(plan, own) for name, own in sources.items()}
+
+
+def _prompt(plan: Plan, prompts: PromptSet) -> Iterator[str]:
+    text = prompts.render(0)
     half = _SHOWN_CHARACTERS // 2
     yield (text if len(text) <= _SHOWN_CHARACTERS else f"{text[:half]}\n[...]\n{text[-half:]}").rstrip("\n")
-    sample = plan.prompts.training.sample(0)
+    sample = prompts.sample(0)
     scored = f", of which {sum(sample.loss_mask):,} are learned" if plan.algorithm.supervised else ""
     yield f"({len(sample.prompt_ids) + len(sample.response_ids):,} tokens{scored})"

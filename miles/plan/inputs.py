@@ -2,10 +2,11 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Any
 
 from miles.agents.attempts import AttemptGrader
+from miles.agents.program import Program
 from miles.algorithms.catalog import algorithm_of
+from miles.config.entries import entry_title, held_out_sets, named_sets, source_names
 from miles.config.schema import Config
 from miles.data import PromptSet, Tokenizer, load_prompts
 from miles.data.loading import RecordCheck
@@ -14,8 +15,10 @@ from miles.data.sources import resolve_sources
 from miles.errors import ConfigError, Problems
 from miles.models import ModelSpec
 from miles.plan.memory import default_longest_prompt
+from miles.plan.sources import entries_by_set, evaluation_sets, key_of_set
+from miles.rewards.by_source import for_set, for_source, has_own_reward
 from miles.rewards.grader import Grader, NoReward
-from miles.rollout.evaluation import EvalSet, eval_settings, load_eval_function
+from miles.rollout.evaluation import EvalSet, load_eval_function
 from miles.rollout.sampler import INPUT_MARGIN, OUTPUT_MARGIN
 
 
@@ -47,14 +50,13 @@ def check_sources(config: Config, training: bool, problems: Problems) -> None:
     if config.eval.function:
         with problems.collect():
             load_eval_function(config.eval.function)
-    if training or config.eval.holdout:
+    for name, entries in entries_by_set(config, training, problems).items():
         with problems.collect():
-            resolve_sources("data.path", config.data.path)
-    with problems.collect():
-        for settings in eval_settings(config.eval, config.rollout.max_new_tokens).values():
-            with problems.collect():
-                if settings.path:
-                    resolve_sources("eval.path", settings.path)
+            resolve_sources(key_of_set(name), entries)
+        for entry in entries:
+            if config.agent.is_set and entry.options.get("system_prompt"):
+                title = entry_title(key_of_set(name), entry.name or entry.path)
+                problems.add(f"An agent writes its own system prompt. Move the system_prompt of {title} into it.")
 
 
 def prompt_room(config: Config, budget_key: str, budget: int, context: int, supervised: bool) -> int:
@@ -70,24 +72,34 @@ def prompt_room(config: Config, budget_key: str, budget: int, context: int, supe
     return room
 
 
+def _record_check(
+    grader: Grader | None, program: Program | None, set_name: str | None, source: str | None
+) -> RecordCheck:
+    """A record is checked against its own source's reward alone. There is no `grader` if a reward has a mistake."""
+    own = for_source(for_set(grader, set_name), source) if grader else NoReward()
+    if not program:
+        return own.check_record
+    is_scored = not grader or has_own_reward(for_set(grader, set_name), source)
+    return lambda label, metadata: own.check_record(label, metadata) or program.check_record(label, metadata, is_scored)
+
+
 def read_prompts(
     config: Config,
     model: ModelSpec,
     tokenizer: Tokenizer,
-    checks: list[RecordCheck],
+    grader: Grader | None,
+    program: Program | None,
     context: int,
     training: bool,
     held_before: Roster | None,
 ) -> Prompts:
     supervised, limit = training and algorithm_of(config.algorithm).supervised, config.data.max_prompt_tokens
+    entries = entries_by_set(config, training, unread := Problems())
+    unread.raise_any()
 
-    def check(label: Any, metadata: dict[str, Any]) -> str | None:
-        for each in checks:
-            if problem := each(label, metadata):
-                return problem
-        return None
-
-    def read(key: str, path: object, budget_key: str, budget: int) -> PromptSet:
+    def read(name: str | None, budget_key: str, budget: int) -> PromptSet:
+        key, path = key_of_set(name), entries[name]
+        check = {source: _record_check(grader, program, name, source) for source in source_names(path)}
         load = functools.partial(
             load_prompts, config.data, tokenizer, vocab_size=model.vocab_size, key=key, path=path, check=check
         )
@@ -112,17 +124,19 @@ def read_prompts(
             )
     elif training or config.eval.holdout:
         with problems.collect():
-            prompts = read("data.path", config.data.path, "rollout.max_new_tokens", config.rollout.max_new_tokens)
+            prompts = read(None, "rollout.max_new_tokens", config.rollout.max_new_tokens)
             if config.eval.holdout:
                 prompts, held_out = prompts.split_holdout(config.eval.holdout, held_before)
-    for name, settings in eval_settings(config.eval, config.rollout.max_new_tokens).items():
+    parts = held_out.by_source() if held_out else {}
+    held = {name: parts[source] for name, source in held_out_sets(named_sets(config.eval.path), parts).items()}
+    for name, settings in evaluation_sets(config).items():
         with problems.collect():
             key = (
                 "eval.max_new_tokens"
                 if settings.max_new_tokens != config.rollout.max_new_tokens
                 else "rollout.max_new_tokens"
             )
-            own = read("eval.path", settings.path, key, settings.max_new_tokens or 0) if settings.path else held_out
+            own = read(name, key, settings.max_new_tokens or 0) if settings.path else held.get(name)
             if own:
                 sets.append(EvalSet(name, own, settings))
     problems.raise_any()

@@ -16,7 +16,6 @@ from miles.config.checks import common_problems, training_problems
 from miles.config.saving import plain_values
 from miles.config.schema import Config
 from miles.data import Tokenizer, load_tokenizer
-from miles.data.loading import RecordCheck
 from miles.data.roster import Roster
 from miles.data.template import template_date
 from miles.engine.launch import EngineSpec, argument_problems
@@ -25,9 +24,11 @@ from miles.errors import Problems
 from miles.models import ModelSpec, fetch_model, find_model, read_model_spec, serving_problems
 from miles.plan.defaults import resolved, with_epochs_as_steps
 from miles.plan.fit import Fit, fit_model, place
-from miles.plan.inputs import Prompts, check_sources, make_grader, read_prompts
+from miles.plan.graders import make_graders
+from miles.plan.inputs import Prompts, check_sources, read_prompts
 from miles.plan.lora import why_merged, with_adapter
 from miles.plan.memory import MemoryPlan
+from miles.plan.sources import pinned
 from miles.plan.teacher import fetch_teacher, find_teacher
 from miles.plan.versions import version_problems
 from miles.plugins import share_config
@@ -146,7 +147,7 @@ def make_plan(
         check_plugins(config.algorithm, problems)
     grader = model = tokenizer = teacher = None
     with problems.collect():
-        grader = make_grader(config, training)
+        grader = make_graders(config, training)
     plugins = load_rollout_plugins(config.rollout, problems)
     program = load_program(config, problems)
     check_sources(config, training, problems)
@@ -169,8 +170,8 @@ def make_plan(
         with problems.collect():
             config = config.updated({"data.template_date": template_date(config.data, tokenizer)})
             context = fit.memory.context if fit else model.context_length
-            checks: list[RecordCheck] = [each.check_record for each in (grader, program) if each]
-            prompts = read_prompts(config, model, tokenizer, checks, context, training, held_out)
+            config = pinned(config, training)
+            prompts = read_prompts(config, model, tokenizer, grader, program, context, training, held_out)
     problems.raise_any()
     assert model and grader and fit
     if prompts.training:

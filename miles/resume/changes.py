@@ -24,13 +24,15 @@ _ORDER_KEYS = ("data.path", "data.shuffle", "run.seed")
 
 
 def resumed_config(directory: RunDirectory, config: Config) -> Config:
-    """With what the run settled at its start: the template's date, and the model's commit in place of its branch."""
+    """With what the run settled at its start: the template's date, and the commits of the model and the data."""
     saved = directory.saved_recipe()
+    pins = saved.get("data.revisions")
     is_same_model = saved.get("model.path") == saved_values(config)["model"]["path"]
     return config.updated(
         {
             "model.revision": config.model.revision or (saved.get("model.revision") if is_same_model else None),
             "data.template_date": config.data.template_date or saved.get("data.template_date"),
+            "data.revisions": (pins if isinstance(pins, dict) else {}) | config.data.revisions,
         }
     )
 

@@ -44,7 +44,8 @@ class Difference:
 
 def compare(before: Identity, now: Identity) -> list[Difference]:
     """At most one for each key or part, the gravest."""
-    found = sorted([*_in_settings(before, now), *_in_contents(before, now)], key=lambda each: -each.verdict)
+    everything = [*_in_settings(before, now), *_in_entries(before, now), *_in_contents(before, now)]
+    found = sorted(everything, key=lambda each: -each.verdict)
     first = {each.key: each for each in reversed(found)}
     return [each for each in found if first[each.key] is each]
 
@@ -68,13 +69,21 @@ def _in_settings(before: Identity, now: Identity) -> Iterator[Difference]:
             yield from _in_environment(key, verdict, before, now)
 
 
+def _in_entries(before: Identity, now: Identity) -> Iterator[Difference]:
+    for part in before.entries | now.entries:
+        if before.entries.get(part) != now.entries.get(part):
+            yield Difference(part, "it has changed in an entry", Verdict.REFUSED)
+
+
 def _samples_once(run: Identity) -> bool:
     return run.settings["eval.samples_per_prompt"] == 1 and "samples_per_prompt" not in str(run.settings["eval.path"])
 
 
 def _described(key: str, old: Any, new: Any) -> str:
     """What is written freely may hold a secret that was typed, and the report shows this."""
-    return "it has changed" if key in FREE_FORM else f"{old} -> {new}"
+    return (
+        "it has changed" if key in FREE_FORM or (key == "eval.path" and "://" in f"{old}{new}") else f"{old} -> {new}"
+    )
 
 
 def _in_environment(key: str, verdict: Verdict | None, before: Identity, now: Identity) -> Iterator[Difference]:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from miles.config.entries import entry_title
 from miles.config.environment import at, key_of
 from miles.config.load import leaves
 from miles.config.paths import map_files, placeless
@@ -23,6 +24,7 @@ from miles.models.folder import PROCESSOR_FILES, SIDE_FILES, weight_names
 from miles.plan.plan import Plan
 from miles.plugins import plugin_digest, plugin_module
 from miles.resume.imports import helper_files
+from miles.resume.sources import entry_digests
 from miles.rundir.directory import RunDirectory
 
 _READERS = 16
@@ -35,6 +37,7 @@ class Identity:
 
     `settings` are the saved config by dotted key, and `digests` the inputs' contents by `KEY` or `KEY (PART)`.
     `environment` has two salted hashes for each key that reads a variable: of its value, and of that but for secrets.
+    `entries` has a digest of each setting that the entries of `data.path` have of their own.
     """
 
     settings: dict[str, Any]
@@ -42,6 +45,7 @@ class Identity:
     environment: dict[str, list[str]] = field(default_factory=dict)
     salt: str = field(default_factory=lambda: secrets.token_hex(16))
     weight_files: dict[str, str] = field(default_factory=dict)
+    entries: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def saved_in(cls, directory: RunDirectory) -> "Identity":
@@ -60,7 +64,7 @@ def identify_settings(config: Config, before: Identity) -> Identity:
     keys = {key_of(place) for place in config.references} & resolved.keys()
     environment = {key: [before.hash_of(key, each[key]) for each in (resolved, but_for_secrets)] for key in keys}
     settings = json.loads(json.dumps(dict(leaves(saved_values(config))), default=str))
-    return Identity(settings, {}, environment, before.salt)
+    return Identity(settings, {}, environment, before.salt, entries=entry_digests(config.data, before.salt))
 
 
 def identify(plan: Plan, before: Identity) -> Identity:
@@ -80,7 +84,8 @@ def identify(plan: Plan, before: Identity) -> Identity:
     own.digests["model.path (chat template)"] = _joined([json.dumps(plan.tokenizer.chat_template, sort_keys=True)])
     own.digests["data.path"] = training.order_digest
     for each in plan.prompts.evaluation:
-        own.digests[f"eval.path ({each.name})" if each.settings.path else "eval.holdout"] = each.prompts.digest
+        key, name = ("eval.path", each.name) if each.settings.path else ("eval.holdout", each.prompts.sample(0).source)
+        own.digests[entry_title(key, name)] = each.prompts.digest
     arguments = map_files("run.plugin_args", own.settings["run.plugin_args"], _contents)
     for key, name in (plan.plugin_names | {"eval.function": config.eval.function}).items():
         own.digests.update(_plugin_digests(key, name, arguments) if name else {})

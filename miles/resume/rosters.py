@@ -37,7 +37,8 @@ def held_out_before(directory: RunDirectory, config: Config) -> Roster | None:
     if saved.get("eval.holdout") != config.eval.holdout and ("eval", "holdout") not in config.references:
         return None
     if name := directory.facts.get("rosters"):
-        return next(iter(_read(directory, name)[1:]), None)
+        held = _read(directory, name)[1:]  # One for each source.
+        return Roster(*map(np.concatenate, zip(*map(astuple, held), strict=True))) if held else None
     return _evaluated(directory, config) if config.run.allow_changes else None
 
 

@@ -9,6 +9,7 @@ from miles.cluster.handle import gather
 from miles.config.schema import RolloutConfig
 from miles.data import PromptOrder
 from miles.errors import MilesError
+from miles.rollout.by_source import source_metrics
 from miles.rollout.checks import check_groups
 from miles.rollout.context import RolloutContext
 from miles.rollout.dispatcher import Dispatcher
@@ -98,6 +99,7 @@ class BatchSource:
             "rollout/failed": sum(entry["failed_samples"] for entry in entries),
             "rollout/filtered_groups": outcomes[Outcome.FILTERED],
             "rollout/stale_groups": outcomes[Outcome.STALE],
+            **source_metrics(entries),
         }
         self._warn_if_flat(groups, metrics)
         written = [{key: value for key, value in entry.items() if key != TALLY} for entry in entries]

@@ -2,19 +2,23 @@
 
 import asyncio
 import re
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from miles.cluster.handle import gather
+from miles.config.entries import held_out_sets, named_sets
+from miles.config.entry_keys import ENTRY_KEYS
 from miles.config.load import load_config
 from miles.config.schema import EvalConfig
 from miles.data import PromptSet
 from miles.errors import ConfigError, MilesError, Problems
 from miles.plugins import load_declared
+from miles.rewards.by_source import for_set
 from miles.rollout.batches import group_of
+from miles.rollout.by_source import source_figures
 from miles.rollout.checks import check_groups
 from miles.rollout.context import RolloutContext
 from miles.rollout.eval_figures import eval_figures
@@ -25,7 +29,6 @@ _FUNCTION = "eval.function"
 _FUNCTION_EPISODES = 24  # Its deadline, in those of an episode: by default a day, as for a step's batch.
 _SAMPLES_PER_ENGINE = 512
 _OWN_KEYS = (
-    "path",
     "temperature",
     "top_p",
     "top_k",
@@ -45,14 +48,14 @@ class EvalSet:
     settings: EvalConfig  # With `max_new_tokens` set.
 
 
-def eval_settings(config: EvalConfig, max_new_tokens: int) -> dict[str, EvalConfig]:
-    """Each named set's path and sampling. A held-out set has no path."""
+def eval_settings(
+    config: EvalConfig, max_new_tokens: int, sources: Iterable[str | None] = (None,)
+) -> dict[str, EvalConfig]:
+    """Each named set's path and sampling. A held-out set has no path, and each of the training `sources` has one."""
     common = replace(config, max_new_tokens=config.max_new_tokens or max_new_tokens)
-    is_map = isinstance(config.path, Mapping) and "path" not in config.path
-    named = config.path if is_map else {"eval": config.path} if config.path else {}
-    sets = {str(name): _own_settings(str(name), entry, common) for name, entry in named.items()}
+    sets = {name: _own_settings(name, entry, common) for name, entry in named_sets(config.path).items()}
     if config.holdout:
-        sets["holdout" if "eval" in sets else "eval"] = replace(common, path=None)
+        sets |= dict.fromkeys(held_out_sets(sets, sources), replace(common, path=None))
     return sets
 
 
@@ -60,9 +63,14 @@ def _own_settings(name: str, entry: Any, common: EvalConfig) -> EvalConfig:
     if not re.fullmatch(r"[\w.-]+", name):
         raise ConfigError(f'eval.path: "{name}" cannot name a set. Use letters, digits, ".", "-" and "_".')
     own = entry if isinstance(entry, Mapping) else {"path": entry}
-    if (unknown := sorted(set(own) - set(_OWN_KEYS))) or not own.get("path"):
+    if (unknown := sorted(set(own) - {*ENTRY_KEYS, *_OWN_KEYS})) or not own.get("path"):
         found = f"has {', '.join(unknown)}" if unknown else "has no path"
-        raise ConfigError(f"eval.path.{name} {found}. A set takes: {', '.join(_OWN_KEYS)}.")
+        raise ConfigError(f"eval.path.{name} {found}. A set takes: {', '.join([*ENTRY_KEYS, *_OWN_KEYS])}.")
+    if own.get("name") is not None and str(own["name"]) != name:
+        raise ConfigError(f'eval.path.{name} is also named "{own["name"]}". Keep one of the names.')
+    reading = {key: value for key, value in own.items() if key in ENTRY_KEYS}
+    common = replace(common, path=reading if len(reading) > 1 else own["path"])
+    own = {key: value for key, value in own.items() if key in _OWN_KEYS}
     problems = Problems()
     typed = load_config({"eval": own}, [], problems).eval
     try:
@@ -89,6 +97,7 @@ async def evaluate(
         top_k=settings.top_k,
     )
     sampler = replace(sampler, sampling=sampling, salt=f"{sampler.salt}/{eval_set.name}", evaluation=True)
+    sampler = replace(sampler, grader=for_set(sampler.grader, eval_set.name))
     groups = [group_of(i, prompts.sample(i), settings.samples_per_prompt) for i in range(len(prompts))]
     turns = asyncio.Semaphore(max(1, _SAMPLES_PER_ENGINE * sampler.router.engine_count // settings.samples_per_prompt))
 
@@ -117,6 +126,7 @@ async def evaluate(
             f"rollout.max_failure_rate={max_failure_rate:g}. The last one:\n{failed[-1].error}"
         )
     figures = eval_figures(eval_set.name, groups, settings) | {"weight_version": version}
+    figures = source_figures(eval_set.name, groups, settings) | figures
     return groups, {f"eval/{eval_set.name}/{key}": value for key, value in figures.items()}
 
 

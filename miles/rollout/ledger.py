@@ -20,4 +20,5 @@ class Outcome(enum.StrEnum):
 def ledger_entry(group: Group, outcome: Outcome) -> dict[str, Any]:
     first = group.samples[0]
     entry = {"group": group.number, "row": first.row, "epoch": first.epoch, "outcome": outcome.value}
+    entry |= {"source": first.source} if first.source else {}
     return entry | {"failed_samples": len(group.samples) - len(group.usable)}

@@ -133,6 +133,7 @@ class Sampler:
         for piece in pieces or [None]:
             check_sample(piece, "rollout.generate", self.vocab_size)
             piece.epoch, piece.row, piece.index = episode.identity
+            piece.source = sample.source
             if piece.status is Status.PENDING:
                 piece.status = Status.COMPLETED
             pack(piece)
