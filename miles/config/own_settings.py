@@ -3,13 +3,14 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import Field, replace
 from typing import Any, TypeVar
 
 from miles.config.entries import Entry, entry_title
 from miles.config.entry_keys import ENTRY_LISTS, REWARD_SECRETS, reward_maps
 from miles.config.inputs import DataConfig, RewardConfig
 from miles.config.load import load_config
+from miles.config.option import walk
 from miles.config.saving import escaped
 from miles.config.schema import Config
 from miles.errors import ConfigError, Problems
@@ -52,15 +53,23 @@ def naming(key: str, entry: Entry) -> Iterator[None]:
 
 def _overridden(name: str, section: Section, own: dict[str, Any]) -> Section:
     """The values are checked as the run's are. A map of arguments adds to the run's."""
-    if not own:
-        return section
-    problems = Problems()
-    typed = getattr(load_config({name: escaped(own)}, [], problems), name)
-    problems.raise_any()
-    values = {key: getattr(typed, key) for key in own if hasattr(typed, key)}
-    if nested := own.keys() - values.keys():
-        raise ConfigError(f"{name}.{min(nested)} has a dot in its name. Write it as a map inside a map.")
+    declared, values = {key: field for key, field, _ in walk(section)}, dict(own)
+    if unchecked := {key: value for key, value in own.items() if not _plainly_fits(declared.get(key), value)}:
+        problems = Problems()
+        typed = getattr(load_config({name: escaped(unchecked)}, [], problems), name)
+        problems.raise_any()
+        if nested := own.keys() - declared.keys():
+            raise ConfigError(f"{name}.{min(nested)} has a dot in its name. Write it as a map inside a map.")
+        values |= {key: getattr(typed, key) for key in unchecked}
     for key, value in values.items():
         if key != "function" and isinstance(value, dict) and isinstance(common := getattr(section, key), dict):
             values[key] = common | value
     return replace(section, **values)
+
+
+def _plainly_fits(field: Field[Any] | None, value: Any) -> bool:
+    """Loading a config takes about as long for one key as for all, and a mixture may have a hundred entries."""
+    if field is None or field.metadata["choices"]:
+        return False
+    kind: Any = field.type
+    return kind is Any or (kind in (str, str | None) and isinstance(value, kind))

@@ -23,7 +23,8 @@ def make_graders(config: Config, training: bool) -> Grader:
     everything = [entry for entries in sets.values() for entry in entries]
     if not any(entry.reward for entry in everything):
         return make_grader(config, training)
-    problems, plugins = Problems(), {}
+    problems = Problems()
+    plugins: dict[str, str] = {}
     distinct: dict[str, Grader] = {}
     graders: dict[str | None, dict[str | None, Grader]] = {name: {} for name in sets}
     for name, entries in sets.items():

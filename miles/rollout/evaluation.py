@@ -70,7 +70,8 @@ def _own_settings(name: str, entry: Any, common: EvalConfig) -> EvalConfig:
         raise ConfigError(f'eval.path.{name} is also named "{own["name"]}". Keep one of the names.')
     reading = {key: value for key, value in own.items() if key in ENTRY_KEYS}
     common = replace(common, path=reading if len(reading) > 1 else own["path"])
-    own = {key: value for key, value in own.items() if key in _OWN_KEYS}
+    if not (own := {key: value for key, value in own.items() if key in _OWN_KEYS}):
+        return common
     problems = Problems()
     typed = load_config({"eval": own}, [], problems).eval
     try:

@@ -17,6 +17,8 @@ from miles.cli import main
 from miles.config.inputs import RewardConfig
 from miles.engine.request import RequestRefused
 from miles.errors import ConfigError, MilesError
+from miles.rewards.by_source import SourceGrader
+from miles.rewards.grader import NoReward
 from miles.sample import Status
 from tests.support.chat import Script, needs_bubblewrap, play_once, playing, trace_of, until, write_task
 
@@ -298,6 +300,18 @@ def test_a_tasks_own_tests_give_the_reward(tmp_path, prompt, test, reward, parts
     [sample] = play_once(tmp_path, Script(), TASK, task, prompt=f"ask()\n{prompt}")
     assert (sample.reward, sample.reward_parts) == (reward, parts), sample.error
     assert (sample.status is Status.FAILED) == (reward is None)
+
+
+@pytest.mark.parametrize(("has_own", "reward"), [(True, 7), (False, 1)])
+def test_a_sources_own_reward_replaces_its_tasks_tests(tmp_path, has_own, reward):
+    (tmp_path / "own.py").write_text("async def seven(sample): return 7")
+    own = AttemptGrader(RewardConfig(function=f"{tmp_path / 'own.py'}:seven"))
+    grader = SourceGrader({None: own if has_own else NoReward(), "other": own}, {}, {})
+    task = write_task(
+        tmp_path / "task", CHECK, answer="42", dockerfile="FROM python:3.12-slim\nWORKDIR /app\nCOPY answer .\n"
+    )
+    [sample] = play_once(tmp_path, Script(), TASK, task, prompt="ask()", grader=grader)
+    assert sample.reward == reward, sample.error
 
 
 def test_a_script_runs_with_the_interpreter_that_it_names(tmp_path):

@@ -1,6 +1,7 @@
 """The packaged recipes through the real planner, with their models' published shapes, on simulated GPU nodes."""
 
 import json
+from types import SimpleNamespace
 
 import datasets
 import pytest
@@ -45,11 +46,12 @@ def hub(monkeypatch, tmp_path):
         write_tokenizer(tmp_path, 64)
         return tmp_path
 
-    def load_dataset(name, subset, split):
-        return datasets.Dataset.from_list([DATA_SETS[name, subset](i) for i in range(400)])
+    def builder(name, subset, revision=None):
+        rows = datasets.Dataset.from_list([DATA_SETS[name, subset](i) for i in range(400)])
+        return SimpleNamespace(hash="c" * 40, download_and_prepare=lambda: None, as_dataset=lambda split: rows)
 
     monkeypatch.setattr("miles.models.folder.download", download)
-    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    monkeypatch.setattr(datasets, "load_dataset_builder", builder)
 
 
 @pytest.mark.parametrize("recipe", sorted(path.stem for path in PACKAGED.glob("*.yaml") if path.stem != "quickstart"))

@@ -153,6 +153,14 @@ def test_an_agents_records_need_only_their_sources_reward(begin):
     assert len(error.value.problems) == 1 and begin(*agent).agent
 
 
+def test_supervised_sources_need_no_reward_beside_a_set_that_has_one(begin):
+    chat = ["data.path.chat.reward=null", "data.path.chat.label_key=topic"]
+    plan = begin(*chat, "algorithm.name=sft", "eval.holdout=null")
+    replies = {name: own.sample(0).response for name, own in plan.prompts.training.by_source().items()}
+    assert {name: text.split()[0] for name, text in replies.items()} == {"maths": "t5", "chat": "t4"}
+    assert for_source(for_set(plan.grader, "maths"), "maths").compares_to_label
+
+
 def test_a_sweep_reaches_into_an_entry_by_its_name(recipe):
     jobs = expand(["data.path.maths.weight=1,2", "data.path.chat.reward.timeout_s=5"])
     assert list(jobs) == ["data.path.maths.weight-1", "data.path.maths.weight-2"]
