@@ -3,6 +3,7 @@
 The names in `__all__` are the whole Python interface. Every submodule is private.
 """
 
+import importlib
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -27,25 +28,73 @@ __all__ = [
     "Sandbox",
     "SandboxSpec",
     "Status",
+    "__version__",
+    "evaluate",
     "export",
     "generate_rollout_fully_async",
     "load_tokenizer",
     "model_folder",
+    "plan",
     "render_chat",
     "run_config",
     "train",
 ]
 
+__version__: str
 
-def train(config: str | os.PathLike[str] | Mapping[str, Any] | None = None, overrides: Sequence[str] = ()) -> Path:
+_Config = str | os.PathLike[str] | Mapping[str, Any] | None
+_Overrides = Sequence[str] | Mapping[str, Any]
+
+# Python makes a subpackage an attribute of its parent when it first imports it, and never again. So after this line
+# the name belongs to the function below, and `from miles.plan.fit import Fit` works as ever.
+importlib.import_module("miles.plan")
+
+
+def __getattr__(name: str) -> str:
+    """Every worker imports this package, and few want to read its metadata."""
+    if name != "__version__":
+        raise AttributeError(f"module 'miles' has no attribute {name!r}")
+    return importlib.import_module("importlib.metadata").version("miles")
+
+
+def train(config: _Config = None, overrides: _Overrides = ()) -> Path:
     """Does what `miles train` does, and returns the run's folder.
 
-    `config` is a packaged recipe's name, a YAML file, or a nested map of keys. Raises ConfigError for bad config or
-    input, and Interrupted when a signal stopped the run.
+    `config` is a packaged recipe's name, a YAML file, a run's folder, or a nested map of keys. `overrides` are
+    `key=value` strings, or such a map. A map may hold a function in place of a plug-in's name, and rows in place of a
+    data path. Raises ConfigError for bad config or input, and Interrupted when a signal stopped the run.
     """
     from miles.launch.train import train
+    from miles.objects.naming import with_names
 
-    return train(config, overrides)
+    with with_names(config, overrides) as (recipe, words):
+        return train(recipe, words)
+
+
+def plan(config: _Config = None, overrides: _Overrides = (), *, on: str | None = None) -> str:
+    """Checks what `train` would be given, and returns what `miles plan` prints. `on` is other hardware: "8xH100"."""
+    from miles.launch.preview import preview
+    from miles.objects.naming import with_names
+
+    parts: list[str] = []
+    with with_names(config, overrides) as (recipe, words):
+        preview(recipe, words, on, parts.append)
+    return "".join(parts)
+
+
+def evaluate(source: _Config = None, overrides: _Overrides = ()) -> dict[str, float]:
+    """Does what `miles eval` does, and returns the metrics.
+
+    `source` is the folder of a run, a checkpoint or a model, or else a config as `train` takes it.
+    """
+    from miles.launch.evaluate import evaluate_model
+    from miles.objects.naming import as_overrides, with_names
+    from miles.tracking.console import logging_to_terminal
+
+    with with_names(source, overrides) as (source, words), logging_to_terminal():
+        if isinstance(source, Mapping):
+            return evaluate_model(None, [*as_overrides(source), *words])
+        return evaluate_model(None if source is None else os.fspath(source), words)
 
 
 def export(checkpoint: str | os.PathLike[str], output: str | os.PathLike[str]) -> None:

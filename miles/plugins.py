@@ -13,6 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from miles import given
 from miles.errors import ConfigError, MilesError
 
 _config: dict[str, Any] = {}
@@ -73,6 +74,11 @@ def check_importable(key: str, name: str) -> None:
     """For a plug-in that runs in another process."""
     if name.startswith("__main__:"):
         raise ConfigError(f"{key}={name}: a worker cannot import the running script. Move it to a file of its own.")
+    if problem := given.why_not_copied(name):
+        raise ConfigError(
+            f"{key}: {name.rpartition(':')[2]} runs in other processes, and uses something that cannot be copied to "
+            f"them ({problem}). Make that inside the function, or in a module that it imports."
+        )
 
 
 def plugin_digest(key: str, name: str, arguments: Any) -> str:
@@ -100,9 +106,13 @@ def ship_plugin(name: str, folder: Path) -> str:
         return name
     source = Path(where).expanduser().resolve()
     target = folder / hashlib.sha256(bytes(source.parent)).hexdigest()[:8]
-    target.mkdir(parents=True, exist_ok=True)
-    for module in source.parent.glob("*.py"):
-        shutil.copyfile(module, target / module.name)
+    if pickled := given.pickle_of(name):  # Its neighbours belong to other runs.
+        for file in (source, pickled):
+            given.copy_privately(file, target)
+    else:
+        target.mkdir(parents=True, exist_ok=True)
+        for module in source.parent.glob("*.py"):
+            shutil.copyfile(module, target / module.name)
     return f"{target / source.name}:{attribute}"
 
 
@@ -125,8 +135,17 @@ def _import(key: str, name: str) -> tuple[ModuleType, str]:
         raise ConfigError(f"{key}={name} does not import. Fix it, or install what it needs:\n{trace}") from None
 
 
+def forget_file(path: Path) -> None:
+    """The next plug-in that is loaded from this file imports it again."""
+    sys.modules.pop(_module_name(path), None)
+
+
+def _module_name(path: Path) -> str:
+    return f"{path.stem}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
+
+
 def _import_file(path: Path) -> ModuleType:
-    name = f"{path.stem}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
+    name = _module_name(path)
     if name not in sys.modules:
         _add_to_path(path.parent)  # It may import its neighbours, as a script would.
         spec = importlib.util.spec_from_file_location(name, path)

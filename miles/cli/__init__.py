@@ -1,21 +1,13 @@
 """The command line. Each command is a module with `add_arguments` and `run`, and imports what is heavy inside `run`."""
 
 import argparse
-import errno
-import os
 import sys
-import threading
-import traceback
-from asyncio import CancelledError
 from collections.abc import Sequence
 from typing import NoReturn
 
 from miles.cli import cleanup, doctor, evaluate, export, plan, report, status, submit, train
 from miles.devices.host import collect_garbage_rarely
-from miles.errors import MilesError
-from miles.files import describe_temporary_disks
 from miles.launch.exits import exit_soon, exit_status
-from miles.tracking.console import printable, write
 
 _COMMANDS = {
     "train": train,

@@ -1,12 +1,9 @@
 """Check a config, and show its devices, memory, first prompt and reward. Starts no worker."""
 
 import argparse
-import logging
 
 from miles.cli.arguments import add_config_arguments, split_words
-from miles.tracking.console import logging_to_terminal, printable, write
-
-log = logging.getLogger(__name__)
+from miles.tracking.console import write
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,26 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from miles.cluster.signals import run_to_end
-    from miles.launch.planning import planned
-    from miles.launch.request import read_request
-    from miles.plan.cautions import fit_cautions
-    from miles.plan.describe import describe_hardware_plan, describe_plan, try_reward
-    from miles.plan.hardware import plan_on, read_hardware
+    from miles.launch.preview import preview
 
-    async def show() -> None:
-        request = read_request(*split_words(arguments.words))
-        async with planned(request.config, request.problems) as plan:
-            write(printable(describe_plan(plan)) + "\n")
-            write(printable(await try_reward(plan)) + "\n")
-
-    with logging_to_terminal():
-        if arguments.on:
-            text, *words = arguments.on
-            hardware, request = read_hardware(text), read_request(*split_words(arguments.words + words))
-            plan = plan_on(hardware, request.config, request.problems)
-            for caution in fit_cautions(plan.fit):
-                log.warning("%s", caution)
-            write(printable(describe_hardware_plan(plan, hardware)) + "\n")
-        else:
-            run_to_end(show())
+    hardware, *words = arguments.on or [None]
+    preview(*split_words(arguments.words + words), hardware, write)

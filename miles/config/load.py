@@ -28,6 +28,12 @@ SECTIONS = {key.rpartition(".")[0] for key in _TYPES}
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", list: "a list", dict: "a map"}
 
 
+class Assignment(str):
+    """An override from Python. It carries its value, since Hydra's grammar cannot spell every one."""
+
+    value: Any
+
+
 def load_config(
     values: Mapping[str, Any], overrides: Sequence[str], problems: Problems, recipe_folder: Path | None = None
 ) -> Config:
@@ -81,6 +87,9 @@ def _parse(overrides: Sequence[str], problems: Problems) -> Iterator[tuple[str, 
     parser = OverridesParser.create()
     for text in overrides:
         key, _, value = text.partition("=")
+        if isinstance(text, Assignment):
+            yield key, text.value
+            continue
         # Hydra would split such text at a comma, or read 007 as a number.
         if _TYPES.get(key) in (str, str | None) and value and value[0] not in "'\"" and value != "null":
             yield key, value

@@ -29,6 +29,11 @@ class RunConfig:
         "auto", "`auto` is CUDA where there is a GPU.", choices=["auto", "cpu", "cuda"], may_change=True
     )
     fork_from: str | None = option(None, "A checkpoint whose weights a new run starts from.", may_change=True)
+    branch_from: str | None = option(
+        None,
+        "Go back to `RUN/checkpoints/step_N`, and train on from there in a new folder: by default `RUN-from-N`.",
+        may_change=True,
+    )
     replay_from: str | None = option(
         None, "A run whose saved samples this one trains on, with no engine or evaluation."
     )
@@ -190,6 +195,12 @@ class CheckpointConfig:
         may_change=True,
     )
     keep: int = option(2, "Newest checkpoints to keep, besides the best evaluated.", at_least=1, may_change=True)
+    keep_every: int | None = option(
+        None, "Also save at every Nth step, and keep those checkpoints.", at_least=1, may_change=True
+    )
+    export_every: int | None = option(
+        None, "Export every Nth step's model, or adapter, to `exports/step_N`.", at_least=1, may_change=True
+    )
     background: bool = option(False, "Write while training goes on, from a copy in host memory.", may_change=True)
 
 

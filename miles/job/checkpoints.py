@@ -34,6 +34,10 @@ def save_interval(cost_s: float) -> float:
     return min(_LONGEST_INTERVAL_S, cost_s / _SAVING_SHARE - cost_s)
 
 
+def _is_nth(step: int, every: int | None) -> bool:
+    return bool(step and every and step % every == 0)
+
+
 async def _off_the_loop(work: Callable[..., None], *args: Any) -> None:
     """Not on the loop's own threads, which plug-ins may have filled."""
     with ThreadPoolExecutor(1) as thread:
@@ -57,7 +61,7 @@ class Checkpoints:
     def due(self, step: int) -> bool:
         every, waited = self._config.checkpoint.every, time.monotonic() - self._last_time
         is_time = step % every == 0 if every else waited >= save_interval(self._cost_s)
-        return is_time or step == self._config.run.steps
+        return is_time or _is_nth(step, self._config.checkpoint.keep_every) or bool(self._exports_at(step))
 
     def lacks_best(self, step: int) -> bool:
         """Whether this step is not saved, and its evaluation beats that of every step that is."""
@@ -74,15 +78,21 @@ class Checkpoints:
             async with self._writing(path):
                 folder = start_folder(path)
                 state = {"step": step, "config": saved_values(self._config), "metrics": self._devices.journal.record}
-                write_state(folder, state | {"rollout": self._rollout_state()})
+                write_state(folder, state | {"rollout": self._rollout_state(), "facts": self._directory.facts})
                 with explaining_disk_errors(path):
                     (folder / TRAINER_FOLDER).mkdir()
                 await trainer.save_model(folder / TRAINER_FOLDER, background=self._config.checkpoint.background)
         self._unfinished, self.last_step, self._last_time = path, step, time.monotonic()
-        is_last = step == self._config.run.steps  # The export must not be ahead of the checkpoints.
-        await self.finish(block=is_last or not self._config.checkpoint.background)
-        if is_last:
-            await self.export(trainer, step)
+        # An export must not be ahead of the checkpoints. If it is cut short, the resume from this one writes it.
+        await self.finish(block=bool(self._exports_at(step)) or not self._config.checkpoint.background)
+        for export in self._exports_at(step):
+            await self._export(trainer, step, export)
+
+    async def complete_exports(self, trainer: Trainer, step: int) -> None:
+        """For a job that starts from `step`."""
+        for path in self._exports_at(step):
+            if path == self._directory.result or not path.exists():
+                await self._export(trainer, step, path)
 
     async def finish(self, *, block: bool) -> None:
         """Puts a written checkpoint in place. Old ones go only after that."""
@@ -100,20 +110,29 @@ class Checkpoints:
             log.info("Saved %s", path)
             await _off_the_loop(self._prune)
 
-    async def export(self, trainer: Trainer, step: int) -> None:
-        path = self._directory.result
+    def _exports_at(self, step: int) -> list[Path]:
+        paths = [self._directory.export(step)] if _is_nth(step, self._config.checkpoint.export_every) else []
+        return [*paths, self._directory.result] if step == self._config.run.steps else paths
+
+    async def _export(self, trainer: Trainer, step: int, path: Path) -> None:
+        is_result = path == self._directory.result
         with self._devices.stopwatch.phase("save"):
             async with self._writing(path):
                 await trainer.export_hf(start_folder(path))
                 with explaining_disk_errors(path):
                     await _off_the_loop(adapt_chat_files, partial_name(path), self._devices.spec.model, self._config)
-                self._directory.note(hf_step=None)
+                if is_result:
+                    self._directory.note(hf_step=None)
                 await _off_the_loop(commit_folder, path)
-            await _off_the_loop(lambda: self._directory.note(hf_step=step, hf_digest=weights_digest(path)))
+            if is_result:
+                await _off_the_loop(lambda: self._directory.note(hf_step=step, hf_digest=weights_digest(path)))
+            else:
+                log.info("Exported %s", path)
 
     def _prune(self) -> None:
         steps = self._directory.checkpoint_steps()
         keep = {*steps[-self._config.checkpoint.keep :], *self._devices.journal.scores.best_steps(steps)}
+        keep |= {step for step in steps if _is_nth(step, self._config.checkpoint.keep_every)}
         for step in set(steps) - keep:
             remove_folder(self._directory.checkpoint(step))
 

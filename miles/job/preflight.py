@@ -6,6 +6,7 @@ from typing import Any
 
 from miles.cluster.base import Cluster
 from miles.errors import ConfigError, Problems
+from miles.given import why_not_copied
 from miles.job.parts import passed_variables
 from miles.plan.plan import Plan
 from miles.plan.versions import installed_versions
@@ -16,7 +17,7 @@ async def check_nodes(plan: Plan, cluster: Cluster, scratch: Path) -> None:
     if not plan.config.cluster.address:
         return
     folder = scratch / "plugins"
-    plugins = {key: ship_plugin(name, folder) for key, name in plan.plugin_names.items()}
+    plugins = {key: ship_plugin(name, folder) for key, name in plan.plugin_names.items() if not why_not_copied(name)}
     (marker := scratch / "shared").touch()
     models = {"model.path": plan.model.folder} | ({"algorithm.teacher": plan.teacher.folder} if plan.teacher else {})
     models |= {"lora.path": Path(plan.config.lora.path)} if plan.config.lora.path else {}

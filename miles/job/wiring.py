@@ -131,8 +131,7 @@ class Job:
         log.info("Loading %s", checkpoint or self.plan.config.model.path)
         async with self.devices.training() as trainer:
             await trainer.load(checkpoint and checkpoint / TRAINER_FOLDER, weights_only=not step)
-            if step == run.steps:
-                await self.checkpoints.export(trainer, step)
+            await self.checkpoints.complete_exports(trainer, step)
             await trainer.publish(version=step)
         self.journal.rewind(step, Stopwatch().lap() | state["metrics"] if step else {})
 

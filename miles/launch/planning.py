@@ -15,6 +15,7 @@ from miles.errors import ConfigError, Problems
 from miles.plan.cautions import fit_cautions, input_cautions
 from miles.plan.fit import Fit
 from miles.plan.plan import Plan, make_plan
+from miles.resume.branch import compared_run
 from miles.resume.changes import check_inputs, resumed_config
 from miles.resume.rosters import held_out_before
 from miles.rundir.directory import RunDirectory
@@ -35,7 +36,7 @@ async def planned(
 ) -> AsyncIterator[Plan]:
     """A checked plan. If the config names a cluster, the driver stays joined to it, unless it is given its `fit`."""
     config = config.updated({"run.device": resolve_device(config.run.device)})
-    directory = RunDirectory(config.run.dir) if config.run.dir and training else None
+    directory = compared_run(config.run) if training else None
     held_out = None
     with problems.collect():
         if run := directory or scored_run:

@@ -11,6 +11,7 @@ from miles.config.load import load_config
 from miles.config.recipe import find_recipe, read_recipe
 from miles.config.schema import Config
 from miles.errors import Problems
+from miles.resume.branch import Branch, check_not_half_made
 from miles.rundir.directory import RunDirectory
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # Before the hub's client is imported, which reads it then.
@@ -28,16 +29,30 @@ class Request:
 
 
 def read_request(recipe: Recipe, overrides: Sequence[str]) -> Request:
-    """With no recipe, a run.dir that holds a run gives its own config as the recipe."""
+    """With no recipe, the run that is gone back to, or else the one in run.dir, gives its own config as the recipe."""
+    request = _read(recipe, overrides)
+    run = request.config.run
+    if branch := Branch.asked_for(run):
+        branch.check()
+        return dataclasses.replace(request, config=request.config.updated({"run.dir": str(branch.directory.path)}))
+    if run.dir:
+        check_not_half_made(RunDirectory(run.dir))
+    return request
+
+
+def _read(recipe: Recipe, overrides: Sequence[str]) -> Request:
     problems = Problems()
     if isinstance(recipe, Mapping):
         values: Any = OmegaConf.to_container(recipe) if OmegaConf.is_config(recipe) else recipe
         return Request(load_config(values, overrides, problems), problems, "run")
     if recipe is not None and RunDirectory(os.fspath(recipe)).exists:
-        return read_request(None, [f"run.dir={recipe}", *overrides])
+        return _read(None, [f"run.dir={recipe}", *overrides])
     if recipe is None:
-        folder = load_config({}, overrides, Problems()).run.dir
-        values = RunDirectory(folder).saved_recipe() if folder else {}
+        run = load_config({}, overrides, Problems()).run
+        if branch := Branch.asked_for(run):
+            values = branch.recipe()
+        else:
+            values = RunDirectory(run.dir).saved_recipe() if run.dir else {}
         return Request(load_config(values, overrides, problems), problems, "run")
     path = find_recipe(os.fspath(recipe))
     return Request(load_config(read_recipe(path), overrides, problems, path.parent), problems, path.stem)

@@ -25,6 +25,7 @@ from miles.launch.request import Recipe, read_request
 from miles.plan.describe import describe_layout
 from miles.plan.fit import as_overrides
 from miles.plan.plan import Plan
+from miles.resume.branch import Branch
 from miles.resume.changes import adopt
 from miles.resume.identity import weights_digest
 from miles.rollout.evaluation import eval_settings
@@ -71,6 +72,8 @@ async def _train(config: Config, problems: Problems, name: str, began: float, ba
         plan.fetch_weights()
         directory = RunDirectory(config.run.dir or new_folder(name))
         with directory.owned():
+            if branch := Branch.asked_for(config.run):
+                branch.make()
             directory.check_can_go_on(config.run.steps)
             _find_whole_checkpoint(directory)
             adopt(directory, plan)

@@ -198,11 +198,15 @@ def _disk(plan: Plan) -> Iterator[str]:
     export = (plan.model.num_adapter_parameters or plan.model.num_parameters) * DTYPE_BYTES[dtype]
     result = "adapter" if plan.model.adapter else "hf"
     most = config.checkpoint.keep + 1 + bool(plan.prompts.evaluation)  # The newest is written before any is removed.
+    kept, exported = (
+        config.run.steps // every if every else 0
+        for every in (config.checkpoint.keep_every, config.checkpoint.export_every)
+    )
     folder = Path(config.run.dir or "runs").expanduser().absolute()
     free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
     yield (
         f"{size(each)} for each checkpoint and {size(export)} for {result}/: at most "
-        f"{size(most * each + export)}, with {size(free)} free"
+        f"{size((most + kept) * each + (1 + exported) * export)}, with {size(free)} free"
     )
 
 

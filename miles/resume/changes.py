@@ -11,16 +11,18 @@ from miles.config.schema import Config
 from miles.errors import ConfigError
 from miles.files import json_lines, stream_records, write_text
 from miles.plan.plan import Plan
+from miles.resume.branch import Branch
 from miles.resume.differences import Difference, Verdict, compare
 from miles.resume.identity import Identity, format_1_digests, identify, identify_settings
 from miles.resume.rosters import held_out_before, save_rosters
-from miles.rundir.directory import RunDirectory
+from miles.rundir.directory import NOT_SAVED, RunDirectory
 from miles.secrecy import masked
 from miles.tracking.scores import CHANGES
 
 log = logging.getLogger(__name__)
 
 _ORDER_KEYS = ("data.path", "data.shuffle", "run.seed")
+_MODEL_KEYS = ("model.", "lora.")  # What a checkpoint's numbers and the KL reference rest on.
 
 
 def resumed_config(directory: RunDirectory, config: Config) -> Config:
@@ -83,7 +85,10 @@ def rewind_changes(directory: RunDirectory, step: int) -> list[dict[str, Any]]:
 
 
 def _refuse(directory: RunDirectory, config: Config, differences: list[Difference]) -> None:
-    if not config.run.allow_changes and (refused := [each for each in differences if each.verdict is Verdict.REFUSED]):
+    refused = [each for each in differences if each.verdict is Verdict.REFUSED]
+    if (branch := Branch.asked_for(config.run)) and not branch.has_trained:  # People go back to change something.
+        refused = [each for each in refused if each.key.startswith(_MODEL_KEYS)]
+    if refused and not config.run.allow_changes:
         fix = "Undo that, name a new run.dir, or resume anyway with run.allow_changes=true."
         lines = [f"run.dir={directory.path} was started with other settings:", *(f"  {each}" for each in refused), fix]
         raise ConfigError("\n".join(lines))
@@ -95,7 +100,7 @@ def _record(directory: RunDirectory, before: Identity, differences: list[Differe
     for key, value in before.settings.items():
         section, _, name = key.partition(".")
         sections.setdefault(section, {})[name] = value
-    sections["run"] |= {"dir": None, "allow_changes": False}
+    sections["run"] |= NOT_SAVED
     config = f"configs/before_change_{len(changes) + 1}.yaml"
     write_text(directory.path / config, masked(OmegaConf.to_yaml(sections)))
     change = {

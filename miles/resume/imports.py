@@ -11,11 +11,23 @@ from types import ModuleType
 _NOT_THE_USERS = ("miles", "slime_bridge", "megatron", "sglang")  # Also where a checkout stands in for an install.
 
 
+def is_installed(path: Path) -> bool:
+    installed = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+    return any(map(path.is_relative_to, installed))
+
+
+def user_folders() -> list[Path]:
+    """Those of the import path that hold no installed packages."""
+    return [folder for each in sys.path if not is_installed(folder := Path(each).absolute())]
+
+
+def is_users_module(name: str) -> bool:
+    return name.partition(".")[0] not in _NOT_THE_USERS and bool(_find(name, user_folders()))
+
+
 def helper_files(module: ModuleType) -> dict[str, Path]:
     """By module name, through any number of imports. Installed packages are left out."""
-    installed = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    folders = [Path(each).absolute() for each in sys.path]
-    folders = [folder for folder in folders if not any(map(folder.is_relative_to, installed))]
+    folders = user_folders()
     start = Path(getattr(module, "__file__", None) or "")
     found: dict[str, Path] = {}
     pending = [(start, module.__package__ or "")] if start.suffix == ".py" else []

@@ -21,6 +21,8 @@ from miles.files import PARTIAL, remove_partials, write_text
 from miles.rundir.lock import locked
 
 FORMAT = 2
+# Keys that are about one start. Saved without them, a config that is used as a recipe starts a new run.
+NOT_SAVED = {"dir": None, "allow_changes": False, "branch_from": None}
 _MARKER, _LOCK = "run.json", ".lock"
 
 
@@ -71,13 +73,20 @@ class RunDirectory:
     def checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step_{step}"
 
+    def export(self, step: int) -> Path:
+        """Of the same kind as `result`."""
+        return self.path / "exports" / f"step_{step}"
+
     @property
     def last_step(self) -> int:
         """Of the newest checkpoint, or 0."""
         return max(self.checkpoint_steps(), default=0)
 
     def checkpoint_steps(self) -> list[int]:
-        names = (re.fullmatch(r"step_(\d+)", path.name) for path in self.path.glob("checkpoints/step_*"))
+        return self._steps_in("checkpoints")
+
+    def _steps_in(self, folder: str, stem: str = "step") -> list[int]:
+        names = (re.fullmatch(rf"{stem}_(\d+)", path.name) for path in self.path.glob(f"{folder}/{stem}_*"))
         return sorted(int(name[1]) for name in names if name)
 
     @property
@@ -112,16 +121,18 @@ class RunDirectory:
                 )
 
     def check_can_go_on(self, steps: int) -> None:
-        last, exported = self.last_step, self.facts.get("hf_step") or 0
+        exports = {step: self.export(step) for step in self._steps_in("exports")}
+        exports[self.facts.get("hf_step") or 0] = self.result
+        last, exported = self.last_step, max(exports)
         if last > steps:
             raise ConfigError(
-                f"run.steps={steps}, but the run is already at step {last}. Raise it, or use run.fork_from."
+                f"run.steps={steps}, but the run is already at step {last}. Raise it, or go back with run.branch_from."
             )
-        was_damaged = last and (self.path / "checkpoints" / f"damaged-step_{exported}").exists()
+        was_damaged = last and any(step >= exported for step in self._steps_in("checkpoints", "damaged-step"))
         if exported > last and not was_damaged:
             raise ConfigError(
                 f"run.dir={self.path} reached step {exported}, but that checkpoint is gone, and going on would replace "
-                f"its results. Start a new run.dir with model.path={self.result}."
+                f"its results. Start a new run.dir with model.path={exports[exported]}."
             )
 
     @contextmanager
@@ -144,7 +155,7 @@ class RunDirectory:
         remove_partials(self.path)
         self.note(format=FORMAT, **facts)
         values = saved_values(config)
-        values["run"] |= {"dir": None, "allow_changes": False}  # Used as a recipe, the file starts a new run.
+        values["run"] |= NOT_SAVED
         write_text(self.config, OmegaConf.to_yaml(values))
         self.logs.mkdir(exist_ok=True)
         self.scratch.mkdir()

@@ -51,7 +51,8 @@ def seal(checkpoint: Path) -> None:
 def read_state(checkpoint: Path) -> dict[str, Any]:
     """Its `step`, the run's `config` as a recipe, the `rollout`'s state and the step's `metrics`.
 
-    It finds a file that is missing or cut, and damage to any but the tensors, which are verified as they are read.
+    If it has `facts`, they are the run's at that step. This finds a file that is missing or cut, and damage to any
+    but the tensors, which are verified as they are read.
     """
     state = _read_json(checkpoint / _STATE)
     if "format" not in state:

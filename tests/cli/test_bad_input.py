@@ -77,7 +77,7 @@ def test_an_unusable_gpu_names_the_cpu(refusal, monkeypatch):
 
 
 def test_a_wrong_upstream_version_is_named(refusal, monkeypatch):
-    monkeypatch.setattr("miles.plan.versions.metadata.requires", lambda _: ["sglang==0.1.0"])
+    monkeypatch.setattr("importlib.metadata.requires", lambda _: ["sglang==0.1.0"])
     assert "miles needs sglang==0.1.0, and the installed one is 0.5.23" in refusal()
 
 

@@ -31,6 +31,10 @@ def weights_of(folder):
     return {name: tensor for file in Path(folder).glob("*.safetensors") for name, tensor in load_file(file).items()}
 
 
+def contents_of(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
 def wait_until(condition, what, seconds=DEADLINE_S):
     deadline = time.monotonic() + seconds
     while not (found := condition()):

@@ -31,6 +31,7 @@ from miles.plan.describe import describe_layout
 from miles.plan.hardware import Hardware, check_on
 from miles.plan.plan import make_plan
 from miles.plan.teacher import about_the_teacher
+from miles.resume.branch import compared_run
 from miles.resume.changes import check_settings, resumed_config
 from miles.rundir.directory import RunDirectory
 
@@ -164,7 +165,7 @@ def _check_inputs(request: Request, hardware: Hardware | None) -> None:
     ample = Host("node", 1, AMPLE_BYTES, AMPLE_BYTES, 0, AMPLE_BYTES)
     nodes = hardware.nodes if hardware else [Node("0", "", ample, None)]
     device = "cuda" if gpus or config.run.device == "cuda" else "cpu"
-    resumed = RunDirectory(config.run.dir) if config.run.dir else None
+    resumed = compared_run(config.run)
     if resumed:
         dtype = config.model.dtype or resumed.saved_recipe().get("model.dtype")
         config = resumed_config(resumed, config).updated({"model.dtype": dtype})
