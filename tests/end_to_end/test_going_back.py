@@ -15,7 +15,7 @@ from tests.support.runs import Run, contents_of, read_lines, weights_of
 from tests.support.tasks import PLUGINS
 
 SCRIPT = """
-import json, sys
+import asyncio, json, sys
 import datasets, torch
 import miles
 
@@ -32,7 +32,11 @@ def loss(tokens):
 
 rows = datasets.Dataset.from_list([json.loads(line) for line in open(settings["data.path"])])
 own = {"data.path": rows, "eval.path": rows.select(range(4)), "rollout.generate": episode, "algorithm.loss": loss}
-miles.train(settings | own | {"reward.function": lambda sample: sum(sample.response_ids) % 5 / 5})
+
+async def cell():  # A notebook runs its cells inside a loop.
+    miles.train(settings | own | {"reward.function": lambda sample: sum(sample.response_ids) % 5 / 5})
+
+asyncio.run(cell())
 print("episodes:", len(ended))
 """
 

@@ -24,6 +24,10 @@ def _no_workers(monkeypatch, project):
     monkeypatch.chdir(project)
 
 
+def slow(value):
+    return pytest.param(value, marks=pytest.mark.slow)
+
+
 def back(*overrides, recipe=None, step=2):
     return miles.train(recipe, [f"run.branch_from=runs/first/checkpoints/step_{step}", *overrides])
 
@@ -51,7 +55,7 @@ def test_a_branch_has_the_history_up_to_its_step_and_leaves_its_parent_alone(pro
     assert changes_of(folder) == [(2, "optim.lr", "reward.function")]
 
 
-@pytest.mark.parametrize("recipe", [None, "runs/first", "recipe.yaml"])
+@pytest.mark.parametrize("recipe", [None, slow("runs/first"), slow("recipe.yaml")])
 def test_the_same_command_resumes_the_branch_even_without_its_parent(project, recipe):
     take_a_step(folder := back("optim.lr=0.5", recipe=recipe))
     metrics = read_lines(folder / "metrics.jsonl")
@@ -71,14 +75,14 @@ def test_a_second_try_needs_a_folder_of_its_own_once_the_first_has_trained():
 
 
 @pytest.mark.parametrize(
-    "victim", ["resume.branch._share", "resume.branch.commit_folder", "resume.changes.save_rosters"]
+    "victim", [slow("resume.branch._share"), slow("resume.branch.commit_folder"), "resume.changes.save_rosters"]
 )
 def test_a_command_that_was_cut_short_is_completed_only_by_itself(project, monkeypatch, victim):
     def die(*_):
-        raise KeyboardInterrupt
+        raise MemoryError
 
     before = contents_of(project / "runs/first")
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
         patch.setattr(f"miles.{victim}", die)
         back("optim.lr=0.5")
     with pytest.raises(ConfigError, match="Repeat the command"):
@@ -88,6 +92,7 @@ def test_a_command_that_was_cut_short_is_completed_only_by_itself(project, monke
     assert contents_of(project / "runs/first") == before and not list(folder.rglob(".partial-*"))
 
 
+@pytest.mark.slow
 def test_files_are_copied_where_they_cannot_be_linked(project, monkeypatch):
     def refuse(*_):
         raise OSError("Invalid cross-device link")
