@@ -61,7 +61,7 @@ def _with_saved_adapter(model: ModelSpec, lora: LoraConfig, checkpoint: Path) ->
     from miles.trainer.rank.reading import Reader
 
     files = (model.folder / name for name in weight_names(model.folder))
-    if read_state(checkpoint)["base"] != joined_digest(map(file_digest, files)):
+    if read_state(checkpoint)["facts"]["digests"]["model.path (weights)"] != joined_digest(map(file_digest, files)):
         raise ConfigError(
             f"The weights in {model.folder} are not those that the adapter in {checkpoint} was trained on. "
             "Name those with --base."
