@@ -78,6 +78,7 @@ class Sample:
     status: Status = Status.PENDING
     reward: float | None = None
     reward_parts: dict[str, float] = field(default_factory=dict)
+    reward_notes: dict[str, str] = field(default_factory=dict)  # The text that its rewards returned.
     advantage: float | None = None
     error: str | None = None
     penalized: bool = False  # The reply broke the reward, as `error` tells, and has the worst score for that.
@@ -156,6 +157,8 @@ def sample_to_json(sample: Sample) -> dict[str, Any]:
     """Its fields, and no attribute that a plug-in has added. The columns are copies."""
     stored, names = vars(sample), (each.name for each in fields(Sample) if each.name not in _NOT_SAVED)
     values = {name: list(stored[name]) if name in COLUMNS else stored[name] for name in names}
+    if not sample.reward_notes:
+        del values["reward_notes"]
     return values | ({"draws": [each.to_json() for each in sample.draws]} if sample.draws else {})
 
 

@@ -48,6 +48,7 @@ class AttemptGrader(Grader):
         for sample in samples:
             scored = last[sample.index]
             sample.reward, sample.reward_parts = scored.reward, scored.reward_parts
+            sample.reward_notes = scored.reward_notes
             sample.error, sample.penalized = scored.error, scored.penalized
             if scored.status is Status.FAILED:
                 sample.status = Status.FAILED

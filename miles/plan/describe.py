@@ -79,7 +79,12 @@ async def try_reward(plan: Plan) -> str:
     if not group.usable:
         raise ConfigError(f"reward.function fails on the first prompt. Fix it:\n{group.samples[0].error}")
     lines = [f"{s.response[-100:]!r} -> {_outcome(s)} {s.reward_parts or ''}".rstrip() for s in group.samples]
+    lines = [line + _notes(sample) for line, sample in zip(lines, group.samples, strict=True)]
     return _section(f"Reward, tried with the label {label!r:.100}", lines)
+
+
+def _notes(sample: Sample) -> str:
+    return "".join(f"\n  {name}: {text!r:.300}" for name, text in sample.reward_notes.items())
 
 
 def _outcome(sample: Sample) -> str:

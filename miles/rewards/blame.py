@@ -60,6 +60,7 @@ def unscored(sample: Sample) -> Sample:
     """A copy that a reward may write on."""
     twin = copy.copy(sample)
     twin.reward, twin.reward_parts, twin.metadata = None, {}, dict(sample.metadata)
+    twin.reward_notes = {}
     return twin
 
 

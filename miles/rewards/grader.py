@@ -21,6 +21,7 @@ from miles.sample import Sample, Status
 from miles.secrecy import masked
 
 _TIMED_OUT = "timed_out"
+_LONGEST_NOTE = 20_000  # Characters. Each checkpoint holds the notes of the groups that wait.
 _SLICES = 10  # Of a deadline. While another plug-in blocks the driver, a waiting call loses only one.
 
 
@@ -109,6 +110,7 @@ class Grader:
     def _conclude(self, sample: Sample, results: list[tuple[Term, Result]], is_last_chance: bool) -> None:
         scores = [(term, result) for term, result in results if isinstance(result, dict)]
         failures = {type(r): f"The reward {term.function} {r}" for term, r in results if not isinstance(r, dict)}
+        sample.reward_notes = sample.reward_notes | _notes(results)
         if not failures:
             sample.reward = sum(term.weight * score["reward"] for term, score in scores)
             sample.reward_parts |= _parts(scores, count_timeouts=self._config.on_timeout is not None)
@@ -167,7 +169,7 @@ class Grader:
             return await self._pool.call(term.function, argument)
         except RewardFailure as failure:
             if isinstance(failure, RewardTimeout) and self._config.on_timeout is not None:
-                return [{"reward": self._config.on_timeout, _TIMED_OUT: 1.0}] * count
+                return [Score({"reward": self._config.on_timeout, _TIMED_OUT: 1.0})] * count
             return [failure] * count
 
 
@@ -225,6 +227,20 @@ def _parts(scores: list[tuple[Term, Score]], count_timeouts: bool) -> dict[str, 
             parts[term.name] = score["reward"]
         parts |= {prefix + name: value for name, value in score.items() if name not in counted}
     return parts
+
+
+def _notes(results: list[tuple[Term, Result]]) -> dict[str, str]:
+    """Named as parts are. A secret is hidden first, because a cut through it would leave a piece."""
+    notes = {}
+    for term, result in results:
+        prefix = f"{term.name}/" if len(results) > 1 else ""
+        notes |= {prefix + name: _shortened(masked(text)) for name, text in result.notes.items()}
+    return notes
+
+
+def _shortened(text: str) -> str:
+    half, excess = _LONGEST_NOTE // 2, len(text) - _LONGEST_NOTE
+    return f"{text[:half]}\n[{excess:,} characters left out]\n{text[-half:]}" if excess > 0 else text
 
 
 def _is_http(url: str | None) -> bool:

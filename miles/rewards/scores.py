@@ -1,5 +1,6 @@
 """What a call of a reward comes to: a score with its parts, or a failure."""
 
+import json
 import math
 import socket
 import traceback
@@ -7,12 +8,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-# Holds "reward", and the parts to log.
-Score = dict[str, float]
+
+class Score(dict[str, float]):
+    """Holds "reward", and the parts to log. `notes` is the text that came with them."""
+
+    notes: Mapping[str, str] = {}
 
 
 class RewardFailure(Exception):
     """The call gave no score, which leaves its sample out. The message is for the user."""
+
+    notes: Mapping[str, str] = {}
 
 
 class RewardError(RewardFailure):
@@ -46,11 +52,23 @@ def to_results(returned: Any, group_size: int | None) -> list[Result]:
 
 def _to_result(returned: Any) -> Result:
     values = dict(returned) if isinstance(returned, Mapping) else {"reward": returned}
-    score = {str(name): number for name, value in values.items() if (number := _finite(value)) is not None}
-    if "reward" in score:
-        return score
-    kind = RewardFailure if values.get("reward") is None else RewardError
-    return kind(f'returned {returned!r:.200}. Return a finite number, or a dict that has one as "reward".')
+    score = Score({str(name): number for name, value in values.items() if (number := _finite(value)) is not None})
+    result: Result = score
+    if "reward" not in score:
+        kind = RewardFailure if values.get("reward") is None else RewardError
+        result = kind(f'returned {returned!r:.200}. Return a finite number, or a dict that has one as "reward".')
+    result.notes = {str(name): text for name, value in values.items() if name != "reward" and (text := _text(value))}
+    return result
+
+
+def _text(value: Any) -> str | None:
+    """A list or a dict, such as of the tests that failed, becomes JSON."""
+    if not isinstance(value, list | tuple | dict):
+        return str(value) if isinstance(value, str) else None
+    try:
+        return json.dumps(value, ensure_ascii=False, default=str)
+    except (TypeError, ValueError):  # It has a key that JSON cannot hold, or holds itself.
+        return repr(value)
 
 
 def _finite(value: Any) -> float | None:

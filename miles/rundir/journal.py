@@ -38,6 +38,7 @@ def sample_lines(groups: Sequence[Group]) -> Iterator[bytes]:
         record = sample_to_json(sample)
         columns = msgspec.json.encode({name: record.pop(name) for name in COLUMNS}, enc_hook=lambda value: value.item())
         record |= {name: _shown(record[name]) for name in ("response", "label", "metadata")}
+        record |= {"reward_notes": _shown(sample.reward_notes)} if sample.reward_notes else {}
         yield b"%b, %b\n" % (json.dumps(record, default=str).encode()[:-1], columns[1:])
 
 

@@ -134,6 +134,8 @@ def score_of(args: Any, reward: Any, evaluation: bool = False) -> Any:
 
 def give_reward(ours: miles.Sample, score: Any) -> None:
     parts = finite_numbers(score if isinstance(score, dict) else {"reward": score})
+    if isinstance(score, dict):
+        ours.reward_notes = {str(name): text for name, text in score.items() if isinstance(text, str)}
     if "reward" in parts:
         ours.reward, ours.reward_parts = parts.pop("reward"), parts
     else:
