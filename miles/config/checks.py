@@ -17,11 +17,14 @@ def common_problems(config: Config) -> Iterator[str]:
     for name in config.run.env:
         if name not in os.environ:
             yield f"run.env names {name.partition('=')[0]}, which is not set. Export it, and give only its name."
-    reference = config.references.get(("reward", "url"))
-    typed = re.sub(r"\$\{[^}]*\}", "\0", reference.text) if reference else config.reward.url or ""
-    user, at, _ = typed.partition("//")[2].partition("/")[0].rpartition("@")
-    if at and user.rstrip(":").rpartition(":")[2] != "\0":  # With no password, the user's name is the key.
-        yield "reward.url holds a password, which would be saved with the run. Use reward.token, which is not."
+    for name, secret in (("url", "token"), ("judge_url", "judge_key")):
+        reference = config.references.get(("reward", name))
+        typed = re.sub(r"\$\{[^}]*\}", "\0", reference.text) if reference else getattr(config.reward, name) or ""
+        user, at, _ = typed.partition("//")[2].partition("/")[0].rpartition("@")
+        if at and user.rstrip(":").rpartition(":")[2] != "\0":  # With no password, the user's name is the key.
+            yield (
+                f"reward.{name} holds a password, which would be saved with the run. Use reward.{secret}, which is not."
+            )
     if config.cluster.nodes > 1 and not config.cluster.address:
         yield f"cluster.nodes={config.cluster.nodes} needs cluster.address. scripts/node.sh forms a cluster."
     if config.cluster.backend == "in_process" and config.cluster.address:

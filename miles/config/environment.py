@@ -15,7 +15,16 @@ from miles.secrecy import hide
 Place = tuple[Any, ...]  # The names and indices that lead to a value.
 
 # What users write freely, and so may hold a secret under any name.
-FREE_FORM = ("run.plugin_args", "reward.url", "agent.command", "agent.env", "engine.args", "slurm.args", "slurm.setup")
+FREE_FORM = (
+    "run.plugin_args",
+    "reward.url",
+    "reward.judge_url",
+    "agent.command",
+    "agent.env",
+    "engine.args",
+    "slurm.args",
+    "slurm.setup",
+)
 _SECRET_NAME = re.compile(r"key|token(?!s|iz)|secret|passw|credential|auth", re.IGNORECASE)
 # A shorter value, such as 1 or true, would be masked wherever else it happens to occur.
 _SHORTEST_MASKED, _SHORTEST_NAMED, _LONGEST_WORD = 8, 4, 11
@@ -79,7 +88,7 @@ def _resolved(tree: Any, place: Place) -> Any:
 
 
 def _may_be_secret(place: Place) -> bool:
-    return key_of(place) in (*FREE_FORM, "reward.token")
+    return key_of(place) in (*FREE_FORM, "reward.token", "reward.judge_key")
 
 
 def _is_named_secret(place: Place, variable: str) -> bool:

@@ -42,7 +42,7 @@ class RewardConfig:
 
     function: Any = option(
         None,
-        "A built-in (`math`, `exact`, `last_number`, `f1`, `multiple_choice`, `remote`) or a plug-in. "
+        "A built-in (`math`, `exact`, `last_number`, `f1`, `multiple_choice`, `remote`, `judge`) or a plug-in. "
         "A list of these, or of `{function: ..., weight: ..., name: ...}` entries, is a weighted sum.",
     )
     by: str | None = option(None, "A field that chooses each row's reward. `reward.function` then maps its values.")
@@ -58,6 +58,25 @@ class RewardConfig:
     )
     url: str | None = option(None, "Where the `remote` reward posts each sample.", may_change=True)
     token: str | None = option(None, "A bearer token for `reward.url`.", may_change=True, secret=True)
+    concurrency: int | None = option(
+        None,
+        "The most calls at once of each `async def` reward, of `remote` and of `judge`. By default all, 256 and 32.",
+        at_least=1,
+        may_change=True,
+    )
+    rubric: str | None = option(None, "What the `judge` reward is to look for in a reply, in your own words.")
+    judge_url: str | None = option(
+        None, "The judge's OpenAI-compatible server, such as `http://localhost:30000/v1`.", may_change=True
+    )
+    judge_model: str | None = option(None, "The judge's model, by the name that its server knows.")
+    judge_key: str | None = option(None, "The API key for `reward.judge_url`.", may_change=True, secret=True)
+    judge_scale: list[Any] = option(
+        [0, 10], "The judge's lowest and highest grade, or words from worst to best. They become rewards from 0 to 1."
+    )
+    judge_explains: bool = option(True, "The judge gives its reasons before its grade. They are saved as `why`.")
+    judge_args: dict[str, Any] = option(
+        {}, "More fields for the judge's requests, such as `{max_completion_tokens: 4096}`. `null` leaves one out."
+    )
 
 
 @functools.lru_cache(maxsize=4096)

@@ -50,8 +50,9 @@ def load_config(
         except OmegaConfBaseException as error:
             problems.add(_unresolved(key, error))
     config = Config(references=references).updated(resolved)
-    if (token := (config.reward.token or "").strip()) and len(token) > 3 and token not in hidden():
-        hide({token: "${reward.token}"})
+    for key, field, value in walk(config):
+        if field.metadata["secret"] and len(token := (value or "").strip()) > 3 and token not in hidden():
+            hide({token: f"${{{key}}}"})
     for key, problem in list(value_problems(config)):
         problems.add(problem)
         config = config.updated({key: _DEFAULTS[key]})

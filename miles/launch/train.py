@@ -115,7 +115,7 @@ async def _run_and_explain(plan: Plan, directory: RunDirectory, began: float, sw
     try:
         with stop.listening(), naming_stalls(config.reward.timeout_s):
             async with AsyncExitStack() as stack:
-                await stack.enter_async_context(plan.grader)
+                await stop.within_grace(stack.enter_async_context(plan.grader), at_once=True)
                 if sweep:  # Only an agent's runner is started here.
                     cluster: Cluster = InProcessCluster(plan.placement)
                     workers: Callable[[], Workers] = functools.partial(SharedWorkers, plan, directory, sweep)

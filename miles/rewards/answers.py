@@ -27,6 +27,7 @@ THINKING_OPENERS = tuple(_CLOSERS)
 _THINKING_TAGS = {tag.lower(): tag for opener, closers in _CLOSERS.items() for tag in (opener, *closers)}
 _THINKING_TAG = re.compile("|".join(map(re.escape, _THINKING_TAGS)), re.IGNORECASE | re.ASCII)
 _CHANNEL_HEADER = re.compile(r"\A(?: ?<\|constrain\|>\w{1,20})?<\|message\|>")
+_FINAL_HEADER = re.compile(r"\A(?:<\|start\|>)?(?:assistant)?(?:<\|channel\|>final)?<\|message\|>")
 _CONTROL_TOKEN = re.compile(
     r"<\|(?:return|end|im_end|eot_id|endoftext|(?:begin|end)_of_solution|\w{3,5}_RESPONSE)\|>|<\|start\|>(?:assistant)?"
 )
@@ -126,6 +127,15 @@ def after_thinking(text: str) -> str:
     if opener or "<|channel|>" in visible:  # Any channel but the final one is not meant for the user.
         return ""
     return _CONTROL_TOKEN.sub("", _CHANNEL_HEADER.sub("", visible)).strip()
+
+
+def after_opening_thinking(text: str) -> str:
+    """All that follows the thinking that `text` begins with. A later tag hides nothing."""
+    opening = _THINKING_TAG.match(text := text.lstrip())
+    if opening and (closers := _CLOSERS.get(_THINKING_TAGS[opening[0].lower()])):
+        ends = (tag.end() for tag in _THINKING_TAG.finditer(text) if _THINKING_TAGS[tag[0].lower()] in closers)
+        text = text[next(ends, len(text)) :]
+    return _FINAL_HEADER.sub("", text).strip()
 
 
 def read_reply(text: str) -> Reply:

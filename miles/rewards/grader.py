@@ -6,7 +6,6 @@ import functools
 import os
 from collections.abc import Callable
 from typing import Any
-from urllib.parse import urlsplit
 
 from miles.config.inputs import RewardConfig
 from miles.data.keys import lookup
@@ -14,9 +13,10 @@ from miles.data.problems import BadRecord
 from miles.errors import Problems
 from miles.rewards.blame import CheckedReward, penalize, unscored
 from miles.rewards.builtin import COMPARISONS, label_problem
+from miles.rewards.judge import CONCURRENCY, Judge, score_without_asking
 from miles.rewards.pool import WorkerPool
 from miles.rewards.scores import BadReply, Result, RewardError, RewardFailure, RewardTimeout, Score, raised, to_results
-from miles.rewards.terms import REMOTE, Term, read_group_term, read_sums
+from miles.rewards.terms import JUDGE, REMOTE, Term, is_http, read_group_term, read_sums
 from miles.sample import Sample, Status
 from miles.secrecy import masked
 
@@ -44,9 +44,12 @@ class Grader:
         self._terms = [term for terms in self._sums.values() for term in terms]
         self._terms += [self._group_term] if self._group_term else []
         self._has_remote = any(term.function == REMOTE for term in self._terms)
-        if self._has_remote and not _is_http(config.url):
+        if self._has_remote and not is_http(config.url):
             problems.add("The remote reward needs reward.url, such as http://localhost:8000/score.")
+        with problems.collect():
+            self._judge = Judge(config) if any(term.function == JUDGE for term in self._terms) else None
         problems.raise_any()
+        self._bounds = {term.function: _bound(term, config.concurrency) for term in self._terms}
         self.per_sample = self._group_term is None
         self._checked = {term.key: CheckedReward(functools.partial(self._call_on_one, term)) for term in self._terms}
         self.compares_to_label = any(term.function in COMPARISONS for term in self._terms)
@@ -67,14 +70,16 @@ class Grader:
     async def __aenter__(self) -> "Grader":
         config = self._config
         async with contextlib.AsyncExitStack() as stack:
-            if names := sorted({t.function for t in self._terms if not t.coroutine and t.function != REMOTE}):
+            if names := sorted({t.function for t in self._terms if t.runs_in_worker}):
                 size = config.workers or min(16, len(os.sched_getaffinity(0)))
                 self._pool = await stack.enter_async_context(WorkerPool(names, size, config.timeout_s))
             if self._has_remote:
                 from miles.rewards.remote import RemoteReward  # Keeps aiohttp out of the workers.
 
-                remote = RemoteReward(str(config.url), config.token, config.timeout_s)
+                remote = RemoteReward("reward.url", str(config.url), config.token, config.timeout_s, config.concurrency)
                 self._remote = await stack.enter_async_context(remote)
+            if self._judge:
+                await stack.enter_async_context(self._judge)
             self._stack = stack.pop_all()
         return self
 
@@ -142,8 +147,13 @@ class Grader:
         except RewardFailure as failure:
             sample.fail(str(failure))
             return []
-        results = await asyncio.gather(*(self._checked[term.key].score(sample) for term in terms))
+        results = await asyncio.gather(*(self._score_term(term, sample) for term in terms))
         return list(zip(terms, results, strict=True))
+
+    async def _score_term(self, term: Term, sample: Sample) -> Result:
+        """What no server has scored must not become the control, by which an outage is told."""
+        known = score_without_asking(sample) if term.function == JUDGE else None
+        return known or await self._checked[term.key].score(sample)
 
     async def _score_together(self, term: Term, samples: list[Sample]) -> list[Result]:
         """After an error, each reply is tried in a group of its own copies, and the rest are scored without the bad."""
@@ -162,11 +172,14 @@ class Grader:
     async def _call(self, term: Term, argument: Sample | list[Sample]) -> list[Result]:
         count = len(argument) if isinstance(argument, list) else 1
         try:
-            if term.coroutine:
-                return await _call_async(term.coroutine, argument, self._config.timeout_s)
-            if term.function == REMOTE and isinstance(argument, Sample):
-                return to_results(await self._remote.call(argument), None)
-            return await self._pool.call(term.function, argument)
+            async with self._bounds[term.function]:  # Each deadline begins inside.
+                if term.coroutine:
+                    return await _call_async(term.coroutine, argument, self._config.timeout_s)
+                if term.function == REMOTE and isinstance(argument, Sample):
+                    return to_results(await self._remote.call(argument), None)
+                if term.function == JUDGE and self._judge and isinstance(argument, Sample):
+                    return to_results(await self._judge.call(argument), None)
+                return await self._pool.call(term.function, argument)
         except RewardFailure as failure:
             if isinstance(failure, RewardTimeout) and self._config.on_timeout is not None:
                 return [Score({"reward": self._config.on_timeout, _TIMED_OUT: 1.0})] * count
@@ -193,6 +206,12 @@ class NoReward(Grader):
 
     async def score(self, samples: list[Sample]) -> None:
         pass
+
+
+def _bound(term: Term, concurrency: int | None) -> contextlib.AbstractAsyncContextManager[None]:
+    """A plug-in has none by default, because its calls may wait for each other."""
+    most = concurrency or (CONCURRENCY if term.function == JUDGE else None)
+    return asyncio.Semaphore(most) if most and not term.runs_in_worker else contextlib.nullcontext()
 
 
 async def _call_async(
@@ -241,11 +260,3 @@ def _notes(results: list[tuple[Term, Result]]) -> dict[str, str]:
 def _shortened(text: str) -> str:
     half, excess = _LONGEST_NOTE // 2, len(text) - _LONGEST_NOTE
     return f"{text[:half]}\n[{excess:,} characters left out]\n{text[-half:]}" if excess > 0 else text
-
-
-def _is_http(url: str | None) -> bool:
-    try:
-        parsed = urlsplit(url or "")
-        return parsed.scheme in ("http", "https") and bool(parsed.hostname) and parsed.port != 0
-    except ValueError:
-        return False

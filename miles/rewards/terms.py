@@ -4,14 +4,15 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import urlsplit
 
 from miles.config.inputs import RewardConfig
 from miles.errors import ConfigError, Problems
 from miles.plugins import check_importable, check_signature, is_async, load_plugin
 from miles.rewards.builtin import COMPARISONS
 
-REMOTE = "remote"
-_BUILT_IN = [*COMPARISONS, REMOTE]
+REMOTE, JUDGE = "remote", "judge"
+_BUILT_IN = [*COMPARISONS, REMOTE, JUDGE]
 _ADVICE = f"Use one of {', '.join(_BUILT_IN)}, or a plug-in such as path/to/file.py:name."
 
 
@@ -28,6 +29,10 @@ class Term:
     @property
     def is_plugin(self) -> bool:
         return self.function not in _BUILT_IN
+
+    @property
+    def runs_in_worker(self) -> bool:
+        return not self.coroutine and self.function not in (REMOTE, JUDGE)
 
 
 def read_sums(config: RewardConfig) -> dict[str | None, list[Term]]:
@@ -52,6 +57,14 @@ def read_sums(config: RewardConfig) -> dict[str | None, list[Term]]:
 def read_group_term(function: str) -> Term:
     key = "reward.group_function"
     return Term(key, function, "group", 1.0, _load(key, function, "def reward(samples: list[Sample]) -> list[float]"))
+
+
+def is_http(url: str | None) -> bool:
+    try:
+        parsed = urlsplit(url or "")
+        return parsed.scheme in ("http", "https") and bool(parsed.hostname) and parsed.port != 0
+    except ValueError:
+        return False
 
 
 def _read_sum(key: str, entries: Any) -> list[Term]:

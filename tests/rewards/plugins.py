@@ -76,3 +76,16 @@ def refuse():
 
 def each_number(samples):
     return [int(sample.response) for sample in samples]
+
+
+async def ranked(samples):
+    return [{"reward": 0, "place": f"{place} of {len(samples)}"} for place, _ in enumerate(samples, 1)]
+
+
+async def count_the_others(sample):
+    inside = sample.metadata["inside"]
+    inside.append(sample)
+    count = len(inside)
+    await asyncio.sleep(0.02)
+    inside.pop()
+    return count
