@@ -16,6 +16,8 @@ def input_cautions(plan: Plan) -> Iterator[str]:
         yield unused
     if plan.placement.trainer and (idle := idle_clipping(plan.config.algorithm)):
         yield idle
+    if (plan.config.reward.rubric or plan.config.reward.judge_url) and not plan.grader.has_judge:
+        yield "reward.rubric and reward.judge_url have no effect, since no reward is `judge`. See reward.function."
     yield from _prompt_cautions(plan.prompts)
 
 

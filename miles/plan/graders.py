@@ -9,6 +9,7 @@ from miles.config.schema import Config, EvalConfig
 from miles.errors import ConfigError, Problems
 from miles.plan.inputs import make_grader
 from miles.plan.sources import entries_by_set, key_of_set
+from miles.rewards.bounds import Bounds
 from miles.rewards.by_source import SourceGrader
 from miles.rewards.grader import Grader, NoReward
 
@@ -39,6 +40,9 @@ def make_graders(config: Config, training: bool) -> Grader:
         log.warning("Every source has a reward of its own, so the run's reward.function has no effect.")
     if not distinct:
         return NoReward()
+    bounds = Bounds()
+    for grader in distinct.values():
+        grader.bounds = bounds
     return SourceGrader(graders.get(None, {}), {name: own for name, own in graders.items() if name}, plugins)
 
 

@@ -20,6 +20,7 @@ class SourceGrader(Grader):
         self.graders, self.plugins = graders, plugins
         self.sets = {name: SourceGrader(own, {}, {}) for name, own in sets.items()}
         self.per_sample = all(each.per_sample for each in graders.values())
+        self.has_judge = any(each.has_judge for each in [*graders.values(), *self.sets.values()])
 
     async def __aenter__(self) -> Grader:
         async with contextlib.AsyncExitStack() as stack:

@@ -12,8 +12,9 @@ from miles.data.keys import lookup
 from miles.data.problems import BadRecord
 from miles.errors import Problems
 from miles.rewards.blame import CheckedReward, penalize, unscored
+from miles.rewards.bounds import Bounds
 from miles.rewards.builtin import COMPARISONS, label_problem
-from miles.rewards.judge import CONCURRENCY, Judge, score_without_asking
+from miles.rewards.judge import Judge, score_without_asking
 from miles.rewards.pool import WorkerPool
 from miles.rewards.scores import BadReply, Result, RewardError, RewardFailure, RewardTimeout, Score, raised, to_results
 from miles.rewards.terms import JUDGE, REMOTE, Term, is_http, read_group_term, read_sums
@@ -30,6 +31,8 @@ class Grader:
 
     Give `check_record` to `load_prompts` as `check`, so that data which cannot be graded is refused at start-up.
     """
+
+    has_judge = False
 
     def __init__(self, config: RewardConfig) -> None:
         self._config = config
@@ -49,7 +52,7 @@ class Grader:
         with problems.collect():
             self._judge = Judge(config) if any(term.function == JUDGE for term in self._terms) else None
         problems.raise_any()
-        self._bounds = {term.function: _bound(term, config.concurrency) for term in self._terms}
+        self.bounds, self.has_judge = Bounds(), self._judge is not None
         self.per_sample = self._group_term is None
         self._checked = {term.key: CheckedReward(functools.partial(self._call_on_one, term)) for term in self._terms}
         self.compares_to_label = any(term.function in COMPARISONS for term in self._terms)
@@ -172,7 +175,7 @@ class Grader:
     async def _call(self, term: Term, argument: Sample | list[Sample]) -> list[Result]:
         count = len(argument) if isinstance(argument, list) else 1
         try:
-            async with self._bounds[term.function]:  # Each deadline begins inside.
+            async with self.bounds.slot(term, self._config):  # Each deadline begins inside.
                 if term.coroutine:
                     return await _call_async(term.coroutine, argument, self._config.timeout_s)
                 if term.function == REMOTE and isinstance(argument, Sample):
@@ -206,12 +209,6 @@ class NoReward(Grader):
 
     async def score(self, samples: list[Sample]) -> None:
         pass
-
-
-def _bound(term: Term, concurrency: int | None) -> contextlib.AbstractAsyncContextManager[None]:
-    """A plug-in has none by default, because its calls may wait for each other."""
-    most = concurrency or (CONCURRENCY if term.function == JUDGE else None)
-    return asyncio.Semaphore(most) if most and not term.runs_in_worker else contextlib.nullcontext()
 
 
 async def _call_async(

@@ -13,7 +13,6 @@ from miles.rewards.terms import is_http
 from miles.sample import Sample
 from miles.secrecy import masked
 
-CONCURRENCY = 32
 _ATTEMPTS = 3
 _RETRY_TEMPERATURE = 0.7
 _MAX_TOKENS = 1024

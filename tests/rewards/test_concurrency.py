@@ -1,8 +1,12 @@
 """The bound on a reward's calls."""
 
+import asyncio
+
 import pytest
 
 from miles import Sample
+from miles.config.schema import Config
+from miles.plan.graders import make_graders
 from tests.rewards.test_grader import EVALUATE, PLUGINS, grade, rewards
 
 
@@ -19,3 +23,12 @@ def test_a_call_that_hangs_or_raises_gives_up_its_place():
     replies = ["swallow_one_cancellation()", "1 / 0", "1"]
     samples = grade(replies, function=f"{EVALUATE}_async", concurrency=1, timeout_s=0.1, on_timeout=0.5)
     assert rewards(samples) == [0.5, 0, 1]
+
+
+def test_sources_share_the_bound_although_their_settings_differ():
+    entries = [{"name": name, "path": name, "reward": {"timeout_s": 9 + i}} for i, name in enumerate("ab")]
+    settings = {"data.path": entries, "reward.function": f"{PLUGINS}:count_the_others", "reward.concurrency": 3}
+    grader, inside = make_graders(Config().updated(settings), training=True), []
+    samples = [Sample("q", metadata={"inside": inside}, source=name) for name in "ab" * 6]
+    asyncio.run(grader.score(samples))
+    assert len(set(grader.graders.values())) == 2 and max(rewards(samples)) == 3

@@ -213,3 +213,8 @@ def test_a_server_that_refuses_stops_the_run_at_its_start_and_the_key_is_not_sho
     output = "".join(capsys.readouterr())
     saved = "".join(path.read_text(errors="replace") for path in tmp_path.rglob("*") if path.is_file())
     assert "HTTP 401" in output and "sk-0123" not in output + saved
+
+
+def test_a_rubric_that_no_judge_reads_is_named(task, capsys):
+    assert main(["plan", *words(task), "reward.rubric=Be kind."]) == 0
+    assert "reward.rubric and reward.judge_url have no effect" in "".join(capsys.readouterr())
