@@ -1,17 +1,27 @@
 """The judge against a real SGLang server."""
 
+import re
 import runpy
+import socket
+import subprocess
+import sys
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
+from omegaconf import OmegaConf
 
+from miles import Sample
+from miles.cli import main
 from miles.errors import ConfigError
 from miles.rewards.remote import Endpoint
-from tests.rewards.test_grader import grade
+from tests.rewards.test_grader import grade, rewards
 from tests.support.chat import byte_tokenizer, write_chat_model
-from tests.support.runs import train
+from tests.support.judges import mock_judge, verdict
+from tests.support.runs import DEADLINE_S, train
 
 EXAMPLE = Path(__file__).parents[2] / "examples/judge_mixture"
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 serving = runpy.run_path(str(EXAMPLE / "with_judge.py"))["serving"]
 SETTINGS = {"function": "judge", "judge_model": "tiny", "rubric": "Be kind.", "judge_explains": False}
 
@@ -73,3 +83,34 @@ def test_a_reply_that_is_too_long_for_the_judge_does_not_escape_it(options):
 def test_a_judge_that_gives_no_verdict_is_found_at_the_start(options, change, message):
     with pytest.raises(ConfigError, match=message):
         grade(["Hi."], **options | change)
+
+
+def test_the_example_plans_from_any_folder_and_shows_the_judges_notes(task, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    with mock_judge(lambda reply: verdict("negative" if "not" in reply else "positive", "Its tone.")) as judge:
+        monkeypatch.setenv("JUDGE_URL", judge.url)
+        monkeypatch.setenv("JUDGE_KEY", "sk-example")
+        assert main(["plan", str(EXAMPLE / "recipe.yaml"), f"model.path={task['model.path']}", "run.device=cpu"]) == 0
+    output = capsys.readouterr().out
+    assert re.findall(r"-> (\S+)$", output, re.MULTILINE) == ["1.0", "0.0"] * 2 and "why: 'Its tone.'" in output
+
+
+@pytest.mark.slow
+def test_the_examples_judge_can_apply_its_rubric(monkeypatch):
+    happy, sad = ["It was wonderful, I loved it!", "Lovely and relaxing."], ["It was awful.", "What a miserable day."]
+    with serving(SMALL_MODEL) as variables:
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        options = OmegaConf.to_container(OmegaConf.load(EXAMPLE / "recipe.yaml").reward, resolve=True)
+        samples = [Sample("How was the train ride?", response=reply) for reply in happy + sad]
+        assert rewards(grade(samples, function="judge", **options)) == [1, 1, 0, 0]
+
+
+@pytest.mark.slow
+def test_the_examples_launcher_gives_its_commands_status_and_leaves_no_server(tmp_path):
+    script = [sys.executable, EXAMPLE / "with_judge.py", write_chat_model(tmp_path)]
+    command = ["sh", "-c", 'echo "$JUDGE_URL"; exit 75']
+    result = subprocess.run(script + command, capture_output=True, text=True, timeout=DEADLINE_S)
+    assert result.returncode == 75, result.stderr
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection(("127.0.0.1", urlsplit(result.stdout.split()[-1]).port))
