@@ -247,7 +247,7 @@ def _parts(scores: list[tuple[Term, Score]], count_timeouts: bool) -> dict[str, 
 
 def _notes(results: list[tuple[Term, Result]]) -> dict[str, str]:
     """Named as parts are. A secret is hidden first, because a cut through it would leave a piece."""
-    notes = {}
+    notes: dict[str, str] = {}
     for term, result in results:
         prefix = f"{term.name}/" if len(results) > 1 else ""
         notes |= {prefix + name: _shortened(masked(text)) for name, text in result.notes.items()}
