@@ -12,7 +12,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from miles.agents.gateway.chat import Chat
 from miles.agents.gateway.server import Gateway, Session
 from miles.agents.gateway.trace import Trace
 from miles.agents.gateway.trace_folder import FOLDER, TraceFolder
@@ -24,6 +23,7 @@ from miles.agents.sandbox.base import GIB, SandboxFailure
 from miles.agents.sandbox.limits import OPTIONS
 from miles.agents.sandbox.markers import Markers
 from miles.agents.sandboxes import Call, Sandboxes
+from miles.chat.codec import Chat
 from miles.cluster.base import Cluster
 from miles.cluster.handle import gather
 from miles.config.schema import Config

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from miles.agents.gateway.chat import Chat, Question
-from miles.agents.gateway.glm_calls import read_calls
+from miles.chat.codec import Chat, Question
+from miles.chat.glm_calls import read_calls
 from miles.sample import Sample
 from tests.agents.test_gateway import HELLO, WHOLE_AND_STREAMED, ask_anthropic, ask_openai, in_a_loop, served
 from tests.support.chat_formats import ARGUMENTS, CALLERS, FORMATS, NULL_BESIDE_CALLS, SCHEMA, THINKERS, THOUGHT, TOOLS

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from miles.agents.gateway.chat import Answer, Question, Refusal
+from miles.chat.codec import Answer, Question, Refusal
 from miles.sample import Messages
 
 NAME = "anthropic"

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from miles.agents.gateway.chat import Answer, Question, Refusal
+from miles.chat.codec import Answer, Question, Refusal
 
 NAME = "openai"
 KEEP_ALIVE = ": waiting\n\n"

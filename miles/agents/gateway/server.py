@@ -14,9 +14,9 @@ import msgspec
 from aiohttp import web
 
 from miles.agents.gateway import anthropic_api, openai_api
-from miles.agents.gateway.chat import Answer, Chat, Question, Refusal
 from miles.agents.gateway.trace import Trace
 from miles.agents.program import MODEL
+from miles.chat.codec import Answer, Chat, Question, Refusal
 from miles.engine.request import RequestRefused
 from miles.rollout.sampler import INPUT_MARGIN, Episode, Sampler
 from miles.sample import Sample, Status

@@ -6,7 +6,7 @@ import secrets
 from dataclasses import dataclass, field
 from typing import Any
 
-from miles.agents.gateway import glm_calls, harmony, python_calls
+from miles.chat import glm_calls, harmony, python_calls
 from miles.data.forms import Tools, function_of
 
 HARMONY, _PYTHON_CALLS = "gpt-oss", "olmo3"

@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from miles.agents.gateway import harmony
-from miles.agents.gateway.tool_calls import HARMONY, ToolCall, json_call, known_parsers, parser_for, split_calls
+from miles.chat import harmony
+from miles.chat.tool_calls import HARMONY, ToolCall, json_call, known_parsers, parser_for, split_calls
 from miles.data.forms import END_THINK, THINK, Tools
 from miles.errors import ConfigError
 

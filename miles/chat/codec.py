@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from miles.agents.gateway.parsing import ReplyParser
-from miles.agents.gateway.tool_calls import ToolCall, checked_schemas, introduction
+from miles.chat.parsing import ReplyParser
+from miles.chat.tool_calls import ToolCall, checked_schemas, introduction
 from miles.data import Tokenizer, reply_text
 from miles.data.forms import END_THINK, THINK, THINKING_FIELDS, Form, thinking_of
 from miles.data.template import ChatTemplate
