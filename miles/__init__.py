@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from miles.agents.sandbox.base import Sandbox, SandboxSpec
+from miles.chat.turn import ToolCall, Turn
 from miles.errors import ConfigError, Interrupted, MilesError
 from miles.plugins import run_config
 from miles.rollout.context import RolloutContext
@@ -27,6 +28,8 @@ __all__ = [
     "Sandbox",
     "SandboxSpec",
     "Status",
+    "ToolCall",
+    "Turn",
     "export",
     "generate_rollout_fully_async",
     "load_tokenizer",

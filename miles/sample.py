@@ -20,7 +20,8 @@ Messages = list[dict[str, Any]]
 # The fields with an entry for each token of the reply, and their types as arrays.
 COLUMNS = {"response_ids": "i", "logprobs": "d", "loss_mask": "b", "weight_versions": "i"}
 _NO_TOKENS = ()
-_NOT_SAVED = ("draws", "routing", "last_turn")
+_NOT_SAVED = ("draws", "routing", "last_turn", "transcript")
+_SAVED_IF_SET = ("messages", "tool_schemas", "ending", "episode_counts")
 
 
 class Status(enum.StrEnum):
@@ -70,6 +71,11 @@ class Sample:
     epoch: int = 0
     index: int = 0
     prompt_ids: list[int] = field(default_factory=list)
+    messages: Messages = field(default_factory=list, compare=False)  # The conversation: the prompt, then each turn.
+    tool_schemas: list[dict[str, Any]] = field(default_factory=list, compare=False)  # Those that the prompt offers.
+    ending: str | None = None  # Why its episode ended, if it had one.
+    episode_counts: dict[str, int] = field(default_factory=dict)  # Of turns and calls, for the whole trajectory.
+    transcript: Any = field(default=None, compare=False)  # What `context.turn` keeps until the sample is scored.
     response: str = ""
     response_ids: Column[int] = Column()
     logprobs: Column[float] = Column()
@@ -156,6 +162,7 @@ def sample_to_json(sample: Sample) -> dict[str, Any]:
     """Its fields, and no attribute that a plug-in has added. The columns are copies."""
     stored, names = vars(sample), (each.name for each in fields(Sample) if each.name not in _NOT_SAVED)
     values = {name: list(stored[name]) if name in COLUMNS else stored[name] for name in names}
+    values = {name: value for name, value in values.items() if name not in _SAVED_IF_SET or value}
     return values | ({"draws": [each.to_json() for each in sample.draws]} if sample.draws else {})
 
 

@@ -23,7 +23,7 @@ from miles.agents.sandbox.base import GIB, SandboxFailure
 from miles.agents.sandbox.limits import OPTIONS
 from miles.agents.sandbox.markers import Markers
 from miles.agents.sandboxes import Call, Sandboxes
-from miles.chat.codec import Chat
+from miles.chat.codec import Chat, plain_history
 from miles.cluster.base import Cluster
 from miles.cluster.handle import gather
 from miles.config.schema import Config
@@ -128,6 +128,10 @@ class Agent:
         if rewards:
             summary["rewards"] = rewards
         pieces = [] if session.failure else session.trace.samples(sample)
+        messages = plain_history(session.messages)
+        for piece in pieces:
+            piece.messages, piece.ending = messages, ending
+            piece.episode_counts = {"turns": len(session.trace.calls), "tool_calls": session.tool_calls}
         texts = {"stdout": ended.stdout, "stderr": ended.stderr, "tests": tests, "error": session.failure}
         about = {"attempt": attempt, "epoch": sample.epoch, "row": sample.row, "index": sample.index}
         await asyncio.to_thread(self._seal, session.trace, self._folder / trace, about | facts | texts)

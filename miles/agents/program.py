@@ -136,6 +136,7 @@ def load_program(config: Config, problems: Problems) -> Program | None:
 def _conflicts(agent: AgentConfig, data: DataConfig, rollout: RolloutConfig) -> list[str]:
     checks = {
         "agent.command and rollout.generate each play the episode. Remove one.": rollout.generate,
+        "An agent brings its own tools. Remove rollout.tools.": rollout.tools,
         "An agent sends messages, which need the model's chat template. Remove data.apply_chat_template=false.": (
             not data.apply_chat_template
         ),

@@ -1,15 +1,20 @@
-"""From a client's messages to the model's tokens, and from its tokens to a message."""
+"""From messages to the model's tokens, and from its tokens to a message."""
 
+import copy
 import functools
 import logging
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
+from miles.chat.literal import LiteralText
 from miles.chat.parsing import ReplyParser
-from miles.chat.tool_calls import ToolCall, checked_schemas, introduction
+from miles.chat.tool_calls import checked_schemas, introduction
+from miles.chat.turn import ToolCall
 from miles.data import Tokenizer, reply_text
-from miles.data.forms import END_THINK, THINK, THINKING_FIELDS, Form, thinking_of
+from miles.data.forms import END_THINK, THINK, THINKING_FIELDS, Form, Tools, thinking_of
+from miles.data.offer import with_system_text
+from miles.data.probes import ASK, CALLING, RESULT, TOOLS
 from miles.data.template import ChatTemplate
 from miles.data.tokenizer import hidden_tokens
 from miles.sample import Messages
@@ -17,6 +22,9 @@ from miles.sample import Messages
 log = logging.getLogger(__name__)
 
 _THINKING_SWITCHES = ("enable_thinking", "thinking")  # The second is DeepSeek-V3.1's.
+_PROMPT_END = 8  # Tokens in which a template may open the thinking.
+_PLAIN_FORM = Form(thinking_field=THINKING_FIELDS[0])
+OTHER_TEMPLATE = "Use another model, or set data.chat_template_args.chat_template and engine.args.tool_call_parser."
 
 
 class Refusal(Exception):
@@ -29,14 +37,14 @@ class Refusal(Exception):
 
 @dataclass(frozen=True)
 class Question:
-    """A call of either API. Messages and tools have OpenAI's form."""
+    """A call of either API, or an episode's turn. Messages and tools have OpenAI's form."""
 
     messages: Messages
     tools: list[dict[str, Any]]
-    model: str
-    max_tokens: int | None
-    stop: list[str]
-    stream: bool
+    model: str = ""
+    max_tokens: int | None = None
+    stop: list[str] = field(default_factory=list)
+    stream: bool = False
     thinking: bool | None = None
     continues: bool = False  # The last message is the start of the reply.
     constrained: bool = False
@@ -55,12 +63,20 @@ class Answer:
     input_tokens: int
     output_tokens: int
 
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply for a chat's history, with its white space."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if self.thinking:
+            message[THINKING_FIELDS[0]] = self.thinking
+        for call in self.tool_calls:
+            function = {"name": call.name, "arguments": copy.deepcopy(call.arguments)}
+            message.setdefault("tool_calls", []).append({"id": call.id, "type": "function", "function": function})
+        return message
+
 
 class Chat:
-    """The model's chat template and its parsers for tools and thinking.
-
-    Making one imports SGLang, which takes seconds.
-    """
+    """The model's chat template and its parsers for tools and thinking. Await `load_parsers` before using tools."""
 
     def __init__(
         self,
@@ -74,24 +90,53 @@ class Chat:
         self._parser, self._lists_tools = ReplyParser(template, engine_args), "tools" in template
         self._warn, self._has_refused = functools.cache(log.warning), False
 
+    @functools.cached_property
+    def literal(self) -> LiteralText:
+        return LiteralText(self._tokenizer)
+
+    @property
+    def offers_tools(self) -> bool:
+        """Whether the model is told of tools, and its calls can be read."""
+        return bool(self._parser.tool_parser and (self._lists_tools or self.introduction(TOOLS)))
+
+    @functools.cached_property
+    def shows_results(self) -> bool:
+        """Whether the template has a place for a tool's message."""
+        try:
+            return RESULT["content"] in self._template.render([ASK, CALLING, RESULT], TOOLS, open_reply=True)
+        except Exception:  # A template is a program, and can raise anything.
+            return False
+
+    def introduction(self, tools: Tools) -> str | None:
+        """System text that offers the tools, if the template needs that."""
+        return None if self._lists_tools else introduction(self._parser.tool_parser, tools)
+
     def encode(self, question: Question) -> list[int]:
+        return self.literal.encode(self.render(question))
+
+    def render(self, question: Question, as_text: Collection[int] = ()) -> list[str]:
+        """The chat, in parts for `literal.encode`.
+
+        Tools' messages cannot become control tokens, and nor can those at the positions `as_text`.
+        """
         if question.constrained:
             self._warn("The agent asks for a JSON format or a forced tool. Sampling is left free, as it is trained.")
         defaults = {} if question.thinking is None else dict.fromkeys(_THINKING_SWITCHES, question.thinking)
         try:
-            checked_schemas(question.tools)
-            messages = self._messages(question)
+            if question.tools:
+                checked_schemas(question.tools)
+            messages = self._messages(question, as_text)
             if question.continues:
-                text = self._template.render_unfinished(messages, question.tools, defaults)
-            else:
-                text = self._template.render(messages, question.tools, open_reply=True, defaults=defaults)
-            return list(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+                return self.literal.parts(self._template.render_unfinished(messages, question.tools, defaults))
+            whole = [number for number, message in enumerate(messages) if self._may_be_cut(message)]
+            text = self._template.render(messages, question.tools, open_reply=True, whole=whole, defaults=defaults)
+            return self.literal.parts(text)
         except Refusal:
             raise
         except Exception as error:  # A template is a program, and can raise anything.
             if not self._has_refused:
                 self._has_refused = True
-                log.warning("The model's chat template refused an agent's messages, so it got an error: %.500s", error)
+                log.warning("The model's chat template refused an agent's or an episode's messages: %.500s", error)
             raise Refusal(f"The model's chat template refuses these messages: {error}") from None
 
     def decode(self, question: Question, context: list[int], ids: list[int], *, ended: bool, cut: bool) -> Answer:
@@ -104,7 +149,7 @@ class Chat:
         thinking, text, calls = self._parser.parse(
             reply.partition(stop)[0] if stop else reply,
             question.tools,
-            prompt_end=self._tokenizer.decode(context[-8:]),
+            prompt_end=self._tokenizer.decode(context[-_PROMPT_END:]),
             continues=question.continues,
         )
         hidden = hidden_tokens(self._tokenizer)
@@ -113,25 +158,40 @@ class Chat:
         finish = "length" if cut else "tool_calls" if calls else "stop"
         return Answer(text, thinking, calls, finish, stop, len(context), len(ids))
 
-    def _messages(self, question: Question) -> Messages:
-        form, parser = self._template.form(bool(question.tools)), self._parser.tool_parser
+    def read(self, reply: str, context: list[int]) -> Answer:
+        """A reply that is text already, to a prompt with no tools."""
+        prompt_end = self._tokenizer.decode(context[-_PROMPT_END:]) if self._parser.reads_thinking else ""
+        thinking, text, _ = self._parser.parse(reply, [], prompt_end=prompt_end, continues=False)
+        return Answer(text, thinking, [], "stop", None, len(context), 0)
+
+    def _messages(self, question: Question, as_text: Collection[int]) -> Messages:
+        form = self._template.form(bool(question.tools))
         messages = [_as_sampled(_as_text(message), form) for message in question.messages]
-        if not question.tools or (self._lists_tools and parser):
-            return messages
-        if offer := introduction(parser, question.tools):
-            return _with_system_text(messages, offer)
-        self._warn(
-            "The agent offers tools, but the model's chat template has no known form for them, so none is called. "
-            "Use another model, or set data.chat_template_args.chat_template and engine.args.tool_call_parser."
-        )
-        return messages
+        for number, message in enumerate(messages):
+            if number in as_text or message["role"] == "tool":
+                messages[number] = self.literal.marked(message)
+        if question.tools and not self.offers_tools:
+            self._warn(
+                "Tools are offered, but the model's chat template has no known form for them, so none is called. "
+                f"{OTHER_TEMPLATE}"
+            )
+        offer = self.introduction(question.tools) if question.tools else None
+        return with_system_text(messages, offer) if offer else messages
+
+    def _may_be_cut(self, message: dict[str, Any]) -> bool:
+        """Some templates cut every message at `</think>`, and not only the model's."""
+        return message["role"] != "assistant" and any(tag in message["content"] for tag in self._template.cuts)
 
 
-def _with_system_text(messages: Messages, text: str) -> Messages:
-    first, *rest = messages
-    if first["role"] == "system":
-        return [first | {"content": f"{first['content']}\n\n{text}"}, *rest]
-    return [{"role": "system", "content": text}, *messages]
+def plain_history(messages: Messages) -> Messages:
+    """A client's messages in the form that rewards read: text as content, and arguments as objects."""
+    return list(map(trimmed, _PLAIN_FORM.messages(list(map(_as_text, messages)))))
+
+
+def trimmed(message: dict[str, Any]) -> dict[str, Any]:
+    """An assistant's message without the white space that parts its thinking, its text and its calls."""
+    texts = ("content", THINKING_FIELDS[0]) if message["role"] == "assistant" else ()
+    return message | {name: message[name].strip() for name in texts if isinstance(message.get(name), str)}
 
 
 def _as_sampled(message: dict[str, Any], form: Form) -> dict[str, Any]:

@@ -2,11 +2,10 @@
 
 import json
 import re
-import secrets
-from dataclasses import dataclass, field
 from typing import Any
 
 from miles.chat import glm_calls, harmony, python_calls
+from miles.chat.turn import ToolCall
 from miles.data.forms import Tools, function_of
 
 HARMONY, _PYTHON_CALLS = "gpt-oss", "olmo3"
@@ -52,15 +51,9 @@ _AROUND_A_CALL = {
     "deepseekv3": _DEEPSEEK_CALL,
     "deepseekv31": _DEEPSEEK_CALL,
 }
-
-
-@dataclass(frozen=True)
-class ToolCall:
-    """A call of a tool, parsed from the model's reply."""
-
-    name: str
-    arguments: dict[str, Any]
-    id: str = field(default_factory=lambda: secrets.token_hex(12))
+_OPENERS = ("<tool_call>", "<function=", "[TOOL_CALLS]", "<|python_tag|>", *_TEXT_ENDS_AT.values())
+# Besides the openers: a harmony call as its parser leaves it in the text, and Llama 3's, which is bare JSON.
+_CALL_SIGN = re.compile("|".join([*map(re.escape, _OPENERS), r"(?m:^to=\S+ )", r'\A\s*\{"name": "\w+", "parameters"']))
 
 
 def parser_for(template: str) -> str | None:
@@ -102,6 +95,11 @@ def split_calls(parser: str, reply: str, tools: Tools) -> tuple[str, list[ToolCa
     ):
         return reply, []
     return reply.partition(_TEXT_ENDS_AT[parser])[0] if parser in _TEXT_ENDS_AT else rest.strip(), calls
+
+
+def tries_a_call(text: str) -> bool:
+    """For the text of a reply from which no call could be read."""
+    return bool(_CALL_SIGN.search(text))
 
 
 def json_call(name: str, arguments: str, tools: Tools) -> ToolCall | None:

@@ -85,6 +85,9 @@ class RolloutConfig:
         None, "Stop after this many groups in a row are dropped. By default, 16 batches.", at_least=1, may_change=True
     )
     generate: str | None = option(None, "A plug-in that plays one episode: `async (sample, context)`.")
+    tools: list[str] = option([], "Python functions that the model may call, each named as a plug-in.")
+    max_turns: int = option(10, "With `rollout.tools`, the most turns that the model takes in an episode.", at_least=1)
+    tool_timeout_s: float = option(60.0, "Seconds that one call of a tool may take.", above=0, may_change=True)
     function: str | None = option(None, "A plug-in that makes a step's batch: `async (context, step, *, hooks)`.")
     hooks: list[str] = option([], "Plug-ins that subclass `miles.RolloutHooks`.", may_change=True)
     timeout_s: float = option(

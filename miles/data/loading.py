@@ -10,6 +10,7 @@ from xxhash import xxh3_64_intdigest
 
 from miles.config.inputs import DataConfig
 from miles.data.lengths import LengthCheck
+from miles.data.offer import Offer
 from miles.data.problems import NOT_UTF8, TOO_DEEP, BadRecord, quoted
 from miles.data.prompts import PromptSet, Store
 from miles.data.records import Fields, check_limits
@@ -36,6 +37,7 @@ def load_prompts(
     path: Any = _FROM_CONFIG,
     supervised: bool = False,
     check: RecordCheck | None = None,
+    offer: Offer | None = None,
 ) -> PromptSet:
     """The prompts at `path`, which config key `key` named.
 
@@ -43,7 +45,7 @@ def load_prompts(
     label. If `supervised`, records hold their replies, and the limit applies to the whole length.
     """
     sources = resolve_sources(key, config.path if path is _FROM_CONFIG else path)
-    renderer = Renderer(config, tokenizer, supervised)
+    renderer = Renderer(config, tokenizer, supervised, offer)
     fields = Fields(config, supervised, check, renderer.roles)
     scan = _Scan(fields, LengthCheck(renderer, max_prompt_tokens, vocab_size), check)
     shares = []

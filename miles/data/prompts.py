@@ -101,6 +101,7 @@ class PromptSet:
         example = self._store[row]
         ids, mask = self._renderer.encode(example)
         sample = Sample(self._renderer.prompt(example), label=example[1], metadata=example[2], row=row, prompt_ids=ids)
+        sample.messages, sample.tool_schemas = self._renderer.conversation(example)
         if self._renderer.supervised:
             start = mask.index(1)
             sample.prompt_ids = ids[:start]

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from miles.config.inputs import DataConfig
-from miles.data.forms import calls_of
+from miles.data.forms import Tools, calls_of
 from miles.data.messages import as_messages
+from miles.data.offer import Offer
 from miles.data.problems import BadRecord
 from miles.data.proof import Proof, TurnMarkers
 from miles.data.records import Example
@@ -27,8 +28,9 @@ _ROUND_TRIP_CHARACTERS, _ROUND_TRIPS = 2000, 64
 class Renderer:
     """Applies the system prompt, the chat template and the tokenizer. If `supervised`, the replies are included."""
 
-    def __init__(self, config: DataConfig, tokenizer: Tokenizer, supervised: bool) -> None:
+    def __init__(self, config: DataConfig, tokenizer: Tokenizer, supervised: bool, offer: Offer | None = None) -> None:
         self.tokenizer = tokenizer
+        self._offer = offer
         self.supervised = supervised
         self._system, self._prefill = config.system_prompt, config.prefill
         self._template = template = chat_template(config, tokenizer, supervised)
@@ -70,6 +72,12 @@ class Renderer:
         reply = label if isinstance(label, str) else json.dumps(label, ensure_ascii=False)
         return [*messages, {"role": "assistant", "content": reply}]
 
+    def conversation(self, example: Example) -> tuple[Messages, Tools]:
+        """The messages, the system prompt included, and the schemas of the tools that they come with."""
+        tools = self._offer.chosen(example[3]) if self._offer else example[3]
+        tools = tools or (self._template.arguments.get("tools") if self._template else None)
+        return list(map(dict, self._messages(example))), list(tools or ())
+
     def check(self, example: Example) -> None:
         """Raises unless all of the example's text reaches the model, and only once through the template."""
         messages = self._messages(example)
@@ -79,7 +87,7 @@ class Renderer:
                 "Set data.apply_chat_template=false, or give the messages without the template's markers."
             )
         with _blaming_the_record():
-            self._whole(messages, example)
+            self._whole(*self._shown(example))
 
     def check_tokenizer(self, example: Example) -> None:
         """That the first texts come back from their ids. A tokenizer that garbles the plainest text is refused."""
@@ -103,13 +111,13 @@ class Renderer:
             if not isinstance(example[0], str):
                 raise BadRecord("the prompt is a list of messages, which needs data.apply_chat_template=true.")
             return "".join(message["content"] for message in self._messages(example))
-        messages, tools = self._messages(example), example[3]
+        messages, tools = self._shown(example)
         with _blaming_the_record():
             if self._prefill and not self.supervised and messages[-1]["role"] == "assistant":
                 if calls_of(messages[-1]):
                     raise BadRecord("the prompt ends in a tool call, which cannot be continued. Add its result.")
                 return self._template.render_unfinished(messages, tools)
-            whole = self._whole(messages, example)
+            whole = self._whole(messages, tools)
             return self._template.render(messages, tools, open_reply=not self.supervised, whole=whole)
 
     def counted_text(self, example: Example) -> str:
@@ -156,15 +164,19 @@ class Renderer:
         own = self._finder.next_turn_ids[bool(calls_of(self._messages(example)[-1]))] if self._finder else None
         return self.tokenizer.eos_token_id if own is None else own
 
-    def _whole(self, messages: Messages, example: Example) -> frozenset[int]:
-        return self._proof.check(messages, example[3]) if self._proof else frozenset()
+    def _shown(self, example: Example) -> tuple[Messages, Tools | None]:
+        messages = self._messages(example)
+        return self._offer.shown(messages, example[3]) if self._offer else (messages, example[3])
+
+    def _whole(self, messages: Messages, tools: Tools | None) -> frozenset[int]:
+        return self._proof.check(messages, tools) if self._proof else frozenset()
 
     def _replies(self, example: Example, text: str) -> list[tuple[int, int]]:
         if not (self._finder and (template := self._template)):
             return [(len(example[0]), len(text))]
         messages = self._messages(example)
         with _blaming_the_record():
-            whole = self._whole(messages, example)
+            whole = self._whole(messages, example[3])
 
             def render(some: Messages, open_reply: bool) -> str:
                 return template.render(some, example[3], open_reply=open_reply, whole=whole)

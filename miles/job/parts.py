@@ -85,6 +85,8 @@ def make_sampler(plan: Plan, router: Generator) -> Sampler:
         timeout_s=math.inf if plan.agent else rollout.timeout_s,  # Attempts queue, and have their own.
         plugin=plan.agent.play if plan.agent else plan.plugins.episode,
         keeps_routing=plan.config.algorithm.replay_routing,
+        chat=plan.chat,
+        tools=plan.plugins.tools,
     )
 
 

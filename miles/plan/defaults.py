@@ -4,11 +4,12 @@ from dataclasses import replace
 
 from miles.algorithms.catalog import algorithm_of
 from miles.config.agent import AgentConfig
-from miles.config.schema import Config, EvalConfig
+from miles.config.schema import Config, EvalConfig, RolloutConfig
 from miles.devices.host import default_dtype
 from miles.plan.lora import resolved_lora
 
 _LR, _LORA_LR = 1e-6, 1e-5
+_TOOL_KEYS = ("tools", "max_turns", "tool_timeout_s")
 
 
 def resolved(config: Config, training: bool = True) -> Config:
@@ -22,6 +23,7 @@ def resolved(config: Config, training: bool = True) -> Config:
     if config.run.replay_from:  # So that the saved config of the run that is replayed can serve as it is.
         config = replace(config, eval=EvalConfig(), agent=AgentConfig())
         config = config.updated(dict.fromkeys(["rollout.generate", "rollout.function", "rollout.filter"]))
+        config = config.updated({f"rollout.{key}": getattr(RolloutConfig(), key) for key in _TOOL_KEYS})
     algorithm, rollout = algorithm_of(config.algorithm), config.rollout
     return config.updated(
         {

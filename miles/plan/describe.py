@@ -74,6 +74,7 @@ async def try_reward(plan: Plan) -> str:
         ids = plan.tokenizer.encode(reply, add_special_tokens=False)
         sample.append_sampled(ids, [0.0] * len(ids), [0] * len(ids))
         sample.response, sample.status = reply, Status.COMPLETED
+        sample.messages.append({"role": "assistant", "content": reply})
     async with plan.grader:
         await plan.grader.score(group.samples)
     if not group.usable:

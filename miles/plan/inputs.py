@@ -9,6 +9,7 @@ from miles.algorithms.catalog import algorithm_of
 from miles.config.schema import Config
 from miles.data import PromptSet, Tokenizer, load_prompts
 from miles.data.loading import RecordCheck
+from miles.data.offer import Offer
 from miles.data.roster import Roster
 from miles.data.sources import resolve_sources
 from miles.errors import ConfigError, Problems
@@ -78,6 +79,7 @@ def read_prompts(
     context: int,
     training: bool,
     held_before: Roster | None,
+    offer: Offer | None = None,
 ) -> Prompts:
     supervised, limit = training and algorithm_of(config.algorithm).supervised, config.data.max_prompt_tokens
 
@@ -91,6 +93,7 @@ def read_prompts(
         load = functools.partial(
             load_prompts, config.data, tokenizer, vocab_size=model.vocab_size, key=key, path=path, check=check
         )
+        load = functools.partial(load, offer=offer)
         room, most = (
             prompt_room(config, budget_key, budget, each, supervised) for each in (context, model.context_length)
         )

@@ -247,7 +247,7 @@ def typical_prompt(config: Config) -> int:
 
 
 def _is_open_ended(config: Config) -> bool:
-    return bool(config.rollout.generate or config.rollout.function or config.agent.is_set)
+    return bool(config.rollout.generate or config.rollout.tools or config.rollout.function or config.agent.is_set)
 
 
 def _sizes(config: Config, model: ModelSpec, placement: Placement, trainer: TrainerMemory) -> _Sizes:

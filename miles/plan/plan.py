@@ -11,6 +11,7 @@ from miles.algorithms.catalog import Algorithm, algorithm_of, roles_of
 from miles.algorithms.checks import algorithm_problems
 from miles.algorithms.datums import Batcher
 from miles.algorithms.plugins import check_plugins, load_step, plugin_names, shipped
+from miles.chat.codec import Chat
 from miles.cluster.placement import Node, Placement
 from miles.config.checks import common_problems, training_problems
 from miles.config.saving import plain_values
@@ -19,7 +20,7 @@ from miles.data import Tokenizer, load_tokenizer
 from miles.data.loading import RecordCheck
 from miles.data.roster import Roster
 from miles.data.template import template_date
-from miles.engine.launch import EngineSpec, argument_problems
+from miles.engine.launch import EngineSpec, argument_problems, normalized
 from miles.engine.request import support_arguments
 from miles.errors import Problems
 from miles.models import ModelSpec, fetch_model, find_model, read_model_spec, serving_problems
@@ -34,6 +35,7 @@ from miles.plugins import share_config
 from miles.rewards import Grader
 from miles.rollout.plugins import RolloutPlugins, load_rollout_plugins
 from miles.rollout.replay import replay_problems
+from miles.rollout.tool_loop import offer_of
 from miles.sharing.nodes import pool_problems
 from miles.trainer import TrainerSpec
 from miles.trainer.spec import Roles
@@ -54,6 +56,7 @@ class Plan:
     fit: Fit
     teacher: ModelSpec | None = None
     agent: Agent | None = None
+    chat: Chat | None = None
 
     @property
     def placement(self) -> Placement:
@@ -170,7 +173,9 @@ def make_plan(
             config = config.updated({"data.template_date": template_date(config.data, tokenizer)})
             context = fit.memory.context if fit else model.context_length
             checks: list[RecordCheck] = [each.check_record for each in (grader, program) if each]
-            prompts = read_prompts(config, model, tokenizer, checks, context, training, held_out)
+            chat = _chat(config, tokenizer)
+            offer = offer_of(plugins.tools, chat) if plugins.tools else None
+            prompts = read_prompts(config, model, tokenizer, checks, context, training, held_out, offer)
     problems.raise_any()
     assert model and grader and fit
     if prompts.training:
@@ -181,7 +186,14 @@ def make_plan(
     # Plug-ins see the sizes that were chosen. The saved config lacks them, so that a resume chooses again.
     share_config(plain_values(config.updated(fit.chosen)))
     agent = Agent(program, config, tokenizer) if program else None
-    return Plan(config, model, tokenizer, prompts, grader, plugins, fit, teacher, agent)
+    return Plan(config, model, tokenizer, prompts, grader, plugins, fit, teacher, agent, chat)
+
+
+def _chat(config: Config, tokenizer: Tokenizer) -> Chat | None:
+    data = config.data
+    if not data.apply_chat_template:
+        return None
+    return Chat(tokenizer, data.chat_template_args, normalized(config.engine.args), data.template_date)
 
 
 def placement_problems(config: Config, model: ModelSpec | None, placement: Placement) -> Iterator[str]:

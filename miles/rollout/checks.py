@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from miles.errors import MilesError
+from miles.rollout.conversation import unfolded
 from miles.sample import COLUMNS, Group, Sample, claim_samples, pack
 
 
@@ -15,6 +16,8 @@ def check_groups(groups: Any, key: str, vocab_size: int) -> None:
         for sample in group.samples:
             check_sample(sample, key, vocab_size)
             pack(sample)
+        # The others are unfolded once they are scored.
+        group.samples[:] = [p for s in group.samples for p in ([s] if s.reward is None else unfolded(s))]
         claim_samples(group)
 
 

@@ -1,9 +1,11 @@
 """What a rollout plug-in may use."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from miles.chat.turn import ToolCall, Turn
 from miles.errors import MilesError
 from miles.rollout.ledger import Outcome
 from miles.sample import Group, Sample
@@ -54,7 +56,8 @@ class RolloutContext:
         """
         from miles.rollout.sampler import Episode
 
-        episode = self._episode or Episode((sample.epoch, sample.row, sample.index), calls=len(sample.response_ids))
+        so_far = sample.episode_counts.get("turns", 0) if sample.transcript else len(sample.response_ids)
+        episode = self._episode or Episode((sample.epoch, sample.row, sample.index), calls=so_far)
         sampler = self._sampler
         if seed is not None:
             budget = max_new_tokens or sampler.sampling.max_new_tokens
@@ -67,6 +70,52 @@ class RolloutContext:
         sampling = {name: value for name, value in given.items() if value is not None}
         stop = [stop] if isinstance(stop, str) else stop
         return await sampler.generate(episode, sample, max_new_tokens, stop, **sampling)
+
+    async def turn(
+        self,
+        sample: Sample,
+        *,
+        max_new_tokens: int | None = None,
+        stop: Sequence[str] = (),
+        temperature: float | None = None,
+        top_p: float | None = None,
+        top_k: int | None = None,
+    ) -> Turn:
+        """Samples the assistant's reply to `sample.messages`, adds it to them, and returns it parsed.
+
+        The model reads what its chat template makes of the messages. Where the template rewrites an earlier turn,
+        the sample begins a new context, and is trained as several pieces with one reward.
+        """
+        from miles.rollout.conversation import take_turn
+
+        stop = [stop] if isinstance(stop, str) else list(stop)
+        generate = functools.partial(self.generate, sample, max_new_tokens=max_new_tokens, stop=stop)
+        return await take_turn(
+            self._sampler, sample, stop, lambda: generate(temperature=temperature, top_p=top_p, top_k=top_k)
+        )
+
+    def add_user_message(self, sample: Sample, text: str) -> None:
+        """For the next turn to answer. The text cannot become control tokens."""
+        _add_message(sample, {"role": "user", "content": text})
+
+    def add_tool_result(self, sample: Sample, call: ToolCall, text: str) -> None:
+        """Answers one of the last turn's calls. The text cannot become control tokens."""
+        _add_message(sample, {"role": "tool", "tool_call_id": call.id, "name": call.name, "content": text})
+
+    async def run_tool(self, sample: Sample, call: ToolCall) -> str:
+        """Runs a call of one of `rollout.tools`. Adds its result or its error to the messages, and returns that."""
+        from miles.rollout.conversation import count
+        from miles.rollout.tools import ToolFailure
+
+        if call.name not in self._sampler.tools:
+            raise MilesError(f'rollout.tools has no "{call.name}". Add it there, or answer with add_tool_result.')
+        try:
+            text = await self._sampler.tools[call.name].call(call.arguments, sample)
+        except ToolFailure as failure:
+            text = f"Error: {failure}"
+            count(sample, tool_errors=1)
+        self.add_tool_result(sample, call, text)
+        return text
 
     @property
     def prompts_per_step(self) -> int:
@@ -89,3 +138,12 @@ class RolloutContext:
         if self._own_dispatcher is None:
             raise MilesError("Only rollout.function hands out groups. An episode has just its own sample.")
         return self._own_dispatcher
+
+
+def _add_message(sample: Sample, message: dict[str, Any]) -> None:
+    from miles.data.messages import as_messages
+
+    if not isinstance(message["content"], str):
+        raise MilesError(f"A message is text, and not {type(message['content']).__name__}. Use str() or json.dumps().")
+    sample.messages = sample.messages or list(map(dict, as_messages(sample.prompt)))
+    sample.messages.append(message)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from miles.config.schema import EvalConfig
+from miles.rollout.episode_figures import episode_figures
 from miles.rollout.summary import joined, part_means, pass_at, tally
 from miles.sample import Group, Status
 
@@ -23,6 +24,7 @@ def eval_figures(name: str, groups: Sequence[Group], settings: EvalConfig) -> di
         "failed": parts.count(None),
         "truncated": sum(joined(tallies, "truncated")) / len(rewards),
     }
+    figures |= episode_figures(tallies)
     if settings.samples_per_prompt > 1:
         figures |= _pass_rates(name, tallies, settings)
     return figures | {f"part/{key}": value for key, value in part_means([each["parts"] for each in tallies]).items()}
@@ -37,6 +39,7 @@ def _with_failures(group: Group) -> dict[str, list[Any]]:
         "rewards": rewards + [0.0] * len(failed),
         "parts": found["parts"] + [None] * len(failed),
         "truncated": found["truncated"],
+        "episodes": found["episodes"],
     }
 
 

@@ -1,5 +1,6 @@
 """The user's rollout code, loaded and checked before any worker starts."""
 
+import functools
 import inspect
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -13,6 +14,8 @@ from miles.rollout.fully_async import generate_rollout_fully_async
 from miles.rollout.hooks import RolloutHooks, load_hooks
 from miles.rollout.sampler import Episode, Sampler
 from miles.rollout.summary import trajectory_rewards
+from miles.rollout.tool_loop import load_tools, use_tools
+from miles.rollout.tools import Tool
 from miles.sample import Group, Sample
 
 
@@ -30,6 +33,7 @@ class RolloutPlugins:
     keep: Callable[[Group], bool] = lambda group: True
     hooks: list[RolloutHooks] = field(default_factory=list)
     names: dict[str, str] = field(default_factory=dict)
+    tools: dict[str, Tool] = field(default_factory=dict)
 
 
 def load_rollout_plugins(config: RolloutConfig, problems: Problems) -> RolloutPlugins:
@@ -50,6 +54,11 @@ def load_rollout_plugins(config: RolloutConfig, problems: Problems) -> RolloutPl
         if config.generate:
             generate = load("rollout.generate", config.generate, "async def generate(sample, context)", None, None)
             plugins.episode = lambda sampler, episode, sample: generate(sample, RolloutContext(sampler, episode))
+    plugins.tools = load_tools(config, problems)
+    plugins.names |= {f"rollout.tools ({name})": tool.plugin for name, tool in plugins.tools.items()}
+    if config.tools and not config.generate:
+        play = functools.partial(use_tools, max_turns=config.max_turns)
+        plugins.episode = lambda sampler, episode, sample: play(sample, RolloutContext(sampler, episode))
     with problems.collect():
         if config.filter == "varied_rewards":
             plugins.keep = varied_rewards

@@ -3,12 +3,14 @@
 import hashlib
 import traceback
 from array import array
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from miles.chat.codec import Chat
+from miles.chat.parsing import load_parsers
 from miles.cluster.handle import gather
 from miles.data import Tokenizer, reply_text
 from miles.engine.request import Request, RequestRefused, Route, Sampling
@@ -16,7 +18,10 @@ from miles.engine.router import Generator
 from miles.errors import MilesError
 from miles.rewards import Grader
 from miles.rollout.checks import check_sample
+from miles.rollout.conversation import unfolded
 from miles.rollout.draw_log import DrawLog
+from miles.rollout.messages import add_replies, lacks_replies
+from miles.rollout.tools import Tool
 from miles.rollout.turns import last_turn
 from miles.sample import COLUMNS, Group, Sample, Status, claim_samples, copy_of, pack
 
@@ -53,6 +58,12 @@ class Sampler:
     evaluation: bool = False
     keeps_routing: bool = False
     draw_log: DrawLog = field(default_factory=DrawLog)
+    chat: Chat | None = None  # None if prompts go to the model as they are.
+    tools: Mapping[str, Tool] = field(default_factory=dict)
+
+    @property
+    def max_input(self) -> int:
+        return self.context_length - INPUT_MARGIN
 
     async def play(self, group: Group) -> None:
         """Does what the group still lacks, so a group from a checkpoint goes on where it was."""
@@ -63,6 +74,7 @@ class Sampler:
         worst = {sample.index: sample.reward for sample in group.samples if sample.penalized}
         for sample in group.usable:  # A trajectory's other pieces must not lift it.
             sample.reward, sample.last_turn = worst.get(sample.index, sample.reward), None
+        group.samples[:] = [piece for sample in group.samples for piece in unfolded(sample)]
 
     async def generate(
         self, episode: Episode, sample: Sample, max_new_tokens: int | None, stop: Sequence[str], **sampling: Any
@@ -96,7 +108,14 @@ class Sampler:
                 sample.fail(f"The episode took longer than rollout.timeout_s={self.timeout_s:g}.")
             group.samples[:] = [piece for each in group.samples for piece in (pieces if each is sample else [each])]
             claim_samples(group)
+        await self._complete_messages(pieces)
         await self.grader.score_early(self._for_grading(pieces))
+
+    async def _complete_messages(self, samples: list[Sample]) -> None:
+        for sample in filter(lacks_replies, samples):
+            if self.chat and sample.tool_schemas and (sample.column("weight_versions") >= 0).any():
+                await load_parsers()
+            add_replies(sample, self.chat, self._text, self.sampling.stop_token_ids)
 
     def _for_grading(self, samples: list[Sample]) -> list[Sample]:
         for sample in samples:
@@ -135,7 +154,13 @@ class Sampler:
             piece.epoch, piece.row, piece.index = episode.identity
             if piece.status is Status.PENDING:
                 piece.status = Status.COMPLETED
+            if piece.messages == sample.messages and piece.prompt != sample.prompt:
+                piece.messages = []  # They are those of a prompt that the episode has replaced.
             pack(piece)
+        await self._complete_messages(pieces)
+        for piece in pieces if episode.calls else ():
+            piece.episode_counts = piece.episode_counts or {"turns": episode.calls}
+            piece.ending = piece.ending or ("length" if piece.status is Status.TRUNCATED else "finished")
         self.draw_log.hand_out(pieces)
         return pieces
 
@@ -149,9 +174,7 @@ class Sampler:
         episode.calls += 1
         seed = int.from_bytes(hashlib.blake2b(identity, digest_size=6).digest())
         sampling = replace(self.sampling, max_new_tokens=max(0, budget), stop=tuple(stop))
-        return Request(
-            context, sampling, seed, self.context_length - INPUT_MARGIN, episode.route, urgent=self.evaluation
-        )
+        return Request(context, sampling, seed, self.max_input, episode.route, urgent=self.evaluation)
 
     async def _fetch(self, request: Request, sample: Sample) -> None:
         if not request.is_complete():

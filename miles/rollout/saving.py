@@ -58,6 +58,8 @@ def restore_group(saved: Mapping[str, Any]) -> Group | None:
 def _save_sample(sample: Sample) -> dict[str, Any]:
     if type(sample) is not Sample:
         raise TypeError(type(sample))
+    if sample.transcript and sample.transcript.earlier:  # Its earlier contexts are not samples yet.
+        raise TypeError(type(sample.transcript))
     values = sample_to_json(sample)
     if sample.routing is not None:
         values["routing"] = [sample.routing.tokens, sample.routing.experts]

@@ -8,6 +8,7 @@ from typing import Any, TypedDict
 
 import numpy as np
 
+from miles.rollout.episode_figures import episode_figures, episode_tally
 from miles.sample import Group, Sample, Status
 
 
@@ -18,6 +19,7 @@ class Tally(TypedDict):
     parts: list[dict[str, float] | None]  # None for one that broke the reward.
     lengths: list[int]
     truncated: list[bool]
+    episodes: list[dict[str, Any]]  # Only of those that had one.
 
 
 def trajectories(samples: Iterable[Sample]) -> list[list[Sample]]:
@@ -39,6 +41,7 @@ def tally(group: Group) -> Tally:
         parts=[None if any(sample.penalized for sample in pieces) else _parts(pieces) for pieces in found],
         lengths=[sum(map(_trained_tokens, pieces)) for pieces in found],
         truncated=[any(sample.status is Status.TRUNCATED for sample in pieces) for pieces in found],
+        episodes=list(filter(None, map(episode_tally, found))),
     )
 
 
@@ -64,6 +67,7 @@ def scored_metrics(tallies: Sequence[Tally]) -> dict[str, float]:
         "rollout/response_length": statistics.fmean(joined(tallies, "lengths")),
         "rollout/truncated": statistics.fmean(joined(tallies, "truncated")),
         "rollout/penalized": joined(tallies, "parts").count(None),
+        **{f"rollout/{name}": value for name, value in episode_figures(tallies).items()},
     }
     if not (rewards := joined(tallies, "rewards")):
         return metrics

@@ -34,8 +34,12 @@ def read_records(path: Path) -> list[Record]:
 
 def sample_lines(groups: Sequence[Group]) -> Iterator[bytes]:
     """msgspec, which is several times as fast, writes the columns. It would refuse some of users' other values."""
+    last_pieces = {id(each) for group in groups for each in {sample.index: sample for sample in group.samples}.values()}
     for sample in (sample for group in groups for sample in group.samples):
         record = sample_to_json(sample)
+        messages, _ = record.pop("messages", None), record.pop("tool_schemas", None)
+        if sample.ending and id(sample) in last_pieces:  # A single turn's are only its prompt and its response.
+            record["messages"] = _shown(messages or [])
         columns = msgspec.json.encode({name: record.pop(name) for name in COLUMNS}, enc_hook=lambda value: value.item())
         record |= {name: _shown(record[name]) for name in ("response", "label", "metadata")}
         yield b"%b, %b\n" % (json.dumps(record, default=str).encode()[:-1], columns[1:])

@@ -17,9 +17,10 @@ from miles.agents.gateway import anthropic_api, openai_api
 from miles.agents.gateway.trace import Trace
 from miles.agents.program import MODEL
 from miles.chat.codec import Answer, Chat, Question, Refusal
+from miles.chat.parsing import load_parsers
 from miles.engine.request import RequestRefused
-from miles.rollout.sampler import INPUT_MARGIN, Episode, Sampler
-from miles.sample import Sample, Status
+from miles.rollout.sampler import Episode, Sampler
+from miles.sample import Messages, Sample, Status
 
 MAX_BODY_BYTES = 2**24
 MAX_CALLS_AT_ONCE = 64
@@ -39,6 +40,8 @@ class Session:
     episode: Episode
     turns_left: float
     trace: Trace = field(default_factory=Trace)
+    messages: Messages = field(default_factory=list)  # Those of its last call, and the reply.
+    tool_calls: int = 0
     ending: str | None = None  # The limit that its last call ran into.
     refusal: str | None = None
     failure: str | None = None  # Ours and not the agent's, so the attempt is not scored.
@@ -60,6 +63,7 @@ class Gateway:
 
     @asynccontextmanager
     async def serving(self, host: str) -> AsyncIterator[None]:
+        await load_parsers()
         app = web.Application(client_max_size=MAX_BODY_BYTES)
         routes: list[tuple[str, str, ModuleType, _Work]] = [
             ("POST", "/v1/chat/completions", openai_api, self._complete),
@@ -147,6 +151,8 @@ class Gateway:
             session.fatal = session.fatal or (None if isinstance(error, RequestRefused) else error)
             raise Refusal("The model's engine has failed.", 500) from None
         session.trace.add(api, answer.finish, reply)
+        session.messages = [*question.messages, answer.message]
+        session.tool_calls += len(answer.tool_calls)
         session.ending, session.gave_up = None, False
         return answer
 
@@ -157,7 +163,7 @@ def _admit(session: Session, api: ModuleType, context: list[int]) -> None:
     if session.turns_left < 1:
         session.ending = "max_turns"
         raise Refusal("This attempt has used all of its calls (agent.max_turns).")
-    if len(context) > (limit := session.sampler.context_length - INPUT_MARGIN):
+    if len(context) > (limit := session.sampler.max_input):
         session.ending = "context_overflow"
         raise api.too_long(len(context), limit)
     if not context or max(context) >= session.sampler.vocab_size:
