@@ -100,6 +100,8 @@ def test_an_attempt_is_one_trajectory_and_leaves_no_process(tmp_path, sandbox):
     assert [sample.response_ids for sample in samples] == [request.ids for request in script.requests]
     assert "Hm." not in script.context(1)
     assert [(s.index, s.response, s.reward) for s in samples] == [(0, "Second.", 1)] * 2
+    assert [message["content"] for message in samples[-1].messages] == ["Hi", "First.", "Go on", "Second."]
+    assert (samples[-1].ending, samples[-1].episode_counts) == ("finished", {"turns": 2, "tool_calls": 0})
     assert [call["output"] for call in trace_of(tmp_path, samples[0])["calls"]] == [
         "<think>Hm.</think>First.<|e|>",
         "Second.<|e|>",

@@ -1,4 +1,4 @@
-"""A run with tools and no episode, through real Megatron-Core, SGLang and Ray."""
+"""A run with tools and no episode, through real Megatron-Core and SGLang."""
 
 import json
 import statistics
@@ -10,9 +10,11 @@ from tests.support.chat import tool_call
 from tests.support.models import write_model
 from tests.support.runs import read_lines, train
 
+# It drops the text beside a call, so some turns extend their context and some begin another.
 TEMPLATE = (
     "<bos>{% if tools %} {{ tools | tojson }}{% endif %}{% for m in messages %}"
-    "{% if m.role != 'assistant' %} {{ m.content }} <sep>{% else %}{% if m.content %} {{ m.content }}{% endif %}"
+    "{% if m.role != 'assistant' %} {{ m.content }} <sep>{% else %}"
+    "{% if m.content and not m.tool_calls %} {{ m.content }}{% endif %}"
     "{% for c in m.tool_calls or [] %}{{ ' <tool_call>\\n' + c.function | tojson + '\\n</tool_call>' }}{% endfor %}"
     " <eos>{% endif %}{% endfor %}"
 )
@@ -59,6 +61,7 @@ def test_a_run_calls_its_tools_in_training_and_evaluation_and_notices_when_they_
         "rollout.top_k": 7,
         "optim.lr": 1e-3,
         "run.steps": 2,
+        "cluster.backend": "in_process",
         "run.device": "cpu",
     }
     run = train(tmp_path / "run", settings)

@@ -111,9 +111,9 @@ class Script:
             raise reply
         ids = self.tokenizer.encode(reply) if isinstance(reply, str) else list(reply)
         ids = (ids if ids and ids[-1] in self.end_ids else [*ids, self.end_ids[0]])[: request.remaining]
-        request.ids += ids
-        request.logprobs += [-i / 1000 for i in ids]
-        request.versions += [len(self.requests)] * len(ids)
+        request.ids.extend(ids)
+        request.logprobs.extend(-i / 1000 for i in ids)
+        request.versions.extend([len(self.requests)] * len(ids))
         request.is_complete()
 
 
