@@ -59,7 +59,7 @@ def test_a_run_calls_its_tools_in_training_and_evaluation_and_notices_when_they_
         "rollout.samples_per_prompt": 16,
         "rollout.max_new_tokens": 10,
         "rollout.top_k": 7,
-        "optim.lr": 1e-3,
+        "optim.lr": 1e-5,
         "run.steps": 2,
         "cluster.backend": "in_process",
         "run.device": "cpu",
