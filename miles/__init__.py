@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from miles.agents.sandbox.base import Sandbox, SandboxSpec
+from miles.chat.turn import ToolCall, Turn
 from miles.errors import ConfigError, Interrupted, MilesError
 from miles.plugins import run_config
 from miles.rollout.context import RolloutContext
@@ -28,6 +29,8 @@ __all__ = [
     "Sandbox",
     "SandboxSpec",
     "Status",
+    "ToolCall",
+    "Turn",
     "__version__",
     "evaluate",
     "export",

@@ -14,6 +14,7 @@ from miles.config.entry_keys import DATA_OPTIONS
 from miles.config.inputs import DataConfig
 from miles.config.own_settings import naming, own_data
 from miles.data.lengths import LengthCheck
+from miles.data.offer import Offer
 from miles.data.problems import NOT_UTF8, TOO_DEEP, BadRecord, quoted
 from miles.data.prompts import PromptSet, Span, Store
 from miles.data.records import Fields, check_limits
@@ -41,6 +42,7 @@ def load_prompts(
     path: Any = _FROM_CONFIG,
     supervised: bool = False,
     check: RecordCheck | Mapping[str | None, RecordCheck] | None = None,
+    offer: Offer | None = None,
 ) -> PromptSet:
     """The prompts at `path`, which config key `key` named.
 
@@ -55,7 +57,7 @@ def load_prompts(
         with problems.collect(), naming(key, entry):
             if (kind := (entry.name, repr(entry.options))) not in shared:
                 own, own_check = own_data(entry, config), check[entry.name] if isinstance(check, Mapping) else check
-                renderer = Renderer(own, tokenizer, supervised)
+                renderer = Renderer(own, tokenizer, supervised, offer)
                 fields = Fields(own, supervised, own_check, renderer.roles)
                 shared[kind] = _Reader(
                     renderer, fields, LengthCheck(renderer, max_prompt_tokens, vocab_size), own_check

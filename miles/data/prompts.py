@@ -114,6 +114,7 @@ class PromptSet:
         renderer = span.renderer
         ids, mask = renderer.encode(example)
         sample = Sample(renderer.prompt(example), example[1], example[2], source=span.source, row=row, prompt_ids=ids)
+        sample.messages, sample.tool_schemas = renderer.conversation(example)
         if renderer.supervised:
             start = mask.index(1)
             sample.prompt_ids = ids[:start]

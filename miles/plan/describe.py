@@ -91,6 +91,7 @@ async def _try_on(plan: Plan, source: str | None, grader: Grader, prompts: Promp
         ids = plan.tokenizer.encode(reply, add_special_tokens=False)
         sample.append_sampled(ids, [0.0] * len(ids), [0] * len(ids))
         sample.response, sample.status = reply, Status.COMPLETED
+        sample.messages.append({"role": "assistant", "content": reply})
     await grader.score(group.samples)
     if not group.usable:
         what = f"The reward of {source}" if source else "reward.function"
