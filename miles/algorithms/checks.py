@@ -56,7 +56,7 @@ def _idle_keys(config: Config) -> dict[str, str]:
     sampling = [
         *(f"algorithm.{key}" for key in ("clip", "clip_high", "dual_clip", "importance", "whiten", "kl_reward_coef")),
         *(f"algorithm.{key}" for key in ("off_policy_correction", "teacher", "advantage", "replay_routing")),
-        *(f"rollout.{key}" for key in ("mode", "over_sampling", "filter", "generate", "function")),
+        *(f"rollout.{key}" for key in ("mode", "over_sampling", "filter", "filter_part", "generate", "function")),
         *importance,
     ]
     rules = [

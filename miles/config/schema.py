@@ -78,6 +78,9 @@ class RolloutConfig:
     max_off_policy_steps: int = option(8, "No group staler than this is trained.", at_least=0)
     over_sampling: int = option(0, "Extra groups to keep in flight, so that a filter has spares.", at_least=0)
     filter: str | None = option(None, "Drops groups: `varied_rewards`, or a plug-in `(group) -> bool`.")
+    filter_part: str | None = option(
+        None, "Drops the groups whose replies all score the same in this part of the reward, whatever the rest does."
+    )
     max_failure_rate: float = option(
         0.5, "The run stops when a larger share of its samples fails.", at_least=0, at_most=1, may_change=True
     )

@@ -31,6 +31,7 @@ from miles.rollout.batches import BatchSource
 from miles.rollout.hooks import AllHooks
 from miles.rollout.replay import replayed
 from miles.rollout.sampler import Sampler
+from miles.rollout.variance import Passing
 from miles.rundir.chat_files import end_ids
 from miles.sharing.joining import join_pool
 from miles.trainer.group import Ranks
@@ -98,7 +99,9 @@ def make_source(plan: Plan, sampler: Sampler, hooks: AllHooks, drawn: Drawn | No
         sampler = replace(sampler, grader=NoReward())
     order = PromptOrder(plan.prompts.training, config.run.seed, config.data.shuffle, drawn)
     needs_variance = plan.algorithm.compares_within_groups and not (plan.teacher or config.algorithm.advantage)
-    return BatchSource(config.rollout, config.run.steps, order, sampler, plugins, hooks, needs_variance)
+    threshold = 1.0 if config.eval.pass_threshold is None else config.eval.pass_threshold
+    passing = Passing(config.eval.pass_part or config.rollout.filter_part, threshold)
+    return BatchSource(config.rollout, config.run.steps, order, sampler, plugins, hooks, needs_variance, passing)
 
 
 def spawn_trainer(plan: Plan, cluster: Cluster, make: Callable[[int, int], W], logs: Path) -> Ranks[W]:

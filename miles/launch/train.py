@@ -34,6 +34,7 @@ from miles.rundir.state import read_state
 from miles.rundir.summary import how_to_resume, resume_command, summarize
 from miles.shared_base.client import Client, SharedWorkers, joining_sweep
 from miles.tracking.console import logging_to_file, logging_to_terminal, size
+from miles.tracking.diagnosis import warn_of_findings
 from miles.tracking.scores import BASELINE, EVAL, rewards_in
 from miles.tracking.stalls import naming_stalls
 from miles.trainer import Layout, checkpoint_bytes
@@ -131,6 +132,7 @@ async def _run_and_explain(plan: Plan, directory: RunDirectory, began: float, sw
     except (Exception, asyncio.CancelledError) as error:
         log.debug("The run ended early.", exc_info=True)
         if not isinstance(error, ConfigError):
+            warn_of_findings(directory.path)
             if not isinstance(error, Interrupted):
                 error.add_note(f"Logs: {directory.logs}")
             error.add_note(how_to_resume(directory, resume_command(config, directory)))

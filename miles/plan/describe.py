@@ -79,6 +79,8 @@ async def try_reward(plan: Plan) -> str:
     if not group.usable:
         raise ConfigError(f"reward.function fails on the first prompt. Fix it:\n{group.samples[0].error}")
     lines = [f"{s.response[-100:]!r} -> {_outcome(s)} {s.reward_parts or ''}".rstrip() for s in group.samples]
+    if (part := plan.config.rollout.filter_part) and not any(part in each.reward_parts for each in group.samples):
+        lines.append(f"Neither has rollout.filter_part={part}. The run stops if no reply has that part.")
     return _section(f"Reward, tried with the label {label!r:.100}", lines)
 
 

@@ -32,6 +32,7 @@ from miles.plan.teacher import fetch_teacher, find_teacher
 from miles.plan.versions import version_problems
 from miles.plugins import share_config
 from miles.rewards import Grader
+from miles.rollout.part_filter import part_filter
 from miles.rollout.plugins import RolloutPlugins, load_rollout_plugins
 from miles.rollout.replay import replay_problems
 from miles.sharing.nodes import pool_problems
@@ -148,6 +149,9 @@ def make_plan(
     with problems.collect():
         grader = make_grader(config, training)
     plugins = load_rollout_plugins(config.rollout, problems)
+    if training and grader and config.rollout.filter_part and not algorithm_of(config.algorithm).supervised:
+        with problems.collect():
+            plugins.keep = part_filter(config.rollout.filter_part, config, grader.known_parts())
     program = load_program(config, problems)
     check_sources(config, training, problems)
     if config.model.path:

@@ -14,6 +14,7 @@ from miles.data.problems import BadRecord
 from miles.errors import Problems
 from miles.rewards.blame import CheckedReward, penalize, unscored
 from miles.rewards.builtin import COMPARISONS, label_problem
+from miles.rewards.parts import KnownParts
 from miles.rewards.pool import WorkerPool
 from miles.rewards.scores import BadReply, Result, RewardError, RewardFailure, RewardTimeout, Score, raised, to_results
 from miles.rewards.terms import REMOTE, Term, read_group_term, read_sums
@@ -62,6 +63,11 @@ class Grader:
                 others = ", ".join(f'"{name}"' for name in list(metadata)[:12]) or "none"
                 return f"{problem} Fix the record, or set data.label_key (the other fields: {others})."
         return None
+
+    def known_parts(self) -> KnownParts:
+        together = [self._group_term] if self._group_term else []
+        extra = [_TIMED_OUT] if self._config.on_timeout is not None else []
+        return KnownParts.of((terms + together for terms in self._sums.values()), extra)
 
     async def __aenter__(self) -> "Grader":
         config = self._config
@@ -179,6 +185,9 @@ class NoReward(Grader):
 
     def check_record(self, label: Any, metadata: dict[str, Any]) -> None:
         pass
+
+    def known_parts(self) -> KnownParts:
+        return KnownParts()
 
     async def __aenter__(self) -> Grader:
         return self

@@ -18,6 +18,7 @@ from miles.rollout.pacing import Pace, batches_ahead
 from miles.rollout.plugins import RolloutPlugins
 from miles.rollout.sampler import Sampler
 from miles.rollout.summary import batch_metrics, scored_metrics, staleness
+from miles.rollout.variance import Passing, variance_metrics
 from miles.sample import Group, Sample, Status, copy_of
 
 log = logging.getLogger(__name__)
@@ -58,9 +59,10 @@ class BatchSource:
         plugins: RolloutPlugins,
         hooks: AllHooks,
         needs_variance: bool = True,
+        passing: Passing | None = None,
     ) -> None:
         self._config, self._sampler, self._function, self._hooks = config, sampler, plugins.function, hooks
-        self._needs_variance = needs_variance
+        self._needs_variance, self._passing = needs_variance, passing or Passing()
         size, lag = config.prompts_per_step, batches_ahead(config)
         self.dispatcher = Dispatcher(
             Pace(size, total_steps, lag, config.max_off_policy_steps, config.over_sampling),
@@ -93,7 +95,9 @@ class BatchSource:
         self.dispatcher.commit(step, groups)
         entries = self.dispatcher.take_entries()
         outcomes = collections.Counter(entry["outcome"] for entry in entries)
-        metrics = scored_metrics([entry[TALLY] for entry in entries if TALLY in entry]) | {
+        tallies = [entry[TALLY] for entry in entries if TALLY in entry]
+        metrics = scored_metrics(tallies) | {
+            **variance_metrics(tallies, self._passing),
             **batch_metrics(groups, step),
             "rollout/failed": sum(entry["failed_samples"] for entry in entries),
             "rollout/filtered_groups": outcomes[Outcome.FILTERED],

@@ -224,7 +224,8 @@ def _nothing_passes(group: Group, count: int) -> str:
     start = f"{count} groups in a row were dropped, which is rollout.max_dropped_groups."
     if not group.usable:
         return f"{start} The last one failed:\n{sample.error}"
+    scores = [{"reward": s.reward, **s.reward_parts} if s.reward_parts else s.reward for s in group.usable]
     return (
-        f"{start} The filter refused the last one, with rewards {[each.reward for each in group.usable]} and replies "
+        f"{start} The filter refused the last one, with rewards {scores} and replies "
         f"such as {sample.response[:200]!r}. Check the reward and rollout.filter, or use prompts of another difficulty."
     )

@@ -4,10 +4,11 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 
+from miles.rollout.variance import is_varied, length_direction
 from miles.sample import Group, Sample, Status
 
 
@@ -18,6 +19,9 @@ class Tally(TypedDict):
     parts: list[dict[str, float] | None]  # None for one that broke the reward.
     lengths: list[int]
     truncated: list[bool]
+    # An older checkpoint's tallies lack these.
+    length_direction: NotRequired[int]  # Its sign says which way the rewards go, if length alone decides them.
+    surprise: NotRequired[float]  # Minus the sum of the sampled tokens' log-probabilities.
 
 
 def trajectories(samples: Iterable[Sample]) -> list[list[Sample]]:
@@ -32,13 +36,19 @@ def trajectory_rewards(group: Group) -> list[float]:
     return [statistics.fmean(sample.reward or 0.0 for sample in pieces) for pieces in trajectories(group.usable)]
 
 
+def trajectory_parts(group: Group) -> list[dict[str, float] | None]:
+    return [None if any(each.penalized for each in pieces) else _parts(pieces) for pieces in trajectories(group.usable)]
+
+
 def tally(group: Group) -> Tally:
     found = trajectories(group.usable)
     return Tally(
         rewards=trajectory_rewards(group) if any(sample.reward is not None for sample in group.usable) else [],
-        parts=[None if any(sample.penalized for sample in pieces) else _parts(pieces) for pieces in found],
+        parts=trajectory_parts(group),
         lengths=[sum(map(_trained_tokens, pieces)) for pieces in found],
         truncated=[any(sample.status is Status.TRUNCATED for sample in pieces) for pieces in found],
+        length_direction=_length_direction(trajectory_rewards(group), found),
+        surprise=sum(map(_surprise, group.usable)),
     )
 
 
@@ -71,8 +81,10 @@ def scored_metrics(tallies: Sequence[Tally]) -> dict[str, float]:
     return {f"reward/part/{name}": value for name, value in parts.items()} | {
         "reward/mean": statistics.fmean(rewards),
         "reward/std": statistics.pstdev(rewards),
+        "reward/max": max(rewards),
         "reward/varied_groups": statistics.fmean(len(set(each["rewards"])) > 1 for each in tallies if each["rewards"]),
         **metrics,
+        **_entropy([each for each in tallies if "surprise" in each]),
     }
 
 
@@ -101,3 +113,22 @@ def _parts(pieces: Sequence[Sample]) -> dict[str, float]:
 
 def _trained_tokens(sample: Sample) -> int:
     return int(np.count_nonzero(sample.column("loss_mask")))
+
+
+def _length_direction(rewards: Sequence[float], found: Sequence[Sequence[Sample]]) -> int:
+    """A length term may count tokens, characters or words."""
+    measures = (_trained_tokens, lambda sample: len(sample.response), lambda sample: len(sample.response.split()))
+    lengths = ([sum(map(measure, pieces)) for pieces in found] for measure in measures)
+    return next(filter(None, (length_direction(rewards, each) for each in lengths)), 0) if is_varied(rewards) else 0
+
+
+def _surprise(sample: Sample) -> float:
+    """A group that a plug-in discards is not checked, so its columns may differ in length."""
+    logprobs, mask = sample.column("logprobs"), sample.column("loss_mask")
+    return -float(logprobs[np.flatnonzero(mask[: len(logprobs)])].sum())
+
+
+def _entropy(tallies: Sequence[Tally]) -> dict[str, float]:
+    """Unlike the trainer's estimate, it covers the replies that have no advantage, which are the most alike."""
+    tokens = sum(joined(tallies, "lengths"))
+    return {"rollout/entropy": sum(each["surprise"] for each in tallies) / tokens} if tokens else {}

@@ -7,6 +7,7 @@ from miles.config.option import walk
 from miles.config.schema import Config
 from miles.files import stream_records
 from miles.rundir.directory import RunDirectory
+from miles.tracking.diagnosis import warn_of_findings
 from miles.tracking.scores import BASELINE, Scores
 
 log = logging.getLogger(__name__)
@@ -14,6 +15,7 @@ log = logging.getLogger(__name__)
 
 def summarize(directory: RunDirectory) -> None:
     """Scores are compared only within a stretch that no change interrupts."""
+    warn_of_findings(directory.path)
     scores = Scores.of(directory.path)
     for number, stretch in enumerate(scores.stretches):
         for name in dict.fromkeys(name for rewards in stretch.values() for name in rewards):

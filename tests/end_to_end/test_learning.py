@@ -8,6 +8,7 @@ import psutil
 import pytest
 import yaml
 
+from miles.tracking.diagnosis import diagnose_run
 from tests.support.runs import Run, miles, shared_files
 from tests.support.tasks import PLUGINS
 
@@ -109,6 +110,10 @@ def test_the_terminal_has_progress_and_no_worker_noise(watched):
     assert all(line.startswith("[") for line in lines) and len(lines) < 70
     assert lines[-1].endswith(f"Model: {watched.folder / 'hf'}")
     assert "tokens/s" in watched.output and "Held-out" in lines[-2]
+
+
+def test_a_run_that_learns_is_named_no_cause_though_its_replies_are_cut_short(watched):
+    assert watched.steps[-1]["rollout/truncated"] > 0.9 and diagnose_run(watched.folder) == []
 
 
 def test_every_socket_is_on_loopback(watched):

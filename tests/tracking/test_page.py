@@ -103,6 +103,18 @@ def test_text_stays_text(report, make_run):
     assert "<b>bold<i>" in page.locator(".hoverlayer .legendtext").first.text_content()
 
 
+def test_a_finding_is_shown_under_its_run_as_text(report, make_run):
+    records = [{"step": step, "reward/mean": step / 20} for step in range(21)]
+    for step, score in ((0, 0.9), (20, 0.1)):
+        records[step] |= {"eval/<img src=x>/reward": score, "eval/<img src=x>/samples": 100}
+    sick, sound = make_run("sick"), make_run("sound")
+    (sick.path / "metrics.jsonl").write_text(json_lines(records))
+    assert not report(sound).locator("#findings").is_visible()
+    text = report(sick, sound).locator("#findings").inner_text()
+    assert all(each in text for each in ("sick", "held-out score falls", '"<img src=x>" went from 0.9', "data.path"))
+    assert "sound" not in text
+
+
 def test_a_run_that_has_no_step_yet_has_a_page(report, make_run):
     text = report(make_run(steps=0)).locator("main").inner_text()
     assert "0 of 1" in text and "No step has ended yet" in text and "No samples have been saved" in text

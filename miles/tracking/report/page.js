@@ -99,6 +99,7 @@ function showPage({ runs, written }) {
   document.querySelector("h1").textContent = title;
   document.querySelector("footer").textContent = `Written by miles on ${new Date(1000 * written).toLocaleString()}.`;
   showRuns(section("runs"), runs);
+  showFindings(section("findings"), runs);
   section("time").append(...runs.map((run) => timeView(run, runs.length === 1)));
   showLedger(section("ledger"), runs);
   showSamples(section("samples"), runs);

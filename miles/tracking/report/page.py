@@ -12,7 +12,7 @@ from pathlib import Path
 from miles.tracking.report.summary import summarize
 
 _SAMPLE_BYTES = 6 << 20  # For all runs together.
-_SCRIPTS = ("elements.js", "charts.js", "samples.js", "page.js")
+_SCRIPTS = ("elements.js", "charts.js", "samples.js", "findings.js", "page.js")
 
 
 def make_page(folders: Sequence[Path], sample_steps: Sequence[int] = ()) -> str:

@@ -13,6 +13,7 @@ import yaml
 
 from miles.errors import ConfigError
 from miles.files import stream_records
+from miles.tracking.diagnosis import diagnose_run
 from miles.tracking.masking import read_masked
 from miles.tracking.report.bottleneck import PARTS, Evidence, find_bottleneck
 from miles.tracking.report.curves import Series, curve, read_series
@@ -43,6 +44,7 @@ def summarize(folder: Path, name: str, sample_steps: Sequence[int], sample_bytes
         "changes": changes,
         "seconds": seconds,
         "bottleneck": bottleneck and dataclasses.asdict(bottleneck),
+        "findings": [dataclasses.asdict(each) for each in diagnose_run(folder)],
         "devices": devices,
         "ledger": ledger,
         "samples": samples,
