@@ -36,7 +36,8 @@ def groups_of(run, step):
 def test_a_length_term_that_trains_on_junk_is_shown_and_named(task, tmp_path):
     run = train(tmp_path / "run", settings(task, "wrong_less_its_length", 12, {"rollout.max_new_tokens": 24}))
     assert_names(run, "The reward varies only with length")
-    assert "the shorter reply won" in run.output and "Model: " in run.output.splitlines()[-1]
+    assert "the shorter reply won" in run.output and 'The part "right" differed in 0%.' in run.output
+    assert "Model: " in run.output.splitlines()[-1]
     first, groups = run.steps[0], groups_of(run, 1)
     variance = statistics.fmean(statistics.pvariance([len(row["response_ids"]) for row in rows]) for rows in groups)
     assert (first["reward/variance/tokens"], first["reward/variance/right"]) == (pytest.approx(variance), 0)
@@ -76,9 +77,8 @@ def test_a_reward_that_pays_for_length_runs_away_from_the_held_out_set(task, tmp
     (held_out := tmp_path / "held_out.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     own = {"rollout.max_new_tokens": 48, "eval.path": held_out, "eval.temperature": 1, "rollout.prompts_per_step": 4}
     run = train(tmp_path / "run", settings(task, "pays_for_length", 20, own))
-    titles = [each.title for each in diagnose_run(run.folder)]
-    assert {"Length is running away", "The training reward rises while the held-out score falls"} <= set(titles)
-    assert_names(run, *titles)
+    falls = "The training reward rises while the held-out score falls"
+    assert_names(run, "Length is running away", "The reward varies only with length", falls)
 
 
 @pytest.mark.slow

@@ -122,6 +122,11 @@ def test_early_learning_does_not_hide_a_later_cause():
     assert titles(run(LEARNS | FALLS | {"eval/test/reward": {0: 0.3, 20: 0.7, 40: 0.5}.get})) == [OVERFIT]
 
 
+def test_a_length_term_is_named_long_after_it_has_left_nothing_to_vary():
+    brief = dict.fromkeys(["reward/varied_groups", "reward/shorter_wins"], ramp(1, 0, 6))
+    assert titles(run(flat(-0.01, never=1) | brief, steps=310)) == [LENGTH]
+
+
 def test_the_rules_know_each_algorithm():
     assert {name for name, each in ALGORITHMS.items() if not each.advantages} == set(UNREWARDED)
     assert {name for name, each in ALGORITHMS.items() if not each.compares_within_groups} == {
@@ -198,9 +203,9 @@ def test_the_releases_run_is_read(project):
 @pytest.mark.parametrize("name", RECORDED)
 def test_a_recorded_run_that_learns_is_quiet_wherever_it_stops(name):
     settings, records = RECORDED[name]["settings"], RECORDED[name]["records"]
-    assert titles(records, settings) == []
-    for steps in range(len(records)):
-        assert titles(records[:steps], settings) == [], steps
+    unevaluated = [{key: value for key, value in each.items() if not key.startswith("eval/")} for each in records]
+    for steps in range(len(records) + 1):
+        assert titles(records[:steps], settings) == titles(unevaluated[:steps], settings) == [], steps
 
 
 def simulated(seed):

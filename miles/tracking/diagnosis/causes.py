@@ -104,18 +104,21 @@ def _only_length_varies(history: History) -> Finding | None:
     windows = [each for each in history.windows if by_length.covers(each)]
     if not windows:
         return None
-    steps = range(windows[-1].start, windows[0].stop)
+    steps = range(by_length.steps[0], history.steps.stop)
     by_other = [varied.mean(each) - by_length.mean(each) for each in windows]
     is_mostly_length = by_length.mean(steps) >= _MOST * varied.mean(steps) and by_other[0] <= _SOME
     has_learned_first = max(by_other) > _SOME and _has_mastered(history)
-    if not is_mostly_length or has_learned_first or not any(by_length.mean(each) >= _SOME for each in windows):
+    is_common = any(by_length.mean(each) >= _SOME for each in (history.opening, *windows))
+    if not (is_mostly_length and is_common) or has_learned_first:
         return None
     length = history["rollout/response_length"]
+    shares = {name: history[f"reward/varied_groups/{name}"].mean(steps) for name in history.parts}
+    steady = [f' The part "{name}" differed in {share:.0%}.' for name, share in shares.items() if share <= _SOME]
     return Finding(
         "The reward varies only with length",
         f"In {span(steps)}, the rewards differed in {varied.mean(steps):.0%} of the groups, and in "
         f"{by_length.mean(steps):.0%} by length alone: the {winner} reply won, right or wrong. Replies went "
-        f"from {length.mean(history.opening):.1f} tokens to {length.mean(history.recent):.1f}.",
+        f"from {length.mean(history.opening):.1f} tokens to {length.mean(history.recent):.1f}.{''.join(steady[:3])}",
         "Set rollout.filter_part to the part that scores the answer, or give the length term in reward.function only "
         "to right answers. If hardly any reply is right, put easier prompts in data.path.",
     )
@@ -156,7 +159,7 @@ def _by_difficulty(history: History, steps: range) -> Finding | None:
     if not always + never >= _MOST:
         return None
     evidence = (
-        f"In {span(steps)}, every reply passed in {always:.0%} of the groups, and none scored in {never:.0%}. "
+        f"In {span(steps)}, all replies passed in {always:.0%} of the groups, and all failed in {never:.0%}. "
         "Such groups teach nothing."
     )
     more = f"raise {history.named('rollout.samples_per_prompt')}"

@@ -40,15 +40,14 @@ def held_out_falls(history: History) -> Iterator[Finding]:
             )
     if not evidence:
         return
-    data = f"add prompts to data.path, or lower {history.named('run.steps')}"
     if algorithm in _OBJECTIVES:
         title = f"The training {objective} falls while the held-out score gets worse"
-        fix = f"The model is fitting its few examples: {data} or {history.named('optim.lr')}."
+        fix = f"Add examples to data.path, or lower {history.named('run.steps')} or {history.named('optim.lr')}."
     else:
         title = "The training reward rises while the held-out score falls"
         fix = (
             "Read the best replies in samples/. If they game the reward, mend reward.function. "
-            f"If they do not, {data}, or raise {history.named('algorithm.kl_loss_coef')}."
+            f"If they do not, add prompts to data.path, or raise {history.named('algorithm.kl_loss_coef')}."
         )
     yield Finding(title, " ".join(evidence), fix)
 

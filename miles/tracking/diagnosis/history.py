@@ -82,6 +82,10 @@ class History:
     def __getitem__(self, name: str) -> Curve:
         return self._curves.get(name) or Curve()
 
+    @property
+    def parts(self) -> list[str]:
+        return [name.removeprefix("reward/part/") for name in self._curves if name.startswith("reward/part/")]
+
     def sets(self, figure: str) -> list[str]:
         """The evaluation sets that have this figure."""
         return [found[1] for name in self._curves if (found := re.fullmatch(f"{EVAL}/([^/]+)/{figure}", name))]
