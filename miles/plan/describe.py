@@ -98,6 +98,8 @@ async def _try_on(plan: Plan, source: str | None, grader: Grader, prompts: Promp
         raise ConfigError(f"{what} fails on the first prompt. Fix it:\n{group.samples[0].error}")
     lines = [f"{s.response[-100:]!r} -> {_outcome(s)} {s.reward_parts or ''}".rstrip() for s in group.samples]
     lines = [line + _notes(sample) for line, sample in zip(lines, group.samples, strict=True)]
+    if (part := plan.config.rollout.filter_part) and not any(part in each.reward_parts for each in group.samples):
+        lines.append(f"Neither has rollout.filter_part={part}. The run stops if no reply has that part.")
     return _section(f"Reward{f' of {source}' if source else ''}, tried with the label {label!r:.100}", lines)
 
 

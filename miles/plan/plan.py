@@ -34,6 +34,7 @@ from miles.plan.teacher import fetch_teacher, find_teacher
 from miles.plan.versions import version_problems
 from miles.plugins import share_config
 from miles.rewards import Grader
+from miles.rollout.part_filter import part_filter
 from miles.rollout.plugins import RolloutPlugins, load_rollout_plugins
 from miles.rollout.replay import replay_problems
 from miles.rollout.tool_loop import offer_of
@@ -152,6 +153,9 @@ def make_plan(
     with problems.collect():
         grader = make_graders(config, training)
     plugins = load_rollout_plugins(config.rollout, problems)
+    if training and grader and config.rollout.filter_part and not algorithm_of(config.algorithm).supervised:
+        with problems.collect():
+            plugins.keep = part_filter(config.rollout.filter_part, config, grader.known_parts())
     program = load_program(config, problems)
     check_sources(config, training, problems)
     if config.model.path:
@@ -174,7 +178,8 @@ def make_plan(
             config = config.updated({"data.template_date": template_date(config.data, tokenizer)})
             context = fit.memory.context if fit else model.context_length
             config = pinned(config, training)
-            offer = offer_of(plugins.tools, _chat(config, tokenizer)) if plugins.tools else None
+            chat = _chat(config, tokenizer)
+            offer = offer_of(plugins.tools, chat) if plugins.tools else None
             prompts = read_prompts(config, model, tokenizer, grader, program, context, training, held_out, offer)
     problems.raise_any()
     assert model and grader and fit

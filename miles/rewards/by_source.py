@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import Mapping
 
 from miles.rewards.grader import Grader, NoReward
+from miles.rewards.parts import KnownParts
 from miles.sample import Sample, Status
 
 Graders = Mapping[str | None, Grader]  # By source. None stands for the entries that have no name.
@@ -21,6 +22,10 @@ class SourceGrader(Grader):
         self.sets = {name: SourceGrader(own, {}, {}) for name, own in sets.items()}
         self.per_sample = all(each.per_sample for each in graders.values())
         self.has_judge = any(each.has_judge for each in [*graders.values(), *self.sets.values()])
+
+    def known_parts(self) -> KnownParts:
+        each = [grader.known_parts() for grader in self.graders.values()]
+        return KnownParts(frozenset().union(*(own.names for own in each)), frozenset().union(*(own.prefixes for own in each)))
 
     async def __aenter__(self) -> Grader:
         async with contextlib.AsyncExitStack() as stack:
