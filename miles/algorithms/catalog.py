@@ -79,6 +79,11 @@ def has_reference(config: AlgorithmConfig) -> bool:
     return bool(config.kl_loss_coef or config.kl_reward_coef)
 
 
+def scoring_roles() -> dict[str, Role]:
+    """Those of a trainer that only measures a loss."""
+    return {POLICY: Role()}
+
+
 def roles_of(
     config: AlgorithmConfig, teacher: ModelSpec | None = None, critic_lr: float | None = None
 ) -> dict[str, Role]:

@@ -72,6 +72,5 @@ def _idle_keys(config: Config) -> dict[str, str]:
         (keys.importance, [*importance, "algorithm.off_policy_correction"], "is replaced by algorithm.importance"),
         (config.optim.schedule == "constant", ["optim.min_lr"], "needs an optim.schedule that decays"),
         (algorithm.supervised, sampling, unused),
-        (algorithm.supervised, ["eval.holdout"], "would hold out prompts with their replies: sft takes eval.path"),
     ]
     return {key: reason for applies, names, reason in rules if applies for key in names}

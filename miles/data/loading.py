@@ -14,7 +14,7 @@ from miles.data.problems import NOT_UTF8, TOO_DEEP, BadRecord, quoted
 from miles.data.prompts import PromptSet, Store
 from miles.data.records import Fields, check_limits
 from miles.data.rendering import Renderer
-from miles.data.roster import Roster, fingerprint, question_hash
+from miles.data.roster import Roster, fingerprint, question_hash, without_reply
 from miles.data.sources import Source, Stream, resolve_sources
 from miles.data.tasks import TASK_FIELD
 from miles.data.tokenizer import Tokenizer
@@ -45,7 +45,7 @@ def load_prompts(
     sources = resolve_sources(key, config.path if path is _FROM_CONFIG else path)
     renderer = Renderer(config, tokenizer, supervised)
     fields = Fields(config, supervised, check, renderer.roles)
-    scan = _Scan(fields, LengthCheck(renderer, max_prompt_tokens, vocab_size), check)
+    scan = _Scan(fields, LengthCheck(renderer, max_prompt_tokens, vocab_size), check, supervised)
     shares = []
     for source in sources:
         scan.read_source(key, source, max_prompt_tokens)
@@ -64,7 +64,8 @@ def load_prompts(
 class _Scan:
     """What one pass over the records has found."""
 
-    def __init__(self, fields: Fields, lengths: LengthCheck, check: RecordCheck | None) -> None:
+    def __init__(self, fields: Fields, lengths: LengthCheck, check: RecordCheck | None, supervised: bool) -> None:
+        self._supervised = supervised
         self._fields = fields
         self._lengths = lengths
         self._check = check
@@ -135,6 +136,7 @@ class _Scan:
             if TASK_FIELD in metadata:  # A task is the same wherever its folder lies.
                 encoded = self._encode([prompt, label, metadata | {TASK_FIELD: ""}, *example[3:]])
             self.records.append(xxh3_64_intdigest(encoded))
-            self.fingerprints.append(fingerprint(prompt))
+            # All replies to a prompt are held out together.
+            self.fingerprints.append(fingerprint(without_reply(prompt) if self._supervised else prompt))
             self.questions.append(question_hash(prompt))
         self._labelled |= self._fields.had_label

@@ -15,6 +15,14 @@ def fingerprint(prompt: str | list[dict[str, Any]]) -> int:
     return zlib.crc32(text.encode())
 
 
+def without_reply(prompt: str | list[dict[str, Any]]) -> str | list[dict[str, Any]]:
+    """Less the assistant's turns that it ends in, unless it has no others."""
+    if not isinstance(prompt, list):
+        return prompt
+    is_reply = [isinstance(each, dict) and each.get("role") == "assistant" for each in prompt]
+    return prompt if all(is_reply) else prompt[: len(prompt) - is_reply[::-1].index(False)]
+
+
 def question_hash(prompt: str | list[dict[str, Any]]) -> int:
     """Of what the user asks, whatever the system prompt and the replies."""
     text = prompt if isinstance(prompt, str) else "\n".join([m["content"] for m in prompt if m["role"] == "user"])

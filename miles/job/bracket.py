@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from miles.job.workers import Workers
 from miles.plan.memory import Offload
 from miles.rollout.batches import Batch
 from miles.rundir.journal import Journal
+from miles.sample import Group
 from miles.trainer import TrainerSpec, pack
 from miles.trainer.group import RankGroup, TrainerLost
 from miles.weights.sender import SendingWorker
@@ -56,6 +57,12 @@ class Trainer:
         devices.journal.commit_samples(batch)
         if metrics["train/skipped"]:
             log.warning("Step %d had a gradient that is not finite, and changed no weight.", batch.step)
+
+    async def losses(self, groups: Sequence[Group]) -> list[float]:
+        """For each trajectory, the negative log-likelihood of its scored tokens, added up."""
+        ranks, devices = self._ranks, self._devices
+        parts = pack(devices.batcher(groups, 0), devices.spec, len(ranks))
+        return (await ranks.each(SendingWorker.losses, parts))[0]
 
     async def save_model(self, folder: Path, *, background: bool) -> None:
         await self._ranks.all(SendingWorker.save_model, folder, background)

@@ -62,7 +62,7 @@ class Checkpoints:
     def lacks_best(self, step: int) -> bool:
         """Whether this step is not saved, and its evaluation beats that of every step that is."""
         scores = self._devices.journal.scores
-        if step <= self.last_step or step not in scores.stretches[-1]:  # Most steps, which then read no folder.
+        if step <= self.last_step or not scores.is_ranked(step):  # Most steps, which then read no folder.
             return False
         return scores.beats(step, [*self._directory.checkpoint_steps(), self.last_step])
 

@@ -14,6 +14,7 @@ from miles.job.checkpoints import Checkpoints
 from miles.job.evaluation import Evaluation
 from miles.job.parts import make_sampler, make_source
 from miles.job.tracker import tracked
+from miles.job.validation import measure_losses
 from miles.job.workers import Workers
 from miles.plan.plan import Plan
 from miles.resume.changes import rewind_changes
@@ -109,8 +110,9 @@ class Job:
         try:
             if self.evaluation.due(step):
                 began = time.perf_counter()
+                losses = await measure_losses(self.plan.prompts.evaluation, self.devices, step, self.stop.check)
                 with self.lease.generating(evaluation=True):
-                    await self.stop.within_grace(self.evaluation.run(version=step), at_once=True)
+                    await self.stop.within_grace(self.evaluation.run(step, losses), at_once=True)
                 self.journal.record["time/eval"] = round(time.perf_counter() - began, 4)
             self.journal.record |= self.hooks.extra_metrics(step, self.journal.record)
         finally:

@@ -1,8 +1,10 @@
-"""Evaluates a model on its own, with engines and no trainer."""
+"""Evaluates a model on its own, with engines. Only a loss takes the trainer."""
 
 import logging
+import shutil
 import tempfile
 from collections.abc import Sequence
+from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,20 +12,23 @@ from miles.cluster.signals import run_to_end
 from miles.config.training import LoraConfig
 from miles.engine.engine import Engine
 from miles.errors import ConfigError
-from miles.files import explaining_disk_errors, new_folder, write_parts
-from miles.job.evaluation import describe_evaluation
+from miles.files import explaining_disk_errors
+from miles.job.bracket import Devices
+from miles.job.evaluation import score_replies
 from miles.job.parts import holding_devices, make_pool, make_sampler, running_agent
+from miles.job.validation import measure_losses
+from miles.job.workers import OwnWorkers
+from miles.launch.eval_folder import EvalFolder
 from miles.launch.planning import planned
 from miles.launch.request import Request, read_request
 from miles.models import read_model_spec
 from miles.plan.plan import Plan
 from miles.resume.identity import weights_digest
-from miles.rollout.evaluation import evaluate
 from miles.rollout.sampler import Sampler
 from miles.rundir.directory import RunDirectory
 from miles.rundir.export import export
-from miles.rundir.journal import sample_lines
-from miles.rundir.state import find_checkpoint, read_state
+from miles.rundir.journal import Journal
+from miles.rundir.state import TRAINER_FOLDER, find_checkpoint, read_state
 from miles.sharing.lease import make_lease
 from miles.tracking.stopwatch import Stopwatch
 from miles.weights.delivery import Delivery
@@ -48,23 +53,25 @@ class _Subject:
     request: Request
     run: RunDirectory | None = None
     version: int = 0
+    checkpoint: Path | None = None
 
 
 def _find_subject(source: str | None, overrides: Sequence[str], scratch: Path) -> _Subject:
     is_folder = source and Path(source).expanduser().is_dir()
     request = read_request(None if is_folder else source, overrides)
     named = {override.partition("=")[0] for override in overrides}
-    if not (folder := source if is_folder else request.config.run.dir if "run.dir" in named else None):
-        return _Subject(request)
-    if "model.path" in named:
+    folder = source if is_folder else request.config.run.dir if "run.dir" in named else None
+    if folder and "model.path" in named:
         raise ConfigError(f"model.path and {folder} each name a model to score. Give one of them.")
+    if not (folder := folder or _if_checkpoint(request.config.model.path)):
+        return _Subject(request)
     if (Path(folder).expanduser() / "config.json").exists():
         return _Subject(read_request({"model": {"path": folder}}, overrides))
     checkpoint = find_checkpoint(folder, "miles eval")
     state, run = read_state(checkpoint), RunDirectory(checkpoint.parent.parent)
     if is_folder:  # Its layout was for training, perhaps on another machine.
         saved = state["config"]
-        values = {name: keys for name, keys in saved.items() if name not in ("placement", "cluster", "pool")}
+        values = {name: keys for name, keys in saved.items() if name not in ("placement", "cluster", "pool", "trainer")}
         values["run"] = {key: saved["run"][key] for key in ("seed", "plugin_args")}
         values["engine"].pop("tp")
         request = read_request(run.relocated(values), overrides)
@@ -74,7 +81,13 @@ def _find_subject(source: str | None, overrides: Sequence[str], scratch: Path) -
     if not is_whole or run.facts.get("hf_digest") != weights_digest(run.result):
         export(checkpoint, model := scratch / "model")
     config = request.config.updated({"model.path": str(model), "model.revision": None})
-    return _Subject(replace(request, config=replace(config, lora=LoraConfig())), run, state["step"])
+    return _Subject(replace(request, config=replace(config, lora=LoraConfig())), run, state["step"], checkpoint)
+
+
+def _if_checkpoint(path: str | None) -> str | None:
+    """An evaluation's saved config has its checkpoint as model.path."""
+    folder = Path(path or "").expanduser()
+    return path if (folder / TRAINER_FOLDER).is_dir() and not (folder / "config.json").exists() else None
 
 
 async def _evaluate(subject: _Subject, scratch: Path) -> dict[str, float]:
@@ -85,10 +98,13 @@ async def _evaluate(subject: _Subject, scratch: Path) -> dict[str, float]:
         log.warning("eval.path is not set, so this scores the prompts of data.path.")
         config = config.updated({"eval.path": config.data.path})
     async with planned(config, subject.request.problems, training=False, scored_run=subject.run) as plan:
-        folder = new_folder("eval").absolute()
-        log.info("Samples and logs: %s", folder)
+        folder = EvalFolder()
+        log.info("Scores, samples and logs: %s", folder.path)
         plan.fetch_weights()
-        return await _score(_with_plain_weights(plan, scratch / "plain"), subject.version, folder)
+        folder.describe(plan, subject.checkpoint, subject.version)
+        score = _score_with_trainer if plan.placement.trainer else _score
+        await score(_with_plain_weights(plan, scratch / "plain"), subject.version, folder)
+        return folder.scores
 
 
 def _with_plain_weights(plan: Plan, folder: Path) -> Plan:
@@ -103,9 +119,9 @@ def _with_plain_weights(plan: Plan, folder: Path) -> Plan:
     return replace(plan, model=read_model_spec(folder))
 
 
-async def _score(plan: Plan, version: int, folder: Path) -> dict[str, float]:
-    """The engines read the model from its folder, and serve it as `version`. Logs and samples go to `folder`."""
-    config = plan.config
+async def _score(plan: Plan, version: int, results: EvalFolder) -> None:
+    """The engines read the model from its folder, and serve it as `version`."""
+    config, folder = plan.config, results.path
     log.info("Starting the engines")
     holding = holding_devices(plan, folder, folder)
     async with plan.grader, holding as cluster, running_agent(plan, cluster, folder, folder):
@@ -126,16 +142,36 @@ async def _score(plan: Plan, version: int, folder: Path) -> dict[str, float]:
             try:
                 await pool.start(confirm)
                 with lease.generating(evaluation=True):
-                    return await _evaluate_all(plan, make_sampler(plan, pool.router), version, folder)
+                    await _score_replies(plan, make_sampler(plan, pool.router), version, results)
             finally:
                 await pool.stop()
 
 
-async def _evaluate_all(plan: Plan, sampler: Sampler, version: int, folder: Path) -> dict[str, float]:
-    results: dict[str, float] = {}
+async def _score_with_trainer(plan: Plan, version: int, results: EvalFolder) -> None:
+    """The trainer reads the model, with no optimizer. Any engines get it from there, as in a run."""
+    directory = RunDirectory(results.path)
+    directory.logs.mkdir()
+    directory.scratch.mkdir()
+    async with AsyncExitStack() as stack:
+        stack.callback(shutil.rmtree, directory.scratch, ignore_errors=True)
+        await stack.enter_async_context(plan.grader)
+        cluster = await stack.enter_async_context(holding_devices(plan, directory.path, directory.logs))
+        await stack.enter_async_context(running_agent(plan, cluster, directory.path, directory.logs))
+        workers = OwnWorkers(plan, directory, cluster)
+        await stack.enter_async_context(workers.lease.kept())
+        stack.push_async_callback(workers.stop)
+        await workers.start()
+        devices = Devices(workers, plan.batcher, plan.memory.offload, Journal(directory.path, 0))
+        async with devices.training() as trainer:
+            await trainer.load(None, weights_only=True)
+            await trainer.publish(version)
+        for name, result in (await measure_losses(plan.prompts.evaluation, devices, version)).items():
+            results.add(name, result)
+        with workers.lease.generating(evaluation=True):
+            await _score_replies(plan, make_sampler(plan, workers.router), version, results)
+
+
+async def _score_replies(plan: Plan, sampler: Sampler, version: int, results: EvalFolder) -> None:
     for each in plan.prompts.evaluation:
-        groups, metrics = await evaluate(each, sampler, version, plan.config.rollout.max_failure_rate)
-        write_parts(folder / f"{each.name}.jsonl", sample_lines(groups))
-        log.info("%s", describe_evaluation(each.name, metrics))
-        results |= metrics
-    return results
+        if not each.by_loss:
+            results.add(each.name, await score_replies(each, sampler, version, plan.config.rollout.max_failure_rate))

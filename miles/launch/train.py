@@ -34,7 +34,7 @@ from miles.rundir.state import read_state
 from miles.rundir.summary import how_to_resume, resume_command, summarize
 from miles.shared_base.client import Client, SharedWorkers, joining_sweep
 from miles.tracking.console import logging_to_file, logging_to_terminal, size
-from miles.tracking.scores import BASELINE, EVAL, rewards_in
+from miles.tracking.scores import BASELINE, EVAL, sets_in
 from miles.tracking.stalls import naming_stalls
 from miles.trainer import Layout, checkpoint_bytes
 from miles.trainer.group import TrainerLost
@@ -90,8 +90,8 @@ def _has_finished(config: Config, directory: RunDirectory) -> bool:
         or records[-1]["step"] != steps
     ):
         return False
-    evaluated = rewards_in(records[-1], EVAL) | rewards_in(records[-1], BASELINE)
-    unevaluated = eval_settings(config.eval, config.rollout.max_new_tokens).keys() - evaluated.keys()
+    evaluated = sets_in(records[-1], EVAL) | sets_in(records[-1], BASELINE)
+    unevaluated = eval_settings(config.eval, config.rollout.max_new_tokens).keys() - evaluated
     if not unevaluated:
         if (digest := directory.facts.get("hf_digest")) and digest != weights_digest(directory.result):
             raise ConfigError(

@@ -5,10 +5,13 @@ from collections.abc import Iterator
 import numpy as np
 
 from miles.algorithms.checks import idle_clipping
+from miles.config.schema import EvalConfig
 from miles.data.template import unused_variables
 from miles.plan.fit import Fit
 from miles.plan.inputs import Prompts
 from miles.plan.plan import Plan
+
+_SAMPLING_KEYS = ("top_p", "top_k", "samples_per_prompt", "pass_part", "pass_threshold")
 
 
 def input_cautions(plan: Plan) -> Iterator[str]:
@@ -17,6 +20,7 @@ def input_cautions(plan: Plan) -> Iterator[str]:
     if plan.placement.trainer and (idle := idle_clipping(plan.config.algorithm)):
         yield idle
     yield from _prompt_cautions(plan.prompts)
+    yield from _loss_cautions(plan)
 
 
 def fit_cautions(fit: Fit) -> Iterator[str]:
@@ -41,7 +45,7 @@ def _prompt_cautions(prompts: Prompts) -> Iterator[str]:
         if found and found.dropped:
             yield f"{key}: {found.dropped} prompts are too long, and are left out. See data.max_prompt_tokens."
     for each in prompts.evaluation:
-        if each.settings.temperature == 0 and (count := each.settings.samples_per_prompt) > 1:
+        if not each.by_loss and each.settings.temperature == 0 and (count := each.settings.samples_per_prompt) > 1:
             yield f'"{each.name}" is evaluated greedily, so its {count} samples are alike. Set eval.temperature=null.'
         if (
             prompts.training
@@ -52,3 +56,24 @@ def _prompt_cautions(prompts: Prompts) -> Iterator[str]:
                 f'{count:,} of the {len(each.prompts):,} prompts of the evaluation set "{each.name}" are also in the '
                 "training data, so its score is not a held-out one. Remove them from one side, or use eval.holdout."
             )
+
+
+def _loss_cautions(plan: Plan) -> Iterator[str]:
+    config, sets = plan.config, plan.prompts.evaluation
+    if not (sets and all(each.by_loss for each in sets)):
+        return
+    default = EvalConfig()
+    given = {
+        f"eval.{key}": any(getattr(each.settings, key) != getattr(default, key) for each in sets)
+        for key in _SAMPLING_KEYS
+    } | {
+        "eval.temperature": any(each.settings.temperature for each in sets),
+        "eval.max_new_tokens": any(each.settings.max_new_tokens != config.rollout.max_new_tokens for each in sets),
+        "eval.function": bool(config.eval.function),
+        "the reward": bool(config.reward.function or config.reward.group_function),
+    }
+    if idle := [key for key, is_set in given.items() if is_set]:
+        yield (
+            f"This evaluation measures a loss and generates nothing, so it does not use {', '.join(idle)}. "
+            "To score replies, set both eval.path and reward.function."
+        )

@@ -126,7 +126,7 @@ def _run(plan: Plan) -> Iterator[str]:
         yield f"the trainer also holds {', '.join(others)}"
     yield f"{len(prompts.training):,} training prompts, and {prompts.training.dropped:,} left out as too long"
     for each in prompts.evaluation:
-        yield f'{len(each.prompts):,} prompts in the evaluation set "{each.name}"'
+        yield f'{len(each.prompts):,} prompts in the evaluation set "{each.name}"' + ", for its loss" * each.by_loss
 
 
 def _devices(plan: Plan | HardwarePlan) -> Iterator[str]:

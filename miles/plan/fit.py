@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 
-from miles.algorithms.catalog import algorithm_of, roles_of
+from miles.algorithms.catalog import algorithm_of, roles_of, scoring_roles
 from miles.cluster.placement import Node, Placement, plan_placement
 from miles.config.schema import Config
 from miles.devices.cards import Card, find_card
@@ -16,6 +16,7 @@ from miles.errors import ConfigError, Problems
 from miles.models import ModelSpec
 from miles.plan.memory import Company, DoesNotFit, MemoryPlan, plan_memory
 from miles.plan.timing import generation_seconds, switch_seconds, training_seconds
+from miles.plan.validation import evaluates_loss, evaluates_replies
 from miles.trainer import Layout, TrainerMemory, estimate_memory, layout_problems
 from miles.trainer.layout import layout_for
 
@@ -57,7 +58,7 @@ def as_overrides(keys: Mapping[str, object]) -> str:
 
 def place(config: Config, nodes: Sequence[Node], training: bool) -> Placement:
     """With the least for each key that is not set."""
-    unit = Layout.of(config.trainer).unit if training else 0
+    unit = Layout.of(config.trainer).unit if training or evaluates_loss(config) else 0
     return _place(config, nodes, unit, config.engine.tp or 1)
 
 
@@ -123,7 +124,7 @@ def _other_ways(config: Config) -> list[str]:
 
 def _place(config: Config, nodes: Sequence[Node], trainer_unit: int, engine_tp: int) -> Placement:
     has_samples = algorithm_of(config.algorithm).supervised or config.run.replay_from
-    generates = not (trainer_unit and has_samples) or bool(config.eval.path)
+    generates = not (trainer_unit and has_samples) or evaluates_replies(config)
     return plan_placement(config.placement, engine_tp, trainer_unit, nodes, has_engines=generates)
 
 
@@ -142,7 +143,7 @@ class _Search:
         training: bool,
         company: Company | None = None,
     ) -> None:
-        self._company = company
+        self._company, self._training = company, training
         self._config, self._model, self._teacher, self._nodes = config, model, teacher, nodes
         self._least, self._card = place(config, nodes, training), find_card(nodes[0].host.gpu_name) or Card("", 0)
         self._node_size = max(node.devices or 1 for node in nodes)
@@ -235,7 +236,7 @@ class _Search:
         config = self._config
         if not self._ranks:
             return TrainerMemory()
-        roles = roles_of(config.algorithm, self._teacher)
+        roles = roles_of(config.algorithm, self._teacher) if self._training else scoring_roles()
         if company := self._company:  # Any slot may have any job's.
             for each in company.configs:
                 roles |= roles_of(each.algorithm, self._teacher)

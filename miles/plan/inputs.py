@@ -14,6 +14,7 @@ from miles.data.sources import resolve_sources
 from miles.errors import ConfigError, Problems
 from miles.models import ModelSpec
 from miles.plan.memory import default_longest_prompt
+from miles.plan.validation import evaluates_replies, is_scored_by_loss
 from miles.rewards.grader import Grader, NoReward
 from miles.rollout.evaluation import EvalSet, eval_settings, load_eval_function
 from miles.rollout.sampler import INPUT_MARGIN, OUTPUT_MARGIN
@@ -30,12 +31,12 @@ class Prompts:
 def make_grader(config: Config, training: bool) -> Grader:
     """An algorithm that learns from no reward needs one only to evaluate."""
     algorithm, reward = algorithm_of(config.algorithm), config.reward
-    is_set, evaluates = reward.function or reward.group_function, config.eval.path or config.eval.holdout
+    is_set, evaluates = reward.function or reward.group_function, evaluates_replies(config)
     if training and config.run.replay_from:  # The samples have their rewards.
         return NoReward()
     if config.agent.is_set and not is_set:  # Each task's tests score it.
         return NoReward()
-    if training and not algorithm.advantages and not evaluates and (algorithm.supervised or not is_set):
+    if not algorithm.advantages and not evaluates and (algorithm.supervised or (training and not is_set)):
         return NoReward()
     if training and config.algorithm.teacher and not is_set and not evaluates:
         raise ConfigError("reward.function is not set. To learn from the teacher alone, set algorithm.name=distill.")
@@ -103,13 +104,16 @@ def read_prompts(
             )
         return found
 
+    longest = min(limit or model.context_length, model.context_length)
+    read_with_replies = functools.partial(
+        load_prompts, config.data, tokenizer, max_prompt_tokens=longest, vocab_size=model.vocab_size, supervised=True
+    )
     problems, prompts, held_out, sets = Problems(), None, None, []
-    if supervised:
+    if supervised or (config.eval.holdout and is_scored_by_loss(config, is_held_out=True)):
         with problems.collect():
-            longest = min(limit or model.context_length, model.context_length)
-            prompts = load_prompts(
-                config.data, tokenizer, max_prompt_tokens=longest, vocab_size=model.vocab_size, supervised=True
-            )
+            prompts = read_with_replies()
+            if config.eval.holdout:
+                prompts, held_out = prompts.split_holdout(config.eval.holdout, held_before)
     elif training or config.eval.holdout:
         with problems.collect():
             prompts = read("data.path", config.data.path, "rollout.max_new_tokens", config.rollout.max_new_tokens)
@@ -117,6 +121,10 @@ def read_prompts(
                 prompts, held_out = prompts.split_holdout(config.eval.holdout, held_before)
     for name, settings in eval_settings(config.eval, config.rollout.max_new_tokens).items():
         with problems.collect():
+            if is_scored_by_loss(config, is_held_out=not settings.path):
+                if own := read_with_replies(key="eval.path", path=settings.path) if settings.path else held_out:
+                    sets.append(EvalSet(name, own, settings, by_loss=True))
+                continue
             key = (
                 "eval.max_new_tokens"
                 if settings.max_new_tokens != config.rollout.max_new_tokens

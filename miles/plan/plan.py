@@ -7,7 +7,7 @@ from pathlib import Path
 
 from miles.agents.attempts import Agent
 from miles.agents.program import load_program
-from miles.algorithms.catalog import Algorithm, algorithm_of, roles_of
+from miles.algorithms.catalog import Algorithm, algorithm_of, roles_of, scoring_roles
 from miles.algorithms.checks import algorithm_problems
 from miles.algorithms.datums import Batcher
 from miles.algorithms.plugins import check_plugins, load_step, plugin_names, shipped
@@ -54,6 +54,7 @@ class Plan:
     fit: Fit
     teacher: ModelSpec | None = None
     agent: Agent | None = None
+    trains: bool = True
 
     @property
     def placement(self) -> Placement:
@@ -84,6 +85,8 @@ class Plan:
 
     @property
     def roles(self) -> Roles:
+        if not self.trains:
+            return scoring_roles()
         return roles_of(self.config.algorithm, self.teacher, self.config.optim.critic_lr)
 
     @property
@@ -134,7 +137,7 @@ def make_plan(
     held_out: Roster | None = None,
     fit: Fit | None = None,
 ) -> Plan:
-    """Raises one ConfigError with `problems` and all that it finds itself. Without `training`, plans only engines.
+    """Raises one ConfigError with `problems` and all that it finds itself. Without `training`, it only evaluates.
 
     `held_out` are the prompts that the run has held out so far. On a shared base, `fit` comes in place of nodes.
     """
@@ -181,7 +184,7 @@ def make_plan(
     # Plug-ins see the sizes that were chosen. The saved config lacks them, so that a resume chooses again.
     share_config(plain_values(config.updated(fit.chosen)))
     agent = Agent(program, config, tokenizer) if program else None
-    return Plan(config, model, tokenizer, prompts, grader, plugins, fit, teacher, agent)
+    return Plan(config, model, tokenizer, prompts, grader, plugins, fit, teacher, agent, training)
 
 
 def placement_problems(config: Config, model: ModelSpec | None, placement: Placement) -> Iterator[str]:

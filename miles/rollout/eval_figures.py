@@ -2,30 +2,46 @@
 
 import functools
 import logging
-import statistics
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from miles.config.schema import EvalConfig
+from miles.rollout.prompt_digests import prompt_digests
 from miles.rollout.summary import joined, part_means, pass_at, tally
 from miles.sample import Group, Status
+from miles.tracking.uncertainty import RowScore, with_stderr
 
 _warn_once = functools.cache(logging.getLogger(__name__).warning)
 
 
-def eval_figures(name: str, groups: Sequence[Group], settings: EvalConfig) -> dict[str, float]:
+def eval_figures(
+    name: str, groups: Sequence[Group], settings: EvalConfig, digests: Mapping[int, str] | None = None
+) -> dict[str, float]:
     tallies = list(map(_with_failures, groups))
     parts, rewards = joined(tallies, "parts"), joined(tallies, "rewards")
-    wrong = min(0.0, *rewards)
-    figures = {
-        "reward": statistics.fmean(wrong if own is None else each for own, each in zip(parts, rewards, strict=True)),
+    rows = row_scores(groups, digests)
+    figures = with_stderr("reward", rows) | {
         "samples": len(rewards),
         "failed": parts.count(None),
         "truncated": sum(joined(tallies, "truncated")) / len(rewards),
     }
     if settings.samples_per_prompt > 1:
-        figures |= _pass_rates(name, tallies, settings)
+        figures |= _pass_rates(name, [each for each in tallies if each["parts"]], settings, rows)
     return figures | {f"part/{key}": value for key, value in part_means([each["parts"] for each in tallies]).items()}
+
+
+def row_scores(groups: Sequence[Group], digests: Mapping[int, str] | None = None) -> list[RowScore]:
+    """One for each group that has samples. `digests` are by its number, and by default those of its own prompt."""
+    groups = [group for group in groups if group.samples]
+    prompts = [digests[each.number] for each in groups] if digests else prompt_digests(g.samples[0] for g in groups)
+    tallies = list(map(_with_failures, groups))
+    wrong, scores = min(0.0, *joined(tallies, "rewards")), []
+    for group, prompt, each in zip(groups, prompts, tallies, strict=True):
+        own = [wrong if parts is None else value for parts, value in zip(each["parts"], each["rewards"], strict=True)]
+        scores.append(RowScore(group.samples[0].row, prompt, math.fsum(own), len(own)))
+    return scores
 
 
 def _with_failures(group: Group) -> dict[str, list[Any]]:
@@ -40,7 +56,9 @@ def _with_failures(group: Group) -> dict[str, list[Any]]:
     }
 
 
-def _pass_rates(name: str, tallies: Sequence[dict[str, list[Any]]], settings: EvalConfig) -> dict[str, float]:
+def _pass_rates(
+    name: str, tallies: Sequence[dict[str, list[Any]]], settings: EvalConfig, rows: Sequence[RowScore]
+) -> dict[str, float]:
     part, count = settings.pass_part, settings.samples_per_prompt
     threshold = 1.0 if settings.pass_threshold is None else settings.pass_threshold
     by_prompt = [
@@ -63,8 +81,12 @@ def _pass_rates(name: str, tallies: Sequence[dict[str, list[Any]]], settings: Ev
         return {}
     passes = [[score is not None and score >= threshold for score in each] for each in by_prompt]
     sizes = sorted({*(2**i for i in range(count.bit_length())), count})
-    chances = {k: [pass_at(k, each) for each in passes if len(each) >= k] for k in sizes}
-    return {f"pass@{k}": statistics.fmean(found) for k, found in chances.items() if found}
+    rates: dict[str, float] = {}
+    for k in sizes:
+        enough = [(row, each) for row, each in zip(rows, passes, strict=True) if len(each) >= k]
+        if chances := [replace(row, total=pass_at(k, each), count=1) for row, each in enough]:
+            rates |= with_stderr(f"pass@{k}", chances)
+    return rates
 
 
 def _can_reach_one(scores: Sequence[float]) -> bool:

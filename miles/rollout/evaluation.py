@@ -1,6 +1,7 @@
 """Scores the served weights on named sets of prompts, without touching training's cursor or seeds."""
 
 import asyncio
+import functools
 import re
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, replace
@@ -18,6 +19,7 @@ from miles.rollout.batches import group_of
 from miles.rollout.checks import check_groups
 from miles.rollout.context import RolloutContext
 from miles.rollout.eval_figures import eval_figures
+from miles.rollout.prompt_digests import prompt_digests
 from miles.rollout.sampler import Sampler
 from miles.sample import Group, Status, copy_of
 
@@ -43,6 +45,13 @@ class EvalSet:
     name: str
     prompts: PromptSet
     settings: EvalConfig  # With `max_new_tokens` set.
+    by_loss: bool = False  # Its records hold their replies, which the trainer scores. Nothing is sampled.
+
+    @functools.cached_property
+    def digests(self) -> dict[int, str]:
+        """Of each prompt, before an episode can change it. Empty if a plug-in makes the groups."""
+        samples = map(self.prompts.sample, range(len(self.prompts)))
+        return {} if self.settings.function and not self.by_loss else dict(enumerate(prompt_digests(samples)))
 
 
 def eval_settings(config: EvalConfig, max_new_tokens: int) -> dict[str, EvalConfig]:
@@ -116,7 +125,7 @@ async def evaluate(
             f'{len(failed)} of {len(samples)} samples of the evaluation set "{eval_set.name}" failed, above '
             f"rollout.max_failure_rate={max_failure_rate:g}. The last one:\n{failed[-1].error}"
         )
-    figures = eval_figures(eval_set.name, groups, settings) | {"weight_version": version}
+    figures = eval_figures(eval_set.name, groups, settings, eval_set.digests) | {"weight_version": version}
     return groups, {f"eval/{eval_set.name}/{key}": value for key, value in figures.items()}
 
 

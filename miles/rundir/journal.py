@@ -21,9 +21,11 @@ from miles.files import (
     write_text,
 )
 from miles.rollout.batches import Batch
+from miles.rundir.row_scores import SCORES, evaluation_file, write_row_scores
 from miles.sample import COLUMNS, Group, sample_to_json
 from miles.secrecy import masked
 from miles.tracking.scores import BASELINE, EVAL, Scores
+from miles.tracking.uncertainty import RowScore
 
 Record = dict[str, Any]
 
@@ -82,7 +84,8 @@ class Journal:
         if self._ledger.exists():  # It can have millions of lines.
             entries = itertools.takewhile(lambda entry: entry["step"] <= step, stream_records(self._ledger))
             write_parts(self._ledger, (json_lines([entry]).encode() for entry in entries))
-        for path in [*self._folder.glob("samples/step_*.jsonl"), *self._folder.glob("eval/*/*_*.jsonl")]:
+        patterns = "samples/step_*.jsonl", "eval/*/*_*.jsonl", f"{SCORES}/*/*_*.jsonl"
+        for path in [path for pattern in patterns for path in self._folder.glob(pattern)]:
             number = path.stem.removeprefix("step_").removeprefix(f"{BASELINE}_")
             if number.isdecimal() and int(number) > step:
                 path.unlink()
@@ -116,14 +119,17 @@ class Journal:
         if path := self._samples_file(batch):
             commit_file(path)
 
-    def add_evaluation(self, name: str, groups: Sequence[Group], metrics: dict[str, float], kind: str = EVAL) -> None:
+    def add_evaluation(
+        self, name: str, groups: Sequence[Group], metrics: dict[str, float], rows: Sequence[RowScore], kind: str = EVAL
+    ) -> None:
         """`metrics` are named as an evaluation's, whatever the `kind`."""
         self.record |= {kind + key.removeprefix(EVAL): value for key, value in metrics.items()}
-        if self._save_samples_every:
-            file = f"{'step' if kind == EVAL else kind}_{self.record['step']}.jsonl"
+        file = evaluation_file(name, kind, self.record["step"])
+        write_row_scores(self._folder / SCORES / file, rows)
+        if self._save_samples_every and groups:
             with explaining_disk_errors(self._folder / "eval"):
                 (self._folder / "eval").mkdir(exist_ok=True)
-            write_parts(self._folder / "eval" / name / file, sample_lines(groups))
+            write_parts(self._folder / "eval" / file, sample_lines(groups))
 
     def end_step(self) -> None:
         # JSON has no NaN, and strict readers refuse a file that holds one.

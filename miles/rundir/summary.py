@@ -5,27 +5,17 @@ import logging
 from miles.config.load import quoted_override
 from miles.config.option import walk
 from miles.config.schema import Config
-from miles.files import stream_records
+from miles.rundir.comparison import comparisons
 from miles.rundir.directory import RunDirectory
-from miles.tracking.scores import BASELINE, Scores
+from miles.tracking.scores import Scores
 
 log = logging.getLogger(__name__)
 
 
 def summarize(directory: RunDirectory) -> None:
-    """Scores are compared only within a stretch that no change interrupts."""
     scores = Scores.of(directory.path)
-    for number, stretch in enumerate(scores.stretches):
-        for name in dict.fromkeys(name for rewards in stretch.values() for name in rewards):
-            first, *_, last = [step for step, rewards in stretch.items() if name in rewards] * 2
-            if first == last and number < len(scores.stretches) - 1:
-                continue
-            file = f"{BASELINE if number and first == last else 'step'}_{last}.jsonl"
-            rewards = {sample["reward"] for sample in stream_records(directory.path / "eval" / name / file)}
-            what, form = ("accuracy", ".0%") if rewards and rewards <= {0, 1, None} else ("reward", ".3f")
-            figures = " -> ".join(format(stretch[step][name], form) for step in (first, last))
-            since = " (after a change: see changes.jsonl)" * bool(number)
-            log.info("Held-out %s (%s), step %d to %d%s: %s", what, name, first, last, since, figures)
+    for line in comparisons(directory.path, scores):
+        log.info("%s", line)
     steps = directory.checkpoint_steps()
     if (best := scores.best_steps(steps)) and best[-1] != steps[-1]:
         log.info("Best evaluated checkpoint: %s", directory.checkpoint(best[-1]))

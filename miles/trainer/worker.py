@@ -80,6 +80,11 @@ class TrainerWorker:
         with self._explaining_out_of_memory("trained", fix):
             return state.train(batch)
 
+    def losses(self, batch: RankBatch) -> list[float]:
+        state = self._loaded("losses")
+        with self._explaining_out_of_memory("measured a loss", "Lower data.max_prompt_tokens"):
+            return state.losses(batch)
+
     def is_untouched(self) -> bool:
         """After `train` has raised: whether all is as it was before. It needs no bracket."""
         return self._state is not None and self._state.is_untouched

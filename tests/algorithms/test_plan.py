@@ -43,8 +43,6 @@ def plan(task, capsys, tmp_path, monkeypatch):
         ("algorithm.teacher=./nowhere", "algorithm.teacher=./nowhere is not a folder"),
         ("algorithm.teacher=./nowhere ~reward.function", "set algorithm.name=distill"),
         ("algorithm.name=sft rollout.mode=async", "rollout.mode=async is not used by algorithm.name=sft"),
-        ("algorithm.name=sft eval.holdout=2", "sft takes eval.path"),
-        ("algorithm.name=sft eval.path=${data.path} ~reward.function", "reward.function is not set"),
         (f"algorithm.name=ppo algorithm.advantage={PLUGINS}:by_token", "is not used by algorithm.name=ppo"),
         (f"algorithm.advantage={PLUGINS}:waits", "is never awaited"),
         (f"algorithm.importance={PLUGINS}:one_weight", "with the shapes of `old`"),
@@ -108,3 +106,17 @@ def test_sft_has_an_engine_only_to_evaluate(plan, task, tmp_path):
     shown = plan("algorithm.name=sft data.path=chats.jsonl ~reward.function", 0)
     assert "no engine" in shown and "(11 tokens, of which 5 are learned)" in shown
     assert "engine 0" in plan(f"algorithm.name=sft data.path=chats.jsonl eval.path={task['data.path']}", 0)
+
+
+@pytest.mark.parametrize("sets", ["eval.holdout=2", "eval.path=${data.path} ~reward.function"])
+def test_sft_measures_a_loss_with_no_engine_and_names_what_that_does_not_use(task, sets, capsys):
+    assert main(["plan", *words(task), "algorithm.name=sft", "eval.top_k=3", *sets.split()]) == 0
+    shown = "".join(capsys.readouterr())
+    assert "no engine" in shown and '"eval", for its loss' in shown and "does not use eval.top_k" in shown
+
+
+def test_sft_holds_out_all_replies_to_a_prompt_together(plan, tmp_path):
+    turns = ([("user", f"t{n}"), ("assistant", f"t{reply}")] for n in range(4, 12) for reply in range(4, 9))
+    chats = [json.dumps({"prompt": [{"role": role, "content": text} for role, text in each]}) for each in turns]
+    (tmp_path / "chats.jsonl").write_text("\n".join(chats))
+    assert "5 prompts in the evaluation set" in plan("algorithm.name=sft data.path=chats.jsonl eval.holdout=2", 0)

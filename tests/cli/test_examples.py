@@ -1,3 +1,5 @@
+import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -16,4 +18,13 @@ def test_a_recipe_plans_from_any_folder_and_its_reward_accepts_the_label(recipe,
     local = ["data.path=gsm8k.jsonl"] * ("gsm8k" in str(recipe))
     assert main(["plan", str(recipe), f"model.path={task['model.path']}", "run.device=cpu", *local]) == 0
     *_, right, wrong = capsys.readouterr().out.splitlines()
-    assert right.endswith("-> 1.0") and wrong.endswith("-> 0.0")
+    assert re.search(r"-> 1\.0( \{.*)?$", right) and re.search(r"-> 0\.0( \{.*)?$", wrong)
+
+
+def test_the_json_examples_warm_start_plans_and_its_data_is_what_its_script_makes(task, tmp_path, capsys):
+    [folder] = (recipe.parent for recipe in EXAMPLES if recipe.parent.name == "json_extraction")
+    assert main(["plan", str(folder / "warm_start.yaml"), f"model.path={task['model.path']}", "run.device=cpu"]) == 0
+    assert "no engine" in capsys.readouterr().out
+    runpy.run_path(str(folder / "make_data.py"))["main"](tmp_path)
+    made, kept = ({path.name: path.read_text() for path in each.glob("*.jsonl")} for each in (tmp_path, folder))
+    assert made == kept and len(made) == 3

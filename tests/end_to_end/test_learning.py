@@ -109,6 +109,7 @@ def test_the_terminal_has_progress_and_no_worker_noise(watched):
     assert all(line.startswith("[") for line in lines) and len(lines) < 70
     assert lines[-1].endswith(f"Model: {watched.folder / 'hf'}")
     assert "tokens/s" in watched.output and "Held-out" in lines[-2]
+    assert "better by" in lines[-2] and lines[-2].endswith("beyond the noise")
 
 
 def test_every_socket_is_on_loopback(watched):
@@ -148,3 +149,7 @@ def test_eval_scores_a_run_as_the_run_did(watched, tmp_path):
     assert result.returncode == 0, result.stderr
     scores = json.loads(result.stdout.splitlines()[-1])
     assert scores["eval/eval/weight_version"] == 35 and scores["eval/eval/reward"] >= 2 * 0.9
+    [folder] = tmp_path.glob("runs/eval-*")
+    assert json.loads((folder / "scores.json").read_text()) == scores and "eval/eval/reward_stderr" in scores
+    assert json.loads((folder / "model.json").read_text())["step"] == 35 and (folder / "eval.jsonl").exists()
+    assert yaml.safe_load((folder / "config.yaml").read_text())["model"]["path"].endswith("checkpoints/step_35")

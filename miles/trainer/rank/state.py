@@ -100,6 +100,11 @@ class Rank:
             )
         return metrics | batch.metrics | {"train/skipped": int(self._skips > 0)}
 
+    def losses(self, batch: RankBatch) -> list[float]:
+        """The policy's negative log-likelihood of each trajectory. It changes nothing."""
+        logprobs = Passes(self.networks, self.optimizers, batch).forward(POLICY, batch.updates)
+        return [-each.sum().item() for each in logprobs.cpu().double().split(batch.lengths.tolist())]
+
     def save(self, checkpoint: Path, background: bool) -> None:
         for name, writer in self._writers.items():
             folder, counters = _folder(checkpoint, name), {"skips": self._skips} if name == POLICY else {}
