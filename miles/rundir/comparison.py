@@ -25,7 +25,8 @@ class _Measure:
     def amount(self, value: float, stderr: float) -> str:
         if self.form.endswith("%"):
             return f"{100 * value:.1f} +/- {100 * stderr:.1f} points"
-        return f"{value:.3f} +/- {stderr:.3f}"
+        digits = max(3, 1 - math.floor(math.log10(max(value, stderr, 1e-7))))  # A small change is not shown as 0.
+        return f"{value:.{digits}f} +/- {stderr:.{digits}f}"
 
 
 _ACCURACY, _REWARD, _LOSS = _Measure("accuracy", ".0%"), _Measure("reward"), _Measure("loss", sign=-1)
@@ -41,7 +42,8 @@ def comparisons(run: Path, scores: Scores) -> Iterator[str]:
                     continue
                 ends = {step: stretch[step][name] for step in (steps[0], steps[-1])}
                 files = [evaluation_file(name, scores.kind_of(number, step), step) for step in ends]
-                measure = _LOSS if is_loss else _ACCURACY if _is_right_or_wrong(run / EVAL / files[-1]) else _REWARD
+                is_accuracy = all(_is_right_or_wrong(run / EVAL / file) for file in files)
+                measure = _LOSS if is_loss else _ACCURACY if is_accuracy else _REWARD
                 rows = [_rows(run, file, score) for file, score in zip(files, ends.values(), strict=True)]
                 span = " to ".join(map(str, ends)) + " (after a change: see changes.jsonl)" * bool(number)
                 figures = " -> ".join(format(score, measure.form) for score in ends.values())

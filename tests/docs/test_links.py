@@ -3,7 +3,7 @@ import pytest
 from tests.docs.pages import ROOT, anchors, relative_links
 
 DOCS = sorted(ROOT.glob("docs/**/*.md"))
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "examples/README.md", *DOCS]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("examples/**/README.md")), *DOCS]
 
 
 def broken_links(page):

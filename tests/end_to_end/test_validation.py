@@ -11,10 +11,10 @@ from miles.files import json_lines
 from tests.support.adapters import load_adapter, write_adapter
 from tests.support.models import write_model
 from tests.support.reference import load_model
-from tests.support.runs import miles, read_lines, train, weights_of
+from tests.support.runs import Run, miles, read_lines, train, weights_of, words
 
 IN_PROCESS = "cluster.backend=in_process"
-# Each is a user's turn and a reply, or two of each. What is trained contradicts what is validated.
+# Each is a user's turn and a reply, or two of each. The replies differ, so that the validation loss soon rises again.
 TRAINED = [[[n, 5], [6, 6]] for n in range(8, 16)]
 VALIDATED = [[[n % 12 + 4, n // 12 + 4], [9] * (1 + n % 3), *[[7], [10]] * (n % 2)] for n in range(71)]
 
@@ -56,12 +56,13 @@ def sft(model, folder):
     }
 
 
-def scores_of(*words, cwd):
+def scores_of(*arguments, cwd):
     cwd.mkdir()
-    result = miles("eval", *words, cwd=cwd)
+    result = miles("eval", *arguments, cwd=cwd)
     assert result.returncode == 0, result.stderr
     [folder] = cwd.glob("runs/eval-*")
-    assert json.loads((folder / "scores.json").read_text()) == (scores := json.loads(result.stdout.splitlines()[-1]))
+    scores = json.loads(result.stdout.splitlines()[-1])
+    assert json.loads((folder / "scores.json").read_text()) == scores
     return scores, folder
 
 
@@ -92,12 +93,13 @@ def test_the_training_is_the_same_to_the_bit(run, settings, tmp_path):
     assert_same_training(run, train(tmp_path / "run", settings | {"eval.path": "null"}))
 
 
-def test_the_checkpoint_with_the_lowest_loss_is_kept_and_a_rise_is_called_worse(run):
+def test_the_checkpoint_with_the_lowest_loss_is_kept_and_a_fall_is_called_better(run):
     losses = [record["eval/eval/loss"] for record in run.metrics]
     best = losses.index(min(losses[1:]))
     assert best < 4 and set(os.listdir(run.folder / "checkpoints")) == {f"step_{best}", "step_4"}
     assert f"Best evaluated checkpoint: {run.folder}/checkpoints/step_{best}" in run.output
-    assert f"Held-out loss (eval), step 0 to 4: {losses[0]:.3f} -> {losses[4]:.3f}, worse by" in run.output
+    assert losses[4] < losses[0]
+    assert f"Held-out loss (eval), step 0 to 4: {losses[0]:.3f} -> {losses[4]:.3f}, better by" in run.output
 
 
 def test_eval_gives_the_runs_loss_and_saves_what_it_scored_but_no_secret(run, settings, tmp_path):
@@ -160,3 +162,28 @@ def test_a_held_out_loss_gets_a_reward_beside_it_at_a_resume(task, tmp_path):
     assert "no standard error" not in run.output
     scores, _ = scores_of(run.folder, IN_PROCESS, cwd=tmp_path / "eval")
     assert scores == pytest.approx({key: value for key, value in run.metrics[-1].items() if key.startswith("eval/")})
+
+
+@pytest.mark.slow
+def test_a_signal_during_a_validation_saves_the_step_and_the_resume_validates_it(task, tmp_path):
+    settings = sft(task["model.path"], tmp_path) | {"cluster.backend": "in_process", "run.steps": 2}
+    settings |= {"eval.path": write_chats(tmp_path / "many.jsonl", VALIDATED * 40), "checkpoint.every": 2}
+    with Run(tmp_path / "run", settings) as run:
+        run.until_step(1)
+        run.process.terminate()
+        run.finish(75)
+    assert "eval/eval/loss" not in run.metrics[1] and os.listdir(run.folder / "checkpoints") == ["step_1"]
+    run = train(run.folder, settings)
+    assert all("eval/eval/loss" in record for record in run.metrics) and "better by" in run.output
+
+
+@pytest.mark.slow
+def test_adapters_that_share_a_trainer_each_get_their_own_loss(task, tmp_path):
+    settings = sft(task["model.path"], tmp_path) | {"lora.rank": 2, "optim.lr": "1e-3,1e-2", "run.steps": 2}
+    result = miles("train", "--multirun", *words(settings), cwd=tmp_path)
+    assert result.returncode == 0, result.stdout + result.stderr
+    runs = [Run.of(path.parent) for path in tmp_path.rglob("metrics.jsonl")]
+    assert len(runs) == 2 and all("Joining the sweep" in (each.folder / "logs/driver.log").read_text() for each in runs)
+    for run in runs:
+        adapted = load_adapter(task["model.path"], run.folder / "adapter")
+        assert run.metrics[-1]["eval/eval/loss"] == loss_of(adapted, VALIDATED)

@@ -77,6 +77,13 @@ def test_a_run_that_saves_no_samples_is_still_compared(tmp_path):
     assert lines(tmp_path)[0].endswith("0.250 -> 0.917, better by 0.667 +/- 0.142: beyond the noise")
 
 
+def test_a_reward_in_fractions_is_no_accuracy_and_its_small_gain_keeps_its_digits(tmp_path):
+    record(tmp_path, 0, eval=groups_of([0.9999, 0.9997] * 4))
+    record(tmp_path, 5, eval=groups_of([1] * 8))
+    [line] = lines(tmp_path)
+    assert line.startswith("Held-out reward") and "better by 0.00020 +/- 0.00004" in line
+
+
 def test_after_a_change_the_baseline_is_compared(tmp_path):
     (tmp_path / CHANGES).write_text(json_lines([{"step": 5}]))
     record(tmp_path, 0, eval=groups_of(BEFORE))
@@ -95,7 +102,7 @@ def test_an_evaluation_with_only_its_samples_is_paired_with_a_later_one(tmp_path
     samples = tmp_path / "eval/set/step_0.jsonl"
     for text in json_lines(read_lines(samples)[1:]), "damaged\n", "":
         samples.write_text(text)
-        assert "25% -> 92%, with no standard error" in lines(tmp_path)[0]
+        assert "with no standard error" in lines(tmp_path)[0]
 
 
 def test_a_run_of_format_1_is_compared_from_its_samples(project):
