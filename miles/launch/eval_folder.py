@@ -1,5 +1,6 @@
 """The folder that `miles eval` leaves: its scores and samples, its config, and which model it scored."""
 
+import itertools
 import json
 import logging
 import math
@@ -22,8 +23,6 @@ from miles.tracking.masking import mask_config
 
 log = logging.getLogger(__name__)
 
-_HIDDEN = "${oc.env:MILES_HIDDEN}"  # It is not set, so that the recipe is refused until the value is given again.
-
 
 class EvalFolder:
     """A new folder for one evaluation. `scores` are those of the sets that it has so far."""
@@ -35,7 +34,9 @@ class EvalFolder:
     def describe(self, plan: Plan, checkpoint: Path | None, step: int) -> None:
         """The plan's model is an export of `checkpoint`, if there is one, and may not outlast the evaluation."""
         config = plan.config.updated({"run.dir": None} | ({"model.path": str(checkpoint)} if checkpoint else {}))
-        values = mask_config(saved_values(config), lambda text: text if "${oc.env:" in text else _HIDDEN)
+        # Such a variable is not set, so the recipe is refused until the value is given again.
+        stand_ins = (f"${{oc.env:MILES_HIDDEN_{number}}}" for number in itertools.count(1))
+        values = mask_config(saved_values(config), lambda text: text if "${oc.env:" in text else next(stand_ins))
         write_text(self.path / "config.yaml", OmegaConf.to_yaml(values))
         adapter = config.lora.path
         model = {

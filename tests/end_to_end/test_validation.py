@@ -118,7 +118,7 @@ def test_a_finished_run_starts_nothing_and_an_evaluations_config_repeats_it(run,
     best = min(run.folder.glob("checkpoints/step_*"))
     scores, folder = scores_of(best, IN_PROCESS, cwd=tmp_path / "first")
     refused = miles("eval", folder / "config.yaml", cwd=tmp_path)
-    assert refused.returncode == 2 and "api_key" in refused.stderr, refused.stderr
+    assert refused.returncode == 2 and "MILES_HIDDEN_1" in refused.stderr, refused.stderr
     assert scores_of(folder / "config.yaml", "run.plugin_args.api_key=x", cwd=tmp_path / "again")[0] == scores
 
 
