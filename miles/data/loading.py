@@ -19,7 +19,7 @@ from miles.data.problems import NOT_UTF8, TOO_DEEP, BadRecord, quoted
 from miles.data.prompts import PromptSet, Span, Store
 from miles.data.records import Fields, check_limits
 from miles.data.rendering import Renderer
-from miles.data.roster import Roster, fingerprint, question_hash
+from miles.data.roster import Roster, fingerprint, question_hash, without_reply
 from miles.data.sources import Source, Stream, resolve_sources
 from miles.data.tasks import TASK_FIELD
 from miles.data.tokenizer import Tokenizer
@@ -64,7 +64,7 @@ def load_prompts(
                 )
             readers.append(shared[kind])
     problems.raise_any()
-    scan, shares = _Scan(), []
+    scan, shares = _Scan(supervised), []
     for source, reader in zip(sources, readers, strict=True):
         scan.read_source(key, source, reader, max_prompt_tokens)
         shares.append((len(scan.store), source.entry.weight or 1))
@@ -92,7 +92,8 @@ class _Reader:
 class _Scan:
     """What one pass over the records has found."""
 
-    def __init__(self) -> None:
+    def __init__(self, supervised: bool) -> None:
+        self._supervised = supervised
         self._encode = msgspec.json.Encoder(enc_hook=str).encode
         self._labelled = False
         self.store = Store()
@@ -170,6 +171,7 @@ class _Scan:
             if TASK_FIELD in metadata:  # A task is the same wherever its folder lies.
                 encoded = self._encode([prompt, label, metadata | {TASK_FIELD: ""}, *example[3:]])
             self.records.append(xxh3_64_intdigest(encoded))
-            self.fingerprints.append(fingerprint(prompt))
+            # All replies to a prompt are held out together.
+            self.fingerprints.append(fingerprint(without_reply(prompt) if self._supervised else prompt))
             self.questions.append(question_hash(prompt))
         self._labelled |= self._fields.had_label

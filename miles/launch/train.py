@@ -36,7 +36,7 @@ from miles.rundir.summary import how_to_resume, resume_command, summarize
 from miles.shared_base.client import Client, SharedWorkers, joining_sweep
 from miles.tracking.console import logging_to_file, logging_to_terminal, size
 from miles.tracking.diagnosis import warn_of_findings
-from miles.tracking.scores import BASELINE, EVAL, rewards_in
+from miles.tracking.scores import BASELINE, EVAL, sets_in
 from miles.tracking.stalls import naming_stalls
 from miles.trainer import Layout, checkpoint_bytes
 from miles.trainer.group import TrainerLost
@@ -94,8 +94,8 @@ def _has_finished(config: Config, directory: RunDirectory) -> bool:
         or records[-1]["step"] != steps
     ):
         return False
-    evaluated = rewards_in(records[-1], EVAL) | rewards_in(records[-1], BASELINE)
-    unevaluated = evaluation_sets(config).keys() - evaluated.keys()
+    evaluated = sets_in(records[-1], EVAL) | sets_in(records[-1], BASELINE)
+    unevaluated = evaluation_sets(config).keys() - evaluated
     if not unevaluated:
         if (digest := directory.facts.get("hf_digest")) and digest != weights_digest(directory.result):
             raise ConfigError(

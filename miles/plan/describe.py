@@ -152,7 +152,7 @@ def _run(plan: Plan) -> Iterator[str]:
     yield f"{len(prompts.training):,} training prompts, and {prompts.training.dropped:,} left out as too long"
     yield from _sources(prompts.training)
     for each in prompts.evaluation:
-        yield f'{len(each.prompts):,} prompts in the evaluation set "{each.name}"'
+        yield f'{len(each.prompts):,} prompts in the evaluation set "{each.name}"' + ", for its loss" * each.by_loss
     for name, commit in config.data.revisions.items():
         yield f"hf:{name} is pinned to {commit}"
 

@@ -17,6 +17,7 @@ from miles.errors import ConfigError, Problems
 from miles.models import ModelSpec
 from miles.plan.memory import default_longest_prompt
 from miles.plan.sources import entries_by_set, evaluation_sets, key_of_set
+from miles.plan.validation import evaluates_replies, is_scored_by_loss
 from miles.rewards.by_source import for_set, for_source, has_own_reward
 from miles.rewards.grader import Grader, NoReward
 from miles.rollout.evaluation import EvalSet, load_eval_function
@@ -34,12 +35,12 @@ class Prompts:
 def make_grader(config: Config, training: bool) -> Grader:
     """An algorithm that learns from no reward needs one only to evaluate."""
     algorithm, reward = algorithm_of(config.algorithm), config.reward
-    is_set, evaluates = reward.function or reward.group_function, config.eval.path or config.eval.holdout
+    is_set, evaluates = reward.function or reward.group_function, evaluates_replies(config)
     if training and config.run.replay_from:  # The samples have their rewards.
         return NoReward()
     if config.agent.is_set and not is_set:  # Each task's tests score it.
         return NoReward()
-    if training and not algorithm.advantages and not evaluates and (algorithm.supervised or not is_set):
+    if not algorithm.advantages and not evaluates and (algorithm.supervised or (training and not is_set)):
         return NoReward()
     if training and config.algorithm.teacher and not is_set and not evaluates:
         raise ConfigError("reward.function is not set. To learn from the teacher alone, set algorithm.name=distill.")
@@ -118,13 +119,16 @@ def read_prompts(
             )
         return found
 
+    longest = min(limit or model.context_length, model.context_length)
+    read_with_replies = functools.partial(
+        load_prompts, config.data, tokenizer, max_prompt_tokens=longest, vocab_size=model.vocab_size, supervised=True
+    )
     problems, prompts, held_out, sets = Problems(), None, None, []
-    if supervised:
+    if supervised or (config.eval.holdout and is_scored_by_loss(config, is_held_out=True)):
         with problems.collect():
-            longest = min(limit or model.context_length, model.context_length)
-            prompts = load_prompts(
-                config.data, tokenizer, max_prompt_tokens=longest, vocab_size=model.vocab_size, supervised=True
-            )
+            prompts = read_with_replies()
+            if config.eval.holdout:
+                prompts, held_out = prompts.split_holdout(config.eval.holdout, held_before)
     elif training or config.eval.holdout:
         with problems.collect():
             prompts = read(None, "rollout.max_new_tokens", config.rollout.max_new_tokens)
@@ -134,6 +138,10 @@ def read_prompts(
     held = {name: parts[source] for name, source in held_out_sets(named_sets(config.eval.path), parts).items()}
     for name, settings in evaluation_sets(config).items():
         with problems.collect():
+            if is_scored_by_loss(config, is_held_out=not settings.path):
+                if own := read_with_replies(key="eval.path", path=entries[name]) if settings.path else held.get(name):
+                    sets.append(EvalSet(name, own, settings, by_loss=True))
+                continue
             key = (
                 "eval.max_new_tokens"
                 if settings.max_new_tokens != config.rollout.max_new_tokens

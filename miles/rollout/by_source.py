@@ -29,13 +29,13 @@ def source_metrics(entries: Sequence[Mapping[str, Any]]) -> dict[str, float]:
     return metrics
 
 
-def source_figures(name: str, groups: Sequence[Group], settings: EvalConfig) -> dict[str, float]:
+def source_figures(name: str, groups: Sequence[Group], settings: EvalConfig, digests: Mapping[int, str] | None = None) -> dict[str, float]:
     """An evaluation set's mean length and, if it mixes sources, all of its figures for each."""
     figures = _length(groups)
     sources = dict.fromkeys(group.samples[0].source for group in groups if group.samples)
     for source in filter(None, sources) if len(sources) > 1 else ():
         own = [group for group in groups if group.samples and group.samples[0].source == source]
-        found = eval_figures(f"{name}/by/{source}", own, settings) | _length(own)
+        found = eval_figures(f"{name}/by/{source}", own, settings, digests) | _length(own)
         figures |= {f"by/{source}/{key}": value for key, value in found.items()}
     return figures
 
