@@ -10,9 +10,15 @@ from miles.tracking.console import printable, write
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("runs", nargs="+", metavar="RUN", help="a run's folder, or a folder of runs, such as a sweep's")
-    parser.add_argument("-o", "--output", help="by default RUN/report.html, or ./report.html if several are named")
     parser.add_argument(
-        "--step", type=int, action="append", default=[], help="show this step's samples, and more of them; repeatable"
+        "-o", "--output", help="a file, or a folder/; by default RUN/report.html, or ./report.html if several are named"
+    )
+    parser.add_argument(
+        "--step",
+        type=int,
+        action="append",
+        default=[],
+        help="show this step's samples, and more of them, in a page of its own; repeatable",
     )
 
 
@@ -29,11 +35,20 @@ def run(arguments: argparse.Namespace) -> None:
         if not any(sample_files(folder, [step]) for folder in folders):
             problems.add(f"--step {step}: no samples of that step are saved. Name one that has a file in samples/.")
     problems.raise_any()
-    target = Path(arguments.output or (named[0] if len(named) == 1 else ".")).expanduser().absolute()
-    if target.is_dir():
-        target /= "report.html"
-    _write(target, make_page(folders, arguments.step))
+    steps = sorted(set(arguments.step))
+    target = _target(arguments.output, named, steps)
+    _write(target, make_page(folders, steps))
     write(f"{printable(str(target))}\n")
+
+
+def _target(output: str | None, named: list[Path], steps: list[int]) -> Path:
+    """A page of chosen steps has a name of its own, since a run keeps rewriting report.html."""
+    folder, stem = (named[0], named[0].name) if len(named) == 1 else (Path.cwd(), "report")
+    if output:
+        folder = Path(output).expanduser().absolute()
+        if not folder.is_dir() and os.path.basename(output) not in ("", "."):
+            return folder
+    return folder / (f"{stem}-step-{'-'.join(map(str, steps))}.html" if steps else "report.html")
 
 
 def _runs_in(path: Path) -> list[Path]:

@@ -1,6 +1,7 @@
 """A run's config as it may leave the user's disk, in a page or to a tracking service."""
 
 import re
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +11,45 @@ from miles.config.environment import FREE_FORM
 
 _MASK = "(hidden)"
 _SECRET = re.compile(r"(key|token|secret|passw|credential|auth)|://[^/]*@", re.IGNORECASE)
+_RANDOM = re.compile(r"^sk-|(?=[a-z]*\d)[a-z\d]{16}|[a-z\d]{32}", re.IGNORECASE)
+_PATH = r"[\w./~+-]+"
+_FLAG = r"-[a-zA-Z]|--[a-z][a-z_-]*"
+_REFERENCE = r"\$\{oc\.env:\w+\}"
+_PLAIN_ARGUMENT = re.compile(rf"{_FLAG}|{_REFERENCE}|{_PATH}\.(py|sh|[cm]?js|ts|rb|pl)")
 
 
 def read_masked(path: Path) -> dict[str, Any]:
     """The schema knows its own secrets, which are never saved. It cannot know those in what users write freely."""
     config = dict(yaml.safe_load(path.read_bytes()))
-    for section, key in (each.split(".") for each in FREE_FORM if each != "agent.env"):
+    for section, key in (each.split(".") for each in FREE_FORM if each not in ("agent.env", "agent.command")):
         if key in config.get(section, {}):
             config[section][key] = _masked(config[section][key], "")
     if variables := config.get("agent", {}).get("env"):
         config["agent"]["env"] = [re.sub(r"(?s)=.*", f"={_MASK}", entry) for entry in variables]
+    if command := config.get("agent", {}).get("command"):
+        config["agent"]["command"] = _masked_command(command)
     return config
+
+
+def without_typed_keys(data: Any, config_path: Path) -> Any:
+    """`data`, less the keys that were typed into the config. An agent may print its command or its variables."""
+    config = yaml.safe_load(config_path.read_bytes())
+    free_form = [config.get(section, {}).get(key) for section, key in (each.split(".") for each in FREE_FORM)]
+    keys = sorted(_keys_in(str(free_form)), key=len, reverse=True)
+    return _replaced(data, re.compile("|".join(map(re.escape, keys)))) if keys else data
+
+
+def _keys_in(text: str) -> list[str]:
+    """The words that are long and random, as an API's key is."""
+    return [word for word in re.findall(r"\w[\w-]{15,}", text, re.ASCII) if _RANDOM.search(word)]
+
+
+def _replaced(value: Any, keys: re.Pattern[str]) -> Any:
+    if isinstance(value, dict):
+        return {name: _replaced(item, keys) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_replaced(item, keys) for item in value]
+    return keys.sub(_MASK, value) if isinstance(value, str) else value
 
 
 def _masked(value: Any, name: str) -> Any:
@@ -28,4 +57,21 @@ def _masked(value: Any, name: str) -> Any:
         return {key: _masked(item, f"{name} {key}") for key, item in value.items()}
     if isinstance(value, list):
         return [_masked(item, name) for item in value]
-    return _MASK if isinstance(value, str) and _SECRET.search(f"{name} {value}") else value
+    return _MASK if isinstance(value, str) and (_SECRET.search(f"{name} {value}") or _keys_in(value)) else value
+
+
+def _masked_command(command: str) -> str:
+    """Any argument may be a key, under any flag or none. So only the program, scripts and flags' names stay."""
+    try:
+        program, *arguments = shlex.split(command)
+    except ValueError:
+        return _MASK
+    shown = program if re.fullmatch(f"{_PATH}|{_REFERENCE}", program) else _MASK
+    return " ".join([shown, *map(_masked_argument, arguments)])
+
+
+def _masked_argument(word: str) -> str:
+    flag, equals, value = word.partition("=")
+    if equals and re.fullmatch(_FLAG, flag):
+        return f"{flag}={_masked_argument(value)}"
+    return word if _PLAIN_ARGUMENT.fullmatch(word) else _MASK

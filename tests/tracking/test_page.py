@@ -1,48 +1,10 @@
 """The report in a real browser, with no network."""
 
-import shutil
-
-import pytest
-
-from miles.cli import main
 from miles.files import json_lines
 from miles.sample import Status
-
-pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
+from tests.support.pages import lines
 
 MARKUP = '</script><!--<script>document.title="run"</script><img src=x onerror="document.title=1"> &amp; $data ${x} 😀'
-
-
-@pytest.fixture(scope="module")
-def browser():
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
-
-
-@pytest.fixture
-def report(browser, tmp_path):
-    """Opens the page about some runs. It must raise no error, and ask for nothing but itself."""
-    page, path, faults = browser.new_page(offline=True), tmp_path / "page.html", []
-    page.on("pageerror", lambda error: faults.append(error))
-    page.on("console", lambda message: message.type == "error" and faults.append(message.text))
-    page.on("request", lambda request: request.url != path.as_uri() and faults.append(request.url))
-
-    def open_page(*runs):
-        assert main(["report", *(str(run.path) for run in runs), "--output", str(path)]) == 0
-        page.goto(path.as_uri())
-        return page
-
-    yield open_page
-    page.close()
-    assert not faults
-
-
-def lines(page, title):
-    chart = page.locator(".card", has_text=title).locator(".js-plotly-plot")
-    assert chart.locator(".scatterlayer .trace").count()
-    return chart.evaluate("chart => chart.data.map((line) => line.y)")
 
 
 def test_runs_are_overlaid_with_their_bottlenecks_and_differences(report, make_run):
@@ -74,7 +36,7 @@ def test_samples_and_traces_can_be_browsed(report, make_run):
     run.add_samples(2, [pieces])
     run.add_samples(0, [[{"prompt": [{"role": "user", "content": "held out"}]}]], "eval/test")
     page = report(run)
-    assert (page.locator(".attempt").count(), page.locator(".piece").count()) == (2, 3)
+    assert (page.locator(".attempt").count(), page.locator(".piece").count()) == (2, 2)
     page.get_by_text("Agent trace: 100 calls, finished, exit status 0").click()
     trace = page.locator(".agent").first.inner_text()
     assert all(text in trace for text in ("output 0", "40 more calls", "7 tokens of call 99", "output 99", "1 passed"))

@@ -1,103 +1,172 @@
-const RUN_COLORS = [
-  "#2f6fed", "#e8710a", "#1a9c5b", "#c2389a", "#7c5cd6", "#0ea5b7", "#b58900", "#d93838", "#64748b", "#8a5a2b",
-];
+const FEW_RUNS = 4; // So many fit in one hover label, or side by side in a table.
+const MOST_MARKERS = 40;
 
 // Plotly reads a few tags in its labels.
 function plotlyText(text) {
   return text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 }
 
-function traces(run, curve) {
-  const line = {
-    x: curve.x,
-    y: curve.y,
-    name: plotlyText(run.name),
-    mode: curve.x.length > 40 ? "lines" : "lines+markers",
-    line: { color: run.color, width: 1.8 },
-    marker: { size: 5 },
-    hovertemplate: "%{y:.4~g}",
-  };
-  if (!curve.low) return [line];
-  const edge = { x: curve.x, mode: "lines", line: { width: 0 }, hoverinfo: "skip" };
-  return [{ ...edge, y: curve.low }, { ...edge, y: curve.high, fill: "tonexty", fillcolor: `${run.color}26` }, line];
+function theme(name) {
+  return getComputedStyle(document.body).getPropertyValue(name);
+}
+
+// A point stands for the steps from `first` to `step`, of which `nans` had no finite value.
+function curvePoints(run, metric) {
+  const { x = [], y, first, low, high, nans } = run.curves[metric] ?? {};
+  const errors = first ? undefined : run.curves[`${metric}_stderr`];
+  return x.map((step, i) => ({
+    step,
+    first: first?.[i] ?? step,
+    value: y[i],
+    low: (low ?? y)[i],
+    high: (high ?? y)[i],
+    nans: nans?.[i] ?? Number(y[i] === null),
+    error: errors?.y[errors.x.indexOf(step)],
+  }));
 }
 
 // No line crosses a change. After one, an evaluation's line starts from its new baseline.
 function stretches(run, metric) {
-  const curve = run.curves[metric];
-  const baseline = metric.startsWith("eval/") && run.curves[metric.replace("eval/", "baseline/")];
+  const points = curvePoints(run, metric);
+  const baselines = metric.startsWith("eval/") ? curvePoints(run, metric.replace("eval/", "baseline/")) : [];
   const starts = [-1, ...new Set(run.changes.map((change) => change.step))];
-  return starts.map((start, place) => {
-    const inside = (_, i) => curve.x[i] > start && curve.x[i] <= (starts[place + 1] ?? Infinity);
-    const at = baseline ? baseline.x.indexOf(start) : -1;
-    const first = (name) => (at < 0 ? [] : [name === "x" ? start : baseline.y[at]]);
-    const cut = ([name, values]) => [name, [...first(name), ...values.filter(inside)]];
-    return Object.fromEntries(Object.entries(curve).map(cut));
+  const stretch = (start, place) => [
+    ...baselines.filter(({ step }) => step === start).map((point) => ({ ...point, isBaseline: true })),
+    ...points.filter(({ step }) => step > start && step <= (starts[place + 1] ?? Infinity)),
+  ];
+  return starts.map(stretch).filter((each) => each.length);
+}
+
+// The value, and then what else must be known to read it.
+function pointTexts(point) {
+  const isMean = point.first < point.step;
+  const steps = `steps ${figure(point.first)} to ${figure(point.step)}`;
+  return [
+    point.value === null ? "NaN or infinite" : measured(point, 4),
+    isMean && (point.value === null ? `in ${steps}` : `mean of ${steps}`),
+    point.nans > 0 && point.value !== null && `without ${figure(point.nans)} NaN or infinite`,
+    point.isBaseline && "new baseline",
+  ].filter(Boolean);
+}
+
+// The runs of points that are joined. A step with no finite value ends one.
+function unbroken(points) {
+  const parts = [[]];
+  for (const point of points) {
+    if (point.nans) parts.push([]);
+    if (point.value !== null) parts.at(-1).push(point);
+  }
+  return parts.filter((part) => part.length);
+}
+
+// Plotly leaves a gap at a null.
+function withGaps(parts, valuesOf) {
+  return parts.flatMap((part, place) => [...(place ? [null] : []), ...valuesOf(part)]);
+}
+
+function traces(run, points, isNamedInHover) {
+  const parts = unbroken(points);
+  const column = (valueOf) => withGaps(parts, (part) => part.map(valueOf));
+  const hoverText = (point) => {
+    const where = isNamedInHover ? [run.name, point.first === point.step && `step ${figure(point.step)}`] : [];
+    return [...where.filter(Boolean), ...pointTexts(point)].map(plotlyText).join("<br>");
+  };
+  const hover = { name: plotlyText(run.name), hovertemplate: isNamedInHover ? "%{text}<extra></extra>" : "%{text}" };
+  const line = { x: column((point) => point.step), y: column((point) => point.value) };
+  const hasMarkers = points.length <= MOST_MARKERS || parts.some((part) => part.length === 1);
+  if (!run.isChosen) {
+    const faint = { color: theme("--faint"), width: 1, size: 3 };
+    const mode = points.length === 1 ? "markers" : "lines";
+    return [{ ...line, mode, line: faint, marker: faint, opacity: 0.25, hoverinfo: "skip" }];
+  }
+  Object.assign(line, hover, {
+    text: column(hoverText),
+    mode: hasMarkers ? "lines+markers" : "lines",
+    line: { color: run.color, width: 1.8, dash: run.dash },
+    marker: { size: points.length <= MOST_MARKERS ? 5 : 3 },
   });
+  if (points.some((point) => point.error)) {
+    line.error_y = { array: column((point) => point.error ?? null), color: run.color, thickness: 1, width: 3 };
+  }
+  const broken = points.filter((point) => point.nans);
+  const marks = {
+    ...hover,
+    x: broken.map((point) => point.step),
+    y: broken.map(() => 0.04),
+    yaxis: "y2",
+    text: broken.map(hoverText),
+    mode: "markers",
+    marker: { symbol: "x", size: 8, color: run.color },
+  };
+  const isThinned = points.some((point) => point.first < point.step);
+  return [isThinned && band(run, parts), line, broken.length > 0 && marks].filter(Boolean);
+}
+
+function band(run, parts) {
+  const around = (out, back) => withGaps(parts, (part) => [...part.map(out), ...part.map(back).reverse()]);
+  return {
+    x: around((point) => point.step, (point) => point.step),
+    y: around((point) => point.low, (point) => point.high),
+    mode: "lines",
+    line: { width: 0 },
+    fill: "toself",
+    fillcolor: `${run.color}26`,
+    hoverinfo: "skip",
+  };
+}
+
+function upright(step, line) {
+  return { type: "line", x0: step, x1: step, yref: "paper", y0: 0, y1: 1, line };
 }
 
 function changeMarks(run) {
-  const line = { color: run.color, width: 1, dash: "dot" };
-  return run.changes.map(({ step }) => ({ type: "line", x0: step, x1: step, yref: "paper", y0: 0, y1: 1, line }));
+  return run.changes.map(({ step }) => upright(step, { color: run.color, width: 1, dash: "dot" }));
 }
 
+// A whole number of steps. Plotly would put ticks between steps, whose labels then repeat.
+function tickSpacing([from, to]) {
+  const least = Math.max(1, (to - from) / 6);
+  const power = 10 ** Math.floor(Math.log10(least));
+  return power * [1, 2, 5, 10].find((factor) => factor * power >= least);
+}
+
+// Draws a metric, and returns what the keyboard moves over.
 function plot(target, runs, metric) {
-  const having = runs.filter((run) => run.curves[metric]);
-  const theme = (name) => getComputedStyle(document.body).getPropertyValue(name);
+  const having = runs.filter((run) => run.curves[metric]).sort(ordering((run) => Number(run.isChosen)));
+  const lines = having.flatMap((run) => stretches(run, metric).map((points) => ({ run, points })));
+  const chosen = having.filter((run) => run.isChosen);
+  const isCrowded = having.length > FEW_RUNS;
+  const points = lines.flatMap((line) => line.points);
   const axis = { gridcolor: theme("--line"), zeroline: false, automargin: true };
   const lastStep = Math.max(1, ...runs.map((run) => run.step));
-  const isZero = having.every(({ curves }) => (curves[metric].high ?? curves[metric].y).every((y) => y === 0));
+  const whole = [-0.03 * lastStep, 1.03 * lastStep];
+  const isZero = points.every(({ low, high }) => !low && !high);
   const layout = {
     margin: { l: 44, r: 8, t: 6, b: 34 },
     font: { size: 11, color: theme("--faint"), family: getComputedStyle(document.body).fontFamily },
     paper_bgcolor: theme("--card"),
     plot_bgcolor: theme("--card"),
     showlegend: false,
-    shapes: having.flatMap(changeMarks),
-    hovermode: "x unified",
+    shapes: chosen.flatMap(changeMarks),
+    hovermode: isCrowded ? "closest" : "x unified",
+    hoverlabel: runs.length > 1 ? { namelength: -1 } : {},
     xaxis: {
       ...axis,
-      range: [-0.03 * lastStep, 1.03 * lastStep],
-      dtick: lastStep < 6 ? 1 : undefined,
+      range: [...whole],
+      tick0: 0,
+      dtick: tickSpacing(whole),
       tickformat: ",d",
+      unifiedhovertitle: { text: points.some(({ first, step }) => first < step) ? "up to step %{x}" : "step %{x}" },
       title: { text: "step", standoff: 0, font: { size: 11 } },
     },
     yaxis: { ...axis, exponentformat: "e", range: isZero ? [-0.1, 1] : undefined },
+    yaxis2: { overlaying: "y", range: [0, 1], fixedrange: true, visible: false },
   };
-  const data = having.flatMap((run) => stretches(run, metric).flatMap((curve) => traces(run, curve)));
-  Plotly.react(target, data, layout, { responsive: true, displayModeBar: false, doubleClick: "reset" });
-}
-
-function evaluations(runs) {
-  return union(runs.map((run) => Object.keys(run.curves))).filter((metric) => /^eval\/[^/]+\/reward$/.test(metric));
-}
-
-function showCurves(section, runs) {
-  const metrics = union(runs.map((run) => Object.keys(run.curves))).sort();
-  const sets = evaluations(runs);
-  const charts = [
-    ["Reward", "reward/mean"],
-    ...(sets.length ? sets : ["eval/NAME/reward"]).map((metric) => ["Evaluation", metric]),
-    ["Length", "rollout/response_length"],
-    ["Entropy", "train/entropy"],
-    ["Staleness", "rollout/staleness_max"],
-    ["Log-probability gap", "train/logprob_abs_diff"],
-  ].map(([title, metric]) => {
-    const target = metrics.includes(metric) ? el("div.chart") : el("div.empty", "Not measured");
-    return { metric, target, card: el("div.card", el("h3", title, " ", el("small", metric)), target) };
+  const data = lines.flatMap(({ run, points }) => traces(run, points, isCrowded));
+  Plotly.newPlot(target, data, layout, { responsive: true, displayModeBar: false, doubleClick: "reset" });
+  target.on("plotly_relayout", () => {
+    const dtick = tickSpacing(target.layout.xaxis.range);
+    if (dtick !== target.layout.xaxis.dtick) Plotly.relayout(target, { "xaxis.dtick": dtick });
   });
-  section.append(el("div.grid", charts.map(({ card }) => card)));
-  for (const { metric, target } of charts) {
-    if (metrics.includes(metric)) plot(target, runs, metric);
-  }
-  if (metrics.length) showAnyMetric(section, runs, metrics);
-}
-
-function showAnyMetric(section, runs, metrics) {
-  const select = setOptions(el("select"), metrics, metrics.find((metric) => metric === "time/step"));
-  const target = el("div.chart");
-  const choice = el("p", el("label", "Metric ", select));
-  const details = el("details.card", el("summary", "Any other metric"), choice, target);
-  details.ontoggle = select.onchange = () => details.open && plot(target, runs, select.value);
-  section.append(details);
+  return { lines: lines.filter(({ run }) => run.isChosen), whole, isZero, marks: () => chosen.flatMap(changeMarks) };
 }

@@ -15,10 +15,25 @@ function table(titles, rows) {
   return el("div.scrolls", el("table", head, body));
 }
 
+// What the reader has chosen is kept with the page's entry in the history, so that Back and a reload bring it back.
+const choices = history.state ?? {};
+addEventListener("hashchange", () => history.replaceState(choices, ""));
+
+function control(tag, name, properties = {}) {
+  const element = Object.assign(el(tag), { name }, properties);
+  const state = element.type === "checkbox" ? "checked" : "value";
+  element.setAttribute("autocomplete", "off"); // Or the browser puts an old value back, and tells no script.
+  if (name in choices) element[state] = choices[name];
+  element.addEventListener("input", () => {
+    choices[name] = element[state];
+    history.replaceState(choices, "");
+  });
+  return element;
+}
+
 function setOptions(select, texts, fallback) {
-  const before = select.value;
   select.replaceChildren(...texts.map((text) => new Option(text, text)));
-  select.value = texts.includes(before) ? before : (fallback ?? texts[0]);
+  select.value = texts.includes(choices[select.name]) ? choices[select.name] : (fallback ?? texts[0]);
   return select;
 }
 
@@ -28,9 +43,19 @@ function dot(color) {
   return element;
 }
 
-function figure(value) {
+function figure(value, digits = 3) {
   if (value === null || value === undefined) return "–";
-  return Number.isInteger(value) ? value.toLocaleString("en") : String(Number(value.toPrecision(3)));
+  return Number.isInteger(value) ? value.toLocaleString("en") : String(Number(value.toPrecision(digits)));
+}
+
+// A metric's value, with its standard error if it has one.
+function measured({ value, error }, digits) {
+  if (value === null) return "NaN";
+  return figure(value, digits) + (Number.isFinite(error) ? ` ± ${figure(error, 2)}` : "");
+}
+
+function counted(count, one, several = `${one}s`) {
+  return `${figure(count)} ${count === 1 ? one : several}`;
 }
 
 function percent(share) {
@@ -48,4 +73,13 @@ function sum(values) {
 
 function union(lists) {
   return [...new Set(lists.flat())];
+}
+
+// Compares numbers, or texts that may be numbers. What is missing comes last in either direction.
+function ordering(valueOf, direction = 1) {
+  return (one, other) => {
+    const [a, b] = [valueOf(one) ?? null, valueOf(other) ?? null];
+    if (a === null || b === null) return (a === null) - (b === null);
+    return direction * (Number.isNaN(a - b) ? String(a).localeCompare(b, "en", { numeric: true }) : a - b);
+  };
 }

@@ -5,27 +5,6 @@ const COLORS = {
 const DEVICES = { trainer: "Trainer's devices", engine: "Engines' devices", "trainer and engine": "Shared devices" };
 const OUTCOMES = ["trained", "filtered", "stale", "failed"];
 
-function runName(run) {
-  return [dot(run.color), run.name];
-}
-
-function showRuns(section, runs) {
-  const sets = evaluations(runs);
-  const change = (run, metric) => run.ends[metric]?.map(figure).join(" → ") ?? "–";
-  const rows = runs.map((run) => [
-    runName(run),
-    run.config["model.path"].split("/").filter(Boolean).at(-1),
-    ["algorithm.name", "rollout.mode", "placement.mode", "run.device"].map((key) => run.config[key]).join(", "),
-    `${figure(run.step)} of ${figure(Number(run.config["run.steps"]))}`,
-    duration(sum(Object.values(run.seconds))),
-    ...["reward/mean", ...sets].map((metric) => el("b", change(run, metric))),
-  ]);
-  const titles = ["Run", "Model", "Setup", "Step", "Time in steps", "Reward"];
-  titles.push(...sets.map((metric) => `Evaluation: ${metric.split("/")[1]}`));
-  section.append(el("div.card", table(titles, rows)));
-  if (runs.some((run) => run.changes.length)) section.append(changesView(runs));
-}
-
 function changesView(runs) {
   const row = (run, step) => ([key, text]) => [runName(run), figure(step), el("code", key), text];
   const rows = runs.flatMap((run) => run.changes.flatMap((each) => Object.entries(each.differences).map(row(run, each.step))));
@@ -50,21 +29,40 @@ function timeView(run, isAlone) {
   const title = !isAlone && el("h3", runName(run));
   if (!run.bottleneck) return el("div.card", title, el("span.faint", "No step has ended yet."));
   const { part, cause, key, advice } = run.bottleneck;
-  const share = percent(run.seconds[part] / sum(Object.values(run.seconds)));
-  const startup = run.ends["time/startup"] && `The first step began ${duration(run.ends["time/startup"][0])} in. `;
+  const recurring = sum(Object.values(run.recurring_seconds));
+  const share = percent(run.recurring_seconds[part] / recurring);
+  const began = run.ends["time/startup"]?.[0].value;
+  const once = loopSeconds(run) - recurring;
+  const notes = [
+    once > 0.005 &&
+      `The loop's bar leaves out ${duration(once)} that no key spares: the first evaluation, and the last step's ` +
+        "save and evaluation. ",
+    began && `The first step began ${duration(began)} in. `,
+    "To see each device and step, open timeline.json in Perfetto.",
+  ];
   const devices = Object.entries(run.devices).map(([workers, shares]) => sharesView(DEVICES[workers], shares));
   return el(
     "div.card",
     title,
     el(
       "div.bottleneck",
-      el("div", el("b", "Likeliest bottleneck. "), `${cause} took ${share} of the time.`),
+      el("div", el("b", "Likeliest bottleneck. "), `${cause} (${part}) took ${share} of the time.`),
       el("div", "Key to change: ", el("code", key), ` (now ${run.config[key] ?? "not set"}). ${advice}`),
     ),
-    sharesView("The loop", run.seconds, (seconds) => el("span.faint", ` (${duration(seconds)})`)),
+    sharesView("The loop", run.recurring_seconds, (seconds) => el("span.faint", ` (${duration(seconds)})`)),
     devices,
-    el("p", el("small", startup, "To see each device and step, open timeline.json in Perfetto.")),
+    el("p", el("small", notes.filter(Boolean))),
   );
+}
+
+// Of many runs, one at a time.
+function timeViews(runs) {
+  if (!areMany(runs)) return runs.map((run) => timeView(run, runs.length === 1));
+  const select = setOptions(control("select", "timed run"), runs.map((run) => run.name));
+  const place = el("div");
+  select.onchange = () => place.replaceChildren(timeView(runs[select.selectedIndex], true));
+  select.onchange();
+  return [el("div.controls", el("label", "Run ", select)), place];
 }
 
 function showLedger(section, runs) {
@@ -84,22 +82,32 @@ function showLedger(section, runs) {
 
 function showConfig(section, runs) {
   const keys = union(runs.map((run) => Object.keys(run.config)));
-  const differing = keys.filter((key) => new Set(runs.map((run) => run.config[key])).size > 1);
-  const row = (key) => [el("code", key), ...runs.map((run) => run.config[key] ?? "–")];
-  const view = (shown) => table(["Key", ...runs.map(runName)], shown.map(row));
-  const differences = differing.length > 0 && [el("h3", "Where the runs differ"), view(differing)];
-  section.append(el("div.card", differences, el("details", el("summary", "Every key"), view(keys))));
+  const differing = differingKeys(runs);
+  const value = (run, key) => run.config[key] ?? "–";
+  const byKey = (shown, among = runs, titles = among.map(runName)) =>
+    table(["Key", ...titles], shown.map((key) => [el("code", key), ...among.map((run) => value(run, key))]));
+  const byRun = (shown) =>
+    table(["Run", ...shown], runs.map((run) => [runName(run), ...shown.map((key) => value(run, key))]));
+  const isWide = runs.length > FEW_RUNS;
+  const differences = differing.length > 0 && [el("h3", "Where the runs differ"), (isWide ? byRun : byKey)(differing)];
+  const shared = keys.filter((key) => !differing.includes(key));
+  const rest = isWide
+    ? [el("summary", "Keys that they share"), byKey(shared, [runs[0]], ["Value"])]
+    : [el("summary", "Every key"), byKey(keys)];
+  section.append(el("div.card", differences, el("details", rest)));
 }
 
-function showPage({ runs, written }) {
-  runs.forEach((run, place) => (run.color = RUN_COLORS[place % RUN_COLORS.length]));
-  const title = runs.length === 1 ? runs[0].name : `${runs.length} runs`;
+function showPage({ runs, steps, written }) {
+  styleRuns(runs);
+  const about = steps.length ? `, step${steps.length > 1 ? "s" : ""} ${steps.join(", ")}` : "";
+  const title = (runs.length === 1 ? runs[0].name : `${runs.length} runs`) + about;
   const section = (id) => document.getElementById(id);
+  if (steps.length) section("runs").after(section("samples"));
   document.title = `${title} · miles`;
   document.querySelector("h1").textContent = title;
   document.querySelector("footer").textContent = `Written by miles on ${new Date(1000 * written).toLocaleString()}.`;
   showRuns(section("runs"), runs);
-  section("time").append(...runs.map((run) => timeView(run, runs.length === 1)));
+  section("time").append(...timeViews(runs));
   showLedger(section("ledger"), runs);
   showSamples(section("samples"), runs);
   showConfig(section("config"), runs);

@@ -12,13 +12,14 @@ from pathlib import Path
 from miles.tracking.report.summary import summarize
 
 _SAMPLE_BYTES = 6 << 20  # For all runs together.
-_SCRIPTS = ("elements.js", "charts.js", "samples.js", "page.js")
+_SCRIPTS = ("elements.js", "charts.js", "keyboard.js", "curves.js", "runs.js", "samples.js", "page.js")
 
 
 def make_page(folders: Sequence[Path], sample_steps: Sequence[int] = ()) -> str:
     budget = _SAMPLE_BYTES // len(folders)
     runs = [summarize(path, name, sample_steps, budget) for path, name in zip(folders, names(folders), strict=True)]
-    data = json.dumps({"runs": runs, "written": time.time()}, separators=(",", ":"), allow_nan=False)
+    content = {"runs": runs, "steps": list(sample_steps), "written": time.time()}
+    data = json.dumps(content, separators=(",", ":"), allow_nan=False)
     own = resources.files("miles.tracking.report")
     plotly = (resources.files("plotly") / "package_data" / "plotly.min.js").read_text("utf-8")
     script = "\n".join((own / name).read_text("utf-8") for name in _SCRIPTS)

@@ -2,18 +2,19 @@
 
 import contextlib
 import json
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from miles.files import stream_records
+from miles.tracking.report.curves import mean, short
+from miles.tracking.report.selection import by_interest, find_attempts
 
 T = TypeVar("T")
 
 _TRAINING_STEPS, _EVALUATIONS = 12, 4
 _BYTES_PER_SAMPLE = 2000  # What a sample is taken to cost at least, which bounds how many a browser has to show.
 _TEXTS_PER_FILE, _SHORTEST_CLIP = 64, 1000
+_SEARCHED_PER_SHOWN = 128  # Bytes of a file that are searched for its worst and best replies, for each byte shown.
 _MAX_CALLS = 60
 _OUTPUTS = ("error", "tests", "stdout", "stderr")
 
@@ -37,24 +38,32 @@ def spread(items: Sequence[T], count: int) -> list[T]:
     return [items[place * (len(items) - 1) // (count - 1)] for place in range(count)]
 
 
-def read_groups(folder: Path, path: Path, budget: int) -> tuple[list[dict[str, Any]], bool]:
-    """The file's first groups, up to about `budget` bytes, and whether that is all of it."""
-    groups: dict[Any, dict[str, Any]] = {}
+def read_samples(folder: Path, path: Path, budget: int) -> dict[str, Any]:
+    """About `budget` bytes of a file's attempts, by group. They are chosen among its first `searched`."""
+    groups: dict[int, dict[str, Any]] = {}
     limit, spent = max(_SHORTEST_CLIP, budget // _TEXTS_PER_FILE), 0
-    for sample in stream_records(path):
-        if spent > budget:
-            return list(groups.values()), False
-        added: list[Any] = []
-        if (group := groups.get(sample["group"])) is None:
-            group = groups[sample["group"]] = _group(sample, limit)
-            added.append(dict(group, attempts=None))
-        agent = sample["metadata"].get("agent")
-        if (attempt := group["attempts"].get(sample["index"])) is None:
-            attempt = group["attempts"][sample["index"]] = {"pieces": [], "agent": _agent(folder, agent, limit)}
-            added.append(attempt["agent"])
-        attempt["pieces"].append(_piece(sample, limit))
-        spent += max(_BYTES_PER_SAMPLE, len(json.dumps([*added, attempt["pieces"][-1]])))
-    return list(groups.values()), True
+    searched, is_all_searched, shown = 0, True, 0
+    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:  # A resume removes files.
+        attempts, is_all_searched = find_attempts(file, budget * _SEARCHED_PER_SHOWN)
+        searched = len(attempts)
+        for each in by_interest(attempts):
+            if spent > budget:
+                break
+            samples = each.read(file)
+            first, attempt = samples[0], _attempt(folder, samples, limit)
+            added = [attempt]
+            if (group := groups.get(first["group"])) is None:
+                group = groups[first["group"]] = _group(first, limit)
+                added.append(group)
+            spent += max(_BYTES_PER_SAMPLE, len(json.dumps(added)))
+            group["attempts"][first["index"]] = attempt
+            shown += 1
+    return {
+        "groups": [groups[number] for number in sorted(groups)],
+        "searched": searched,
+        "is_all_searched": is_all_searched,
+        "is_whole": is_all_searched and shown == searched,
+    }
 
 
 def clip(value: Any, limit: int) -> str:
@@ -70,23 +79,32 @@ def _group(sample: Mapping[str, Any], limit: int) -> dict[str, Any]:
     prompt = sample["prompt"]
     if isinstance(prompt, list):
         prompt = "\n".join(f"{message.get('role')}: {clip(message.get('content'), limit)}" for message in prompt)
-    return {"row": sample["row"], "prompt": clip(prompt, limit), "label": clip(sample["label"], limit), "attempts": {}}
+    texts = {"prompt": prompt, "label": sample["label"], "source": sample.get("source")}
+    return {"row": sample["row"], "attempts": {}} | {name: clip(text, limit) for name, text in texts.items()}
 
 
-def _piece(sample: Mapping[str, Any], limit: int) -> dict[str, Any]:
+def _attempt(folder: Path, samples: Sequence[Mapping[str, Any]], limit: int) -> dict[str, Any]:
+    """What its samples share is given once. All of an agent's have the program's output as their reply."""
+    pieces = dict.fromkeys((clip(each["response"], limit), clip(each["error"], limit)) for each in samples)
+    notes = dict.fromkeys(
+        (name, clip(text, limit)) for each in samples for name, text in (each.get("reward_notes") or {}).items()
+    )
+    parts = dict.fromkeys(name for each in samples for name in each["reward_parts"])
     return {
-        "response": clip(sample["response"], limit),
-        "error": clip(sample["error"], limit),
-        "status": sample["status"],
-        "tokens": sum(sample["loss_mask"]),
-        "reward": _finite(sample["reward"]),
-        "advantage": _finite(sample["advantage"]),
-        "parts": {name: _finite(value) for name, value in sample["reward_parts"].items()},
+        "pieces": [{"response": response, "error": error} for response, error in pieces],
+        "samples": len(samples),
+        "statuses": list(dict.fromkeys(each["status"] for each in samples)),
+        "tokens": sum(sum(each["loss_mask"]) for each in samples),
+        "reward": _mean_of(each["reward"] for each in samples),
+        "advantage": _mean_of(each["advantage"] for each in samples),
+        "parts": {name: _mean_of(each["reward_parts"].get(name) for each in samples) for name in parts},
+        "notes": list(notes),
+        "agent": _agent(folder, samples[0]["metadata"].get("agent"), limit),
     }
 
 
-def _finite(value: float | None) -> float | None:
-    return value if value is not None and math.isfinite(value) else None
+def _mean_of(values: Iterable[float | None]) -> float | None:
+    return short(mean([value for value in values if value is not None]))
 
 
 def _agent(folder: Path, note: Any, limit: int) -> dict[str, Any] | None:

@@ -3,6 +3,8 @@
 import bisect
 import dataclasses
 import json
+import math
+import shlex
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,11 +15,11 @@ import yaml
 
 from miles.errors import ConfigError
 from miles.files import stream_records
-from miles.tracking.masking import read_masked
+from miles.tracking.masking import read_masked, without_typed_keys
 from miles.tracking.report.bottleneck import PARTS, Evidence, find_bottleneck
-from miles.tracking.report.curves import Series, curve, read_series
+from miles.tracking.report.curves import Series, curve, read_series, short
 from miles.tracking.report.ledger import summarize_ledger
-from miles.tracking.report.samples import read_groups, sample_files
+from miles.tracking.report.samples import read_samples, sample_files
 from miles.tracking.scores import CHANGES
 from miles.tracking.timeline import START, STOP, read_timeline
 
@@ -28,24 +30,26 @@ def summarize(folder: Path, name: str, sample_steps: Sequence[int], sample_bytes
     step = int(metrics.pop("step").values[-1]) if metrics else 0
     changes = [{key: each[key] for key in ("step", "differences")} for each in stream_records(folder / CHANGES)]
     seconds, changed_at = _seconds(metrics), max((each["step"] for each in changes), default=-1)
-    bottleneck = find_bottleneck(_evidence(config, metrics, ledger["outcomes"], devices))
+    evidence = _evidence(config, metrics, ledger["outcomes"], devices)
+    bottleneck = find_bottleneck(evidence)
     files, samples = sample_files(folder, sample_steps), []
     for title, number, path in files:
-        groups, is_whole = read_groups(folder, path, sample_bytes // len(files))
-        file = str(path.relative_to(folder))
-        samples.append({"set": title, "step": number, "file": file, "groups": groups, "is_whole": is_whole})
+        about = {"set": title, "step": number, "file": str(path.relative_to(folder))}
+        samples.append(about | read_samples(folder, path, sample_bytes // len(files)))
     return {
         "name": name,
         "step": step,
+        "folder": shlex.quote(str(folder)),
         "config": {key: value if isinstance(value, str) else json.dumps(value) for key, value in config.items()},
-        "curves": {key: curve(series) for key, series in metrics.items()},
+        "curves": {key: curve(series, (each["step"] for each in changes)) for key, series in metrics.items()},
         "ends": {key: ends for key in metrics if (ends := _ends(metrics, key, changed_at))},
         "changes": changes,
         "seconds": seconds,
+        "recurring_seconds": evidence.seconds,
         "bottleneck": bottleneck and dataclasses.asdict(bottleneck),
         "devices": devices,
         "ledger": ledger,
-        "samples": samples,
+        "samples": without_typed_keys(samples, folder / "config.yaml"),
     }
 
 
@@ -67,12 +71,14 @@ def device_use(path: Path) -> dict[str, dict[str, float]]:
     }
 
 
-def _ends(metrics: Mapping[str, Series], key: str, changed_at: int) -> list[float]:
-    """A metric's first and last value since the last change. An evaluation's first is its baseline."""
+def _ends(metrics: Mapping[str, Series], key: str, changed_at: int) -> list[dict[str, float | None]]:
+    """A metric's first and last point since the last change, or its only one. An evaluation's first is its baseline."""
+    series, start = metrics[key], bisect.bisect(metrics[key].steps, changed_at)
     baseline = metrics.get(key.replace("eval/", "baseline/", 1)) if key.startswith("eval/") else None
-    values = [baseline.values[-1]] if baseline and baseline.steps[-1] == changed_at else []
-    values += metrics[key].values[bisect.bisect(metrics[key].steps, changed_at) :]
-    return values[:1] + values[-1:]
+    points = [(changed_at, baseline.values[-1])] if baseline and baseline.steps[-1] == changed_at else []
+    if start < len(series.steps):
+        points += [(series.steps[place], series.values[place]) for place in (start, -1)]
+    return [{"step": step, "value": short(value)} for step, value in dict(points[:1] + points[-1:]).items()]
 
 
 def _read_config(path: Path) -> dict[str, Any]:
@@ -98,7 +104,7 @@ def _seconds(metrics: Mapping[str, Series], last_step: int | None = None) -> dic
         if series := metrics.get(f"time/{part}"):
             left_out = (0, last_step) if part in ("save", "eval") else ()
             pairs = zip(series.steps, series.values, strict=True)
-            seconds[part] = sum(value for step, value in pairs if step not in left_out)
+            seconds[part] = sum(value for step, value in pairs if step not in left_out and math.isfinite(value))
     return seconds
 
 
