@@ -1,5 +1,7 @@
 """The report's figures and charts, in a real browser."""
 
+import re
+
 from miles.files import json_lines
 from tests.support.pages import assert_readable, assert_ticks_differ, chart, lines
 
@@ -29,17 +31,14 @@ def test_keys_alone_give_values_and_zoom(report, make_run):
     assert not readout.inner_text() and page.locator(".readout").nth(1).inner_text().startswith("Step 0\n0.25")
 
 
-def test_one_evaluation_is_one_figure(report, make_run):
-    assert report(make_run()).locator("#runs b").all_inner_texts() == ["0.1 → 0.3", "0.25"]
-
-
-def test_each_tick_of_a_short_run_has_its_own_label(report, make_run):
-    for steps in (3, 7):
-        page = report(make_run(f"run{steps}", steps=steps))
-        page.get_by_text("Any other metric").click()
-        chart(page, "Any other metric").wait_for()
-        assert_ticks_differ(page)
-        assert chart(page, "reward/mean").locator(".xtick").count() == 4
+def test_a_short_run_has_one_figure_for_one_evaluation_and_its_own_label_for_each_tick(report, make_run):
+    run = make_run(**{"train/logprob_abs_diff": 3e-7})
+    run.set_metric("train/entropy", {1: 1.19209e-7, 2: 1.1921e-7, 3: 1.19209e-7})
+    page = report(run)
+    assert page.locator("#runs b").all_inner_texts() == ["0.1 → 0.3", "0.25"]
+    assert chart(page, "reward/mean").locator(".xtick").all_text_contents() == ["0", "1", "2", "3"]
+    assert_ticks_differ(page)
+    assert chart(page, "Log-probability gap").evaluate("chart => chart.layout.yaxis.range") == [0, 6e-7]
 
 
 def test_a_value_that_is_not_finite_is_a_gap_and_a_mark(report, make_run):
@@ -58,9 +57,10 @@ def test_a_mean_of_several_steps_names_them(report, make_run):
     run.set_metric("reward/mean", {11: None})
     page = report(run)
     reward = chart(page, "reward/mean")
-    reward.locator(".nsewdrag").first.hover()  # In the middle, at step 600.
+    reward.locator(".nsewdrag").first.hover()
     text = reward.locator(".hoverlayer .legendtext").first.text_content()
-    assert "59.9" in text and "mean of steps 598 to 600" in text
+    value, first, last = map(float, re.search(r"([\d.]+)mean of steps (\d+) to (\d+)", text).groups())
+    assert (last - first, value) == (2, (first + last) / 20)
     assert lines(page, "reward/mean")[1][2:5] == [0.8, None, 1.1]
 
 

@@ -60,7 +60,7 @@ def test_a_step_that_does_not_fit_keeps_each_sources_worst_and_best_replies(make
     rewards[150], rewards[170], rewards[198], rewards[199] = -3, 4, 0.25, 0.75
     run.add_samples(1, [[{"reward": reward, "response": "x" * 2000}] for reward in rewards])
     run.add_fields(1, [{"source": "large"}] * 197 + [{"source": "small"}] * 3)
-    found = read_samples(run.path, run.path / "samples" / "step_1.jsonl", budget=10_000)
+    found = read_samples(run.path, run.path / "samples" / "step_1.jsonl", budget=9000)
     kept = [attempt["reward"] for group in found["groups"] for attempt in group["attempts"].values()]
     assert kept == [0.5, -3, 4, 0.25, 0.75]
     assert (found["searched"], found["is_all_searched"], found["is_whole"]) == (200, True, False)
@@ -132,6 +132,7 @@ def test_device_use_is_that_of_the_last_job_that_made_steps(tmp_path):
     for name, kind in [("step 1", "sync"), (START, "idle"), ("step 2", "train"), ("step 3", "save"), (STOP, "idle")]:
         timeline.add(Stretch(name, 1, 1, dict.fromkeys((LOOP, track), (Slice(kind, 10),))))
     assert device_use(tmp_path / "timeline.json") == {"trainer": {"train": 0.5, "save": 0.5}}
+    assert device_use(tmp_path / "timeline.json", last_step=3) == {"trainer": {"train": 1.0}}
 
 
 @pytest.mark.parametrize(

@@ -86,15 +86,19 @@ function traces(run, points, isNamedInHover) {
     marker: { size: points.length <= MOST_MARKERS ? 5 : 3 },
   });
   if (points.some((point) => point.error)) {
-    line.error_y = { array: column((point) => point.error ?? null), color: run.color, thickness: 1, width: 3 };
+    line.error_y = { array: column((point) => point.error ?? NaN), color: run.color, thickness: 1, width: 3 };
   }
   const broken = points.filter((point) => point.nans);
+  const markText = ({ first, step, nans }) =>
+    first < step
+      ? `${figure(nans)} NaN or infinite<br>in steps ${figure(first)} to ${figure(step)}`
+      : `NaN or infinite at step ${figure(step)}`;
   const marks = {
     ...hover,
     x: broken.map((point) => point.step),
     y: broken.map(() => 0.04),
     yaxis: "y2",
-    text: broken.map(hoverText),
+    text: broken.map(markText),
     mode: "markers",
     marker: { symbol: "x", size: 8, color: run.color },
   };
@@ -130,6 +134,14 @@ function tickSpacing([from, to]) {
   return power * [1, 2, 5, 10].find((factor) => factor * power >= least);
 }
 
+// The range for a metric that never changes. Plotly's is 1 to either side, in which a learning rate reads as 0.
+function flatRange(points) {
+  const finite = points.filter((point) => point.value !== null);
+  const value = finite[0]?.value ?? 0;
+  if (finite.some(({ low, high, error }) => low !== value || high !== value || error)) return undefined;
+  return value ? [Math.min(0, 2 * value), Math.max(0, 2 * value)] : [-0.1, 1];
+}
+
 // Draws a metric, and returns what the keyboard moves over.
 function plot(target, runs, metric) {
   const having = runs.filter((run) => run.curves[metric]).sort(ordering((run) => Number(run.isChosen)));
@@ -140,7 +152,7 @@ function plot(target, runs, metric) {
   const axis = { gridcolor: theme("--line"), zeroline: false, automargin: true };
   const lastStep = Math.max(1, ...runs.map((run) => run.step));
   const whole = [-0.03 * lastStep, 1.03 * lastStep];
-  const isZero = points.every(({ low, high }) => !low && !high);
+  const flat = flatRange(points);
   const layout = {
     margin: { l: 44, r: 8, t: 6, b: 34 },
     font: { size: 11, color: theme("--faint"), family: getComputedStyle(document.body).fontFamily },
@@ -159,7 +171,7 @@ function plot(target, runs, metric) {
       unifiedhovertitle: { text: points.some(({ first, step }) => first < step) ? "up to step %{x}" : "step %{x}" },
       title: { text: "step", standoff: 0, font: { size: 11 } },
     },
-    yaxis: { ...axis, exponentformat: "e", range: isZero ? [-0.1, 1] : undefined },
+    yaxis: { ...axis, exponentformat: "e", range: flat && [...flat] },
     yaxis2: { overlaying: "y", range: [0, 1], fixedrange: true, visible: false },
   };
   const data = lines.flatMap(({ run, points }) => traces(run, points, isCrowded));
@@ -168,5 +180,5 @@ function plot(target, runs, metric) {
     const dtick = tickSpacing(target.layout.xaxis.range);
     if (dtick !== target.layout.xaxis.dtick) Plotly.relayout(target, { "xaxis.dtick": dtick });
   });
-  return { lines: lines.filter(({ run }) => run.isChosen), whole, isZero, marks: () => chosen.flatMap(changeMarks) };
+  return { lines: lines.filter(({ run }) => run.isChosen), whole, flat, marks: () => chosen.flatMap(changeMarks) };
 }

@@ -15,6 +15,14 @@ function table(titles, rows) {
   return el("div.scrolls", el("table", head, body));
 }
 
+// In a narrow window, each cell gets a line of its own.
+function stackingTable(titles, rows) {
+  const view = table(titles, rows);
+  view.classList.add("stacks");
+  for (const cell of view.querySelectorAll("td")) cell.dataset.title = titles[cell.cellIndex];
+  return view;
+}
+
 // What the reader has chosen is kept with the page's entry in the history, so that Back and a reload bring it back.
 const choices = history.state ?? {};
 addEventListener("hashchange", () => history.replaceState(choices, ""));

@@ -10,11 +10,11 @@ function valueRange(lines, [from, to]) {
 }
 
 // Asks Plotly to show `width` steps about `middle`, without going beyond the run.
-function zoomTo({ lines, whole, isZero }, middle, width) {
+function zoomTo({ lines, whole, flat }, middle, width) {
   const span = Math.min(Math.max(width, 2), whole[1] - whole[0]);
   const from = Math.max(whole[0], Math.min(middle - span / 2, whole[1] - span));
   const steps = [from, from + span];
-  const values = isZero ? [-0.1, 1] : span < whole[1] - whole[0] && valueRange(lines, steps);
+  const values = flat ? [...flat] : span < whole[1] - whole[0] && valueRange(lines, steps);
   return { "xaxis.range": steps, ...(values ? { "yaxis.range": values } : { "yaxis.autorange": true }) };
 }
 

@@ -9,7 +9,8 @@ function changesView(runs) {
   const row = (run, step) => ([key, text]) => [runName(run), figure(step), el("code", key), text];
   const rows = runs.flatMap((run) => run.changes.flatMap((each) => Object.entries(each.differences).map(row(run, each.step))));
   const note = "Scores from before and after a change cannot be compared. Those above count from a run's last change.";
-  return el("div.card", el("h3", "Changes"), table(["Run", "After step", "Key", "Change"], rows), el("p", el("small", note)));
+  const view = stackingTable(["Run", "After step", "Key", "Change"], rows);
+  return el("div.card", el("h3", "Changes"), view, el("p", el("small", note)));
 }
 
 function sharesView(title, amounts, describe) {
@@ -36,7 +37,7 @@ function timeView(run, isAlone) {
   const notes = [
     once > 0.005 &&
       `The loop's bar leaves out ${duration(once)} that no key spares: the first evaluation, and the last step's ` +
-        "save and evaluation. ",
+        "save and evaluation. The devices' bars leave out that save. ",
     began && `The first step began ${duration(began)} in. `,
     "To see each device and step, open timeline.json in Perfetto.",
   ];
@@ -77,7 +78,7 @@ function showLedger(section, runs) {
   const worst = table(["Run", "Row", "Filtered", "Stale", "Failed"], dropped);
   const details = dropped.length > 0 && el("details", el("summary", "Rows dropped most often"), worst);
   const titles = ["Run", "Prompts", "Trained", "Filtered", "Stale", "Failed", "Failed samples"];
-  section.append(el("div.card", table(titles, rows), details));
+  section.append(el("div.card", (runs.length > FEW_RUNS ? table : stackingTable)(titles, rows), details));
 }
 
 function showConfig(section, runs) {
@@ -86,8 +87,9 @@ function showConfig(section, runs) {
   const value = (run, key) => run.config[key] ?? "–";
   const byKey = (shown, among = runs, titles = among.map(runName)) =>
     table(["Key", ...titles], shown.map((key) => [el("code", key), ...among.map((run) => value(run, key))]));
+  const values = (run, shown) => shown.map((key) => value(run, key));
   const byRun = (shown) =>
-    table(["Run", ...shown], runs.map((run) => [runName(run), ...shown.map((key) => value(run, key))]));
+    table(["Run", ...shown], runs.map((run) => [el("span.setting", runName(run)), ...values(run, shown)]));
   const isWide = runs.length > FEW_RUNS;
   const differences = differing.length > 0 && [el("h3", "Where the runs differ"), (isWide ? byRun : byKey)(differing)];
   const shared = keys.filter((key) => !differing.includes(key));

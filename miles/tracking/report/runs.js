@@ -86,11 +86,7 @@ function runsTable(runs, scores) {
     duration(loopSeconds(run)),
     ...scores.map(([, metric]) => el("b", scoreTexts(run, metric).join(" → "))),
   ]);
-  const titles = ["Run", "Model", "Setup", "Step", "Time in steps", ...scores.map(([title]) => title)];
-  const view = table(titles, rows);
-  view.classList.add("stacks");
-  for (const cell of view.querySelectorAll("td")) cell.dataset.title = titles[cell.cellIndex];
-  return view;
+  return stackingTable(["Run", "Model", "Setup", "Step", "Time in steps", ...scores.map(([title]) => title)], rows);
 }
 
 function runChoice(run) {

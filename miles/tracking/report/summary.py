@@ -26,7 +26,8 @@ from miles.tracking.timeline import START, STOP, read_timeline
 
 def summarize(folder: Path, name: str, sample_steps: Sequence[int], sample_bytes: int) -> dict[str, Any]:
     config, metrics = _read_config(folder / "config.yaml"), read_series(folder / "metrics.jsonl")
-    ledger, devices = summarize_ledger(folder / "ledger.jsonl"), device_use(folder / "timeline.json")
+    ledger = summarize_ledger(folder / "ledger.jsonl")
+    devices = device_use(folder / "timeline.json", config.get("run.steps"))
     step = int(metrics.pop("step").values[-1]) if metrics else 0
     changes = [{key: each[key] for key in ("step", "differences")} for each in stream_records(folder / CHANGES)]
     seconds, changed_at = _seconds(metrics), max((each["step"] for each in changes), default=-1)
@@ -53,8 +54,11 @@ def summarize(folder: Path, name: str, sample_steps: Sequence[int], sample_bytes
     }
 
 
-def device_use(path: Path) -> dict[str, dict[str, float]]:
-    """For each kind of device, the share of each activity during the steps of the last job that made any."""
+def device_use(path: Path, last_step: int | None = None) -> dict[str, dict[str, float]]:
+    """For each kind of device, the share of each activity during the steps of the last job that made any.
+
+    The save of `last_step` is left out, as it is from the bottleneck.
+    """
     names, stretches = read_timeline(path)
     while stretches and stretches[-1].name in (START, STOP):
         stretches.pop()
@@ -64,7 +68,8 @@ def device_use(path: Path) -> dict[str, dict[str, float]]:
         for track in stretch.tracks.keys() & names.keys():
             workers = " and ".join(worker for worker in ("trainer", "engine") if worker in names[track])
             for each in stretch.tracks[track]:
-                micros[workers][each.kind] += each.micros
+                if (stretch.name, each.kind) != (f"step {last_step}", "save"):
+                    micros[workers][each.kind] += each.micros
     return {
         workers: {kind: value / spent.total() for kind, value in spent.items()}
         for workers, spent in sorted(micros.items())
