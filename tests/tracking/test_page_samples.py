@@ -2,6 +2,8 @@
 
 import shlex
 
+import pytest
+
 from miles.sample import Status
 from tests.support.pages import assert_readable
 
@@ -17,6 +19,7 @@ def test_replies_can_be_read_at_any_width_beside_many_parts(report, make_run):
     assert_readable(report(run))
 
 
+@pytest.mark.slow
 def test_back_brings_the_menus_and_what_they_show(report, make_run):
     runs = make_run("a"), make_run("b")
     for run in runs:
