@@ -3,6 +3,8 @@
 import bisect
 import dataclasses
 import json
+import math
+import shlex
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,45 +16,51 @@ import yaml
 from miles.errors import ConfigError
 from miles.files import stream_records
 from miles.tracking.diagnosis import diagnose_run
-from miles.tracking.masking import read_masked
+from miles.tracking.masking import read_masked, without_typed_keys
 from miles.tracking.report.bottleneck import PARTS, Evidence, find_bottleneck
-from miles.tracking.report.curves import Series, curve, read_series
+from miles.tracking.report.curves import Series, curve, read_series, short
 from miles.tracking.report.ledger import summarize_ledger
-from miles.tracking.report.samples import read_groups, sample_files
+from miles.tracking.report.samples import read_samples, sample_files
 from miles.tracking.scores import CHANGES
 from miles.tracking.timeline import START, STOP, read_timeline
 
 
 def summarize(folder: Path, name: str, sample_steps: Sequence[int], sample_bytes: int) -> dict[str, Any]:
     config, metrics = _read_config(folder / "config.yaml"), read_series(folder / "metrics.jsonl")
-    ledger, devices = summarize_ledger(folder / "ledger.jsonl"), device_use(folder / "timeline.json")
+    ledger = summarize_ledger(folder / "ledger.jsonl")
+    devices = device_use(folder / "timeline.json", config.get("run.steps"))
     step = int(metrics.pop("step").values[-1]) if metrics else 0
     changes = [{key: each[key] for key in ("step", "differences")} for each in stream_records(folder / CHANGES)]
     seconds, changed_at = _seconds(metrics), max((each["step"] for each in changes), default=-1)
-    bottleneck = find_bottleneck(_evidence(config, metrics, ledger["outcomes"], devices))
+    evidence = _evidence(config, metrics, ledger["outcomes"], devices)
+    bottleneck = find_bottleneck(evidence)
     files, samples = sample_files(folder, sample_steps), []
     for title, number, path in files:
-        groups, is_whole = read_groups(folder, path, sample_bytes // len(files))
-        file = str(path.relative_to(folder))
-        samples.append({"set": title, "step": number, "file": file, "groups": groups, "is_whole": is_whole})
+        about = {"set": title, "step": number, "file": str(path.relative_to(folder))}
+        samples.append(about | read_samples(folder, path, sample_bytes // len(files)))
     return {
         "name": name,
         "step": step,
+        "folder": shlex.quote(str(folder)),
         "config": {key: value if isinstance(value, str) else json.dumps(value) for key, value in config.items()},
-        "curves": {key: curve(series) for key, series in metrics.items()},
+        "curves": {key: curve(series, (each["step"] for each in changes)) for key, series in metrics.items()},
         "ends": {key: ends for key in metrics if (ends := _ends(metrics, key, changed_at))},
         "changes": changes,
         "seconds": seconds,
+        "recurring_seconds": evidence.seconds,
         "bottleneck": bottleneck and dataclasses.asdict(bottleneck),
         "findings": [dataclasses.asdict(each) for each in diagnose_run(folder)],
         "devices": devices,
         "ledger": ledger,
-        "samples": samples,
+        "samples": without_typed_keys(samples, folder / "config.yaml"),
     }
 
 
-def device_use(path: Path) -> dict[str, dict[str, float]]:
-    """For each kind of device, the share of each activity during the steps of the last job that made any."""
+def device_use(path: Path, last_step: int | None = None) -> dict[str, dict[str, float]]:
+    """For each kind of device, the share of each activity during the steps of the last job that made any.
+
+    The save of `last_step` is left out, as it is from the bottleneck.
+    """
     names, stretches = read_timeline(path)
     while stretches and stretches[-1].name in (START, STOP):
         stretches.pop()
@@ -62,19 +70,22 @@ def device_use(path: Path) -> dict[str, dict[str, float]]:
         for track in stretch.tracks.keys() & names.keys():
             workers = " and ".join(worker for worker in ("trainer", "engine") if worker in names[track])
             for each in stretch.tracks[track]:
-                micros[workers][each.kind] += each.micros
+                if (stretch.name, each.kind) != (f"step {last_step}", "save"):
+                    micros[workers][each.kind] += each.micros
     return {
         workers: {kind: value / spent.total() for kind, value in spent.items()}
         for workers, spent in sorted(micros.items())
     }
 
 
-def _ends(metrics: Mapping[str, Series], key: str, changed_at: int) -> list[float]:
-    """A metric's first and last value since the last change. An evaluation's first is its baseline."""
+def _ends(metrics: Mapping[str, Series], key: str, changed_at: int) -> list[dict[str, float | None]]:
+    """A metric's first and last point since the last change, or its only one. An evaluation's first is its baseline."""
+    series, start = metrics[key], bisect.bisect(metrics[key].steps, changed_at)
     baseline = metrics.get(key.replace("eval/", "baseline/", 1)) if key.startswith("eval/") else None
-    values = [baseline.values[-1]] if baseline and baseline.steps[-1] == changed_at else []
-    values += metrics[key].values[bisect.bisect(metrics[key].steps, changed_at) :]
-    return values[:1] + values[-1:]
+    points = [(changed_at, baseline.values[-1])] if baseline and baseline.steps[-1] == changed_at else []
+    if start < len(series.steps):
+        points += [(series.steps[place], series.values[place]) for place in (start, -1)]
+    return [{"step": step, "value": short(value)} for step, value in dict(points[:1] + points[-1:]).items()]
 
 
 def _read_config(path: Path) -> dict[str, Any]:
@@ -100,7 +111,7 @@ def _seconds(metrics: Mapping[str, Series], last_step: int | None = None) -> dic
         if series := metrics.get(f"time/{part}"):
             left_out = (0, last_step) if part in ("save", "eval") else ()
             pairs = zip(series.steps, series.values, strict=True)
-            seconds[part] = sum(value for step, value in pairs if step not in left_out)
+            seconds[part] = sum(value for step, value in pairs if step not in left_out and math.isfinite(value))
     return seconds
 
 
