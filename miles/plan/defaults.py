@@ -23,7 +23,9 @@ def resolved(config: Config, training: bool = True) -> Config:
     if config.run.replay_from:  # So that the saved config of the run that is replayed can serve as it is.
         config = replace(config, eval=EvalConfig(), agent=AgentConfig())
         config = config.updated(dict.fromkeys(["rollout.generate", "rollout.function", "rollout.filter"]))
-        config = config.updated({f"rollout.{key}": getattr(RolloutConfig(), key) for key in ("filter_part", *_TOOL_KEYS)})
+        config = config.updated(
+            {f"rollout.{key}": getattr(RolloutConfig(), key) for key in ("filter_part", *_TOOL_KEYS)}
+        )
     algorithm, rollout = algorithm_of(config.algorithm), config.rollout
     return config.updated(
         {

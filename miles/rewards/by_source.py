@@ -25,7 +25,9 @@ class SourceGrader(Grader):
 
     def known_parts(self) -> KnownParts:
         each = [grader.known_parts() for grader in self.graders.values()]
-        return KnownParts(frozenset().union(*(own.names for own in each)), frozenset().union(*(own.prefixes for own in each)))
+        return KnownParts(
+            frozenset().union(*(own.names for own in each)), frozenset().union(*(own.prefixes for own in each))
+        )
 
     async def __aenter__(self) -> Grader:
         async with contextlib.AsyncExitStack() as stack:

@@ -29,7 +29,9 @@ def source_metrics(entries: Sequence[Mapping[str, Any]]) -> dict[str, float]:
     return metrics
 
 
-def source_figures(name: str, groups: Sequence[Group], settings: EvalConfig, digests: Mapping[int, str] | None = None) -> dict[str, float]:
+def source_figures(
+    name: str, groups: Sequence[Group], settings: EvalConfig, digests: Mapping[int, str] | None = None
+) -> dict[str, float]:
     """An evaluation set's mean length and, if it mixes sources, all of its figures for each."""
     figures = _length(groups)
     sources = dict.fromkeys(group.samples[0].source for group in groups if group.samples)
