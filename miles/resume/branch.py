@@ -28,6 +28,7 @@ from miles.files import (
 )
 from miles.resume.identity import Identity
 from miles.rundir.directory import RunDirectory
+from miles.rundir.row_scores import SCORES
 from miles.rundir.state import read_state
 from miles.tracking.scores import BASELINE, CHANGES
 
@@ -145,7 +146,11 @@ class Branch:
     def _finished_files(self) -> Iterator[Path]:
         folder = self.parent.path
         yield from folder.glob("prompts/[!.]*.npz")
-        for file in [*folder.glob("samples/*.jsonl"), *folder.glob("eval/*/*.jsonl")]:
+        for file in [
+            *folder.glob("samples/*.jsonl"),
+            *folder.glob("eval/*/*.jsonl"),
+            *folder.glob(f"{SCORES}/*/*.jsonl"),
+        ]:
             found = re.fullmatch(rf"(step|{BASELINE})_(\d+)", file.stem)
             if found and int(found[2]) <= self.step - (found[1] == BASELINE):
                 yield file
