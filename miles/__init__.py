@@ -96,7 +96,8 @@ def evaluate(source: _Config = None, overrides: _Overrides = ()) -> dict[str, fl
 
     with with_names(source, overrides) as (source, words), logging_to_terminal():
         if isinstance(source, Mapping):
-            return evaluate_model(None, [*as_overrides(source), *words])
+            own = {key: value for key, value in source.items() if key != "run.dir" or "model.path" not in source}
+            return evaluate_model(None, [*as_overrides(own), *words])
         return evaluate_model(None if source is None else os.fspath(source), words)
 
 

@@ -17,7 +17,7 @@ from typing import Any, BinaryIO, NamedTuple
 from miles.errors import MilesError
 
 PICKLE = ".miles-pickle"
-originals: dict[Path, Any] = {}  # By module file, during the call that was given them. The driver uses these.
+originals: dict[Path, Any] = {}  # By module file, in the process that was given them. The driver uses these.
 
 
 class Header(NamedTuple):

@@ -20,6 +20,7 @@ FREE_FORM = (
     "run.plugin_args",
     "reward.url",
     "reward.judge_url",
+    "reward.judge_args",
     "agent.command",
     "agent.env",
     "engine.args",

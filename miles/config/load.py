@@ -14,6 +14,7 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from miles.config.entry_keys import option_at
 from miles.config.entry_overrides import entry_key
 from miles.config.environment import find_references
 from miles.config.option import value_problems, walk
@@ -93,7 +94,8 @@ def _parse(overrides: Sequence[str], problems: Problems) -> Iterator[tuple[str, 
             yield key, text.value
             continue
         # Hydra would split such text at a comma, or read 007 as a number.
-        if _TYPES.get(key) in (str, str | None) and value and value[0] not in "'\"" and value != "null":
+        option = ".".join(option_at(tuple(key.split("."))))
+        if _TYPES.get(option) in (str, str | None) and value and value[0] not in "'\"" and value != "null":
             yield key, value
             continue
         try:

@@ -34,7 +34,7 @@ _digest_before_use: dict[str, str] = {}
 
 @contextmanager
 def named_function(key: str, function: Any) -> Iterator[str]:
-    """Inside, the name stands for the function itself in this process. Elsewhere and afterwards it is a copy."""
+    """In this process the name stands for the function itself, with the state that it shares. Elsewhere, a copy."""
     try:
         contents = Contents(function)
     except RecursionError:
@@ -53,7 +53,6 @@ def named_function(key: str, function: Any) -> Iterator[str]:
         yield f"{module}:{name}"
     finally:
         forget_file(module)
-        given.originals.pop(module, None)
         with suppress(RuntimeError):  # It has grown too deep, or a thread is changing it.
             _digest_before_use[Contents(function).digest] = digest
 

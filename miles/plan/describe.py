@@ -76,7 +76,10 @@ def _trials(plan: Plan) -> Iterator[tuple[str | None, Grader, PromptSet]]:
     """Each training source, and each other reward that an evaluation set has."""
     training = [] if plan.algorithm.supervised or not plan.prompts.training else [(None, plan.prompts.training)]
     tried = set()
-    for name, prompts in [*training, *((each.name, each.prompts) for each in plan.prompts.evaluation)]:
+    for name, prompts in [
+        *training,
+        *((each.name, each.prompts) for each in plan.prompts.evaluation if not each.by_loss),
+    ]:
         for source, own in prompts.by_source().items():
             grader = for_source(for_set(plan.grader, name), source)
             if not isinstance(grader, NoReward) and (name is None or grader not in tried):

@@ -3,6 +3,7 @@
 import logging
 from dataclasses import replace
 
+from miles.algorithms.catalog import algorithm_of
 from miles.config.entries import Entry, entry_title
 from miles.config.own_settings import naming, own_reward
 from miles.config.schema import Config, EvalConfig
@@ -52,7 +53,8 @@ def _grader_of(config: Config, training: bool, set_name: str | None, entry: Entr
     key = key_of_set(set_name)
     with naming(key, entry):
         config = replace(config, reward=own_reward(entry, config.reward))
-    if set_name is None and not config.eval.holdout:  # These prompts are not evaluated.
+    has_graded_holdout = config.eval.holdout and not algorithm_of(config.algorithm).supervised
+    if set_name is None and not has_graded_holdout:
         config = replace(config, eval=EvalConfig())
     try:
         with naming(key, entry if entry.reward else Entry(entry.path)):

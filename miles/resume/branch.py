@@ -89,7 +89,8 @@ class Branch:
         was_changed = any(each["step"] >= self.step for each in stream_records(self.parent.path / CHANGES))
         if not (was_changed and "facts" in state):
             return recipe
-        keys = {key for key, field, _ in walk(Config()) if not field.metadata["may_change"]} | {"run.plugin_args"}
+        keys = {key for key, field, _ in walk(Config()) if not field.metadata["may_change"]}
+        keys |= {"run.plugin_args", "data.revisions"}
         return recipe | {key: value for key, value in self.parent.relocated(state["config"]).items() if key in keys}
 
     def make(self) -> None:

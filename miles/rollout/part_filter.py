@@ -1,7 +1,10 @@
 """The filter of `rollout.filter_part`, and what can be said of that key before a reply is scored."""
 
 import logging
+from collections import Counter
+from collections.abc import Collection
 
+from miles.config.entries import data_entries, source_names
 from miles.config.schema import Config
 from miles.errors import ConfigError, MilesError
 from miles.rewards.parts import KnownParts
@@ -11,19 +14,19 @@ from miles.sample import Group
 
 log = logging.getLogger(__name__)
 
-_PATIENCE = 32  # Groups. In a mixture, the first ones may all have another reward.
+_PATIENCE = 32  # Groups of each source.
 
 
 class PartFilter:
     """Keeps the groups whose replies differ in one part of the reward.
 
     A group without the part is judged by its whole reward, once the part is known to exist. Until then it is dropped,
-    so that a misspelt name trains on nothing.
+    so that a misspelt name trains on nothing. Not so in a mixture of `sources`, where the part may be a rare one's.
     """
 
-    def __init__(self, part: str, exists: bool = False) -> None:
+    def __init__(self, part: str, exists: bool = False, sources: Collection[str | None] = ()) -> None:
         self._part, self._exists = part, exists
-        self._lacking = 0
+        self._sources, self._lacking = sources if len(sources) > 1 else (), Counter[str | None]()
         self._others: set[str] = set()
         self._has_warned = False
 
@@ -37,14 +40,14 @@ class PartFilter:
         if self._exists:
             self._warn_once(group)
             return is_varied(trajectory_rewards(group))
-        self._lacking += 1
+        self._lacking[group.samples[0].source if self._sources else None] += 1
         self._others.update(name for own in parts for name in own or ())
-        if self._lacking >= _PATIENCE:
+        if all(self._lacking[source] >= _PATIENCE for source in self._sources or [None]):
             raise MilesError(
-                f"rollout.filter_part={self._part}: no reply of {self._lacking} groups has that part. "
+                f"rollout.filter_part={self._part}: no reply of {self._lacking.total()} groups has that part. "
                 f"{_advice(self._part, sorted(self._others))}"
             )
-        return False
+        return bool(self._sources) and is_varied(trajectory_rewards(group))
 
     def _warn_once(self, group: Group) -> None:
         if not self._has_warned:
@@ -70,7 +73,7 @@ def part_filter(part: str, config: Config, known: KnownParts) -> PartFilter:
     episodes_may_add = config.rollout.generate or config.rollout.function or config.agent.is_set
     if not (episodes_may_add or known.may_have(part)):
         raise ConfigError(f"rollout.filter_part={part} is not a part of the reward. {_advice(part, known.listed)}")
-    return PartFilter(part, exists=part in known.names)
+    return PartFilter(part, part in known.names, source_names(data_entries(config.data)))
 
 
 def _advice(part: str, others: list[str]) -> str:

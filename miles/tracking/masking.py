@@ -2,12 +2,13 @@
 
 import re
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from miles.config.entry_keys import reward_maps
 from miles.config.environment import FREE_FORM
 
 _MASK = "(hidden)"
@@ -30,9 +31,9 @@ def read_masked(path: Path) -> dict[str, Any]:
 
 def mask_config(config: dict[str, Any], mask: Callable[[str], str]) -> dict[str, Any]:
     """The schema knows its own secrets, which are never saved. It cannot know those in what users write freely."""
-    for section, key in (each.split(".") for each in FREE_FORM if each != "agent.env"):
-        if key in config.get(section, {}):
-            config[section][key] = _masked(config[section][key], "", mask)
+    for settings, key in _free_form(config):
+        if key != "env":
+            settings[key] = _masked(settings[key], "", mask)
     if variables := config.get("agent", {}).get("env"):
         config["agent"]["env"] = [re.sub(r"(?s)=(.*)", lambda own: f"={mask(own[1])}", each) for each in variables]
     return config
@@ -41,9 +42,16 @@ def mask_config(config: dict[str, Any], mask: Callable[[str], str]) -> dict[str,
 def without_typed_keys(data: Any, config_path: Path) -> Any:
     """`data`, less the keys that were typed into the config. An agent may print its command or its variables."""
     config = yaml.safe_load(config_path.read_bytes())
-    free_form = [config.get(section, {}).get(key) for section, key in (each.split(".") for each in FREE_FORM)]
+    free_form = [settings[key] for settings, key in _free_form(config)]
     keys = sorted(_keys_in(str(free_form)), key=len, reverse=True)
     return _replaced(data, re.compile("|".join(map(re.escape, keys)))) if keys else data
+
+
+def _free_form(config: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str]]:
+    """Each such key that is there, with the map that has it. A source may have its own of the reward's."""
+    own = [each for section in ("data", "eval") for each in reward_maps(config.get(section, {}).get("path"))]
+    for section, key in (each.split(".") for each in FREE_FORM):
+        yield from ((each, key) for each in [config.get(section, {}), *own * (section == "reward")] if key in each)
 
 
 def _keys_in(text: str) -> list[str]:

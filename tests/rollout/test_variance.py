@@ -158,3 +158,9 @@ def test_the_steps_line_shows_parts_length_and_truncation(miles_log, metrics, sh
     miles_log.set_level(logging.INFO, "miles")
     Progress(9).after_training(1, plain | metrics)
     assert shown in miles_log.messages[-1] and len(miles_log.messages[-1]) <= 120
+
+
+def test_a_mixture_trains_on_until_the_source_with_the_part_comes():
+    keep, other = PartFilter("right", sources=["common", "rare"]), group([0, 1, 0, 0], part="style")
+    other.samples[0].source = "common"
+    assert all(keep(other) for _ in range(100)) and not keep(group([0] * 4))

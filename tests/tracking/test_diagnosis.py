@@ -234,3 +234,15 @@ def test_noise_seldom_raises_an_alarm():
     alarms = [found for seed in range(1000) if (found := titles(*simulated(seed)))]
     print(f"{len(alarms)} of 1000 runs: {alarms}")
     assert len(alarms) <= 10, alarms
+
+
+def test_episodes_that_end_at_the_limit_on_turns_are_not_told_to_take_more_tokens():
+    records = run({"rollout/truncated": 0.9, "rollout/ended/max_turns": 0.8, "rollout/ended/length": 0.1})
+    [finding] = diagnose(records, DEFAULTS, 0)
+    assert titles(records) == [CUT] and finding.fix.startswith("Raise rollout.max_turns")
+
+
+def test_a_sources_held_out_score_is_compared_with_its_own_reward():
+    falling = {"eval/a/reward": ramp(0.8, 0.2), "eval/a/reward_stderr": 0.02}
+    assert titles(run(falling | {"reward/by/a": ramp(0.2, 0.9)})) == [OVERFIT]
+    assert titles(run(falling | {"reward/by/a": 0.4, "reward/mean": ramp(0.2, 0.7)})) == []

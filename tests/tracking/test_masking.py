@@ -39,3 +39,9 @@ def test_a_key_is_known_by_its_look_under_any_name(tmp_path):
     arguments = {"judge": "4fJ9x2LmQ7vT1bNc8RzW", "model": "Qwen/Qwen3-30B-A3B-Instruct-2507"}
     (path := tmp_path / "config.yaml").write_text(json.dumps({"run": {"plugin_args": arguments}}))
     assert read_masked(path)["run"]["plugin_args"] == arguments | {"judge": "(hidden)"}
+
+
+def test_a_key_in_a_sources_own_url_is_hidden(tmp_path):
+    own = {"path": "a.jsonl", "reward": {"judge_url": "https://judge.example/v1?key=open-sesame", "rubric": "Kind?"}}
+    (path := tmp_path / "config.yaml").write_text(json.dumps({"data": {"path": [own]}, "eval": {"path": {"a": own}}}))
+    assert "open-sesame" not in (shown := str(read_masked(path))) and shown.count("Kind?") == 2

@@ -68,11 +68,29 @@ def _cut_short(history: History) -> Finding | None:
     is_most = cut.mean(recent) - _SURE * cut.noise / math.sqrt(len(recent)) > 0.5
     if not is_most or cut.rise(history.opening, recent) <= -_SURE or _has_improved(history) or _has_mastered(history):
         return None
-    return Finding(
-        "Most replies are cut short",
-        f"In {span(recent)}, {cut.mean(recent):.0%} of the replies ran out of tokens. {_reward_trend(history)}",
-        f"Raise {history.named('rollout.max_new_tokens')}, or ask for short replies in data.system_prompt.",
+    how, fix = _cut_and_fix(history)
+    evidence = f"In {span(recent)}, {cut.mean(recent):.0%} of the replies {how}. {_reward_trend(history)}"
+    return Finding("Most replies are cut short", evidence, fix)
+
+
+def _cut_and_fix(history: History) -> tuple[str, str]:
+    turns = history.named("agent.max_turns" if _has_agent(history) else "rollout.max_turns")
+    match ending := history.commonest_cut(history.recent):
+        case "length":
+            longer = history.named("rollout.max_new_tokens")
+            return "ran out of tokens", f"Raise {longer}, or ask for short replies in data.system_prompt."
+        case "max_turns":
+            return "were cut short, most often at the limit on turns", f"Raise {turns}, or give easier tasks."
+        case "context_overflow":
+            return "were cut short, most often by a full context", f"Shorten the tools' output, or lower {turns}."
+    return (
+        f"were cut short, most often by {ending}",
+        "Raise that limit, such as agent.timeout_s or agent.max_memory_gib.",
     )
+
+
+def _has_agent(history: History) -> bool:
+    return any(history.settings.get(f"agent.{key}") for key in ("command", "harness"))
 
 
 def _length_runs_away(history: History) -> Finding | None:

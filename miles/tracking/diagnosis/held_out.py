@@ -26,9 +26,10 @@ def held_out_rise(history: History, name: str, before: int, after: int) -> float
 def held_out_falls(history: History) -> Iterator[Finding]:
     algorithm = history.settings.get("algorithm.name", "")
     metric, objective, direction = _OBJECTIVES.get(algorithm, ("reward/mean", "reward", 1))
-    curve, evidence = history[metric], []
+    evidence = []
     for name, figure, best in _fallen(history):
-        scores = history[f"eval/{name}/{figure}"]
+        scores, of_source = history[f"eval/{name}/{figure}"], history[f"reward/by/{name}"]
+        curve = of_source if of_source.steps and algorithm not in _OBJECTIVES else history[metric]
         since = range(best + 1, scores.steps[-1] + 1)
         width = max(_FEWEST_STEPS // 2, len(since) // 4)
         early, late = since[:width], since[-width:]

@@ -14,7 +14,7 @@ from typing import Any
 from miles.tracking.scores import BASELINE, EVAL
 
 _READ = re.compile(
-    r"reward/(?!variance|by/).*|rollout/(response_length|truncated|entropy)|train/(entropy|loss|teacher_kl)"
+    r"reward/(?!variance).*|rollout/(response_length|truncated|entropy|ended/.*)|train/(entropy|loss|teacher_kl)"
     r"|eval/[^/]+/(reward|reward_stderr|samples|loss)"
 )
 _NARROWEST, _WIDEST = 5, 50  # A window's steps.
@@ -85,6 +85,14 @@ class History:
     @property
     def parts(self) -> list[str]:
         return [name.removeprefix("reward/part/") for name in self._curves if name.startswith("reward/part/")]
+
+    def commonest_cut(self, steps: range) -> str:
+        """The commonest way in which episodes ended early. Single turns can only run out of tokens."""
+        shares = {
+            name.rpartition("/")[2]: sum(x.within(steps)) for name, x in self._curves.items() if "/ended/" in name
+        }
+        cuts = {name: share for name, share in shares.items() if share and name not in ("finished", "failed")}
+        return max(cuts, key=cuts.__getitem__, default="length")
 
     def sets(self, figure: str) -> list[str]:
         """The evaluation sets that have this figure."""
