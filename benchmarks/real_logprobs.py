@@ -50,7 +50,7 @@ def by_the_trainer(model: Path, rows: list[dict], scratch: Path) -> np.ndarray:
         datums.append(Datum(ids, np.arange(len(ids)) >= len(row["prompt_ids"]), {}))
     trainer, roles = TrainerConfig(max_tokens_per_microbatch=4096), {POLICY: Role()}
     spec = TrainerSpec(
-        read_model_spec(model), "float32", "cpu", trainer, OptimConfig(), roles, lambda: step, 1, 0, 1, scratch
+        read_model_spec(model), "float32", "cpu", trainer, OptimConfig(lr=1e-6), roles, lambda: step, 1, 0, 1, scratch
     )
     with contextlib.closing(TrainerWorker(spec, 0, 1)) as worker:
         worker.start(scratch / "store")

@@ -45,7 +45,7 @@ def make_spec(model, tokens, device="cuda", optim=None, algorithm=None, **layout
         dtype="bfloat16",
         device=device,
         trainer=TrainerConfig(max_tokens_per_microbatch=tokens, **layout),
-        optim=OptimConfig(**optim or {}),
+        optim=OptimConfig(**{"lr": 1e-6} | (optim or {})),
         roles=roles_of(config),
         load_step=functools.partial(load_step, config),
         temperature=1.0,

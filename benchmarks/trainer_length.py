@@ -48,7 +48,7 @@ def make_spec(arguments: argparse.Namespace, scratch: Path) -> TrainerSpec:
         dtype=arguments.dtype,
         device=arguments.device,
         trainer=trainer,
-        optim=OptimConfig(),
+        optim=OptimConfig(lr=1e-6),
         roles=roles_of(AlgorithmConfig()),
         load_step=functools.partial(load_step, AlgorithmConfig()),
         temperature=1.0,

@@ -63,7 +63,10 @@ def check_update(kind: str, device: str, dtype: str, folder: Path) -> str:
 def check_memory(device: str, dtype: str, folder: Path) -> str:
     tokens, vocabulary = 16384 if device == "cuda" else 2048, 16384
     model = write_model(folder / "model", "dense", vocab_size=vocabulary)
-    spec, group = _spec(model, device, dtype, tokens, OptimConfig()), _group(vocabulary, 64, [(tokens - 64) // 8] * 8)
+    spec, group = (
+        _spec(model, device, dtype, tokens, OptimConfig(lr=1e-6)),
+        _group(vocabulary, 64, [(tokens - 64) // 8] * 8),
+    )
     plan = estimate_memory(spec.model, spec.layout, spec.optim, spec.roles, dtype, device, 1)
     planned = plan.state + plan.activations(tokens)
     with _loaded(spec) as worker:

@@ -71,7 +71,9 @@ def test_a_delta_net_that_prefills_and_then_decodes_equals_the_whole_sequence_at
 
     tails, states, found = torch.zeros(2, 24, 3), torch.zeros(2, 4, 3, 3), []
     whole = heads(torch.cat([kernel.convolve(each, taps) for each in x]))
-    plain, last = kernel.recur(*whole, decay.flatten(0, 1), strength.flatten(0, 1), states, Bounds(edges, edges))
+    plain, last = kernel.recur(
+        *whole, decay.flatten(0, 1), strength.flatten(0, 1), states, Bounds.of(edges.diff().tolist(), torch.clone)
+    )
     for new, *gates in zip(*(each.split([2, 3, 1, 1], 1) for each in (x, decay, strength)), strict=True):
         sizes = [new.shape[1]] * 2
         rows, tails = delta_net.convolve(new.flatten(0, 1), taps, tails, sizes)

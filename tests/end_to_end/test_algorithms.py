@@ -32,6 +32,7 @@ def assert_follows(run, model, formulas):
     torch.testing.assert_close(trained, expected.state_dict(), rtol=0, atol=OPTIM["lr"] / 20)
 
 
+@pytest.mark.slow
 def test_routing_is_replayed_across_turns_and_weight_updates(task, tmp_path):
     settings = {
         "model.path": write_model(tmp_path / "model", "qwen3_moe", vocab_size=64),

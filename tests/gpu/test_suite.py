@@ -50,7 +50,7 @@ def test_a_probe(name, device, tmp_path):
     assert_all_pass(findings, 1 + len(CASES) * (name == "kernels"))
 
 
-@pytest.mark.parametrize("device", [GPU, "cpu"])
+@pytest.mark.parametrize("device", [GPU, SLOW_CPU])
 def test_a_colocated_run_offloads_syncs_learns_and_resumes(overrides, tmp_path):
     assert_all_pass(check_colocated(tmp_path, overrides), 7)
 

@@ -249,7 +249,7 @@ async def test_a_deadline_runs_slower_while_the_job_has_part_of_the_engines_that
         await b.begin(1 << 20)
     await until(lambda: sum(bool(queue.attempts) for queue in b.pool.router.queues) == 3)
     world.spawn(gather(a.generate(1 << 20) for _ in range(4)))
-    await until(lambda: a.pool.router.clock._rate == 0.25)
+    await until(lambda: a.pool.router.clock.rate == 0.25)
     async with a.pool.router.clock.timeout(100) as deadline:
         assert deadline.when() - asyncio.get_running_loop().time() > 399
         b.link.close()

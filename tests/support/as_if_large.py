@@ -3,9 +3,9 @@
 import ray  # noqa: F401
 
 import miles
-from miles.job import workers
+from miles.job import parts
 
-workers.FAN_OUT = 1
+parts.FAN_OUT = 1
 
 
 class Hooks(miles.RolloutHooks):
