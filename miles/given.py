@@ -29,13 +29,13 @@ class Header(NamedTuple):
 
 def load(module_file: str) -> Any:
     """What such a module calls."""
-    if (path := Path(module_file)) in originals:
-        return originals[path]
-    with path.with_suffix(PICKLE).open("rb") as file:
+    with (path := Path(module_file)).with_suffix(PICKLE).open("rb") as file:
         header = pickle.load(file)
+        sys.path += [folder for folder in header.import_folders if folder not in sys.path]
+        if path in originals:
+            return originals[path]
         if header.problem:
             raise MilesError(f"It could not be saved ({header.problem}). Give it to miles again, from Python.")
-        sys.path += [folder for folder in header.import_folders if folder not in sys.path]
         return pickle.load(file)
 
 

@@ -15,6 +15,7 @@ import pandas as pd
 import pytest
 
 import miles
+from miles import given
 from miles.config.option import walk
 from miles.config.schema import Config
 from miles.objects.contents import Contents
@@ -161,6 +162,15 @@ def test_the_driver_calls_the_function_itself_and_what_that_changes_is_no_edit()
     assert seen == [0, 1] and texts[0] == texts[1]
 
 
+def test_functions_still_share_their_state_when_the_same_process_loads_their_names_later():
+    store = []
+    with with_names({"rollout.tools": [lambda x: store.append(x), lambda: list(store)]}, []) as (recipe, _):
+        pass
+    put, get = (load_plugin("rollout.tools", name) for name in recipe["rollout.tools"])
+    put(1)
+    assert get() == [1]
+
+
 def test_loading_a_saved_class_leaves_the_original_alone():
     class Hooks(miles.RolloutHooks):
         def before_training(self, step, groups):
@@ -168,7 +178,7 @@ def test_loading_a_saved_class_leaves_the_original_alone():
 
     method = Hooks.before_training
     with with_names({"rollout.hooks": [Hooks]}, []) as (recipe, _):
-        pass
+        given.originals.clear()  # As in another process.
     assert issubclass(load_plugin("rollout.hooks", recipe["rollout.hooks"][0]), miles.RolloutHooks)
     assert Hooks.before_training is method
 
