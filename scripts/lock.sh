@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Regenerates requirements/cpu.lock and requirements/gpu.lock. Needs uv.
+# Regenerates the locks in requirements/. Needs uv.
 # Versions already locked are kept where they still fit. Arguments go to `uv pip compile`:
 #     bash scripts/lock.sh --upgrade-package aiohttp
 set -euo pipefail
@@ -17,3 +17,9 @@ lock() {
 
 lock requirements/cpu.in --output-file requirements/cpu.lock "$@"
 lock pyproject.toml --output-file requirements/gpu.lock "$@"
+
+# Other people's programs, which tests run from environments of their own.
+for wanted in requirements/outside/*.in; do
+    uv pip compile --quiet --python-version 3.11 --python-platform x86_64-manylinux_2_34 --no-annotate \
+        --custom-compile-command "bash scripts/lock.sh" "$wanted" --output-file "${wanted%.in}.lock" "$@"
+done
