@@ -12,6 +12,7 @@ from typing import Any
 from miles.agents.sandbox.base import Sandbox, SandboxSpec
 from miles.chat.turn import ToolCall, Turn
 from miles.errors import ConfigError, Interrupted, MilesError
+from miles.image import Image
 from miles.plugins import run_config
 from miles.rollout.context import RolloutContext
 from miles.rollout.fully_async import generate_rollout_fully_async
@@ -21,6 +22,7 @@ from miles.sample import Group, Sample, Status
 __all__ = [
     "ConfigError",
     "Group",
+    "Image",
     "Interrupted",
     "MilesError",
     "RolloutContext",

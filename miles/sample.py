@@ -4,11 +4,12 @@ import contextlib
 import copy
 import enum
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 from miles.draws import Draws
+from miles.image import Image
 from miles.secrecy import masked
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ Messages = list[dict[str, Any]]
 # The fields with an entry for each token of the reply, and their types as arrays.
 COLUMNS = {"response_ids": "i", "logprobs": "d", "loss_mask": "b", "weight_versions": "i"}
 _NO_TOKENS = ()
-_NOT_SAVED = ("draws", "routing", "last_turn", "transcript")
+_NOT_SAVED = ("draws", "routing", "last_turn", "transcript", "images", "attached")
 _SAVED_IF_SET = ("reward_notes", "messages", "tool_schemas", "ending", "episode_counts")
 
 
@@ -74,6 +75,8 @@ class Sample:
     prompt_ids: list[int] = field(default_factory=list)
     messages: Messages = field(default_factory=list, compare=False)  # The conversation: the prompt, then each turn.
     tool_schemas: list[dict[str, Any]] = field(default_factory=list, compare=False)  # Those that the prompt offers.
+    images: list[Image] = field(default_factory=list)  # Those that its ids have places for, in their order.
+    attached: dict[str, Image] = field(default_factory=dict, compare=False)  # What `messages` may show, by mark.
     ending: str | None = None  # Why its episode ended, if it had one.
     episode_counts: dict[str, int] = field(default_factory=dict)  # Of turns and calls, for the whole trajectory.
     transcript: Any = field(default=None, compare=False)  # What `context.turn` keeps until the sample is scored.
@@ -161,17 +164,19 @@ def copy_of(sample: Sample) -> Sample:
 
 
 def sample_to_json(sample: Sample) -> dict[str, Any]:
-    """Its fields, and no attribute that a plug-in has added. The columns are copies."""
+    """Its fields, and no attribute that a plug-in has added. The columns are copies, and images only named."""
     stored, names = vars(sample), (each.name for each in fields(Sample) if each.name not in _NOT_SAVED)
     values = {name: list(stored[name]) if name in COLUMNS else stored[name] for name in names}
     values = {name: value for name, value in values.items() if name not in _SAVED_IF_SET or value}
+    values |= {"images": [each.file_name for each in sample.images]} if sample.images else {}
     return values | ({"draws": [each.to_json() for each in sample.draws]} if sample.draws else {})
 
 
-def group_from_json(data: Mapping[str, Any]) -> Group:
+def group_from_json(data: Mapping[str, Any], image_named: Callable[[str], Image] | None = None) -> Group:
     def read(values: Mapping[str, Any]) -> Sample:
         draws = [Draws.of(**each) for each in values.get("draws", ())]
-        return Sample(**{**values, "status": Status(values["status"]), "draws": draws})
+        images = list(map(image_named, values.get("images", ()))) if image_named else []
+        return Sample(**{**values, "status": Status(values["status"]), "draws": draws, "images": images})
 
     group = Group(data["number"], list(map(read, data["samples"])))
     for sample in group.samples:

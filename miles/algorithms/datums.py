@@ -10,7 +10,9 @@ from miles.algorithms.advantages import overlong_penalty
 from miles.algorithms.catalog import Algorithm
 from miles.algorithms.plugins import plugin_advantages
 from miles.errors import MilesError
+from miles.image import Image
 from miles.models import ModelSpec
+from miles.models.vision.places import Placed, has_empty_place, place
 from miles.sample import COLUMNS, Group, Sample
 from miles.trainer.datum import UNROUTED, Datum, Distributions, StepBatch
 from miles.trainer.trie import Array
@@ -37,6 +39,7 @@ class Batcher:
         count = max(1, min(config.minibatches, len(trajectories)))
         updates: list[list[Datum]] = [[] for _ in range(count)]
         lengths = []
+        numbers: dict[Image, int] = {}
         for number, datums in enumerate(updates):
             members = trajectories[len(trajectories) * number // count : len(trajectories) * (number + 1) // count]
             for trajectory, weight in zip(members, self._token_weights(members), strict=True):
@@ -45,7 +48,7 @@ class Batcher:
                 length = 0
                 for sample, advantage in trajectory:
                     if len(kept := _scored(sample)):
-                        datums.append(self._datum(sample, kept, advantage, weight, version))
+                        datums.append(self._datum(sample, kept, advantage, weight, version, numbers))
                         length += len(kept)
                 lengths += [length] if length else []
         if not lengths:
@@ -81,7 +84,16 @@ class Batcher:
             return [1 / max(1, sum(tokens))] * count
         return [1 / (count * max(1, each)) for each in tokens]
 
-    def _datum(self, sample: Sample, kept: Array, advantage: float | Array, weight: float, version: int) -> Datum:
+    def _datum(
+        self,
+        sample: Sample,
+        kept: Array,
+        advantage: float | Array,
+        weight: float,
+        version: int,
+        numbers: dict[Image, int],
+    ) -> Datum:
+        """`numbers` has those of the batch's images so far, and gets this one's."""
         start, model = len(sample.prompt_ids), self.model
         ids = np.concatenate([np.array(each, np.int32) for each in (sample.prompt_ids, sample.column("response_ids"))])
         if start + kept[0] == 0:
@@ -90,6 +102,8 @@ class Batcher:
             raise MilesError(
                 f"{_name(sample)} has token ids outside 0 to {model.vocab_size - 1}. Use the model's own tokenizer."
             )
+        placed = (each for each in self._placed(sample, ids) if each.stop <= start + kept[-1])
+        images = tuple((numbers.setdefault(each.image, len(numbers)), each) for each in placed)
         ids = ids[: start + kept[-1] + 1]
         is_scored = np.zeros(len(ids), np.bool_)
         is_scored[start:][kept] = True
@@ -106,7 +120,17 @@ class Batcher:
             "engine": engine_logprobs.astype(np.float32),
             "off_policy": sample.column("weight_versions")[kept] < version,
         }
-        return Datum(ids, is_scored, arrays, experts, distributions)
+        return Datum(ids, is_scored, arrays, experts, distributions, images)
+
+    def _placed(self, sample: Sample, ids: Array) -> list[Placed]:
+        tower = self.model.tower
+        try:
+            placed = place(tower, ids, sample.images)
+        except ValueError as error:
+            raise MilesError(f"{_name(sample)} cannot be trained. {error}") from None
+        if tower and has_empty_place(tower, sample.prompt_ids, placed):
+            raise MilesError(f"{_name(sample)} has an image's tokens in its prompt, but not the image. Set its images.")
+        return placed
 
     def _probe(self, groups: Sequence[Group], version: int) -> list[Datum]:
         """To measure the gap to the engine, the start of one reply: on-policy if there is one, and cheap to compute."""
@@ -116,7 +140,7 @@ class Batcher:
         sample = min(samples, key=lambda s: (-np.max(s.column("weight_versions")), len(s.prompt_ids)))
         kept = _scored(sample)
         first = int((sample.column("weight_versions")[kept] >= version).argmax())
-        return [self._datum(sample, kept[: first + _PROBE_TOKENS], 0.0, 0.0, version)]
+        return [self._datum(sample, kept[: first + _PROBE_TOKENS], 0.0, 0.0, version, {})]
 
 
 def _by_plugin(name: str, episodes: list[list[Sample]], penalties: list[float]) -> list[Trajectory]:

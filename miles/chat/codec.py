@@ -3,7 +3,7 @@
 import copy
 import functools
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +17,9 @@ from miles.data.offer import with_system_text
 from miles.data.probes import ASK, CALLING, RESULT, TOOLS
 from miles.data.template import ChatTemplate
 from miles.data.tokenizer import hidden_tokens
+from miles.image import Image
+from miles.models.vision.places import expanded
+from miles.models.vision.tower import Tower
 from miles.sample import Messages
 
 log = logging.getLogger(__name__)
@@ -84,7 +87,9 @@ class Chat:
         template_args: Mapping[str, Any],
         engine_args: Mapping[str, Any],
         date: str | None = None,
+        tower: Tower | None = None,
     ) -> None:
+        self.tower = tower
         self._tokenizer, self._template = tokenizer, ChatTemplate(tokenizer, template_args, date)
         template = self._template.source(with_tools=True)
         self._parser, self._lists_tools = ReplyParser(template, engine_args), "tools" in template
@@ -113,6 +118,13 @@ class Chat:
 
     def encode(self, question: Question) -> list[int]:
         return self.literal.encode(self.render(question))
+
+    def tokens(self, parts: Sequence[str], images: Mapping[str, Image], after: int | None = None) -> list[int]:
+        """Of what `render` gave, with the tokens of the `images` that it has marks of. Raises BadImage."""
+        if images and (tower := self.tower):
+            sizes = {mark: image.size for mark, image in images.items()}
+            parts = [expanded(tower, part, sizes.get) for part in parts]
+        return self.literal.encode(parts, after)
 
     def render(self, question: Question, as_text: Collection[int] = ()) -> list[str]:
         """The chat, in parts for `literal.encode`.

@@ -8,7 +8,8 @@ from miles.config.inputs import RewardConfig
 from miles.config.option import walk
 
 ENTRY_LISTS = ("data.path", "eval.path")
-DATA_OPTIONS = ("prompt_key", "label_key", "tools_key", "metadata_key", "prompt_template", "system_prompt", "prefill")
+_FIELD_OPTIONS = ("prompt_key", "label_key", "tools_key", "metadata_key", "image_key")
+DATA_OPTIONS = (*_FIELD_OPTIONS, "prompt_template", "system_prompt", "prefill")
 ENTRY_KEYS = ("path", "name", "weight", "rows", "revision", "reward", *DATA_OPTIONS)
 REWARD_OPTIONS = {name: field for name, field, _ in walk(RewardConfig())}
 REWARD_SECRETS = [name for name, field in REWARD_OPTIONS.items() if field.metadata["secret"]]

@@ -27,6 +27,9 @@ class DataConfig:
     label_key: str | None = option("label", "The field that the reward gets as `sample.label`.")
     tools_key: str | None = option("tools", "The field that holds the tools to show to the chat template.")
     metadata_key: str | None = option("metadata", "A field whose entries join the other fields in `sample.metadata`.")
+    image_key: str | None = option("images", "The field that holds a record's images: paths, bytes or data URLs.")
+    fetch_images: bool = option(False, "Download the images that records give as `http` or `https` addresses.")
+    max_image_pixels: int = option(2**20, "A larger image is scaled down to about so many pixels.", at_least=1024)
     prompt_template: str | None = option(None, "Builds the prompt from fields, as in `Solve: {question}`.")
     system_prompt: str | None = option(None, "A system message for the prompts that have none.")
     epochs: int | None = option(

@@ -61,6 +61,11 @@ class ModelConfig:
         "A run records the commit that it got. Changing `model.path` drops a recipe's revision.",
     )
     dtype: str | None = option(None, "By default bfloat16 on CUDA, float32 on a CPU.", choices=["float32", "bfloat16"])
+    vision: str = option(
+        "frozen",
+        "What becomes of a vision model's tower. `none` leaves it out, which saves memory in a run on text.",
+        choices=["frozen", "trained", "none"],
+    )
 
 
 @dataclass(frozen=True)

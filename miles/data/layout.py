@@ -24,6 +24,7 @@ class FieldKeys:
     label: str | None
     tools: str | None
     metadata: str | None
+    images: str | None
     # The fields below are known by their names alone, and stay in the metadata.
     reference: str | None  # The label of a record that has no `label`.
     is_found_by_shape: bool  # No option names the prompt.
@@ -53,6 +54,7 @@ def find_layout(config: DataConfig, wanted: list[str], names: tuple[str, ...], s
     free = [name for name in names if name != label and name not in prompt]
     tools, metadata = _key(config.tools_key, free), _key(config.metadata_key, free)
     free = [name for name in free if name not in (tools, metadata)]
+    images = _key(config.image_key, free) or (_key("image", free) if config.image_key == _DEFAULT.image_key else None)
     own = "" if templated else plain_name(prompt[0])
 
     reference = None
@@ -81,6 +83,7 @@ def find_layout(config: DataConfig, wanted: list[str], names: tuple[str, ...], s
         label=label,
         tools=tools,
         metadata=metadata,
+        images=images,
         reference=reference,
         is_found_by_shape=is_found_by_shape,
         chat=chat,

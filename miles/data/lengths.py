@@ -6,9 +6,11 @@ from typing import Any
 
 import msgspec
 
+from miles.data.messages import as_messages
 from miles.data.problems import BadRecord
 from miles.data.records import Example
 from miles.data.rendering import Renderer
+from miles.image import MARK
 
 # Tokens allowed for the seams between a message and the template, and for what a template adds on seeing a keyword.
 _SLACK_PER_MESSAGE = 16
@@ -39,10 +41,12 @@ class LengthCheck:
 
     def fits(self, example: Example) -> bool:
         prompt = example[0]
-        if type(prompt) is str and len(prompt) <= self._room_for_text and prompt.isascii() and not example[3]:
+        has_images = self._renderer.images and any(MARK.search(each["content"]) for each in as_messages(prompt))
+        is_plain = not (has_images or example[3])
+        if is_plain and type(prompt) is str and len(prompt) <= self._room_for_text and prompt.isascii():
             self._check_if_unusual(example, prompt, self._signs[None])
             return True
-        if self._plainly_fits(example):
+        if not has_images and self._plainly_fits(example):
             return True
         self._renderer.check(example)
         self._renderer.check_tokenizer(example)

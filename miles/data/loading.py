@@ -13,17 +13,20 @@ from xxhash import xxh3_64_intdigest
 from miles.config.entry_keys import DATA_OPTIONS
 from miles.config.inputs import DataConfig
 from miles.config.own_settings import naming, own_data
+from miles.data.image_store import ImageStore
 from miles.data.lengths import LengthCheck
 from miles.data.offer import Offer
 from miles.data.problems import NOT_UTF8, TOO_DEEP, BadRecord, quoted
-from miles.data.prompts import PromptSet, Span, Store
+from miles.data.prompts import PromptSet, Span, example_at
 from miles.data.records import Fields, check_limits
 from miles.data.rendering import Renderer
 from miles.data.roster import Roster, fingerprint, question_hash, without_reply
 from miles.data.sources import Source, Stream, resolve_sources
+from miles.data.store import Store
 from miles.data.tasks import TASK_FIELD
 from miles.data.tokenizer import Tokenizer
 from miles.errors import ConfigError, Problems
+from miles.models.vision.tower import Tower
 
 RecordCheck = Callable[[Any, dict[str, Any]], str | None]
 
@@ -43,6 +46,7 @@ def load_prompts(
     supervised: bool = False,
     check: RecordCheck | Mapping[str | None, RecordCheck] | None = None,
     offer: Offer | None = None,
+    tower: Tower | None = None,
 ) -> PromptSet:
     """The prompts at `path`, which config key `key` named.
 
@@ -51,14 +55,14 @@ def load_prompts(
     whole length.
     """
     sources = resolve_sources(key, config.path if path is _FROM_CONFIG else path, config.revisions)
-    problems, readers = Problems(), []
+    problems, readers, images = Problems(), [], ImageStore(tower)
     shared: dict[tuple[str | None, str], _Reader] = {}  # Making one probes the chat template.
     for entry in (source.entry for source in sources):
         with problems.collect(), naming(key, entry):
             if (kind := (entry.name, repr(entry.options))) not in shared:
                 own, own_check = own_data(entry, config), check[entry.name] if isinstance(check, Mapping) else check
-                renderer = Renderer(own, tokenizer, supervised, offer)
-                fields = Fields(own, supervised, own_check, renderer.roles)
+                renderer = Renderer(own, tokenizer, supervised, offer, images)
+                fields = Fields(own, supervised, own_check, renderer.roles, images)
                 shared[kind] = _Reader(
                     renderer, fields, LengthCheck(renderer, max_prompt_tokens, vocab_size), own_check
                 )
@@ -75,7 +79,7 @@ def load_prompts(
         shares = shares[-1:]
     roster = Roster(*map(np.array, (scan.rows, scan.records, scan.fingerprints)))
     return PromptSet(
-        scan.store, scan.spans, roster, np.array(scan.questions), shares, dropped=len(scan.store) - len(roster)
+        scan.store, scan.spans, roster, np.array(scan.questions), shares, len(scan.store) - len(roster), images
     )
 
 
@@ -125,7 +129,7 @@ class _Scan:
         elif not self._labelled and self._fields.label not in (None, DataConfig().label_key):
             self._note(
                 f'{key}: no record of {path} has a "{self._fields.label}" '
-                f"(the other fields: {quoted(self.store[stored][2])}). Set data.label_key."
+                f"(the other fields: {quoted(example_at(self.store, stored)[2])}). Set data.label_key."
             )
 
     def _note(self, problem: str) -> None:
@@ -135,7 +139,7 @@ class _Scan:
 
     def _read_stream(self, stream: Stream) -> None:
         seen: set[str] = set()
-        bad = 0
+        bad, self._fields.images.folder = 0, stream.folder
         for position, record in stream.read(self._fields):
             try:
                 self._add(record)

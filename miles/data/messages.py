@@ -10,6 +10,7 @@ from miles.data.literals import decoded
 from miles.data.problems import BadRecord
 from miles.sample import Messages
 
+IMAGE_PART = "\0image\0"  # In a message's text, for each of its `images`, until those are read.
 _CALL = "function_call"  # ShareGPT gives an assistant's call a turn of its own.
 _ALIASES = {
     "system": ("developer",),
@@ -208,6 +209,9 @@ def _message(turn: Any, number: int, kept_roles: Collection[str]) -> dict[str, A
             message["tool_calls"] = _calls(calls, number)
     if message.get(_CALL) and not message.get("tool_calls"):  # OpenAI's older form.
         message["tool_calls"] = _calls(message.pop(_CALL), number)
+    if type(parts := message.get("content")) is list and (images := list(filter(_is_image, parts))):
+        texts = ({"text": part} if type(part) is str else part for part in parts)
+        message |= {"content": [{"text": IMAGE_PART} if _is_image(x) else x for x in texts], "images": images}
     return message | {"role": role, "content": _content(message, role, number)}
 
 
@@ -217,16 +221,23 @@ def _content(message: dict[str, Any], role: str, number: int) -> str:
         return content
     if is_blank(content) and message.get("tool_calls"):
         return ""
-    if type(content) is list and all(type(part) is dict and type(part.get("text")) is str for part in content):
-        return "".join(part["text"] for part in content)
     has_media = type(content) is list and any(type(part) is dict and _is_media(part) for part in content)
+    is_text = type(content) is list and all(type(part) is dict and type(part.get("text")) is str for part in content)
+    if is_text and not has_media:
+        return "".join(part["text"] for part in content or ())
     if role in ("tool", _CALL) and not is_blank(content) and not has_media:
         return json.dumps(content, ensure_ascii=False, default=str)
     raise BadRecord(f'the "content" of message {number} must be text, not {content!r:.60}.')
 
 
+def _is_image(part: Any) -> bool:
+    if type(part) is not dict:
+        return False
+    return "image" in str(part["type"]) if part.get("type") else bool(part.get("image") or part.get("image_url"))
+
+
 def _is_media(part: dict[str, Any]) -> bool:
-    return any(kind in str(part.get("type")) for kind in ("image", "audio", "video"))
+    return any(kind in str(part.get("type")) for kind in ("audio", "video"))
 
 
 def _calls(value: Any, number: int) -> list[dict[str, Any]]:

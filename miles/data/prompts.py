@@ -3,68 +3,24 @@
 import bisect
 import dataclasses
 import hashlib
-import os
-import tempfile
-import weakref
-from array import array
-from contextlib import suppress
 from dataclasses import dataclass
-from typing import IO
 
 import msgspec
 import numpy as np
 
 from miles.data.holdout import choose_held_out
+from miles.data.image_store import ImageStore
 from miles.data.records import Example
 from miles.data.rendering import Renderer
 from miles.data.roster import Roster
+from miles.data.store import Store
 from miles.data.tokenizer import reply_text
-from miles.errors import MilesError
+from miles.image import BadImage
 from miles.sample import Sample, Status
 
 
-class Store:
-    """Encoded examples in a nameless file: they take little memory, and editing the data cannot disturb a run."""
-
-    def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile(buffering=2**20)  # noqa: SIM115
-        self._ends = array("q", [0])
-        self.hash = hashlib.sha256()
-        weakref.finalize(self, _discard, self._file)
-
-    def __len__(self) -> int:
-        return len(self._ends) - 1
-
-    def append(self, encoded: bytes) -> int:
-        """Returns the example's row."""
-        try:
-            self._ends.append(self._ends[-1] + self._file.write(encoded))
-        except OSError as error:
-            raise _no_room(error) from None
-        self.hash.update(encoded)
-        return len(self._ends) - 2
-
-    def flush(self) -> None:
-        try:
-            self._file.flush()
-        except OSError as error:
-            raise _no_room(error) from None
-
-    def __getitem__(self, row: int) -> Example:
-        self.flush()
-        start, end = self._ends[row : row + 2]
-        return tuple(msgspec.json.decode(os.pread(self._file.fileno(), end - start, start)))
-
-
-def _no_room(error: OSError) -> MilesError:
-    return MilesError(
-        f"Cannot keep the prompts in {tempfile.gettempdir()}: {error.strerror}. Free some space there, or set TMPDIR."
-    )
-
-
-def _discard(file: IO[bytes]) -> None:
-    with suppress(OSError):  # Closing tries a failed write again.
-        file.close()
+def example_at(store: Store, row: int) -> Example:
+    return tuple(msgspec.json.decode(store[row]))
 
 
 @dataclass(frozen=True)
@@ -87,6 +43,7 @@ class PromptSet:
     questions: np.ndarray  # The `question_hash` of each prompt.
     _shares: list[tuple[int, float]]  # For each weighted source, the row after its last one, and its weight.
     dropped: int
+    images: ImageStore
 
     def __len__(self) -> int:
         return len(self.roster)
@@ -110,7 +67,7 @@ class PromptSet:
     def sample(self, i: int) -> Sample:
         """A new sample of prompt `i`. In a supervised set it comes with its reply."""
         row = int(self.roster.rows[i])
-        example, span = self._store[row], self._span(row)
+        example, span = example_at(self._store, row), self._span(row)
         renderer = span.renderer
         ids, mask = renderer.encode(example)
         sample = Sample(renderer.prompt(example), example[1], example[2], source=span.source, row=row, prompt_ids=ids)
@@ -121,12 +78,16 @@ class PromptSet:
             sample.append_context(ids[start:])
             sample.loss_mask, sample.status = mask[start:], Status.COMPLETED
             sample.response = reply_text(renderer.tokenizer, ids[start:])
+        try:
+            sample.images = self.images.load(renderer.counted_text(example)) if self.images else []
+        except BadImage as error:
+            sample.fail(f"An image of row {row} {error}")
         return sample
 
     def render(self, i: int) -> str:
         """Prompt `i` as the model sees it."""
         row = int(self.roster.rows[i])
-        return self._span(row).renderer.text(self._store[row])
+        return self._span(row).renderer.text(example_at(self._store, row))
 
     def by_source(self) -> dict[str | None, "PromptSet"]:
         """The prompts of each source that has any. None stands for the entries that have no name."""

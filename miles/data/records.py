@@ -9,7 +9,9 @@ from typing import Any
 import msgspec
 
 from miles.config.inputs import DataConfig, plain_name
-from miles.data.keys import heads, lookup
+from miles.data.image_store import ImageStore
+from miles.data.images import TAG, ImageReader
+from miles.data.keys import find_name, heads, lookup
 from miles.data.layout import ALPACA_FIELDS, CHAT_FIELDS, FieldKeys, find_layout, finds_prompt_by_shape, missing_field
 from miles.data.literals import decoded
 from miles.data.messages import (
@@ -48,7 +50,9 @@ class Fields:
         supervised: bool,
         check: Callable[[Any, dict[str, Any]], str | None] | None = None,
         template_roles: Collection[str] = (),
+        images: ImageStore | None = None,
     ) -> None:
+        self.images = ImageReader(config, ImageStore() if images is None else images)
         self._config = config
         self._supervised = supervised
         self._check = check
@@ -66,6 +70,7 @@ class Fields:
             raise BadRecord(f'a record must be an object, such as {{"{self.required[0]}": ...}}, not {record!r:.40}.')
         names = tuple(record)
         layout = self._layouts.get(names) or self.layout(names)
+        images = self._take_images(record, layout.images) if layout.images else None
         if layout.is_flat and not self._template:
             source, label = record.pop(layout.prompt[0]), record.pop(layout.label, None)
             tools = record.pop(layout.tools, None)
@@ -91,6 +96,8 @@ class Fields:
             record["tools"] = tools
         if self._supervised:
             prompt, label = self._with_reply(prompt, label, record)
+        if layout.images or type(prompt) is not str or TAG in prompt:
+            prompt = self.images.marked(prompt, images)
         return prompt, label, record, tools
 
     def layout(self, names: tuple[str, ...]) -> FieldKeys:
@@ -134,6 +141,15 @@ class Fields:
             log.warning("data.prompt_template has the instruction, but leaves out {%s}.", layout.unused_input)
             self._has_warned = True
         return self._template.fill(layout.prompt, [None if v is _ABSENT else v for v in values]), label, tools, entries
+
+    def _take_images(self, record: dict[str, Any], key: str) -> Any:
+        """Bytes must not stay in the metadata, which every sample has a copy of."""
+        images = lookup(record, key)
+        parent, _, name = ("", "", key) if key in record else key.rpartition(".")
+        if self.images.can_see and type(holder := lookup(record, parent) if parent else record) is dict:
+            is_filled_in = self._template and find_name(name, self.required)
+            holder.pop(None if is_filled_in else find_name(name, holder), None)
+        return images
 
     def _read(self, source: Any, record: dict[str, Any], layout: FieldKeys) -> str | Messages:
         other_half = layout.instruction or layout.input

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 
 from miles.config.inputs import DataConfig
 from miles.data.forms import Tools, calls_of
+from miles.data.image_store import ImageStore
 from miles.data.messages import as_messages
 from miles.data.offer import Offer
 from miles.data.problems import BadRecord
@@ -28,8 +29,15 @@ _ROUND_TRIP_CHARACTERS, _ROUND_TRIPS = 2000, 64
 class Renderer:
     """Applies the system prompt, the chat template and the tokenizer. If `supervised`, the replies are included."""
 
-    def __init__(self, config: DataConfig, tokenizer: Tokenizer, supervised: bool, offer: Offer | None = None) -> None:
-        self.tokenizer = tokenizer
+    def __init__(
+        self,
+        config: DataConfig,
+        tokenizer: Tokenizer,
+        supervised: bool,
+        offer: Offer | None = None,
+        images: ImageStore | None = None,
+    ) -> None:
+        self.tokenizer, self.images = tokenizer, ImageStore() if images is None else images
         self._offer = offer
         self.supervised = supervised
         self._system, self._prefill = config.system_prompt, config.prefill
@@ -131,6 +139,9 @@ class Renderer:
         spans = self._replies(example, text) if self.supervised else []
         if self._finder and self._finder.closes_with_text:
             text = text[: spans[-1][1]]  # The tokenizer's end token takes its place.
+        if self.images:
+            expanded = self.images.expanded
+            text, spans = expanded(text), [(len(expanded(text[:a])), len(expanded(text[:b]))) for a, b in spans]
         # A template writes its own BOS, and so does a user who has applied one already.
         add_special = self._template is None and not (bos and text.startswith(bos))
         encoded = self.tokenizer(

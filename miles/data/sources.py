@@ -32,6 +32,7 @@ class Stream:
     name: str
     unit: str
     read: Callable[[Fields], Records]
+    folder: Path = Path()  # Where the paths in its records start.
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ def _streams(key: str, name: str, revision: str | None) -> list[Stream]:
 def _file_stream(file: Path, warning: str | None) -> Stream:
     """The warning waits for the reading, since a path is resolved more than once."""
     unit = "record" if format_of(file) in (".parquet", ".arrow") else "line"
-    return Stream(str(file), unit, functools.partial(_read_file, file, warning))
+    return Stream(str(file), unit, functools.partial(_read_file, file, warning), file.parent)
 
 
 def _files(key: str, name: str) -> tuple[list[Path], str | None]:

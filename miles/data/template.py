@@ -11,6 +11,7 @@ from typing import Any
 
 from miles.config.inputs import DataConfig
 from miles.data.forms import END_THINK, THINK, THINKING_FIELDS, Form, Tools, with_thinking
+from miles.data.image_parts import has_placeholder, with_image_parts, without_placeholders
 from miles.data.probes import ARGUMENT, ASK, ASK_AGAIN, CALLING, MARK, REPLY, RESULT, TOOLS, find_form, mark
 from miles.data.tokenizer import Tokenizer, tags
 from miles.errors import ConfigError
@@ -185,11 +186,20 @@ class ChatTemplate:
         # A variable of this name hides transformers' function, which reads the clock.
         options |= {"strftime_now": self._midnight.strftime, **(defaults or {}), **self.arguments}
         options["tools"] = form.schemas(tools) if tools else None
-        return str(
-            self.tokenizer.apply_chat_template(
-                form.messages(messages), tokenize=False, add_generation_prompt=open_reply, **options
-            )
+        prepared = form.messages(messages)
+        has_images = any("<image:" in str(each["content"]) for each in messages) and self._has_image_parts
+        text = self.tokenizer.apply_chat_template(
+            list(map(with_image_parts, prepared)) if has_images else prepared,
+            tokenize=False,
+            add_generation_prompt=open_reply,
+            **options,
         )
+        return without_placeholders(text) if has_images else str(text)
+
+    @functools.cached_property
+    def _has_image_parts(self) -> bool:
+        """If not, an image's mark goes through the template as text."""
+        return has_placeholder(self._attempt(Form(), [ASK | {"content": [{"type": "image"}]}], None, True) or "")
 
     def _disguised(self, message: dict[str, Any], form: Form) -> dict[str, Any]:
         content = with_thinking(message, form.thinking_spaces)

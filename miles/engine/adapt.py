@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from miles.engine.adapter import Gates, Loaders, add_adapter
+from miles.engine.images import add_tower
 from miles.models.mixers import Attention
 from miles.models.spec import ModelSpec, Names
 
@@ -31,7 +32,8 @@ def adapt(module: Any, model: ModelSpec, dtype: torch.dtype, gates: Gates | None
         from sglang.srt.runtime_context import get_parallel
 
         of_adapter = add_adapter(module, model, get_parallel().tp_size, get_parallel().tp_rank, gates)
-    module.load_weights = lambda tensors: load(_of_text_model(_without(of_adapter, tensors), model.names))
+    ours = of_adapter | (add_tower(module, model.tower) if model.tower else {})
+    module.load_weights = lambda tensors: load(_of_text_model(_without(ours, tensors, model.names), model.names))
 
 
 def backend_window(model: ModelSpec, backends: Sequence[str]) -> int | None:
@@ -54,11 +56,11 @@ def _adapt_attention(built: Any, mixer: Attention, dtype: torch.dtype) -> None:
         built.sinks.data = built.sinks.data.float()
 
 
-def _without(loaders: Loaders, tensors: NamedTensors) -> Iterator[tuple[str, Tensor]]:
+def _without(loaders: Loaders, tensors: NamedTensors, names: Names) -> Iterator[tuple[str, Tensor]]:
     """It loads those that it leaves out."""
     for name, tensor in tensors:
-        if name in loaders:
-            loaders[name](tensor)
+        if load := loaders.get(name) or loaders.get(names.published(name)):
+            load(tensor)
         else:
             yield name, tensor
 

@@ -7,7 +7,7 @@ from typing import Any
 import aiohttp
 import msgspec
 
-from miles.engine.request import Attempt, RequestRefused
+from miles.engine.request import Attempt, Prefix, RequestRefused, image_parameters
 from miles.engine.worker import Keys
 from miles.errors import MilesError, WorkerUnreachable
 
@@ -42,12 +42,11 @@ class EngineClient:
     async def control(self, route: str, **body: Any) -> Any:
         return await self._call("POST", route, self._keys.admin, body)
 
-    async def prefill(
-        self, prompts: Sequence[Sequence[int]], rids: Sequence[str], urgent: bool, key: str | None
-    ) -> None:
+    async def prefill(self, prompts: Sequence[Prefix], rids: Sequence[str], urgent: bool, key: str | None) -> None:
         """Puts prompts in the prefix cache. Equal prompts that arrive together would each be computed in full."""
-        body = {"input_ids": prompts, "rid": rids, "priority": int(urgent), "sampling_params": {"max_new_tokens": 0}}
-        await self._call("POST", "/generate", self._keys.inference, body | {"extra_key": key}, timed=False)
+        parameters = [{"max_new_tokens": 0} | image_parameters(images) for _, images in prompts]
+        body = {"input_ids": [ids for ids, _ in prompts], "rid": rids, "priority": int(urgent), "extra_key": key}
+        await self._call("POST", "/generate", self._keys.inference, body | {"sampling_params": parameters}, timed=False)
 
     async def stream(
         self, attempts: Sequence[Attempt], urgent: bool

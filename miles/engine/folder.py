@@ -11,7 +11,8 @@ from miles.models.hf_config import text_only_config
 def link_model(model: ModelSpec, dtype: str, folder: Path, *, with_weights: bool) -> Path:
     """Makes `folder`. Weights that are not to be read stay out, since SGLang would guess a quantization from them."""
     folder.mkdir()
-    (folder / "config.json").write_text(json.dumps(text_only_config(unquantized_config(model, dtype)), indent=2))
+    config = text_only_config(unquantized_config(model, dtype), model.tower)
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
     names = [str(path.relative_to(model.folder)) for pattern in SIDE_FILES for path in model.folder.glob(pattern)]
     if with_weights:
         names += weight_names(model.folder) + [INDEX] * (model.folder / INDEX).exists()

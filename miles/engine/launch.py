@@ -11,7 +11,7 @@ from typing import Any
 
 from miles.devices.engine_options import engine_environment, engine_options
 from miles.engine.folder import link_model
-from miles.engine.sglang_hooks import ADAPTER_VARIABLE, MODEL_VARIABLE, SLOTS_VARIABLE
+from miles.engine.sglang_hooks import ADAPTER_VARIABLE, MODEL_VARIABLE, PIXELS_VARIABLE, SLOTS_VARIABLE
 from miles.models import ModelSpec
 
 SERVER = [sys.executable, "-P", "-m", "miles.engine.server"]
@@ -102,6 +102,7 @@ def server_environment(spec: EngineSpec) -> dict[str, str]:
     return engine_environment(spec.device, spec.releases_memory) | {
         ADAPTER_VARIABLE: json.dumps([own.rank, own.alpha, own.rslora, list(map(sorted, own.modules))]) if own else "",
         SLOTS_VARIABLE: str(spec.adapter_slots),
+        PIXELS_VARIABLE: str(spec.model.max_image_pixels),
         MODEL_VARIABLE: str(spec.model.folder),
         "SGLANG_MAMBA_CONV_DTYPE": spec.dtype,  # Of a delta net's last inputs. It does not follow --dtype.
         # SGLang 0.5.23 does not count the length that YaRN adds. The context that it is given is the model's own.

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from miles.engine.client import EngineLost
 from miles.engine.engine import Engine
-from miles.engine.request import Attempt, Request, RequestRefused
+from miles.engine.request import Attempt, Prefix, Request, RequestRefused
 from miles.errors import MilesError
 
 _ABORT_AGAIN_S = 0.25
@@ -21,17 +21,18 @@ def _new_rid() -> str:
     return f"{next(_numbers):012x}"  # Of one length, because SGLang aborts by prefix.
 
 
-def shared_prefixes(prompts: Sequence[Sequence[int]]) -> list[list[tuple[int, ...]]]:
+def shared_prefixes(requests: Sequence[Request]) -> list[list[Prefix]]:
     """What to prefill, in rounds, so that a batch computes nothing twice: its system prompt, then its groups'.
 
     A request always computes its last token, and a recurrent state can be reused only from where a request ended.
     """
-    counts = collections.Counter(tuple(prompt[:-1]) for prompt in prompts)
-    first, last = min(counts), max(counts)
+    counts = collections.Counter((tuple(each.prompt_ids[:-1]), each.images) for each in requests)
+    texts = [ids[: images[0].starts[0]] if images else ids for ids, images in counts]
+    first, last = min(texts), max(texts)
     common = next((i for i, (a, b) in enumerate(zip(first, last, strict=False)) if a != b), len(first))
-    repeated = [prompt for prompt, count in counts.items() if prompt and count > 1]
-    rounds = [[first[:common]] if common * (len(counts) - 1) >= _WORTH_A_PASS else [], repeated]
-    return [each for each in rounds if each]
+    whole = [(ids, images) for ids, images in counts if ids and all(each.stop <= len(ids) for each in images)]
+    system: list[Prefix] = [(first[:common], ())] if common * (len(counts) - 1) >= _WORTH_A_PASS else []
+    return [each for each in (system, [prefix for prefix in whole if counts[prefix] > 1]) if each]
 
 
 class EngineQueue:
@@ -116,7 +117,7 @@ class EngineQueue:
             self._leave(self._still_here(attempts), failure)
 
     async def _prefill_shared_prompts(self, attempts: list[Attempt], urgent: bool) -> None:
-        for prompts in shared_prefixes([attempt.request.prompt_ids for attempt in attempts]):
+        for prompts in shared_prefixes([attempt.request for attempt in attempts]):
             await self.engine.client.prefill(prompts, [_new_rid() for _ in prompts], urgent, attempts[0].cache_key)
             self.last_heard = time.monotonic()
 

@@ -5,7 +5,7 @@ import base64
 import itertools
 import math
 from array import array
-from collections.abc import MutableSequence
+from collections.abc import MutableSequence, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,17 +14,29 @@ import numpy as np
 from miles.draws import Draws
 from miles.engine.slots import Slot
 from miles.errors import MilesError
+from miles.models.vision.places import Placed
 from miles.routing import Routing
 from miles.sample import COLUMNS
 
 # SGLang 0.5.23 tells a token's support only under a top-k. So top-p alone draws from at most this many ids.
 LARGEST_NUCLEUS = 2048
+IMAGES, STARTS = "images", "image_starts"  # Among a request's `custom_params`, which reach the scheduler as they are.
 _GREEDY_BELOW = 1e-6  # The temperature at which SGLang takes the likeliest token.
+
+Prefix = tuple[tuple[int, ...], tuple[Placed, ...]]  # Ids, and the images among them.
 
 
 def support_arguments(top_k: int) -> dict[str, int]:
     """SGLang's default has room for supports of twice LARGEST_NUCLEUS. Ties make one larger than its top-k."""
     return {"sampling_mask_max_tokens": 2 * top_k} if top_k > LARGEST_NUCLEUS else {}
+
+
+def image_parameters(images: Sequence[Placed]) -> dict[str, Any]:
+    """What a request's sampling parameters gain. Only bytes are sent, so an engine opens no path or address."""
+    if not images:
+        return {}
+    files = [base64.b64encode(each.image.data).decode() for each in images]
+    return {"custom_params": {IMAGES: files, STARTS: [start for each in images for start in each.starts]}}
 
 
 class RequestRefused(MilesError):
@@ -74,6 +86,7 @@ class Request:
     ids: MutableSequence[int] = field(default_factory=list)
     logprobs: MutableSequence[float] = field(default_factory=list)
     versions: MutableSequence[int] = field(default_factory=list)
+    images: tuple[Placed, ...] = ()
     wants_routing: bool = False
     routing: Routing | None = None
     draws: list[Draws] | None = None  # Grows too, if it is given.
@@ -113,6 +126,7 @@ class Request:
             "stop_token_ids": list(sampling.stop_token_ids) or None,
             "stop": list(sampling.stop) or None,
             "sampling_seed": self.seed,
+            **image_parameters(self.images),
         }
 
     def finish(self, error: BaseException | None = None) -> None:

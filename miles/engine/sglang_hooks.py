@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 MODEL_VARIABLE = "MILES_ENGINE_MODEL"  # The model's own folder.
 ADAPTER_VARIABLE = "MILES_ENGINE_ADAPTER"  # Its scale and modules, as JSON, or nothing.
+PIXELS_VARIABLE = "MILES_ENGINE_PIXELS"  # The most in an image, if it is to see. Otherwise 0.
 SLOTS_VARIABLE = "MILES_ENGINE_SLOTS"  # For how many adapters, if jobs share the engine. Otherwise 0.
 _MOST_BATCHED = 1 << 16  # Tokens in a pass, beside those of one longest request.
 _RUNNER = "sglang.srt.model_executor.model_runner_components"
@@ -23,8 +24,11 @@ _RUNNER = "sglang.srt.model_executor.model_runner_components"
 def served_model() -> "ModelSpec":
     from miles.models.adapter import Adapter
     from miles.models.folder import read_config
+    from miles.models.vision.reading import with_tower
 
     model = read_config(Path(os.environ[MODEL_VARIABLE]), os.environ[MODEL_VARIABLE])
+    if pixels := int(os.environ.get(PIXELS_VARIABLE, 0)):
+        model = with_tower(model, "frozen", pixels)
     if not (described := os.environ.get(ADAPTER_VARIABLE)):
         return model
     rank, alpha, rslora, modules = json.loads(described)
@@ -41,6 +45,7 @@ def register() -> None:
     from miles.engine import adapt
     from miles.engine.adapter import Gates
     from miles.engine.derived import derived_tensors
+    from miles.engine.images import take_images
 
     slots = int(os.environ.get(SLOTS_VARIABLE, 0))
 
@@ -59,6 +64,12 @@ def register() -> None:
         plugin_hook("sglang.srt.model_executor.forward_batch_info.ForwardBatch.init_new", HookType.AFTER)(
             choose_adapters
         )
+
+    @plugin_hook("sglang.srt.managers.scheduler.Scheduler.handle_generate_request", HookType.AROUND)
+    def with_images(original: Any, scheduler: Any, request: Any, *arguments: Any, **options: Any) -> Any:
+        if tower := served_model().tower:
+            take_images(request, tower)
+        return original(scheduler, request, *arguments, **options)
 
     @plugin_hook(f"{_RUNNER}.load_model_utils.resolve_sliding_window_size", HookType.AROUND)
     def window_of_backend(original: Any, module: Any, model_config: Any) -> int | None:

@@ -88,6 +88,7 @@ def make_sampler(plan: Plan, router: Generator) -> Sampler:
         keeps_routing=plan.config.algorithm.replay_routing,
         chat=plan.chat,
         tools=plan.plugins.tools,
+        tower=plan.model.tower,
     )
 
 

@@ -16,7 +16,7 @@ from miles.job.validation import Result
 from miles.plan.plan import Plan
 from miles.plan.versions import installed_versions
 from miles.resume.identity import weights_digest
-from miles.rundir.journal import sample_lines
+from miles.rundir.journal import sample_lines, write_images
 from miles.rundir.row_scores import SCORES, write_row_scores
 from miles.rundir.state import read_state
 from miles.tracking.masking import mask_config
@@ -53,6 +53,7 @@ class EvalFolder:
 
     def add(self, name: str, result: Result) -> None:
         if result.groups:
+            list(write_images(self.path, result.groups))
             write_parts(self.path / f"{name}.jsonl", sample_lines(result.groups))
         write_row_scores(self.path / SCORES / f"{name}.jsonl", result.rows)
         self.scores |= result.metrics

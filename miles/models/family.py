@@ -9,6 +9,7 @@ from miles.models.layers import Layer
 from miles.models.mixers import Attention
 from miles.models.rope import read_rope, rope_parameters, scaling_problems
 from miles.models.spec import ModelSpec, Names
+from miles.models.vision.tower import Tower
 
 HfConfig = dict[str, Any]  # A config.json, on top of its family's defaults.
 
@@ -37,7 +38,9 @@ class Family:
     names: Callable[[HfConfig], Names] = lambda _: Names()
     # A config.json, rewritten where SGLang or transformers would refuse or misread it.
     portable: Callable[[HfConfig], HfConfig] = lambda config: config
-    has_text_config: bool = False  # It is a vision model, whose text model is read.
+    text_type: str | None = None  # Of a vision model: the `model_type` under which SGLang serves its text model.
+    # From config.json, the image processor's settings and the most pixels. Without it, the model gets only text.
+    tower: Callable[[HfConfig, HfConfig, int], Tower] | None = None
     norms_add_one: bool = False
     scales_embedding: bool = False  # By the square root of the hidden size.
     sglang_class: str | None = None  # That serves its text model, if that is not `architecture`.

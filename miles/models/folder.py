@@ -15,7 +15,7 @@ from miles.models.weights import Weight
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-PROCESSOR_FILES = "*processor_config.json"  # A vision model does not load in SGLang without them.
+PROCESSOR_FILES = "*processor_config.json"
 # What goes with the weights, as glob patterns.
 SIDE_FILES = (
     "config.json",
@@ -29,6 +29,7 @@ SIDE_FILES = (
     "vocab.json",
     "merges.txt",
     "chat_template.jinja",
+    "chat_template.json",
     "additional_chat_templates/*.jinja",
     PROCESSOR_FILES,
 )
@@ -81,8 +82,12 @@ def _fetch(name: str, commit: str | None, folder: Path, files: list[str]) -> Non
 
 
 def read_model_spec(folder: Path) -> ModelSpec:
-    spec = read_config(folder, str(folder))
-    found, head = read_headers(spec), spec.names.head
+    return with_checked_weights(read_config(folder, str(folder)))
+
+
+def with_checked_weights(spec: ModelSpec) -> ModelSpec:
+    """Raises unless its folder has the tensors that it names, and no others."""
+    folder, found, head = spec.folder, read_headers(spec), spec.names.head
     expected = dict(_stored_as(weight, found) for weight in spec.all_weights())
     own = {name: each for name, each in found.items() if name in expected}
     faults = {

@@ -9,9 +9,10 @@ from miles.models.families import FAMILIES
 from miles.models.family import Family, HfConfig
 from miles.models.feed_forwards import Experts
 from miles.models.quantization import Quantization, read_quantization
-from miles.models.rope_forms import with_yarn_gain, without_image_axes
+from miles.models.rope_forms import with_image_axes, with_yarn_gain, without_image_axes
 from miles.models.spec import ModelSpec
 from miles.models.value_checks import value_problems
+from miles.models.vision.tower import Tower
 
 
 def parse_config(folder: Path, source: str, config: HfConfig, generation: HfConfig) -> ModelSpec:
@@ -56,18 +57,21 @@ def portable_config(config: HfConfig, dtype: str) -> HfConfig:
     def rewritten(text: HfConfig) -> HfConfig:
         return with_yarn_gain(family.portable(text | types), family.defaults)
 
-    if family.has_text_config:
-        return kept | types | {"text_config": rewritten(kept.get("text_config") or {})}
+    if family.text_type and "text_config" in kept:
+        return kept | types | {"text_config": rewritten(kept["text_config"] or {})}
     return rewritten(kept)
 
 
-def text_only_config(config: HfConfig) -> HfConfig:
+def text_only_config(config: HfConfig, tower: Tower | None = None) -> HfConfig:
     """What an engine gets of a portable config: the text model, with the class of SGLang's that serves it."""
     family, text = FAMILIES[config["model_type"]], config
-    if family.has_text_config:
-        text = _text_config(family, config) | {"model_type": f"{config['model_type']}_text"}
-        text.pop("quantization_config", None)
-    return without_image_axes(text) | {"architectures": [family.sglang_class or family.architecture]}
+    if family.text_type:
+        text = family.defaults | _text_config(family, config) | {"model_type": family.text_type}
+        text = {key: value for key, value in text.items() if key not in ("quantization_config", "vision_config")}
+    text = without_image_axes(text)
+    if tower and tower.sections:
+        text = with_image_axes(text, tower.sections, tower.interleaved)
+    return text | {"architectures": [family.sglang_class or family.architecture]}
 
 
 def serving_problems(model: ModelSpec) -> list[str]:
@@ -90,7 +94,7 @@ def _family(source: str, config: HfConfig) -> Family:
 
 
 def _text_config(family: Family, config: HfConfig) -> HfConfig:
-    if not family.has_text_config:
+    if not (family.text_type and "text_config" in config):
         return config
     outer = {key: config[key] for key in ("tie_word_embeddings",) if key in config}
     return (config.get("text_config") or {}) | outer

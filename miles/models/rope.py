@@ -79,4 +79,5 @@ def rope_parameters(config: Mapping[str, Any]) -> dict[str, Any]:
         "original_max_position_embeddings": config["max_position_embeddings"],
     }
     outer = {key: config[key] for key in ("original_max_position_embeddings",) if key in config}
-    return defaults | {key: value for key, value in given.items() if value is not None} | outer
+    found = defaults | {key: value for key, value in given.items() if value is not None} | outer
+    return found | {"rope_type": "default"} if found["rope_type"] == "mrope" else found  # Qwen2.5-VL's word for it.

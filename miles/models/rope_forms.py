@@ -1,7 +1,7 @@
 """Rewrites of a config's rotary embedding that keep its meaning, for where SGLang 0.5.23 reads it in its own way."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from miles.models.rope import read_rope, rope_parameters
@@ -43,7 +43,20 @@ def with_yarn_gain(config: Mapping[str, Any], defaults: Mapping[str, Any]) -> di
 
 def without_image_axes(config: Mapping[str, Any]) -> dict[str, Any]:
     """On text, the three axes of a multimodal RoPE have the same position."""
-    return _each(config, lambda given: {key: value for key, value in given.items() if not key.startswith("mrope_")})
+
+    def rewritten(given: dict[str, Any]) -> dict[str, Any]:
+        kept = {key: value for key, value in given.items() if not key.startswith("mrope_")}
+        return kept | {key: "default" for key in ("type", "rope_type") if kept.get(key) == "mrope"}
+
+    return _each(config, rewritten)
+
+
+def with_image_axes(config: Mapping[str, Any], sections: Sequence[int], interleaved: bool) -> dict[str, Any]:
+    """Stated in full, since SGLang's classes for text models have no defaults for them."""
+    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    stated = {key: rope_parameters(config)[key] for key in ("rope_type", "rope_theta")}
+    axes = {"mrope_section": list(sections), "mrope_interleaved": interleaved}
+    return {key: value for key, value in config.items() if key not in _KEYS} | {_KEYS[1]: given | stated | axes}
 
 
 def _each(config: Mapping[str, Any], rewrite: Callable[[dict[str, Any]], dict[str, Any]]) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import functools
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from miles.models.adapter import Adapter, Factors, factor_weights, layer_factors
@@ -11,6 +11,7 @@ from miles.models.feed_forwards import Experts, FeedForward
 from miles.models.layers import Layer
 from miles.models.mixers import Mixer
 from miles.models.quantization import Quantization
+from miles.models.vision.tower import Tower
 from miles.models.weights import HfTensor, Weight, hf_tensors, norm_weight, plain
 
 MEGATRON_HEAD = "output_layer.weight"
@@ -22,7 +23,7 @@ class Names:
 
     body: str = "model."  # What comes before `layers`, `embed_tokens` and `norm`.
     head: str = "lm_head.weight"
-    untrained: tuple[str, ...] = ()  # The starts of those that only go into an export: a vision tower, MTP layers.
+    untrained: tuple[str, ...] = ()  # The starts of those outside the text model: a vision tower, MTP layers.
     saved_again: tuple[tuple[str, str], ...] = ()  # Starts that transformers may save, and what they stand for.
     in_memory: str = "model."  # What transformers calls the body once it is loaded.
     in_engine: tuple[tuple[str, str], ...] = ()  # Replacements that lead from Llama's names in SGLang to its own.
@@ -61,10 +62,17 @@ class ModelSpec:
     norms_add_one: bool  # They scale by one more than their weight.
     embedding_scale: float  # Of the first layer's input. A tied LM head is not scaled.
     adapter: Adapter | None = None  # With one, the model's own weights are frozen.
+    tower: Tower | None = None  # Without one it is shown no images, whatever its folder holds.
+    max_image_pixels: int = 0  # That `tower` was read with.
 
     @property
     def num_layers(self) -> int:
         return len(self.layers)
+
+    @property
+    def without_frozen_tower(self) -> "ModelSpec":
+        """What checkpoints and exports see. They leave such a tower in the model's folder, or copy it from there."""
+        return replace(self, tower=None) if self.tower and not self.tower.trained else self
 
     @functools.cached_property
     def layer_counts(self) -> Counter[Layer]:
@@ -148,7 +156,9 @@ class ModelSpec:
 
     def saved_weights(self) -> Iterable[Weight]:
         """Those in a checkpoint."""
-        return factor_weights(self.factors(range(self.num_layers))) if self.adapter else self.all_weights()
+        if self.adapter:
+            return factor_weights(self.factors(range(self.num_layers)))
+        return self.without_frozen_tower.all_weights()
 
     @functools.cached_property
     def num_adapter_parameters(self) -> int:
@@ -157,6 +167,7 @@ class ModelSpec:
     def first_weights(self, stage: range) -> Iterator[Weight]:
         """What a stage holds before its layers."""
         if stage.start == 0:
+            yield from self.tower.weights if self.tower else ()
             yield self._embedding("embedding.word_embeddings.weight")
 
     def last_weights(self, stage: range) -> Iterator[Weight]:

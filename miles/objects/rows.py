@@ -11,6 +11,7 @@ from typing import Any, BinaryIO
 from uuid import UUID
 
 from miles.errors import ConfigError
+from miles.image import as_image, is_image
 from miles.objects.store import keep
 
 _ROW_FIELDS = {"prompt", "messages"}
@@ -63,6 +64,8 @@ def _plain(value: Any) -> Any:
         return dict(value)
     if isinstance(value, datetime.date | Decimal | PurePath | UUID):
         return str(value)
+    if is_image(value):
+        return as_image(value).url
     if hasattr(value, "tolist"):  # NumPy's and torch's arrays and numbers.
         return value.tolist()
     raise TypeError(f"it holds a value of type {type(value).__name__}")

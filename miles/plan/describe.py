@@ -60,7 +60,11 @@ def describe_layout(plan: Plan | HardwarePlan) -> str:
 
 
 def _on_devices(plan: Plan | HardwarePlan) -> dict[str, Iterator[str]]:
-    time = {"A step's time, estimated": _time(plan.config, plan.fit)} if plan.config.run.device == "cuda" else {}
+    time = (
+        {"A step's time, estimated": _time(plan.config, plan.model, plan.fit)}
+        if plan.config.run.device == "cuda"
+        else {}
+    )
     return {"Devices": _devices(plan), "Memory, estimated": _memory(plan.fit), **time}
 
 
@@ -129,6 +133,9 @@ def _section(title: str, lines: list[str]) -> str:
 
 def _workload(config: Config, model: ModelSpec) -> Iterator[str]:
     yield f"{config.model.path}: {model.family}, {model.num_parameters / 1e6:,.1f}M parameters, {config.model.dtype}"
+    if tower := model.tower:
+        kind, most = "trained" if tower.trained else "frozen", tower.sizing.most_tokens
+        yield f"a {kind} vision tower of {tower.num_parameters / 1e6:,.1f}M of those; up to {most:,} tokens an image"
     if adapter := model.adapter:
         trained = f"{model.num_adapter_parameters / 1e6:,.1f}M parameters"
         yield f"frozen, under an adapter of rank {adapter.rank} and alpha {adapter.alpha:g}: {trained}"
@@ -153,6 +160,8 @@ def _run(plan: Plan) -> Iterator[str]:
     if others:
         yield f"the trainer also holds {', '.join(others)}"
     yield f"{len(prompts.training):,} training prompts, and {prompts.training.dropped:,} left out as too long"
+    if tokens := prompts.training.images.token_counts():
+        yield f"{len(tokens):,} different images, of {sum(tokens) / len(tokens):,.0f} tokens on average"
     yield from _sources(prompts.training)
     for each in prompts.evaluation:
         yield f'{len(each.prompts):,} prompts in the evaluation set "{each.name}"' + ", for its loss" * each.by_loss
@@ -210,7 +219,7 @@ def _memory(fit: Fit) -> Iterator[str]:
     yield f"offloaded at each switch: {memory.offload}"
 
 
-def _time(config: Config, fit: Fit) -> Iterator[str]:
+def _time(config: Config, model: ModelSpec, fit: Fit) -> Iterator[str]:
     if fit.card is None:
         yield "not known, because the speed of this GPU is not"
         return
@@ -221,7 +230,7 @@ def _time(config: Config, fit: Fit) -> Iterator[str]:
         f"{_seconds(n)} to {verb}" for verb, n in parts.items() if n
     )
     yield (
-        f"from the {fit.card.name}'s peak rates, if prompts have {typical_prompt(config)} tokens and every reply "
+        f"from the {fit.card.name}'s peak rates, if prompts have {typical_prompt(config, model)} tokens and every reply "
         f"{config.rollout.max_new_tokens:,}; no GPU has checked this estimate"
     )
 

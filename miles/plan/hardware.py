@@ -13,6 +13,7 @@ from miles.devices.host import AMPLE_BYTES, Host
 from miles.engine.launch import reserved_argument_problems
 from miles.errors import ConfigError, Problems
 from miles.models import ModelSpec, find_shape
+from miles.models.vision.reading import with_tower
 from miles.plan.defaults import resolved
 from miles.plan.fit import Fit, advice, fit_model, place
 from miles.plan.inputs import prompt_room
@@ -83,6 +84,7 @@ def plan_on(hardware: Hardware, config: Config, problems: Problems) -> HardwareP
     with problems.collect():
         model = find_shape(config.model.path, config.model.revision) if config.model.path else None
         model = model and with_adapter(model, config)
+        model = model and with_tower(model, config.model.vision, config.data.max_image_pixels, from_shape=True)
         with about_the_teacher():
             name, revision = config.algorithm.teacher, config.algorithm.teacher_revision
             teacher = find_shape(name, revision) if name else None

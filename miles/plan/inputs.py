@@ -1,12 +1,13 @@
 """Loads and checks all that a user brings: the model, the prompts, the reward and other plug-ins."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from miles.agents.attempts import AttemptGrader
 from miles.agents.program import Program
 from miles.algorithms.catalog import algorithm_of
 from miles.config.entries import entry_title, held_out_sets, named_sets, source_names
+from miles.config.inputs import plain_name
 from miles.config.schema import Config
 from miles.data import PromptSet, Tokenizer, load_prompts
 from miles.data.loading import RecordCheck
@@ -99,14 +100,18 @@ def read_prompts(
     supervised, limit = training and algorithm_of(config.algorithm).supervised, config.data.max_prompt_tokens
     entries = entries_by_set(config, training, unread := Problems())
     unread.raise_any()
+    is_a_containers = plain_name(config.agent.image_key or "") in ("image", "images")
+    data = (
+        replace(config.data, image_key=None) if is_a_containers and config.data.image_key == "images" else config.data
+    )
 
     def read(name: str | None, budget_key: str, budget: int) -> PromptSet:
         key, path = key_of_set(name), entries[name]
         check = {source: _record_check(grader, program, name, source) for source in source_names(path)}
         load = functools.partial(
-            load_prompts, config.data, tokenizer, vocab_size=model.vocab_size, key=key, path=path, check=check
+            load_prompts, data, tokenizer, vocab_size=model.vocab_size, key=key, path=path, check=check
         )
-        load = functools.partial(load, offer=offer)
+        load = functools.partial(load, offer=offer, tower=model.tower)
         room, most = (
             prompt_room(config, budget_key, budget, each, supervised) for each in (context, model.context_length)
         )
@@ -121,8 +126,9 @@ def read_prompts(
 
     longest = min(limit or model.context_length, model.context_length)
     read_with_replies = functools.partial(
-        load_prompts, config.data, tokenizer, max_prompt_tokens=longest, vocab_size=model.vocab_size, supervised=True
+        load_prompts, data, tokenizer, max_prompt_tokens=longest, vocab_size=model.vocab_size, supervised=True
     )
+    read_with_replies = functools.partial(read_with_replies, tower=model.tower)
     problems, prompts, held_out, sets = Problems(), None, None, []
     if supervised or (config.eval.holdout and is_scored_by_loss(config, is_held_out=True)):
         with problems.collect():

@@ -271,9 +271,10 @@ def default_longest_prompt(config: Config) -> int | None:
     return None if _is_open_ended(config) else max(each.longest_prompt for each in _DEFAULTS.values())
 
 
-def typical_prompt(config: Config) -> int:
-    """Its tokens are assumed, because the plan comes before the data."""
-    return min(config.data.max_prompt_tokens or _TYPICAL_PROMPT, _TYPICAL_PROMPT)
+def typical_prompt(config: Config, model: ModelSpec) -> int:
+    """Its tokens are assumed, because the plan comes before the data. A model that sees gets one largest image."""
+    typical = _TYPICAL_PROMPT + (model.tower.sizing.most_tokens if model.tower else 0)
+    return min(config.data.max_prompt_tokens or typical, typical)
 
 
 def _is_open_ended(config: Config) -> bool:
@@ -286,14 +287,15 @@ def _sizes(config: Config, model: ModelSpec, placement: Placement, trainer: Trai
     sent = (adapter if adapters else whole) * bool(placement.engines)
     bucket = min(sent, max(bucket_limit(config.weights.bucket_mib, sent), model.largest_tensor * width))
     # A fused layer's B has blocks of zeros, and one of the factors is whole on each rank.
-    held = whole // tp + 2 * adapters * adapter
+    tower = model.tower.num_parameters * width if model.tower else 0  # Whole on each rank.
+    held = (whole - tower) // tp + tower + 2 * adapters * adapter
     per_token = max(1, model.cache_per_token(tp) * width)
     return _Sizes(trainer, held, per_token, model.state_bytes(tp, width), bucket, sent * max(1, adapters))
 
 
 def _tokens(config: Config, model: ModelSpec, placement: Placement, for_the_longest: bool) -> _Tokens:
     defaults, rollout, limit = _DEFAULTS[config.run.device], config.rollout, config.data.max_prompt_tokens
-    longest_prompt = limit or defaults.longest_prompt
+    prompt, longest_prompt = typical_prompt(config, model), limit or defaults.longest_prompt
     budgets = [each.max_new_tokens or 0 for each in eval_settings(config.eval, rollout.max_new_tokens).values()]
     after_prompt = max([rollout.max_new_tokens, *budgets]) + INPUT_MARGIN
     is_open_ended = _is_open_ended(config) or not placement.engines
@@ -301,22 +303,20 @@ def _tokens(config: Config, model: ModelSpec, placement: Placement, for_the_long
     groups = (1 + batches_ahead(rollout)) * rollout.prompts_per_step + rollout.over_sampling
     samples = groups * rollout.samples_per_prompt
     running = min(defaults.max_running, math.ceil(samples / max(1, len(placement.engines))))
-    per_sample = min(context, rollout.max_new_tokens + typical_prompt(config) // rollout.samples_per_prompt)
+    per_sample = min(context, rollout.max_new_tokens + prompt // rollout.samples_per_prompt)
     chosen = config.trainer.max_tokens_per_microbatch
-    allowed = typical = min(context, typical_prompt(config) + rollout.max_new_tokens)
+    allowed = typical = min(context, prompt + rollout.max_new_tokens)
     if config.run.device == "cuda" and placement.trainer:  # A CPU can borrow from the system for a rare long one.
         if algorithm_of(config.algorithm).supervised:
             allowed = min(model.context_length, limit or model.context_length)
         else:
-            allowed = (
-                context if _is_open_ended(config) else min(context, (limit or _TYPICAL_PROMPT) + rollout.max_new_tokens)
-            )
+            allowed = context if _is_open_ended(config) else min(context, (limit or prompt) + rollout.max_new_tokens)
     # A sample longer than a micro-batch runs alone, so there must be room for one.
     least_microbatch = max(chosen or _SMALLEST_MICROBATCH, allowed if for_the_longest else min(allowed, typical))
     return _Tokens(
         context=context,
         allowed_sample=allowed,
-        least_cache=min(context, (limit or _TYPICAL_PROMPT) + after_prompt),
+        least_cache=min(context, (limit or prompt) + after_prompt),
         per_sample=per_sample,
         running=running,
         least_microbatch=least_microbatch,

@@ -22,7 +22,8 @@ from miles.data.template import template_date
 from miles.engine.launch import EngineSpec, argument_problems, normalized
 from miles.engine.request import support_arguments
 from miles.errors import Problems
-from miles.models import ModelSpec, fetch_model, find_model, read_model_spec, serving_problems
+from miles.models import ModelSpec, fetch_model, find_model, serving_problems
+from miles.models.folder import with_checked_weights
 from miles.plan.defaults import resolved, with_epochs_as_steps
 from miles.plan.fit import Fit, fit_model, place
 from miles.plan.graders import make_graders
@@ -32,6 +33,7 @@ from miles.plan.memory import MemoryPlan
 from miles.plan.sources import pinned
 from miles.plan.teacher import fetch_teacher, find_teacher
 from miles.plan.versions import version_problems
+from miles.plan.vision import seeing_model, seeing_teacher
 from miles.plugins import share_config
 from miles.rewards import Grader
 from miles.rollout.part_filter import part_filter
@@ -80,9 +82,10 @@ class Plan:
 
     def fetch_weights(self) -> None:
         """Apart from planning, so that a mistake costs no download."""
-        read_model_spec(fetch_model(self.config.model.path or "", self.config.model.revision)[0])
+        fetch_model(self.config.model.path or "", self.config.model.revision)
+        with_checked_weights(self.model)
         if self.teacher:
-            fetch_teacher(self.config.algorithm)
+            fetch_teacher(self.config.algorithm, self.teacher)
 
     @property
     def engine_spec(self) -> EngineSpec:
@@ -165,9 +168,10 @@ def make_plan(
         with problems.collect():
             model, revision = find_model(config.model.path, config.model.revision)
             config, tokenizer = config.updated({"model.revision": revision}), load_tokenizer(model.folder)
-            model = with_adapter(model, config)
+            model = seeing_model(with_adapter(model, config), config, tokenizer)
             if training and config.algorithm.teacher:
                 teacher, revision = find_teacher(config.algorithm, model, tokenizer)
+                teacher = seeing_teacher(teacher, model)
                 config = config.updated({"algorithm.teacher_revision": revision})
     if nodes:
         with problems.collect():
@@ -181,7 +185,7 @@ def make_plan(
             config = config.updated({"data.template_date": template_date(config.data, tokenizer)})
             context = fit.memory.context if fit else model.context_length
             config = pinned(config, training)
-            chat = _chat(config, tokenizer)
+            chat = _chat(config, tokenizer, model)
             offer = offer_of(plugins.tools, chat) if plugins.tools else None
             prompts = read_prompts(config, model, tokenizer, grader, program, context, training, held_out, offer)
     problems.raise_any()
@@ -197,11 +201,11 @@ def make_plan(
     return Plan(config, model, tokenizer, prompts, grader, plugins, fit, teacher, agent, chat, training)
 
 
-def _chat(config: Config, tokenizer: Tokenizer) -> Chat | None:
+def _chat(config: Config, tokenizer: Tokenizer, model: ModelSpec) -> Chat | None:
     data = config.data
     if not data.apply_chat_template:
         return None
-    return Chat(tokenizer, data.chat_template_args, normalized(config.engine.args), data.template_date)
+    return Chat(tokenizer, data.chat_template_args, normalized(config.engine.args), data.template_date, model.tower)
 
 
 def placement_problems(config: Config, model: ModelSpec | None, placement: Placement) -> Iterator[str]:

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from miles.config.training import AlgorithmConfig
 from miles.data import Tokenizer, load_tokenizer
 from miles.errors import ConfigError
-from miles.models import ModelSpec, fetch_model, find_model, read_model_spec
+from miles.models import ModelSpec, fetch_model, find_model
+from miles.models.folder import with_checked_weights
 
 
 def find_teacher(config: AlgorithmConfig, student: ModelSpec, tokenizer: Tokenizer) -> tuple[ModelSpec, str | None]:
@@ -29,9 +30,10 @@ def find_teacher(config: AlgorithmConfig, student: ModelSpec, tokenizer: Tokeniz
     return teacher, revision
 
 
-def fetch_teacher(config: AlgorithmConfig) -> None:
+def fetch_teacher(config: AlgorithmConfig, teacher: ModelSpec) -> None:
     with about_the_teacher():
-        read_model_spec(fetch_model(config.teacher or "", config.teacher_revision)[0])
+        fetch_model(config.teacher or "", config.teacher_revision)
+        with_checked_weights(teacher)
 
 
 @contextmanager

@@ -34,7 +34,7 @@ def training_seconds(
     rollout, ranks = config.rollout, len(placement.trainer)
     if not ranks:
         return 0.0
-    prompt, reply, width = typical_prompt(config), rollout.max_new_tokens, DTYPE_BYTES[config.model.dtype or ""]
+    prompt, reply, width = typical_prompt(config, model), rollout.max_new_tokens, DTYPE_BYTES[config.model.dtype or ""]
     in_all = rollout.prompts_per_step * (prompt + rollout.samples_per_prompt * reply)
     head = 2 * model.hidden_size * model.vocab_size  # Every stage waits for the last one, which has it.
     forward = model.flops_per_token + model.attention_flops(prompt + reply / 2) + head * (layout.pp - 1)
@@ -55,6 +55,9 @@ def training_seconds(
         collectives = 10 * (layout.tp > 1) + 2 * (layout.cp > 1) + 5 * (ep > 1)
         launches += count * (_TRAINER_LAYER_S + collectives * _COLLECTIVE_S)
     passes = in_all / ranks * (flops / (card.flops * _COMPUTE_SHARE) + talk)
+    if tower := model.tower:  # Every tensor-parallel rank may need the image, and only the first stage computes it.
+        seen = rollout.prompts_per_step * tower.flops * (1 + tower.trained * (2 + layout.recompute))
+        passes += seen / data_parallel_size(layout, ranks) / (card.flops * _COMPUTE_SHARE)
     passes += micro_batches * 2 * (state.parameters + state.gradients) / card.memory_rate
     passes = max(passes, micro_batches * launches / layout.pp)
     reduction = (state.parameters + state.gradients) / link(ranks // layout.pp) * (ranks > layout.tp * layout.pp)
@@ -73,7 +76,7 @@ def generation_seconds(config: Config, model: ModelSpec, card: Card, placement: 
     rollout, engines = config.rollout, len(placement.engines)
     if not engines:
         return 0.0
-    prompt, reply = typical_prompt(config), rollout.max_new_tokens
+    prompt, reply = typical_prompt(config, model), rollout.max_new_tokens
     samples = math.ceil(rollout.prompts_per_step * rollout.samples_per_prompt / engines)
     running = max(1, min(samples, memory.max_running, memory.cache_tokens / (prompt + reply / 2)))
     cache = running * (prompt + reply / 2) * memory.cache_bytes_per_token

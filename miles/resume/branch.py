@@ -26,6 +26,7 @@ from miles.files import (
     write_parts,
     write_text,
 )
+from miles.image import IMAGES
 from miles.resume.identity import Identity
 from miles.rundir.directory import RunDirectory
 from miles.rundir.row_scores import SCORES
@@ -147,6 +148,7 @@ class Branch:
     def _finished_files(self) -> Iterator[Path]:
         folder = self.parent.path
         yield from folder.glob("prompts/[!.]*.npz")
+        yield from folder.glob(f"{IMAGES}/[!.]*")
         for file in [
             *folder.glob("samples/*.jsonl"),
             *folder.glob("eval/*/*.jsonl"),

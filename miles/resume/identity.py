@@ -79,6 +79,10 @@ def identify(plan: Plan, before: Identity) -> Identity:
             own.weight_files.update(read := _read_weights(files))
             own.digests[f"{key} (weights)"] = joined_digest(read.values())
         own.digests[f"{key} (config and tokenizer)"] = _side_files_digest(model)
+        if model.tower:
+            own.digests[f"{key} (image processor)"] = joined_digest(
+                map(file_digest, sorted(model.folder.glob(PROCESSOR_FILES)))
+            )
     if plan.model.adapter and (start := plan.model.adapter.folder):
         own.digests["lora.path"] = weights_digest(start)
     own.digests["model.path (chat template)"] = joined_digest(
@@ -126,8 +130,8 @@ def _plugin_digests(key: str, name: str, arguments: Mapping[str, Any]) -> dict[s
 
 
 def _side_files_digest(model: ModelSpec) -> str:
-    """The template has a digest of its own, and nothing reads images."""
-    patterns = (pattern for pattern in SIDE_FILES if not pattern.endswith((".jinja", PROCESSOR_FILES)))
+    """The template and the image processor have digests of their own."""
+    patterns = (each for each in SIDE_FILES if "chat_template" not in each and each != PROCESSOR_FILES)
     return joined_digest(file_digest(path) for pattern in patterns for path in model.folder.glob(pattern))
 
 

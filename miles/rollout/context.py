@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from miles.chat.turn import ToolCall, Turn
 from miles.errors import MilesError
+from miles.image import CANNOT_SEE, as_image
+from miles.rollout.attachments import attached, has_image
 from miles.rollout.ledger import Outcome
 from miles.sample import Group, Sample
 
@@ -94,13 +96,21 @@ class RolloutContext:
             self._sampler, sample, stop, lambda: generate(temperature=temperature, top_p=top_p, top_k=top_k)
         )
 
-    def add_user_message(self, sample: Sample, text: str) -> None:
-        """For the next turn to answer. The text cannot become control tokens."""
+    def add_user_message(self, sample: Sample, text: Any) -> None:
+        """For the next turn to answer: text, an image, or a list of both. Text cannot become control tokens."""
         _add_message(sample, {"role": "user", "content": text})
 
-    def add_tool_result(self, sample: Sample, call: ToolCall, text: str) -> None:
-        """Answers one of the last turn's calls. The text cannot become control tokens."""
+    def add_tool_result(self, sample: Sample, call: ToolCall, text: Any) -> None:
+        """Answers one of the last turn's calls, with what `add_user_message` takes."""
         _add_message(sample, {"role": "tool", "tool_call_id": call.id, "name": call.name, "content": text})
+
+    def append_image(self, sample: Sample, image: Any) -> None:
+        """For an episode in tokens: adds an image's, as `sample.append_context` adds others."""
+        if not (tower := self._sampler.tower):
+            raise MilesError(f"context.append_image was called. {CANNOT_SEE}")
+        image = as_image(image).checked()
+        sample.append_context(self.tokenizer.encode(tower.sizing.text(image.size), add_special_tokens=False))
+        sample.images = [*sample.images, image]
 
     async def run_tool(self, sample: Sample, call: ToolCall) -> str:
         """Runs a call of one of `rollout.tools`. Adds its result or its error to the messages, and returns that."""
@@ -143,6 +153,8 @@ class RolloutContext:
 def _add_message(sample: Sample, message: dict[str, Any]) -> None:
     from miles.data.messages import as_messages
 
+    if has_image(message["content"]):
+        message["content"] = attached(sample, message["content"])
     if not isinstance(message["content"], str):
         raise MilesError(f"A message is text, and not {type(message['content']).__name__}. Use str() or json.dumps().")
     sample.messages = sample.messages or list(map(dict, as_messages(sample.prompt)))

@@ -13,13 +13,14 @@ from miles.chat.turn import Transcript, Turn
 from miles.data import Tokenizer
 from miles.data.messages import as_messages
 from miles.errors import MilesError
+from miles.image import CANNOT_SEE, marked_in
 from miles.rollout.messages import add_reply
 from miles.sample import COLUMNS, Messages, Sample, Status, pack
 
 if TYPE_CHECKING:
     from miles.rollout.sampler import Sampler
 
-_OF_ONE_CONTEXT = ("prompt_ids", "response", "draws", "routing", *COLUMNS)
+_OF_ONE_CONTEXT = ("prompt_ids", "response", "draws", "routing", "images", *COLUMNS)
 _LONGEST_TOKEN = 128  # In characters. Tokenizing a text takes a hundred times its size in memory.
 
 
@@ -33,6 +34,7 @@ async def take_turn(
         await load_parsers()
     is_prefill = not held.ends and sample.messages[-1]["role"] == "assistant"
     question = Question(_as_sampled(sample.messages, held), sample.tool_schemas, stop=stop, continues=is_prefill)
+    sample.attached = known = sample.attached | {image.mark: image for image in sample.images}
     parts = await asyncio.to_thread(chat.render, question, _added(sample))
 
     text, ids = "".join(parts), sample.prompt_ids + sample.response_ids
@@ -40,7 +42,9 @@ async def take_turn(
     characters, tokens = ends[-1] if ends else (0, 0)
     if len(text) - characters > _LONGEST_TOKEN * sampler.max_input:
         return _overflow(sample)
-    new = await asyncio.to_thread(chat.literal.encode, _after(parts, characters), ids[tokens - 1] if tokens else None)
+    if known and not chat.tower:
+        raise MilesError(f"An episode or a tool gave an image. {CANNOT_SEE}")
+    new = await asyncio.to_thread(chat.tokens, _after(parts, characters), known, ids[tokens - 1] if tokens else None)
     if len(context := ids[:tokens] + new) > sampler.max_input:
         return _overflow(sample)
     earlier = held.earlier
@@ -49,6 +53,7 @@ async def take_turn(
     else:
         earlier += ({name: vars(sample)[name] for name in _OF_ONE_CONTEXT},) if held.ends else ()
         _begin_context(sample, context)
+    sample.images = marked_in(text, known)
 
     start = len(sample.response_ids)
     await generate()

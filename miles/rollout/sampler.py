@@ -16,6 +16,8 @@ from miles.data import Tokenizer, reply_text
 from miles.engine.request import Request, RequestRefused, Route, Sampling
 from miles.engine.router import Generator
 from miles.errors import MilesError
+from miles.models.vision.places import place
+from miles.models.vision.tower import Tower
 from miles.rewards import Grader
 from miles.rollout.checks import check_sample
 from miles.rollout.conversation import unfolded
@@ -60,6 +62,7 @@ class Sampler:
     draw_log: DrawLog = field(default_factory=DrawLog)
     chat: Chat | None = None  # None if prompts go to the model as they are.
     tools: Mapping[str, Tool] = field(default_factory=dict)
+    tower: Tower | None = None
 
     @property
     def max_input(self) -> int:
@@ -179,6 +182,10 @@ class Sampler:
 
     async def _fetch(self, request: Request, sample: Sample) -> None:
         if not request.is_complete():
+            try:
+                request.images = tuple(place(self.tower, request.prompt_ids, sample.images))
+            except ValueError as error:
+                raise MilesError(f"A sample of row {sample.row} cannot be played. {error}") from None
             request.wants_routing = self.keeps_routing and not self.evaluation
             is_plain = (
                 request.sampling.temperature == self.sampling.temperature and not request.sampling.cuts_vocabulary

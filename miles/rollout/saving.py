@@ -12,6 +12,7 @@ from uuid import UUID
 
 import numpy as np
 
+from miles.image import Image
 from miles.routing import Routing
 from miles.sample import COLUMNS, Group, Sample, group_from_json, sample_to_json
 from miles.secrecy import masked, revealed
@@ -35,9 +36,11 @@ _DECODERS: dict[str, Callable[[Any], Any]] = {
 def save_group(group: Group) -> dict[str, Any]:
     """One that holds an object of another type is saved without its samples, and a resume plays it again."""
     try:
-        return {"number": group.number, "samples": list(map(_save_sample, group.samples))}
+        saved = {"number": group.number, "samples": list(map(_save_sample, group.samples))}
     except (TypeError, RecursionError):
         return {"number": group.number, "samples": None}
+    images = {each.file_name: np.frombuffer(each.data, np.uint8) for x in group.samples for each in x.images}
+    return saved | {"images": images} if images else saved
 
 
 def restore_group(saved: Mapping[str, Any]) -> Group | None:
@@ -48,7 +51,8 @@ def restore_group(saved: Mapping[str, Any]) -> Group | None:
         for each in saved["samples"]
     ]
     extras = [(each.pop("routing", None), each.pop("added", {})) for each in samples]
-    group = group_from_json({"number": saved["number"], "samples": samples})
+    images = {name: Image(data.tobytes()) for name, data in saved.get("images", {}).items()}
+    group = group_from_json({"number": saved["number"], "samples": samples}, images.__getitem__)
     for sample, (routing, added) in zip(group.samples, extras, strict=True):
         sample.routing = routing and Routing(*routing)
         vars(sample).update(added)

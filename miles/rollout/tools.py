@@ -18,6 +18,7 @@ import msgspec
 
 from miles.errors import ConfigError, MilesError
 from miles.plugins import is_async, load_plugin
+from miles.rollout.attachments import attached, has_image
 from miles.sample import Sample
 from miles.secrecy import masked
 
@@ -51,7 +52,7 @@ class Tool:
         """The result as text. Raises ToolFailure, or the tool's own MilesError."""
         given = self._converted(arguments) | dict.fromkeys(self._for_sample, sample)
         # Not `wait_for`, which would wait for ever on a tool that swallows its cancellation.
-        task = asyncio.create_task(self._run(given))
+        task = asyncio.create_task(self._run(given, sample))
         try:
             if not (await asyncio.wait([task], timeout=self._timeout_s))[0]:
                 self._report(ToolFailure, f"took over rollout.tool_timeout_s={self._timeout_s:g}")
@@ -65,10 +66,13 @@ class Tool:
         self._report(type(result), "raised", result)
         raise ToolFailure(masked(f"{type(result).__name__}: {result}"))
 
-    async def _run(self, given: dict[str, Any]) -> str | BaseException:
+    async def _run(self, given: dict[str, Any], sample: Sample) -> str | BaseException:
         try:
             result = self._function(**given) if is_async(self._function) else await _in_a_thread(self._function, given)
-            return _as_text(await result if inspect.isawaitable(result) else result)
+            result = await result if inspect.isawaitable(result) else result
+            if has_image(result):  # Encoding and decoding it would hold up every other episode.
+                return await asyncio.to_thread(attached, sample, result, _as_text)
+            return _as_text(result)
         except (Exception, SystemExit, asyncio.CancelledError) as error:  # Code under test may well call exit().
             return error.args[0] if isinstance(error, _Raised) else error
 

@@ -79,6 +79,7 @@ def _write_templates(folder: Path, template: ChatTemplate) -> None:
         )
         file.parent.mkdir(exist_ok=True)
         file.write_text(source, encoding="utf-8")
+    (folder / "chat_template.json").unlink(missing_ok=True)  # A processor would prefer it.
     if "chat_template" in (settings := _read(folder / _SETTINGS)):
         _write(folder / _SETTINGS, {name: value for name, value in settings.items() if name != "chat_template"})
 

@@ -20,6 +20,7 @@ from miles.files import (
 from miles.models import ModelSpec
 from miles.models.adapter import Adapter, modules_of
 from miles.models.folder import fetch_model, fetch_untrained, read_model_spec, weight_names
+from miles.models.vision.reading import with_tower
 from miles.rundir.chat_files import adapt_chat_files
 from miles.rundir.directory import RunDirectory
 from miles.rundir.state import TRAINER_FOLDER, read_state
@@ -41,6 +42,8 @@ def export(checkpoint: Path, target: Path, dtype: str | None = None, base: str |
         model = _with_saved_adapter(read_model_spec(fetch_model(source, revision)[0]), config.lora, checkpoint)
     else:
         model = fetch_untrained(source, revision)
+    if saved.vision == "trained":
+        model = with_tower(model, saved.vision, config.data.max_image_pixels)
     # An existing folder may be a mount point or the shell's own, so it is filled and not replaced.
     staged = target / "export" if target.exists() else target
     with explaining_disk_errors(target):

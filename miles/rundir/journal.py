@@ -14,12 +14,14 @@ from miles.files import (
     commit_file,
     explaining_disk_errors,
     json_lines,
+    partial_name,
     start_file,
     stream_records,
     sync,
     write_parts,
     write_text,
 )
+from miles.image import IMAGES
 from miles.rollout.batches import Batch
 from miles.rundir.row_scores import SCORES, evaluation_file, write_row_scores
 from miles.sample import COLUMNS, Group, sample_to_json
@@ -46,6 +48,17 @@ def sample_lines(groups: Sequence[Group]) -> Iterator[bytes]:
         record |= {name: _shown(record[name]) for name in ("response", "label", "metadata")}
         record |= {"reward_notes": _shown(sample.reward_notes)} if sample.reward_notes else {}
         yield b"%b, %b\n" % (json.dumps(record, default=str).encode()[:-1], columns[1:])
+
+
+def write_images(folder: Path, groups: Sequence[Group]) -> Iterator[None]:
+    """Writes those that the folder lacks, one for each item that is taken."""
+    for image in dict.fromkeys(each for group in groups for sample in group.samples for each in sample.images):
+        if not (path := folder / IMAGES / image.file_name).exists():
+            with explaining_disk_errors(path):
+                path.parent.mkdir(exist_ok=True)
+                partial_name(path).write_bytes(image.data)
+                partial_name(path).replace(path)
+            yield
 
 
 def _shown(value: Any) -> Any:
@@ -111,6 +124,8 @@ class Journal:
     async def stage_samples(self, batch: Batch) -> None:
         """While the batch is trained. It gives way after each sample, because engines may be streaming."""
         if path := self._samples_file(batch):
+            for _ in write_images(self._folder, batch.groups):
+                await asyncio.sleep(0)
             with start_file(path) as file:
                 for line in sample_lines(batch.groups):
                     file.write(line)
@@ -134,6 +149,7 @@ class Journal:
         if self._save_samples_every and groups:
             with explaining_disk_errors(self._folder / "eval"):
                 (self._folder / "eval").mkdir(exist_ok=True)
+            list(write_images(self._folder, groups))
             write_parts(self._folder / "eval" / file, sample_lines(groups))
 
     def end_step(self) -> None:

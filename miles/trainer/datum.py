@@ -6,6 +6,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
+from miles.models.vision.places import Placed
 from miles.trainer.trie import Array
 
 UNROUTED = -1
@@ -46,6 +47,7 @@ class Datum:
     arrays: dict[str, Array | float]
     experts: Array | None = None  # That the policy is to use, by input, layer and choice. Where UNROUTED, it chooses.
     distributions: Distributions | None = None  # Of the scored tokens, unless all are plain at the run's temperature.
+    images: tuple[tuple[int, Placed], ...] = ()  # Each with a number that only equal images share within a batch.
 
     @property
     def count(self) -> int:

@@ -26,6 +26,7 @@ FILE_BYTES = 2**31
 
 def export_checkpoint(checkpoint: Path, model: ModelSpec, dtype: str, folder: Path) -> None:
     """Needs no process group and no GPU, whatever layout wrote the checkpoint."""
+    model = model.without_frozen_tower
     published, reader = model.tensors(), Reader(checkpoint)
 
     def load(weights: dict[str, Tensor]) -> None:
@@ -87,16 +88,19 @@ def check_checkpoint(checkpoint: Path, model: ModelSpec) -> None:
                 f"The checkpoint {checkpoint} holds {'a whole model' if model.adapter else 'an adapter'}, and this run "
                 "trains the other kind. Turn it into a model with `miles export`, and name that as model.path."
             )
+        of_tower = " and model.vision" * differences[0][0].startswith(model.names.untrained)
+        also = " and the `lora` keys" if model.adapter else of_tower
         raise ConfigError(
             f"The checkpoint {checkpoint} is not of the model in {model.folder}: they differ in {differences[0][0]}. "
-            f"Set model.path{' and the `lora` keys' * bool(model.adapter)} to what it was trained with."
+            f"Set model.path{also} to what it was trained with."
         )
 
 
 def write_folder(model: ModelSpec, dtype: str, folder: Path, fill: Callable[[dict[str, Tensor]], None]) -> None:
     """`fill` gets the empty tensors of each file in turn, in the model's order. The untrained ones are copied."""
     folder.mkdir(parents=True, exist_ok=True)
-    trained, untrained = model.tensors(), read_untrained(model)
+    trained = model.tensors()
+    untrained = {name: each for name, each in read_untrained(model).items() if name not in trained}
     reader, total = FolderReader(untrained, model.quantization), 0
     files = _plan_files(
         {name: math.prod(each.shape) * DTYPE_BYTES[dtype] for name, each in (trained | untrained).items()}

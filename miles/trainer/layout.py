@@ -72,6 +72,8 @@ def layout_problems(model: ModelSpec, layout: Layout, world_size: int) -> list[s
         any(adapter.modules[stage.start : stage.stop]) for stage in stage_layers(model.num_layers, pp)
     ):
         problems.append(f"trainer.pp={pp} leaves a stage with no module of the adapter. Lower it.")
+    elif model.tower and (deep := len(model.tower.deep_blocks)) > len(stage_layers(model.num_layers, pp)[0]):
+        problems.append(f"trainer.pp={pp} parts the tower from the {deep} layers that it adds to. Lower it.")
     counts = [each.count for each in model.experts]
     if ep > 1 and not counts:
         problems.append(f"trainer.ep={ep} needs a model with experts. Use 1.")

@@ -14,6 +14,7 @@ from miles.models.feed_forwards import Dense, Experts, FeedForward
 from miles.models.layers import Layer
 from miles.models.mixers import Attention, DeltaNet, LatentAttention, Mixer
 from miles.models.spec import MEGATRON_HEAD
+from miles.models.vision.tower import Tower
 from miles.models.weights import Weight
 from miles.trainer.layout import Layout, layout_for, stage_layers
 from miles.trainer.spec import DTYPE_BYTES, Role, Roles
@@ -69,8 +70,13 @@ def estimate_memory(
         """The parameters that the role adds to a rank of each stage: those held, trained and updated there."""
         own = role.source or model
         settings = own, layout_for(own, layout), world_size
-        found = _adapter_parameters(*settings) if own.adapter else _stage_parameters(*settings, not role.value_head)
-        return [(held, held * role.trained, updated * role.trained) for held, updated in found]
+        if own.adapter:
+            found = learning = _adapter_parameters(*settings)
+        else:
+            found = _stage_parameters(*settings, not role.value_head)
+            learning = _stage_parameters(own.without_frozen_tower, *settings[1:], not role.value_head)
+        pairs = zip(found, learning, strict=True)
+        return [(held, trained * role.trained, updated * role.trained) for (held, _), (trained, updated) in pairs]
 
     shared = [(held * bool(model.adapter), 0.0, 0.0) for held, _ in _stage_parameters(model, layout, world_size)]
     by_stage = zip(shared, *map(stages, roles.values()), strict=True)
@@ -80,6 +86,10 @@ def estimate_memory(
     recurring = _RECURRING["fused" if (device, dtype) == ("cuda", "bfloat16") else "plain"] // width
     activations = _activations(model, layout, recurring, backward=True)
     buffers = [_logits(model, layout, device), *_layer_buffers(model, layout, width)]
+    if model.tower:
+        kept, passing = _tower_footprint(model.tower, layout)
+        activations += kept
+        buffers.append((passing, passing * model.tower.sizing.most_tokens))
     for other in filter(None, (role.source for role in roles.values())):
         activations = max(activations, _activations(other, layout_for(other, layout), recurring, backward=False))
         buffers += _layer_buffers(other, layout, width)
@@ -102,7 +112,7 @@ def checkpoint_bytes(model: ModelSpec, dtype: str, roles: Roles, forked: bool = 
     """Weights and Adam's two moments are saved in float32 whatever the model's type. A fork saves its start too."""
     size = 0
     for role in roles.values():
-        own = role.source or model
+        own = (role.source or model).without_frozen_tower
         count = (
             own.num_adapter_parameters
             or (replace(own, tied_embeddings=True) if role.value_head else own).num_parameters
@@ -205,6 +215,14 @@ def _footprint(part: Mixer | FeedForward, layout: Layout, recurring: int) -> tup
             shared = 3 * part.shared.units + part.hidden_size * part.gates_shared if part.shared else 0
             return routing + shared + 2 * part.per_token * part.units * (layout.ep == 1), 3 * part.hidden_size * sharers
     assert_never(part)
+
+
+def _tower_footprint(tower: Tower, layout: Layout) -> tuple[float, float]:
+    """Numbers for each token if all are an image's: those that stay, and those of one image while it is computed."""
+    block = tower.merge**2 * (16 * tower.width + 2 * len(tower.names.ups) * tower.units)
+    outputs, saved = 3 * tower.output_size * (1 + len(tower.deep_blocks)), block * tower.depth * tower.trained
+    kept = outputs + saved * (not layout.recompute)
+    return layout.pp * kept / (layout.tp * layout.cp), block + saved * layout.recompute
 
 
 def _attending(queries: int, keys: int, cp: int) -> int:

@@ -5,8 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from miles.image import Image
+from miles.models.vision.places import positions
 from miles.trainer.datum import UNROUTED, Datum, Distributions, StepBatch
 from miles.trainer.trie import Array, Trie, build_trie
+
+IMAGE_KEYS = 2**30  # Above every token's id.
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,24 @@ class MicroBatch:
             experts[path] = own
         return experts
 
+    def image_rows(self, nodes: int) -> tuple[list[Image], Array]:
+        """The images to compute, and for each node its image and its row in that: [nodes, 2], with -1 for text."""
+        found: dict[tuple[int, int], tuple[int, Image]] = {}
+        rows = np.full((nodes, 2), -1)
+        for index, (datum, path) in enumerate(zip(self.datums, self._built[1], strict=True)):
+            for number, placed in datum.images:
+                which, _ = found.setdefault((number, 0 if self.share_prefix else index), (len(found), placed.image))
+                own = path[placed.places]
+                rows[own, 0], rows[own, 1] = which, np.arange(len(own))
+        return [image for _, image in found.values()], rows
+
+    def positions(self, nodes: int) -> Array:
+        """[nodes, 3], for a RoPE with sections."""
+        found = np.zeros((nodes, 3), np.int32)
+        for datum, path in zip(self.datums, self._built[1], strict=True):
+            found[path] = positions(len(path), [placed for _, placed in datum.images])
+        return found
+
     @functools.cached_property
     def _built(self) -> tuple[Trie, list[Array]]:
         return build_trie(list(map(trie_keys, self.datums)), self.share_prefix)
@@ -63,8 +85,13 @@ RankBatch = StepBatch[MicroBatch]
 
 
 def trie_keys(datum: Datum) -> Array:
-    """The inputs in the low 32 bits. A digest of the experts above them keeps differently routed tokens apart."""
-    inputs = datum.ids[:-1]
+    """The inputs in the low 32 bits. A digest of the experts above them keeps differently routed tokens apart.
+
+    An image's tokens have its number, counted from IMAGE_KEYS, in place of the pad's id. So no two are ever merged.
+    """
+    inputs = datum.ids[:-1].copy() if datum.images else datum.ids[:-1]
+    for number, placed in datum.images:
+        inputs[placed.places] = IMAGE_KEYS + number
     if datum.experts is None:
         return inputs
     rows = datum.experts.reshape(len(inputs), -1)

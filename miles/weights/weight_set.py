@@ -24,9 +24,11 @@ class WeightSet:
     @classmethod
     def of(cls, model: ModelSpec, dtype: str, slot: int | None = None) -> "WeightSet":
         """For an engine that serves this model: its adapter alone, if it has one."""
-        frozen = tuple(model.tensors().values()) if model.adapter else ()
+        whole = tuple(model.tensors().values())  # A frozen tower too: an engine that wakes has no weights at all.
+        if not model.adapter:
+            return cls(whole, dtype)
         own = (each._replace(name=in_slot(each.name, slot)) for each in hf_tensors(model.saved_weights()).values())
-        return cls(tuple(own), dtype, frozen, slot)
+        return cls(tuple(own), dtype, whole, slot)
 
     @functools.cached_property
     def names(self) -> frozenset[str]:

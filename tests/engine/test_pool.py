@@ -1,6 +1,7 @@
 import asyncio
 import functools
 import math
+from types import SimpleNamespace
 
 import pytest
 
@@ -8,6 +9,8 @@ from miles.cluster.handle import gather
 from miles.engine.queue import shared_prefixes
 from miles.engine.request import Attempt, Request, Route, Sampling
 from miles.errors import MilesError
+from miles.models.vision.places import Placed
+from miles.models.vision.sizing import Grid
 from tests.support.fake_engine import FakeEngine, fake_pool
 
 
@@ -129,11 +132,21 @@ async def test_tokens_from_an_unconfirmed_version_end_the_run():
             await task
 
 
+def prefixes(*prompts):
+    return shared_prefixes([SimpleNamespace(prompt_ids=ids, images=images) for ids, images in prompts])
+
+
 def test_a_system_prompt_and_then_each_groups_prompt_are_prefilled():
     system = list(range(60))
-    first, second = [*system, 1, 9], [*system, 2, 9]
-    assert shared_prefixes([first, first, second]) == [[tuple(system)], [(*system, 1)]]
-    assert shared_prefixes([[1, 2, 9], [1, 3, 9]]) == shared_prefixes([[1], [1]]) == []
+    first, second = ([*system, 1, 9], ()), ([*system, 2, 9], ())
+    assert prefixes(first, first, second) == [[(tuple(system), ())], [((*system, 1), ())]]
+    assert prefixes(([1, 2, 9], ()), ([1, 3, 9], ())) == prefixes(([1], ()), ([1], ())) == []
+
+
+def test_equal_ids_with_other_images_share_only_the_text_before_those():
+    ids = [*range(60), 7, 7, 8, 9]
+    red, blue = ((ids, (Placed(name, Grid(1, 1, 2), (60,)),)) for name in ("red", "blue"))
+    assert prefixes(red, red, blue) == [[(tuple(range(60)), ())], [(tuple(ids[:-1]), red[1])]]
 
 
 @in_loop

@@ -20,6 +20,7 @@ from miles.devices.kernels.plain import Kernels
 from miles.devices.runtime import Cpu
 from miles.draws import Draws
 from miles.models import read_model_spec
+from miles.models.vision.reading import with_tower
 from miles.plan.lora import resolved_lora, with_adapter
 from miles.sample import Group, Sample, Status
 from miles.trainer import TrainerSpec, pack
@@ -37,8 +38,19 @@ class Spec(TrainerSpec):
     batcher: Batcher
 
 
-def make_spec(folder, *, dtype="float32", temperature=TEMPERATURE, optim=None, algorithm=None, lora=None, **trainer):
+def make_spec(
+    folder,
+    *,
+    dtype="float32",
+    temperature=TEMPERATURE,
+    optim=None,
+    algorithm=None,
+    lora=None,
+    vision="frozen",
+    **trainer,
+):
     model = with_adapter(read_model_spec(folder), Config(lora=resolved_lora(LoraConfig(**lora or {}))))
+    model = with_tower(model, vision, 2**20)
     optim = OptimConfig(**OPTIM | (optim or {}))
     config = AlgorithmConfig(**algorithm or {})
     return Spec(
@@ -134,7 +146,11 @@ def make_hard_groups(version, split=False, vocab_size=61):
 
 
 def as_rows(groups):
-    return [dataclasses.asdict(sample) | {"group": group.number} for group in groups for sample in group.samples]
+    return [
+        dataclasses.asdict(sample) | {"group": group.number, "files": [each.data for each in sample.images]}
+        for group in groups
+        for sample in group.samples
+    ]
 
 
 @contextlib.contextmanager

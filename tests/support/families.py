@@ -76,6 +76,12 @@ TINY = {
     "mixtral": {"sliding_window": None, "num_local_experts": 4, "num_experts_per_tok": 2},
     "qwen3": {"head_dim": 32},
     "qwen3_moe": _EXPERTS | {"head_dim": 32, "norm_topk_prob": True},
+    "qwen3_vl_text": {
+        "head_dim": 32,
+        "num_hidden_layers": 3,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e3, "mrope_section": [7, 5, 4]},
+    },
+    "qwen2_5_vl_text": {"rope_parameters": {"rope_type": "default", "rope_theta": 1e3, "mrope_section": [2, 3, 3]}},
     "qwen3_5_text": _QWEN3_5 | {"architectures": ["Qwen3_5ForCausalLM"]},
     "qwen3_5_moe_text": _QWEN3_5 | _SHARED | {"architectures": ["Qwen3_5MoeForCausalLM"]},
     "qwen3_next": _DELTA_NET
@@ -128,6 +134,7 @@ TINY = {
     },
 }
 
+IMAGE_PAD = 48
 _QWEN_VISION = {
     "vision_config": {
         "depth": 1,
@@ -140,7 +147,17 @@ _QWEN_VISION = {
         "deepstack_visual_indexes": [],
     },
     "tie_word_embeddings": False,
+    "image_token_id": IMAGE_PAD,
 }
+_DEEP = _QWEN_VISION["vision_config"] | {"depth": 3, "deepstack_visual_indexes": [0, 1]}
+_WINDOWS = {key: _DEEP[key] for key in ("hidden_size", "intermediate_size", "num_heads", "out_hidden_size")} | {
+    "depth": 3,
+    "patch_size": 4,
+    "window_size": 16,
+    "fullatt_block_indexes": [1],
+}
+_TILES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
+_TILES |= {"image_size": 16, "patch_size": 4}
 _SIGLIP = {
     "model_type": "siglip_vision_model",
     "hidden_size": 32,
@@ -155,6 +172,9 @@ _SIGLIP = {
 VISION = {
     "qwen3_5": ("qwen3_5_text", _QWEN_VISION | {"architectures": ["Qwen3_5ForConditionalGeneration"]}),
     "qwen3_5_moe": ("qwen3_5_moe_text", _QWEN_VISION | {"architectures": ["Qwen3_5MoeForConditionalGeneration"]}),
+    "qwen3_vl": ("qwen3_vl_text", _QWEN_VISION | {"vision_config": _DEEP}),
+    "qwen2_5_vl": ("qwen2_5_vl_text", _QWEN_VISION | {"vision_config": _WINDOWS}),
+    "idefics3": ("llama", {"vision_config": _TILES, "image_token_id": IMAGE_PAD, "pad_token_id": 0}),
     "gemma3": (
         "gemma3_text",
         {"architectures": ["Gemma3ForConditionalGeneration"], "vision_config": _SIGLIP, "mm_tokens_per_image": 4},

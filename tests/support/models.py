@@ -35,7 +35,7 @@ def write_model(folder, family="llama", *, noise=0.05, tokenizer_size=None, max_
     vocab_size = given["vocab_size"]
     if outer:
         tied = {key: given[key] for key in ["tie_word_embeddings"] if key in given}
-        given.pop("architectures")
+        given.pop("architectures", None)
         given = {"model_type": family, "text_config": given} | outer | tied
     config = AutoConfig.for_model(**copy.deepcopy(given) | {"model_type": family.replace("kimi_k2", "deepseek_v3")})
     torch.manual_seed(0)

@@ -1,26 +1,32 @@
 """GRPO in plain transformers and torch, one unshared sequence at a time. It uses nothing from miles."""
 
+import io
 import json
 import statistics
 from collections import defaultdict
 from pathlib import Path
 
+import PIL.Image
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoImageProcessor, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers.image_utils import load_image
+
+PREPROCESSOR = "preprocessor_config.json"
+_TOWERS = ("visual", "vision_tower", "multi_modal_projector", "vision_model", "connector")
 
 
-def load_model(folder):
-    """Only its text model is trainable."""
+def load_model(folder, trains_tower=False):
     given = json.loads(Path(folder, "config.json").read_text())
     config = AutoConfig.for_model(**given | {"model_type": "deepseek_v3"}) if given["model_type"] == "kimi_k2" else None
-    model, report = AutoModelForCausalLM.from_pretrained(
+    sees = given["model_type"] in ("qwen3_vl", "qwen2_5_vl", "idefics3") or Path(folder, PREPROCESSOR).exists()
+    model, report = (AutoModelForImageTextToText if sees else AutoModelForCausalLM).from_pretrained(
         folder, config=config, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
     )
     assert not report["missing_keys"]
     for name, module in model.named_modules():
         if name.endswith("_a_layernorm"):  # transformers fixes it at 1e-6, and SGLang does not.
             module.variance_epsilon = model.config.rms_norm_eps
-        if name.endswith(("visual", "vision_tower", "multi_modal_projector")):
+        if name.endswith(_TOWERS) and not trains_tower:
             module.requires_grad_(False)
     return model
 
@@ -31,10 +37,31 @@ def logprobs(model, prompt_ids, response_ids, temperature=1.0):
     return (logits / temperature).log_softmax(-1).gather(1, torch.tensor(response_ids)[:, None])[:, 0]
 
 
+def processed(folder, files):
+    """What the model's own image processor makes of these files' bytes."""
+    processor = AutoImageProcessor.from_pretrained(folder, backend="pil")
+    pictures = [load_image(PIL.Image.open(io.BytesIO(each))) for each in files]
+    return processor(images=pictures, return_tensors="pt")
+
+
+def row_logits(model, row):
+    """`row["files"]` has the bytes of its images, if any."""
+    ids = torch.tensor([row["prompt_ids"] + row["response_ids"]])
+    if not row.get("files"):
+        return model(ids, use_cache=False).logits[0]
+    # transformers takes every pad for an image's. So it is told of those that were sampled only as it embeds them.
+    is_sampled = torch.tensor([[False] * len(row["prompt_ids"]) + [bool(each) for each in row["loss_mask"]]])
+    is_pad, inputs = ids == model.config.image_token_id, dict(processed(model.name_or_path, row["files"]))
+    if "image_grid_thw" in inputs:
+        inputs["mm_token_type_ids"] = (is_pad & ~is_sampled).int()
+    with model.get_input_embeddings().register_forward_pre_hook(lambda *_: ids):
+        return model(input_ids=ids.masked_fill(is_pad & is_sampled, 0), **inputs, use_cache=False).logits[0]
+
+
 def drawn_logprobs(model, row, temperature):
     """The model's and the engine's, of each response token under the distribution that it was drawn from."""
     start, ids, engine = len(row["prompt_ids"]), row["response_ids"], list(row["logprobs"])
-    logits = model(torch.tensor([row["prompt_ids"] + ids]), use_cache=False).logits[0, start - 1 : -1]
+    logits = row_logits(model, row)[start - 1 : -1]
     temperatures, barred = torch.full((len(ids), 1), temperature), torch.zeros_like(logits, dtype=torch.bool)
     for draws in row.get("draws", ()):
         for i in range(len(draws["ids"])):

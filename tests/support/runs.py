@@ -101,6 +101,12 @@ class Run:
     def samples(self, step):
         return read_lines(self.folder / "samples" / f"step_{step}.jsonl")
 
+    def samples_with_files(self, step):
+        def files(row):
+            return [(self.folder / "images" / name).read_bytes() for name in row.get("images", ())]
+
+        return [row | {"files": files(row)} for row in self.samples(step)]
+
     def descendants(self):
         found = self.process.children(recursive=True)
         self.seen.update(found)
@@ -152,9 +158,10 @@ class Run:
             ]
             assert {entry["group"] for entry in entries} == {row["group"] for row in self.samples(record["step"])}
 
-    def assert_equals_plain_training(self, model, lr, **settings):
+    def assert_equals_plain_training(self, model, lr, trains_tower=False, **settings):
         """The same samples through transformers and AdamW give the same gradient norms and weights."""
-        reference, norms = replay(model, [self.samples(record["step"]) for record in self.steps], lr, **settings)
+        steps = [self.samples_with_files(record["step"]) for record in self.steps]
+        reference, norms = replay(model, steps, lr, model=load_model(model, trains_tower), **settings)
         assert min(norms) > 0
         torch.testing.assert_close([record["train/grad_norm"] for record in self.steps], norms, rtol=1e-4, atol=0)
         trained = load_model(self.folder / "hf")

@@ -43,7 +43,8 @@ def layers(
     **options: Any,
 ) -> Any:
     if input_embeds is None and _is_whole_and_dense(self, input_ids):
-        return narrow.forward(self, input_ids, positions, forward_batch)
+        # A pass without an image has the same position on each of a multimodal RoPE's axes.
+        return narrow.forward(self, input_ids, positions[0] if positions.ndim > 1 else positions, forward_batch)
     return original(self, input_ids, positions, forward_batch, input_embeds, **options)
 
 

@@ -1,4 +1,4 @@
-"""Gemma 3 from 4B up: the text model, beside a vision tower that is not trained."""
+"""Gemma 3 from 4B up: the text model, beside a vision tower that is not used."""
 
 from dataclasses import replace
 
@@ -25,5 +25,5 @@ FAMILY = replace(
     gemma3_text.FAMILY,
     architecture="Gemma3ForConditionalGeneration",
     names=lambda _: NAMES,
-    has_text_config=True,
+    text_type="gemma3_text",
 )

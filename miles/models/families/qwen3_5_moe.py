@@ -1,4 +1,4 @@
-"""Qwen3.5 and 3.6 with experts, as they are published: the text model, beside a vision tower that is not trained."""
+"""Qwen3.5 and 3.6 with experts, as they are published: the text model and a vision tower."""
 
 from dataclasses import replace
 
@@ -8,5 +8,6 @@ FAMILY = replace(
     qwen3_5_moe_text.FAMILY,
     architecture="Qwen3_5MoeForConditionalGeneration",
     names=qwen3_5.FAMILY.names,
-    has_text_config=True,
+    text_type="qwen3_5_moe_text",
+    tower=qwen3_5.FAMILY.tower,
 )

@@ -67,7 +67,15 @@ function rewardView(reward, standing) {
   return el(`div.reward.${standing < 0.5 ? "below" : "above"}`, el("b", figure(reward)), mark, el("div.meter", filled));
 }
 
-function attemptView({ group, attempt, standing }, pattern) {
+// `urls` has those that fitted in the page.
+function imagesView(names, urls) {
+  const shown = names.filter((name) => name in urls);
+  const views = shown.map((name) => Object.assign(el("img"), { src: urls[name], alt: name, title: `images/${name}` }));
+  const others = names.length - shown.length;
+  return names.length > 0 && el("div.images", views, others > 0 && el("small", `${counted(others, "image")} not shown`));
+}
+
+function attemptView({ group, attempt, standing }, pattern, urls) {
   const facts = [
     attempt.advantage !== null && `advantage ${figure(attempt.advantage)}`,
     ...Object.entries(attempt.parts).map(([name, value]) => `${name} ${figure(value)}`),
@@ -85,6 +93,7 @@ function attemptView({ group, attempt, standing }, pattern) {
     el(
       "div",
       el("div.reply", el("div", pieces), el("small", facts.filter(Boolean).join(" · "))),
+      imagesView(attempt.images, urls),
       notes,
       attempt.agent && traceView(attempt.agent, pattern, isOnlyInTrace),
     ),
@@ -92,7 +101,7 @@ function attemptView({ group, attempt, standing }, pattern) {
 }
 
 // Neighbours that answer the same prompt stand beside it together.
-function groupViews(entries, pattern) {
+function groupViews(entries, pattern, urls) {
   const views = [];
   entries.forEach((entry, place) => {
     const { group } = entry;
@@ -100,12 +109,13 @@ function groupViews(entries, pattern) {
       const prompt = el(
         "div",
         el("small", `Row ${group.row}`, group.source && [" · ", el("span.source", group.source)]),
+        imagesView(group.images, urls),
         textView("pre.prompt", group.prompt, pattern),
         group.label && [el("small", "Label"), textView("pre.label", group.label, pattern)],
       );
       views.push(el("div.group", prompt, el("div")));
     }
-    views.at(-1).lastChild.append(attemptView(entry, pattern));
+    views.at(-1).lastChild.append(attemptView(entry, pattern, urls));
   });
   return views;
 }
@@ -181,7 +191,8 @@ function showSamples(section, allRuns) {
         holds([group.prompt, group.label, ...replyTexts(attempt), ...traceTexts(attempt)], pattern),
     );
     if (ORDERS[orderMenu.value]) matches.sort(ordering(({ attempt }) => attempt.reward, ORDERS[orderMenu.value]));
-    list.replaceChildren(...(matches.length ? groupViews(matches, pattern) : [el("p.faint", "No sample matches.")]));
+    const views = groupViews(matches, pattern, file.images);
+    list.replaceChildren(...(matches.length ? views : [el("p.faint", "No sample matches.")]));
     list.scrollTop = 0;
     for (const mark of list.querySelectorAll("mark:not(details:not([open]) *)")) {
       mark.parentElement.scrollTop = mark.offsetTop - mark.parentElement.clientHeight / 2;

@@ -6,8 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+from miles.image import MARK
 from miles.tracking.report.curves import mean, short
 from miles.tracking.report.selection import by_interest, find_attempts
+from miles.tracking.report.thumbnails import Thumbnails
 
 T = TypeVar("T")
 
@@ -42,12 +44,12 @@ def read_samples(folder: Path, path: Path, budget: int) -> dict[str, Any]:
     """About `budget` bytes of a file's attempts, by group. They are chosen among its first `searched`."""
     groups: dict[int, dict[str, Any]] = {}
     limit, spent = max(_SHORTEST_CLIP, budget // _TEXTS_PER_FILE), 0
-    searched, is_all_searched, shown = 0, True, 0
+    searched, is_all_searched, shown, thumbnails = 0, True, 0, Thumbnails(folder)
     with contextlib.suppress(FileNotFoundError), path.open("rb") as file:  # A resume removes files.
         attempts, is_all_searched = find_attempts(file, budget * _SEARCHED_PER_SHOWN)
         searched = len(attempts)
         for each in by_interest(attempts):
-            if spent > budget:
+            if spent + thumbnails.spent > budget:
                 break
             samples = each.read(file)
             first, attempt = samples[0], _attempt(folder, samples, limit)
@@ -56,10 +58,13 @@ def read_samples(folder: Path, path: Path, budget: int) -> dict[str, Any]:
                 group = groups[first["group"]] = _group(first, limit)
                 added.append(group)
             spent += max(_BYTES_PER_SAMPLE, len(json.dumps(added)))
+            attempt["images"] = [name for name in attempt["images"] if name not in group["images"]]
+            thumbnails.add(group["images"] + attempt["images"], budget - spent - thumbnails.spent)
             group["attempts"][first["index"]] = attempt
             shown += 1
     return {
         "groups": [groups[number] for number in sorted(groups)],
+        "images": thumbnails.urls,
         "searched": searched,
         "is_all_searched": is_all_searched,
         "is_whole": is_all_searched and shown == searched,
@@ -79,8 +84,14 @@ def _group(sample: Mapping[str, Any], limit: int) -> dict[str, Any]:
     prompt = sample["prompt"]
     if isinstance(prompt, list):
         prompt = "\n".join(f"{message.get('role')}: {clip(message.get('content'), limit)}" for message in prompt)
-    texts = {"prompt": prompt, "label": sample["label"], "source": sample.get("source")}
-    return {"row": sample["row"], "attempts": {}} | {name: clip(text, limit) for name, text in texts.items()}
+    texts = {
+        "prompt": MARK.sub("[image]", prompt) if sample.get("images") else prompt,
+        "label": sample["label"],
+        "source": sample.get("source"),
+    }
+    images = [name for name in sample.get("images", ()) if Path(name).stem in str(sample["prompt"])]
+    about = {"row": sample["row"], "images": images, "attempts": {}}
+    return about | {name: clip(text, limit) for name, text in texts.items()}
 
 
 def _attempt(folder: Path, samples: Sequence[Mapping[str, Any]], limit: int) -> dict[str, Any]:
@@ -99,6 +110,7 @@ def _attempt(folder: Path, samples: Sequence[Mapping[str, Any]], limit: int) -> 
         "advantage": _mean_of(each["advantage"] for each in samples),
         "parts": {name: _mean_of(each["reward_parts"].get(name) for each in samples) for name in parts},
         "notes": list(notes),
+        "images": list(dict.fromkeys(name for each in samples for name in each.get("images", ()))),
         "agent": _agent(folder, samples[0]["metadata"].get("agent"), limit),
     }
 

@@ -9,9 +9,10 @@ from torch import Tensor
 from miles.devices.kernels.plain import Kernels
 from miles.models.mixers import DeltaNet
 from miles.models.rope import Rope
-from miles.trainer.micro_batch import MicroBatch
+from miles.trainer.micro_batch import IMAGE_KEYS, MicroBatch
 from miles.trainer.rank.attention import Attend, Upload, plan_attention
 from miles.trainer.rank.head import Supports
+from miles.trainer.rank.images import ImageInputs
 from miles.trainer.rank.recurrence import Recurrence
 from miles.trainer.rank.rope import rotations
 from miles.trainer.spec import TrainerSpec
@@ -28,6 +29,7 @@ class Inputs:
     attend: dict[int | None, Attend]  # By window.
     recur: Recurrence | None
     experts: Tensor | None
+    images: ImageInputs | None  # If the model has a tower.
     expert_rows: int  # The tokens that each rank brings to the experts, with padding.
     trie_order: Tensor  # Where each node of the trie is once the context-parallel ranks' nodes are concatenated.
     head_rows: Tensor  # The nodes that predict a scored token.
@@ -77,9 +79,16 @@ def rank_inputs(
     mixers = [layer.mixer for layer in model.layer_counts]
     windows = dict.fromkeys(mixer.window for mixer in mixers if not isinstance(mixer, DeltaNet))
     taps = max((mixer.taps for mixer in mixers if isinstance(mixer, DeltaNet)), default=0)
+    tokens, positions, axes, images = trie.tokens, trie.positions, [], None
+    if tower := model.tower:
+        shown, image_rows = batch.image_rows(len(trie))
+        tokens, axes = np.where(tokens < IMAGE_KEYS, tokens, tower.pad_id), tower.axes
+        positions = batch.positions(len(trie)) if axes else positions
+        images = ImageInputs(shown, image_rows[nodes[cp_rank]], upload)
     return Inputs(
-        tokens=tensor(trie.tokens[nodes[cp_rank]]),
-        rotations=rotations(model.layer_counts, tensor(trie.positions[nodes[cp_rank]]), upload),
+        tokens=tensor(tokens[nodes[cp_rank]]),
+        rotations=rotations(model.layer_counts, tensor(positions[nodes[cp_rank]]), upload, axes),
+        images=images,
         attend={window: plan_attention(trie, spans[cp_rank], window, kernels.attention, upload) for window in windows},
         recur=Recurrence(trie, trie_order, taps, kernels.delta_net, upload) if taps else None,
         experts=experts,

@@ -15,6 +15,7 @@ from miles.models.layers import Layer
 from miles.models.mixers import Attention, DeltaNet, LatentAttention, Mixer
 from miles.trainer.rank.delta_net import GatedDeltaNet
 from miles.trainer.rank.experts import ExpertMLP
+from miles.trainer.rank.images import Additions
 from miles.trainer.rank.inputs import Inputs
 from miles.trainer.rank.modules import DenseMLP, NoNorm, RMSNorm
 from miles.trainer.rank.self_attention import LatentSelfAttention, SelfAttention
@@ -25,6 +26,7 @@ class Packed:
     """A micro-batch's inputs as Megatron's `packed_seq_params`: recomputation passes only that to a layer as it is."""
 
     inputs: Inputs
+    additions: Additions | None = None
 
 
 class DecoderLayer(torch.nn.Module):
@@ -38,6 +40,7 @@ class DecoderLayer(torch.nn.Module):
         assert not (spec.norms.after_feed_forward and isinstance(spec.feed_forward, Experts)), (
             "recomputation skips them"
         )
+        self._index = index
         norms = [RMSNorm(config, config.hidden_size) if name else NoNorm() for name in spec.norms]
         self.input_layernorm = norms[0]
         self.self_attention = _build(config, spec.mixer, index)
@@ -46,11 +49,12 @@ class DecoderLayer(torch.nn.Module):
         self.post_mlp_layernorm = norms[3]
 
     def forward(self, hidden_states: Tensor, packed_seq_params: Packed, **_: Any) -> tuple[Tensor, None]:
-        inputs = packed_seq_params.inputs
+        inputs, additions = packed_seq_params.inputs, packed_seq_params.additions
         normed, residual = self.input_layernorm.with_residual(hidden_states, None)
         mixed = self.post_self_attn_layernorm(self.self_attention(normed, inputs))
         normed, residual = self.pre_mlp_layernorm.with_residual(mixed, residual)
-        return residual + self.post_mlp_layernorm(self.mlp(normed, inputs)), None
+        hidden = residual + self.post_mlp_layernorm(self.mlp(normed, inputs))
+        return additions.after(self._index, hidden) if additions else hidden, None
 
 
 def _build(config: Any, spec: Mixer | FeedForward, index: int) -> torch.nn.Module:

@@ -16,9 +16,12 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from miles.devices.kernels.plain import Kernels
 from miles.models import ModelSpec
+from miles.models.vision.forward import TowerModule
+from miles.models.vision.tower import MODULE as TOWER
 from miles.trainer.layout import stage_layers
 from miles.trainer.memory import HEAD_TILE
 from miles.trainer.rank.head import Head
+from miles.trainer.rank.images import with_images
 from miles.trainer.rank.inputs import Inputs
 from miles.trainer.rank.layers import DecoderLayer, Packed
 from miles.trainer.rank.modules import RMSNorm
@@ -37,14 +40,17 @@ class TrieModel(GPTModel):
 
         The other stages give hidden states.
         """
-        group, hidden = self.pg_collection.tp, None
+        group, hidden, additions = self.pg_collection.tp, None, None
         if self.pre_process:
             hidden = Embed.apply(self.embedding.word_embeddings.weight, inputs.tokens - self.head.vocabulary.start)
             hidden = tensor_parallel.reduce_scatter_to_sequence_parallel_region(hidden.unsqueeze(1), group=group)
             hidden = hidden if self.config.embedding_scale == 1 else hidden * self.config.embedding_scale
+            if inputs.images:
+                recompute = bool(self.config.recompute_granularity)
+                hidden, additions = with_images(hidden, inputs.images, self.tower, group.rank(), recompute)
             if torch.is_grad_enabled():  # After a frozen embedding, recomputation would skip the backward pass.
                 hidden.requires_grad_()
-        hidden = self.decoder(hidden, attention_mask=None, packed_seq_params=Packed(inputs))
+        hidden = self.decoder(hidden, attention_mask=None, packed_seq_params=Packed(inputs, additions))
         if not self.post_process:
             return hidden
         if self.gives_values:
@@ -86,6 +92,8 @@ def build_model(
             share_embeddings_and_output_weights=model.tied_embeddings,
             position_embedding_type="none",
         )
+        if model.tower and module.pre_process:
+            _add_tower(module, TowerModule(model.tower, config.params_dtype))
     group = parallel_state.get_tensor_model_parallel_group() if tp > 1 else None
     vocabulary = range(first, min(first + rows, model.vocab_size))
     module.head = Head(kernels, vocabulary, spec.temperature, HEAD_TILE[spec.device], group)
@@ -99,6 +107,13 @@ def build_model(
         module.value_head = torch.nn.Parameter(torch.zeros(1, model.hidden_size, dtype=config.params_dtype))
         module.value_head.sequence_parallel = config.sequence_parallel
     return module.to(device)
+
+
+def _add_tower(module: TrieModel, tower: TowerModule) -> None:
+    """It comes first among the parameters, since Megatron reduces gradients in the reverse of their order."""
+    for parameter in tower.parameters():  # Each tensor-parallel rank has the gradient of its own tokens.
+        parameter.sequence_parallel = module.config.sequence_parallel  # type: ignore[attr-defined]
+    module._modules = {TOWER: tower, **module._modules}
 
 
 def _empty(_: torch.nn.Module, __: str, parameter: torch.nn.Parameter) -> None:

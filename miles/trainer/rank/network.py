@@ -30,7 +30,7 @@ class Network:
     """This rank's part of one model: the Megatron module, and where each Hugging Face tensor lies in it.
 
     `shards` are those that are trained and saved. With an adapter, the model's own are `frozen`,
-    and may lie in the memory of another network, its `base`.
+    and may lie in the memory of another network, its `base`. A tower that is not trained is `frozen` too.
     """
 
     def __init__(
@@ -57,6 +57,9 @@ class Network:
             add_adapter(
                 self.module, factors, {each.name: each for each in self.frozen + self.shards}, model.adapter.scale
             )
+        else:
+            self.frozen = [shard for shard in self.shards if shard.name not in self.shapes]
+            self.shards = [shard for shard in self.shards if shard.name in self.shapes]
         if value_head:
             self.shapes[VALUE_HEAD] = (1, model.hidden_size)
             head = Shard(VALUE_HEAD, Box((0, 0), (1, model.hidden_size)), VALUE_HEAD, 0, False, is_copy=tp_rank > 0)

@@ -1,7 +1,7 @@
 """Rotary embeddings at given positions. Megatron's own assume that a row's position is its index."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -38,11 +38,15 @@ def _yarn_range(rope: Rope) -> tuple[float, float]:
 
 
 def rotations(
-    layers: Iterable[Layer], positions: Tensor, upload: Callable[[Tensor], Tensor]
+    layers: Iterable[Layer], positions: Tensor, upload: Callable[[Tensor], Tensor], axes: Sequence[int] = ()
 ) -> dict[Rope, tuple[Tensor, Tensor]]:
-    """For each RoPE in the layers: cosines [tokens, 1, dim] and sines [tokens, 1, dim / 2]."""
+    """For each RoPE in the layers: cosines [tokens, 1, dim] and sines [tokens, 1, dim / 2].
+
+    With `axes`, a token has three positions, and each frequency follows the one that they name.
+    """
     found = {}
+    by_frequency = positions.index_select(1, upload(torch.tensor(axes))) if axes else positions[:, None]
     for rope in dict.fromkeys(layer.mixer.rope for layer in layers if layer.mixer.rope):
-        angles = positions[:, None, None].float() * upload(inverse_frequencies(rope))
+        angles = by_frequency[:, None].float() * upload(inverse_frequencies(rope))
         found[rope] = angles.cos().repeat(1, 1, 2) * rope.attention_factor, angles.sin() * rope.attention_factor
     return found

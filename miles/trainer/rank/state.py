@@ -56,10 +56,11 @@ class Rank:
         for name, role in spec.roles.items():
             start, is_own = _start(name, role, checkpoint, weights_only)
             own = _spec_for(role, spec, bool(start))
-            self.networks[name] = network = Network(own, device, role.value_head, base if own.model.adapter else None)
-            if network.frozen and not base:  # The policy's, which the other roles share.
-                read_weights(spec.model, network.frozen, network.parameters)
-                base = network
+            shared = base if own.model.adapter else None
+            self.networks[name] = network = Network(own, device, role.value_head, shared)
+            if not shared:
+                read_weights(own.model, network.frozen, network.parameters)
+            base = base or network  # The policy's, which the other roles' adapters share.
             network.set_trained(role.trained)
             shards = [shard for shard in network.shards if is_own or shard.name != VALUE_HEAD]
             if start:
@@ -129,7 +130,7 @@ class Rank:
 
     def export(self, folder: Path) -> None:
         """The adapter, if there is one. Otherwise one tensor at a time, so that the device needs no room for a file."""
-        model, dtype, is_writer = self._spec.model, self._spec.dtype, dist.get_rank() == 0
+        model, dtype, is_writer = self._spec.model.without_frozen_tower, self._spec.dtype, dist.get_rank() == 0
 
         def gather_each(tensors: dict[str, Tensor]) -> None:
             for name, tensor in tensors.items():
@@ -144,7 +145,7 @@ class Rank:
         elif is_writer:
             write_folder(model, dtype, folder, gather_each)
         else:
-            for name in self.network.tensors:
+            for name in model.tensors():
                 self.network.gather([name], None)
 
 

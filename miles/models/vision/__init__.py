@@ -1,0 +1,1 @@
+"""How a model sees: an image's size and tokens, their places among the ids, and the tower. `forward` needs torch."""
