@@ -115,6 +115,23 @@ _GPT_OSS_20B = {
     "quantization_config": {"quant_method": "mxfp4"},
     "eos_token_id": 200002,
 }
+_QWEN3_VL_TOWER = {
+    "depth": 24,
+    "hidden_size": 1024,
+    "intermediate_size": 4096,
+    "num_heads": 16,
+    "out_hidden_size": 2560,
+    "patch_size": 16,
+    "deepstack_visual_indexes": [5, 11, 17],
+}
+QWEN3_VL_PROCESSOR = {"size": {"shortest_edge": 2**16, "longest_edge": 2**24}, "patch_size": 16, "merge_size": 2}
+
+
+def qwen3_vl(text, tower):
+    rope = {"rope_type": "default", "mrope_interleaved": True, "mrope_section": [24, 20, 20]}
+    own = {"model_type": "qwen3_vl_text", "max_position_embeddings": 262144, "rope_theta": 5e6, "rope_scaling": rope}
+    outer = {"model_type": "qwen3_vl", "architectures": ["Qwen3VLForConditionalGeneration"], "image_token_id": 151655}
+    return outer | {"text_config": text | own, "vision_config": tower, "tie_word_embeddings": True}
 
 
 def _qwen3(hidden, mlp, layers, heads):
@@ -123,7 +140,7 @@ def _qwen3(hidden, mlp, layers, heads):
 
 
 def _qwen3_5(family, architecture, hidden, layers, kv_heads, feed_forward):
-    """Without `vision_config`: no plan or benchmark builds the tower."""
+    """Without `vision_config`: their recipes and benchmarks are on text."""
     text = {
         "model_type": f"{family}_text",
         "hidden_size": hidden,
@@ -144,6 +161,7 @@ CONFIGS = {
     "Qwen3.5-4B": _qwen3_5("qwen3_5", "Qwen3_5", 2560, 32, 4, {"intermediate_size": 9216}),
     "Qwen3.5-9B": _qwen3_5("qwen3_5", "Qwen3_5", 4096, 32, 4, {"intermediate_size": 12288}) | _UNTIED,
     "Qwen3.5-35B-A3B": _qwen3_5("qwen3_5_moe", "Qwen3_5Moe", 2048, 40, 2, _QWEN3_5_EXPERTS) | _UNTIED,
+    "Qwen3-VL-4B-Thinking": qwen3_vl(_qwen3(2560, 9728, 36, 32), _QWEN3_VL_TOWER),
     "GLM-4.7-Flash": _GLM_4_7_FLASH,
     "gpt-oss-20b": _GPT_OSS_20B,
 }

@@ -230,8 +230,8 @@ def _time(config: Config, model: ModelSpec, fit: Fit) -> Iterator[str]:
         f"{_seconds(n)} to {verb}" for verb, n in parts.items() if n
     )
     yield (
-        f"from the {fit.card.name}'s peak rates, if prompts have {typical_prompt(config, model)} tokens and every reply "
-        f"{config.rollout.max_new_tokens:,}; no GPU has checked this estimate"
+        f"from the {fit.card.name}'s peak rates, if prompts have {typical_prompt(config, model):,} tokens and every "
+        f"reply {config.rollout.max_new_tokens:,}; no GPU has checked this estimate"
     )
 
 

@@ -7,7 +7,9 @@ import pytest
 from miles.cli import main
 
 EXAMPLES = sorted((Path(__file__).parents[2] / "examples").glob("*/recipe.yaml"))
-EXAMPLES = [recipe for recipe in EXAMPLES if recipe.parent.name != "judge_mixture"]  # In end_to_end/test_judge.py.
+EXAMPLES = [
+    recipe for recipe in EXAMPLES if recipe.parent.name not in ("judge_mixture", "colours")
+]  # Run in end_to_end.
 
 
 @pytest.mark.parametrize("recipe", ["quickstart", *EXAMPLES], ids=lambda recipe: Path(recipe).parent.name or recipe)

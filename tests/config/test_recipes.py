@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import datasets
 import pytest
 
-from benchmarks.shapes import CONFIGS
+from benchmarks.shapes import CONFIGS, QWEN3_VL_PROCESSOR
 from miles.cluster.placement import Node
 from miles.config.recipe import PACKAGED
 from miles.devices.host import Host
@@ -15,13 +15,20 @@ from miles.launch.request import read_request
 from miles.plan.cautions import fit_cautions
 from miles.plan.plan import make_plan
 from tests.support.models import write_tokenizer
+from tests.support.vision import QWEN_TOKENS, image
 
 GIB = 1 << 30
 # The billions of parameters that each model's card gives.
 SIZES = {"Qwen/Qwen3-0.6B": 0.6, "Qwen/Qwen3-4B": 4.0, "Qwen/Qwen3-30B-A3B": 30.5, "openai/gpt-oss-20b": 20.9}
 # Without a vision tower or MTP layers.
 SIZES |= {"Qwen/Qwen3.5-4B": 4.2, "Qwen/Qwen3.5-9B": 9.0, "Qwen/Qwen3.5-35B-A3B": 34.7, "zai-org/GLM-4.7-Flash": 29.9}
+SIZES["Qwen/Qwen3-VL-4B-Thinking"] = 4.4  # With its tower.
 DATA_SETS = {
+    ("hiyouga/geometry3k", None): lambda i: {
+        "images": [{"bytes": image(i % 4).data, "path": None}],
+        "problem": f"<image>Find x + {i}.",
+        "answer": f"{i}",
+    },
     ("openai/gsm8k", "main"): lambda i: {"question": f"{i} + 1?", "answer": f"Add one.\n#### {i + 1}"},
     ("open-r1/DAPO-Math-17k-Processed", "en"): lambda i: {"prompt": f"{i} + 1?", "solution": f"{i + 1}"},
 }
@@ -31,6 +38,7 @@ LAYOUTS = {
     "qwen3-4b": (78, 256, 8, 8, 8),
     "qwen3-4b-async": (78, 256, 4, 4, 0),
     "qwen3-30b-a3b": (78, 512, 16, 4, 4),
+    "qwen3-vl-4b": (78, 256, 8, 8, 8),
     "qwen3.5-4b": (78, 256, 8, 8, 8),
     "qwen3.5-9b-lora": (78, 128, 1, 1, 1),
     "qwen3.5-35b-a3b": (78, 1024, 16, 2, 2),
@@ -44,6 +52,9 @@ def hub(monkeypatch, tmp_path):
     def download(name, *_, **__):
         (tmp_path / "config.json").write_text(json.dumps(CONFIGS[name.partition("/")[2]]))
         write_tokenizer(tmp_path, 64)
+        if "-VL-" in name:
+            (tmp_path / "preprocessor_config.json").write_text(json.dumps(QWEN3_VL_PROCESSOR))
+            write_tokenizer(tmp_path, 151660, dict(enumerate(QWEN_TOKENS, 151655)))
         return tmp_path
 
     def builder(name, subset, revision=None):

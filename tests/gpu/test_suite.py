@@ -15,7 +15,8 @@ from miles.doctor.models import FAMILIES
 from miles.doctor.probe import FAMILY_PROBES, PROBES, run_probe
 from miles.doctor.runs import _write_task, check_adapter, check_colocated, check_experts, check_family
 from tests.support.fla_mark import needs_fla
-from tests.support.runs import miles, read_lines
+from tests.support.runs import miles, read_lines, train
+from tests.support.vision import image_task
 
 GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 SLOW_CPU = pytest.param("cpu", marks=pytest.mark.slow)
@@ -96,3 +97,13 @@ def test_adapters_share_a_base_that_is_offloaded(overrides, tmp_path):
     assert result.returncode == 0 and "share one base" in result.stdout, result.stdout + result.stderr
     records = [each for path in tmp_path.glob("sweep/*/metrics.jsonl") for each in read_lines(path)]
     assert [(each["train/logprob_alarm"], each["train/offloaded_bytes"] > 0) for each in records] == [(0, True)] * 6
+
+
+@pytest.mark.parametrize("device", [GPU, SLOW_CPU])
+def test_a_tower_is_trained_and_the_engine_sees_what_the_trainer_sees(overrides, tmp_path):
+    """In bfloat16, with Qwen3-VL's heads and RoPE. Each step shows the same images to a tower that has changed."""
+    rope = {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [24, 20, 20]}
+    settings = image_task(tmp_path, "qwen3_vl", head_dim=128, rope_parameters=rope)
+    settings |= dict(each.split("=") for each in overrides) | {"model.vision": "trained", "model.dtype": "bfloat16"}
+    gaps = [record["train/on_policy_logprob_abs_diff"] for record in train(tmp_path / "run", settings).steps]
+    assert len(gaps) == 3 and max(gaps) < 0.02, gaps

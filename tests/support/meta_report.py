@@ -6,18 +6,21 @@ Its arguments are the cases. With `--fla` it also builds fla-core's kernels.
 import contextlib
 import json
 import sys
+from dataclasses import replace
 
 import torch
 import triton
 
 from benchmarks.fla_without_gpu import HOPPER, load_for_hopper
+from benchmarks.images import with_image
 from benchmarks.meta_step import recorded_launches, run_step
 from benchmarks.meta_trace import Trace
-from benchmarks.shapes import CONFIGS
+from benchmarks.shapes import CONFIGS, QWEN3_VL_PROCESSOR
 from benchmarks.trainer_gpu import PROMPT, REPLY, make_batch, make_groups, make_spec
 from miles.devices.delta_check import DeltaUse, check_delta_kernel
 from miles.devices.kernels import programs
 from miles.errors import MilesError
+from miles.models.families import FAMILIES
 from miles.models.hf_config import parse_config
 from miles.trainer import estimate_memory
 from tests.support.families import SHAPE, TINY
@@ -58,6 +61,8 @@ CASES = {
     # What the plan has to allow for.
     "divided delta nets": (first_layers("Qwen3.5-35B-A3B", 8), *DIVIDED),
     "many chains": (first_layers("Qwen3.5-4B", 8), 1, {"replies": 128}),
+    "frozen tower": (CONFIGS["Qwen3-VL-4B-Thinking"], 1, {"vision": False}),
+    "trained tower": (CONFIGS["Qwen3-VL-4B-Thinking"], 2, {"vision": True, "tp": 2, "recompute": True}),
     "long prompt": (CONFIGS["GLM-4.7-Flash"] | {"num_hidden_layers": 8}, 1, {"prompt": 16384}),
 }
 TYPES = {torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.int32: "*i32", torch.int64: "*i64"}
@@ -89,9 +94,13 @@ def launched_at_start(model, layout):
 def report(config, ranks, settings, builds_fla):
     settings, model, tokens = dict(settings), parse_config(None, "a case", config, {}), PROMPT + 2 * REPLY
     replies, prompt = settings.pop("replies", 2), settings.pop("prompt", PROMPT)
+    if "vision" in settings:
+        tower = FAMILIES[model.family].tower(config, QWEN3_VL_PROCESSOR, 2**20)
+        model = replace(model, tower=replace(tower, trained=settings.pop("vision")))
     spec = make_spec(model, tokens, **settings)
     replicas = ranks // (spec.layout.tp * spec.layout.cp)
     groups = make_groups(replicas, model.vocab_size, (tokens - prompt) // replies, replies, prompt)
+    groups = [with_image(group, model) if model.tower else group for group in groups]
     step = run_step(spec, make_batch(groups, model, settings.get("algorithm")), ranks)
     plan = estimate_memory(model, spec.layout, spec.optim, spec.roles, "bfloat16", "cuda", ranks)
     flas = {key: each for key, each in step.launches.items() if each.program.__module__.startswith("fla.")}

@@ -14,12 +14,14 @@ SPECIAL = ["<pad>", "<bos>", "<eos>", "<sep>"]
 CHAT_TEMPLATE = "<bos> {% for m in messages %}{{ m['content'] }} <sep> {% endfor %}"
 
 
-def write_tokenizer(folder, size):
-    """Ids 0 to 3 are SPECIAL, and id N after that is the word `tN`."""
-    words = SPECIAL + [f"t{i}" for i in range(len(SPECIAL), size)]
+def write_tokenizer(folder, size, added=None):
+    """Ids 0 to 3 are SPECIAL, and id N after that is the word `tN`, unless `added` has a special token for it."""
+    added = added or {}
+    words = SPECIAL + [added.get(i, f"t{i}") for i in range(len(SPECIAL), size)]
     backend = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, unk_token="<pad>"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     backend.decoder = decoders.WordPiece(cleanup=False)
+    backend.add_special_tokens(list(added.values()))
     special = {"pad_token": "<pad>", "bos_token": "<bos>", "eos_token": "<eos>"}
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=CHAT_TEMPLATE, **special)
     tokenizer.save_pretrained(folder)

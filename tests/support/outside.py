@@ -1,4 +1,4 @@
-"""Other people's programs that tests run, each in a virtual environment of its own, since their pins clash with ours."""
+"""Other projects' programs that tests run, each in a virtual environment of its own, since their pins clash."""
 
 import fcntl
 import subprocess

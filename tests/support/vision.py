@@ -6,8 +6,6 @@ import random
 
 import numpy as np
 import PIL.Image
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
 
 from miles.data import load_tokenizer
 from miles.image import Image
@@ -16,7 +14,8 @@ from miles.models.vision.reading import with_tower
 from miles.sample import Group
 from tests.support.batches import make_sample
 from tests.support.families import IMAGE_PAD
-from tests.support.models import CHAT_TEMPLATE, SPECIAL, write_model
+from tests.support.models import write_model, write_tokenizer
+from tests.support.tasks import PLUGINS
 
 SEEING = ["qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen2_5_vl", "idefics3"]
 _QWEN = {
@@ -30,23 +29,32 @@ _TILED = {
     "size": {"longest_edge": 32},
     "max_image_size": {"longest_edge": 16},
 }
-_QWEN_TOKENS = ["<|image_pad|>", "<|vision_start|>", "<|vision_end|>"]
+QWEN_TOKENS = ["<|image_pad|>", "<|vision_start|>", "<|vision_end|>"]
 _TILED_TOKENS = ["<image>", "<fake_token_around_image>", "<global-img>"]
 _TILED_TOKENS += [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
+LR = 1e-3
+_SETTINGS = {
+    "reward.function": f"{PLUGINS}:varied",
+    "rollout.prompts_per_step": 4,
+    "rollout.samples_per_prompt": 3,
+    "rollout.max_new_tokens": 4,
+    "optim.lr": LR,
+    "optim.eps": 1e-6,
+    "weights.verify_every": 1,
+    "placement.offload": "always",
+    "placement.trainer_devices": 1,
+    "cluster.backend": "in_process",
+    "run.steps": 3,
+    "run.device": "cpu",
+}
 
 
 def write_seeing_model(folder, family, processor=None, **settings):
     """With its image processor, and a tokenizer that has an image's tokens from IMAGE_PAD on."""
     write_model(folder, family, **settings)
-    own, added = (_TILED, _TILED_TOKENS) if family == "idefics3" else (_QWEN, _QWEN_TOKENS)
+    own, added = (_TILED, _TILED_TOKENS) if family == "idefics3" else (_QWEN, QWEN_TOKENS)
     (folder / "preprocessor_config.json").write_text(json.dumps(own | (processor or {})))
-    words = SPECIAL + [f"t{i}" for i in range(len(SPECIAL), settings.get("vocab_size", 64))]
-    words[IMAGE_PAD : IMAGE_PAD + len(added)] = added
-    backend = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, unk_token="<pad>"))
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.WhitespaceSplit(), decoders.WordPiece(cleanup=False)
-    backend.add_special_tokens(added)
-    special = {"pad_token": "<pad>", "bos_token": "<bos>", "eos_token": "<eos>"}
-    PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=CHAT_TEMPLATE, **special).save_pretrained(folder)
+    write_tokenizer(folder, settings.get("vocab_size", 64), dict(enumerate(added, IMAGE_PAD)))
     return folder
 
 
@@ -65,6 +73,23 @@ def file_bytes(picture, kind="PNG", **options):
 
 def image(seed, width=24, height=16):
     return Image(file_bytes(noise(seed, width, height)))
+
+
+def image_task(folder, family, columns=None, **shape):
+    """Every step has the same four prompts, so an embedding that outlived its weights would show."""
+    for number, size in enumerate([(24, 16), (24, 16), (9, 41), (60, 50)]):
+        noise(number, *size).save(folder / f"{number}.png")
+    rows = [
+        {"prompt": "t5 <image> t6", "images": ["0.png"]},
+        {"prompt": "t5 <image> t6", "images": ["1.png"]},
+        {"prompt": "<image> t7 <image> t8", "images": ["2.png", "3.png"]},
+        {"prompt": "t5 t6 t7"},
+    ]
+    (folder / "rows.jsonl").write_text("".join(json.dumps(row | (columns or {})) + "\n" for row in rows))
+    return _SETTINGS | {
+        "model.path": write_seeing_model(folder / "model", family, **shape),
+        "data.path": folder / "rows.jsonl",
+    }
 
 
 def image_groups(folder, version):

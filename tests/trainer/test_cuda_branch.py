@@ -21,6 +21,7 @@ GROUPS = {
     ("Qwen3.5-35B-A3B", "divided delta nets", "many chains", "long prompt", "OLMo 3"): [needs_fla, pytest.mark.slow],
 }
 CASES = [pytest.param(case, marks=marks) for cases, marks in GROUPS.items() for case in cases]
+TOWERS = ["frozen tower", "trained tower"]
 # An update reads its sums and its gradient's norm, both after its last micro-batch.
 READS = ["passes.py:forward_backward", "optimizer.py:step"]
 
@@ -61,6 +62,15 @@ def test_the_plan_has_room_for_the_peak_and_little_more_and_a_step_leaves_nothin
 @pytest.mark.parametrize("case", CASES)
 def test_a_steps_kernels_fit_a_small_gpus_shared_memory(found, case):
     assert max(each["shared"] for each in found["built"]) <= 99 << 10
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", TOWERS)
+def test_nor_does_a_tower_wait_or_use_a_host_tensor_and_the_plan_has_its_state(run_report, case):
+    """On meta tensors its attention is a plain product, so its peak is not a GPU's."""
+    found = run_report(*TOWERS)["cases"][case]
+    assert (found["syncs"], found["host_tensors"]) == (READS, [])
+    assert found["state"][0] == pytest.approx(found["state"][1], rel=1e-3)
 
 
 def test_every_kernel_is_built_for_hopper(run_report):

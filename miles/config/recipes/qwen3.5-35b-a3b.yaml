@@ -4,6 +4,7 @@ defaults:
   - _self_
 model:
   path: Qwen/Qwen3.5-35B-A3B
+  vision: none  # The task has no images.
 algorithm:
   replay_routing: true
 cluster:

@@ -4,3 +4,4 @@ defaults:
   - _self_
 model:
   path: Qwen/Qwen3.5-4B
+  vision: none  # The task has no images.

@@ -4,6 +4,7 @@ defaults:
   - _self_
 model:
   path: Qwen/Qwen3.5-9B
+  vision: none  # The task has no images.
 lora:
   rank: 16
 rollout:

@@ -18,10 +18,11 @@ def with_tower(model: ModelSpec, vision: str, most_pixels: int, *, from_shape: b
 
     A folder without the processor's settings is a text model's. `from_shape` takes their defaults instead.
     """
-    read = FAMILIES[model.family].tower
+    config = read_json(model.folder / "config.json")
+    read = FAMILIES[model.family].tower if config.get("vision_config") else None
     processor = _processor(model) if read and vision != "none" else None
     if vision == "trained" and not (read and (processor or from_shape)):
-        lacking = f"its folder has no {PREPROCESSOR}" if read else f"miles shows the {model.family} family no images"
+        lacking = f"its folder has no {PREPROCESSOR}" if read else f"miles reads none in this {model.family} model"
         raise ConfigError(f"model.vision=trained needs a tower, and {lacking}. Remove it.")
     if not read or vision == "none" or not (processor or from_shape):
         return model
@@ -29,7 +30,7 @@ def with_tower(model: ModelSpec, vision: str, most_pixels: int, *, from_shape: b
         raise ConfigError("model.vision=trained trains whole weights, and LoRA freezes those. Remove one of the two.")
     processor = processor or {}
     try:
-        tower = read(read_json(model.folder / "config.json"), processor, most_pixels)
+        tower = read(config, processor, most_pixels)
     except (KeyError, TypeError, ValueError) as error:
         raise _unusable(f"its vision_config or {PREPROCESSOR} cannot be used ({error})") from None
     if skipped := [step for step in _STEPS if not processor.get(step, True)]:
