@@ -18,6 +18,7 @@ from miles.data.replies import ReplyFinder, reply_tokens
 from miles.data.template import chat_template
 from miles.data.tokenizer import Tokenizer, changed_by, ends_only_a_message
 from miles.errors import ConfigError
+from miles.image import MARK
 from miles.sample import Messages
 
 log = logging.getLogger(__name__)
@@ -102,7 +103,7 @@ class Renderer:
         if not self._round_trips_left:
             return
         self._round_trips_left -= 1
-        for text in (message["content"][:_ROUND_TRIP_CHARACTERS] for message in self._messages(example)):
+        for text in (MARK.sub("", each["content"])[:_ROUND_TRIP_CHARACTERS] for each in self._messages(example)):
             if (back := changed_by(self.tokenizer, text)) is None:
                 continue
             if garbled := self._garbled_plain_text():

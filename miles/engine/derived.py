@@ -16,3 +16,5 @@ def derived_tensors(model: Any) -> Iterator[tuple[str, Tensor, Tensor]]:
             keys, values = module.kv_b_proj.weight.unflatten(0, (-1, sum(sizes))).split(sizes, 1)
             yield f"{name}.w_kc", module.w_kc, keys
             yield f"{name}.w_vc", module.w_vc, values.mT
+        if name.endswith(".rotary_emb") and getattr(module, "axis_map", None) is not None:
+            yield f"{name}.axis_map", module.axis_map, module.axis_map.new_tensor(model.tower.tower.axes)
