@@ -13,6 +13,8 @@ from miles.config.entry_keys import DATA_OPTIONS, ENTRY_KEYS, REWARD_SECRETS, se
 from miles.config.inputs import DataConfig
 from miles.errors import ConfigError, Problems
 
+GYM_PREFIX = "gym:"
+GYM_ITEM = "gym_item"  # The field by which the reward finds a record's item.
 _TERM_KEYS = ("weight", "name")  # Beside `function`, these make a map one term of a sum.
 
 
@@ -21,6 +23,7 @@ class Entry:
     """One path to read. Entries with the same `name` are one source.
 
     `options` and `reward` are the `data.*` and `reward.*` settings that it has in place of the run's.
+    `task_options` are what a `gym:` entry calls its `options`.
     """
 
     path: str
@@ -30,10 +33,18 @@ class Entry:
     revision: str | None = None
     options: dict[str, Any] = field(default_factory=dict)
     reward: dict[str, Any] = field(default_factory=dict)
+    task_options: dict[str, Any] = field(default_factory=dict)
+    has_default_reward: bool = False  # Nobody named its reward's function: it is the task's own scorer.
+
+    @property
+    def is_gym(self) -> bool:
+        return self.path.startswith(GYM_PREFIX)
 
     def like(self, other: "Entry") -> "Entry":
         """With the other's settings where it has none of its own."""
-        return replace(self, options=other.options | self.options, reward=other.reward | self.reward)
+        is_default = (self if "function" in self.reward else other).has_default_reward
+        options, reward = other.options | self.options, other.reward | self.reward
+        return replace(self, options=options, reward=reward, has_default_reward=is_default)
 
 
 def read_entries(key: str, path: Any, set_name: str | None = None, training: Sequence[Entry] = ()) -> list[Entry]:
@@ -45,6 +56,7 @@ def read_entries(key: str, path: Any, set_name: str | None = None, training: Seq
     if set_name in sources or (set_name and all(each.reward and each.reward == entries[0].reward for each in entries)):
         entries = [replace(each, name=each.name or set_name) for each in entries]
     entries = [each.like(sources[each.name]) if each.name in sources else each for each in entries]
+    entries = [_completed_task(each, training) if each.is_gym else each for each in entries]
     rewards: dict[str | None, dict[str, Any]] = {}
     for number, each in enumerate(entries):
         if each.reward and not each.name:  # A sample finds its reward by its source's name.
@@ -52,6 +64,17 @@ def read_entries(key: str, path: Any, set_name: str | None = None, training: Seq
         if rewards.setdefault(each.name, each.reward) != each.reward:
             raise ConfigError(f'{key}: two entries are named "{each.name}", and their rewards differ. Rename one.')
     return entries
+
+
+def _completed_task(entry: Entry, training: Sequence[Entry]) -> Entry:
+    """With the settings that its task is trained with, but for their size, and with its scorer if it has no reward."""
+    twins = sorted((each for each in training if each.path == entry.path), key=lambda each: each.name != entry.name)
+    if twins:
+        inherited = {name: value for name, value in twins[0].task_options.items() if name != "size"}
+        entry = replace(entry.like(twins[0]), task_options=inherited | entry.task_options)
+    if "function" in entry.reward:
+        return entry
+    return replace(entry, reward=_reward_settings("gym") | entry.reward, has_default_reward=True)
 
 
 def data_entries(config: DataConfig) -> list[Entry]:
@@ -122,6 +145,7 @@ def _read_entry(key: str, entry: Any) -> list[Entry]:
             name=each.name or outer.name,
             rows=each.rows or outer.rows,
             revision=each.revision or outer.revision,
+            task_options=outer.task_options | each.task_options,
         )
         for each in inner
     ]
@@ -144,12 +168,15 @@ def _entry(key: str, path: str, settings: dict[str, Any]) -> Entry:
         )
     if revision is not None and type(revision) is not str:
         raise ConfigError(f"{key}: the revision of {path} is {revision!r}. Give a branch, tag or commit, in quotes.")
+    task_options = {} if settings.get("options") is None else settings["options"]
+    if not isinstance(task_options, Mapping):
+        raise ConfigError(f"{key}: the options of {path} are {task_options!r}. Give a map, as in {{size: 200}}.")
     options = {each: settings[each] for each in DATA_OPTIONS if each in settings}
     if "prompt_key" in options:  # Or the run's template would replace it.
         options.setdefault("prompt_template", None)
     reward = _reward_settings(settings.get("reward"))
     own_name = None if name is None else str(name)
-    return Entry(path, own_name, weight, slice(*rows) if rows else None, revision, options, reward)
+    return Entry(path, own_name, weight, slice(*rows) if rows else None, revision, options, reward, dict(task_options))
 
 
 def _reward_settings(reward: Any) -> dict[str, Any]:
@@ -166,8 +193,8 @@ def _reward_settings(reward: Any) -> dict[str, Any]:
 
 
 def _stem(path: str) -> str:
-    """`maths` for `data/maths.jsonl`, `maths/*.jsonl` and `hf:org/maths:main@train`."""
-    path = re.split("[:@]", path[3:])[0] if path.startswith("hf:") else path
+    """`maths` for `data/maths.jsonl`, `maths/*.jsonl`, `hf:org/maths:main@train` and `gym:maths`."""
+    path = re.split("[:@]", path[3:])[0] if path.startswith("hf:") else path.removeprefix(GYM_PREFIX)
     stems = (re.sub(r"[^\w-]+", "-", part.partition(".")[0]).strip("-") for part in reversed(path.split("/")))
     return next(filter(None, stems), "source")
 

@@ -9,7 +9,7 @@ from miles.config.option import walk
 
 ENTRY_LISTS = ("data.path", "eval.path")
 DATA_OPTIONS = ("prompt_key", "label_key", "tools_key", "metadata_key", "prompt_template", "system_prompt", "prefill")
-ENTRY_KEYS = ("path", "name", "weight", "rows", "revision", "reward", *DATA_OPTIONS)
+ENTRY_KEYS = ("path", "name", "weight", "rows", "revision", "options", "reward", *DATA_OPTIONS)
 REWARD_OPTIONS = {name: field for name, field, _ in walk(RewardConfig())}
 REWARD_SECRETS = [name for name, field in REWARD_OPTIONS.items() if field.metadata["secret"]]
 

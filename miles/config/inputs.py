@@ -14,8 +14,9 @@ class DataConfig:
 
     path: Any = option(
         None,
-        "The prompts: a file, a glob, `hf:NAME`, or a list of these or of `{path: ..., weight: ...}` entries. "
-        "An entry may have its own `name`, `reward`, fields, `prompt_template` and `system_prompt`.",
+        "The prompts: a file, a glob, `hf:NAME`, `gym:TASK`, or a list of these or of `{path: ..., weight: ...}` "
+        "entries. An entry may have its own `name`, `reward`, fields, `prompt_template` and `system_prompt`, and a "
+        "task's `options`.",
     )
     revisions: dict[str, Any] = option(
         {},
@@ -50,7 +51,8 @@ class RewardConfig:
 
     function: Any = option(
         None,
-        "A built-in (`math`, `exact`, `last_number`, `f1`, `multiple_choice`, `remote`, `judge`) or a plug-in. "
+        "A built-in (`math`, `exact`, `last_number`, `f1`, `multiple_choice`, `remote`, `judge`, `gym`, "
+        "`gym_accuracy`) or a plug-in. "
         "A list of these, or of `{function: ..., weight: ..., name: ...}` entries, is a weighted sum.",
     )
     by: str | None = option(None, "A field that chooses each row's reward. `reward.function` then maps its values.")

@@ -20,7 +20,7 @@ from miles.data.prompts import PromptSet, Span, Store
 from miles.data.records import Fields, check_limits
 from miles.data.rendering import Renderer
 from miles.data.roster import Roster, fingerprint, question_hash, without_reply
-from miles.data.sources import Source, Stream, resolve_sources
+from miles.data.sources import Source, Stream, TaskReader, resolve_sources
 from miles.data.tasks import TASK_FIELD
 from miles.data.tokenizer import Tokenizer
 from miles.errors import ConfigError, Problems
@@ -43,6 +43,7 @@ def load_prompts(
     supervised: bool = False,
     check: RecordCheck | Mapping[str | None, RecordCheck] | None = None,
     offer: Offer | None = None,
+    gym: TaskReader | None = None,
 ) -> PromptSet:
     """The prompts at `path`, which config key `key` named.
 
@@ -50,7 +51,7 @@ def load_prompts(
     label. A map has each source's check. If `supervised`, records hold their replies, and the limit applies to the
     whole length.
     """
-    sources = resolve_sources(key, config.path if path is _FROM_CONFIG else path, config.revisions)
+    sources = resolve_sources(key, config.path if path is _FROM_CONFIG else path, config.revisions, gym)
     problems, readers = Problems(), []
     shared: dict[tuple[str | None, str], _Reader] = {}  # Making one probes the chat template.
     for entry in (source.entry for source in sources):

@@ -50,13 +50,14 @@ class Fields:
         template_roles: Collection[str] = (),
     ) -> None:
         self._config = config
-        self._supervised = supervised
+        self.supervised = supervised
         self._check = check
         self._kept_roles = roles_to_keep(template_roles)
         self._template = None if config.prompt_template is None else PromptTemplate(config.prompt_template)
         self._layouts: dict[tuple[str, ...], FieldKeys] = {}
         self._has_warned = False
         self.required = self._template.keys() if self._template else [config.prompt_key]
+        self.has_template = self._template is not None
         self.label = config.label_key
         self.had_label = False  # Of the last record. A label that joins the messages is not in its example.
 
@@ -89,7 +90,7 @@ class Fields:
             record.update(entries)
         if tools:
             record["tools"] = tools
-        if self._supervised:
+        if self.supervised:
             prompt, label = self._with_reply(prompt, label, record)
         return prompt, label, record, tools
 
@@ -97,7 +98,7 @@ class Fields:
         if names in self._layouts:
             return self._layouts[names]
         wanted = self._template.keys(names) if self._template else self.required
-        layout = find_layout(self._config, wanted, names, self._supervised)
+        layout = find_layout(self._config, wanted, names, self.supervised)
         if len(self._layouts) < 1024:
             self._layouts[names] = layout
         return layout
@@ -115,7 +116,7 @@ class Fields:
 
         That needs the label as an answer. A plug-in gets it as the file has it, and may read it in its own way.
         """
-        return not self._supervised and (self._check is None or bool(self._check(None, record)))
+        return not self.supervised and (self._check is None or bool(self._check(None, record)))
 
     def _take(self, record: dict[str, Any], layout: FieldKeys) -> tuple[Any, Any, Any, Any]:
         """The prompt, label, tools and metadata. The fields of a template, or on a path, stay in the record."""
@@ -144,12 +145,12 @@ class Fields:
             raise BadRecord(
                 f'"{name}" is not a list of messages. If its text is the prompt, set data.prompt_key={name}.'
             )
-        return read_prompt(source, self._supervised, self._kept_roles)
+        return read_prompt(source, self.supervised, self._kept_roles)
 
     def _reference(self, prompt: str | Messages, record: dict[str, Any], layout: FieldKeys) -> Any:
         """What stands for the label in a well-known shape."""
         value = lookup(record, layout.reference or "")
-        if not self._supervised:
+        if not self.supervised:
             return value if layout.is_found_by_shape or self.is_compared(record) else None
         is_answered = not isinstance(prompt, str) and prompt[-1]["role"] == "assistant"
         return None if is_answered and not as_reply(value) else value
@@ -162,11 +163,11 @@ class Fields:
         if (turns := as_reply(label)) and self.is_compared(record):
             replies = [message["content"] for message in self._label_messages(turns) if message["role"] == "assistant"]
             return replies[-1] if replies and replies[-1].strip() else None
-        return msgspec.to_builtins(label, enc_hook=str) if self._supervised else label
+        return msgspec.to_builtins(label, enc_hook=str) if self.supervised else label
 
     def _label_messages(self, turns: list[Any]) -> Messages:
         try:
-            return read_messages(turns, self._supervised, self._kept_roles)
+            return read_messages(turns, self.supervised, self._kept_roles)
         except BadRecord as problem:
             raise BadRecord(f"in the label, {problem}") from None
 
@@ -175,13 +176,13 @@ class Fields:
     ) -> str | Messages:
         """Adds the parts of the prompt that have fields of their own."""
         if layout.chat and label is None and not has_reply(as_messages(prompt)) and as_chat(record[layout.chat]):
-            prompt = read_prompt(record[layout.chat], self._supervised, self._kept_roles)
+            prompt = read_prompt(record[layout.chat], self.supervised, self._kept_roles)
         if isinstance(prompt, str) and (layout.instruction or layout.input):
             halves = (
                 (record[layout.instruction], prompt) if layout.instruction else (prompt, record[layout.input or ""])
             )
             prompt = _alpaca_turn(*halves)
-        if layout.history and (earlier := _history(record[layout.history], self._supervised)):
+        if layout.history and (earlier := _history(record[layout.history], self.supervised)):
             messages = as_messages(prompt)
             system = messages[:1] if messages[0]["role"] == "system" and len(messages) > 1 else []
             prompt = system + joined(earlier, messages[len(system) :])

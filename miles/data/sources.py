@@ -42,13 +42,23 @@ class Source:
     streams: list[Stream]
 
 
-def resolve_sources(key: str, path: Any, revisions: Mapping[str, Any] | None = None) -> list[Source]:
+TaskReader = Callable[[str, Entry], Stream]  # For a `gym:` entry, and the config key that named it.
+
+
+def resolve_sources(
+    key: str, path: Any, revisions: Mapping[str, Any] | None = None, gym: TaskReader | None = None
+) -> list[Source]:
     problems, sources = Problems(), []
     for entry in read_entries(key, path):
         with problems.collect():
             if entry.revision and not pin_name(entry):
                 raise ConfigError(f"{key}: {entry.path} is not on the hub, so it has no revision. Remove that.")
-            streams = _streams(key, entry.path, revision_of(entry, revisions or {}))
+            if entry.task_options and not entry.is_gym:
+                raise ConfigError(f"{key}: {entry.path} is not a gym: task, so it has no options. Remove them.")
+            if gym and entry.is_gym:
+                streams = [gym(key, entry)]
+            else:
+                streams = _streams(key, entry.path, revision_of(entry, revisions or {}))
             if entry.rows:
                 streams = [replace(each, read=functools.partial(_sliced, each.read, entry.rows)) for each in streams]
             sources.append(Source(entry, streams))

@@ -38,7 +38,8 @@ def make_graders(config: Config, training: bool) -> Grader:
                     plugins |= {_plugin_key(name, entry, key): each for key, each in grader.plugins.items()}
                 graders[name][entry.name] = grader if isinstance(grader, NoReward) else distinct[settings]
     problems.raise_any()
-    if (config.reward.function or config.reward.group_function) and all("function" in e.reward for e in everything):
+    is_replaced = all({"function", "group_function"} <= entry.reward.keys() for entry in everything)
+    if (config.reward.function or config.reward.group_function) and is_replaced:
         log.warning("Every source has a reward of its own, so the run's reward.function has no effect.")
     if not distinct:
         return NoReward()

@@ -12,7 +12,7 @@ from miles.data import PromptSet, Tokenizer, load_prompts
 from miles.data.loading import RecordCheck
 from miles.data.offer import Offer
 from miles.data.roster import Roster
-from miles.data.sources import resolve_sources
+from miles.data.sources import TaskReader, resolve_sources
 from miles.errors import ConfigError, Problems
 from miles.models import ModelSpec
 from miles.plan.memory import default_longest_prompt
@@ -47,14 +47,14 @@ def make_grader(config: Config, training: bool) -> Grader:
     return AttemptGrader(reward) if config.agent.is_set else Grader(reward)
 
 
-def check_sources(config: Config, training: bool, problems: Problems) -> None:
+def check_sources(config: Config, training: bool, gym: TaskReader, problems: Problems) -> None:
     """What can be said of the prompt files without a tokenizer."""
     if config.eval.function:
         with problems.collect():
             load_eval_function(config.eval.function)
     for name, entries in entries_by_set(config, training, problems).items():
         with problems.collect():
-            resolve_sources(key_of_set(name), entries)
+            resolve_sources(key_of_set(name), entries, gym=gym)
         for entry in entries:
             if config.agent.is_set and entry.options.get("system_prompt"):
                 title = entry_title(key_of_set(name), entry.name or entry.path)
@@ -95,18 +95,17 @@ def read_prompts(
     training: bool,
     held_before: Roster | None,
     offer: Offer | None = None,
+    gym: TaskReader | None = None,
 ) -> Prompts:
     supervised, limit = training and algorithm_of(config.algorithm).supervised, config.data.max_prompt_tokens
     entries = entries_by_set(config, training, unread := Problems())
     unread.raise_any()
+    load_any = functools.partial(load_prompts, config.data, tokenizer, vocab_size=model.vocab_size, gym=gym)
 
     def read(name: str | None, budget_key: str, budget: int) -> PromptSet:
         key, path = key_of_set(name), entries[name]
         check = {source: _record_check(grader, program, name, source) for source in source_names(path)}
-        load = functools.partial(
-            load_prompts, config.data, tokenizer, vocab_size=model.vocab_size, key=key, path=path, check=check
-        )
-        load = functools.partial(load, offer=offer)
+        load = functools.partial(load_any, key=key, path=path, check=check, offer=offer)
         room, most = (
             prompt_room(config, budget_key, budget, each, supervised) for each in (context, model.context_length)
         )
@@ -120,9 +119,7 @@ def read_prompts(
         return found
 
     longest = min(limit or model.context_length, model.context_length)
-    read_with_replies = functools.partial(
-        load_prompts, config.data, tokenizer, max_prompt_tokens=longest, vocab_size=model.vocab_size, supervised=True
-    )
+    read_with_replies = functools.partial(load_any, max_prompt_tokens=longest, supervised=True)
     problems, prompts, held_out, sets = Problems(), None, None, []
     if supervised or (config.eval.holdout and is_scored_by_loss(config, is_held_out=True)):
         with problems.collect():

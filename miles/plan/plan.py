@@ -21,6 +21,7 @@ from miles.data.roster import Roster
 from miles.data.template import template_date
 from miles.engine.launch import EngineSpec, argument_problems, normalized
 from miles.engine.request import support_arguments
+from miles.environments.gym.source import GymSource
 from miles.errors import Problems
 from miles.models import ModelSpec, fetch_model, find_model, read_model_spec, serving_problems
 from miles.plan.defaults import resolved, with_epochs_as_steps
@@ -160,7 +161,8 @@ def make_plan(
         with problems.collect():
             plugins.keep = part_filter(config.rollout.filter_part, config, grader.known_parts())
     program = load_program(config, problems)
-    check_sources(config, training, problems)
+    gym = GymSource(config.reward.timeout_s)
+    check_sources(config, training, gym.stream, problems)
     if config.model.path:
         with problems.collect():
             model, revision = find_model(config.model.path, config.model.revision)
@@ -177,13 +179,15 @@ def make_plan(
     if model and fit:
         problems.add(*argument_problems(_engine_spec(config, model, fit)))
     if model and tokenizer is not None:
-        with problems.collect():
+        with problems.collect(), gym:
             config = config.updated({"data.template_date": template_date(config.data, tokenizer)})
             context = fit.memory.context if fit else model.context_length
             config = pinned(config, training)
             chat = _chat(config, tokenizer)
             offer = offer_of(plugins.tools, chat) if plugins.tools else None
-            prompts = read_prompts(config, model, tokenizer, grader, program, context, training, held_out, offer)
+            prompts = read_prompts(
+                config, model, tokenizer, grader, program, context, training, held_out, offer, gym.stream
+            )
     problems.raise_any()
     assert model and grader and fit
     if prompts.training:

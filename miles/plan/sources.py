@@ -1,8 +1,10 @@
 """The entries that a run reads, and the commits of those that are on the hub."""
 
 import logging
+from dataclasses import replace
 
 from miles.config.entries import Entry, data_entries, read_entries, source_names
+from miles.config.inputs import RewardConfig
 from miles.config.schema import Config, EvalConfig
 from miles.data.hub import find_commit, pin_name, revision_of
 from miles.errors import Problems
@@ -29,7 +31,18 @@ def entries_by_set(config: Config, training: bool, problems: Problems) -> dict[s
             with problems.collect():
                 if settings.path:
                     found[name] = read_entries("eval.path", settings.path, name, data)
+    if all(each.is_gym for each in data or [each for entries in found.values() for each in entries]):
+        return {name: [_with_runs_reward(each, config.reward) for each in own] for name, own in found.items()}
     return found
+
+
+def _with_runs_reward(entry: Entry, reward: RewardConfig) -> Entry:
+    """Where all the data is from reasoning-gym, the run's reward can be meant for nothing else."""
+    if not entry.has_default_reward:
+        return entry
+    from_run = ("function", "by", "group_function") if reward.function else ("by", "group_function")
+    kept = {name: value for name, value in entry.reward.items() if name not in from_run or value not in (None, "gym")}
+    return replace(entry, reward=kept)
 
 
 def key_of_set(name: str | None) -> str:

@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from miles.config.entries import GYM_ITEM
 from miles.config.inputs import RewardConfig
 from miles.data.keys import lookup
 from miles.data.problems import BadRecord
@@ -18,7 +19,7 @@ from miles.rewards.judge import Judge, score_without_asking
 from miles.rewards.parts import KnownParts
 from miles.rewards.pool import WorkerPool
 from miles.rewards.scores import BadReply, Result, RewardError, RewardFailure, RewardTimeout, Score, raised, to_results
-from miles.rewards.terms import JUDGE, REMOTE, Term, is_http, read_group_term, read_sums
+from miles.rewards.terms import GYM_REWARDS, JUDGE, REMOTE, Term, is_http, read_group_term, read_sums
 from miles.sample import Sample, Status
 from miles.secrecy import masked
 
@@ -69,6 +70,8 @@ class Grader:
             if term.function in COMPARISONS and (problem := label_problem(term.function, label)):
                 others = ", ".join(f'"{name}"' for name in list(metadata)[:12]) or "none"
                 return f"{problem} Fix the record, or set data.label_key (the other fields: {others})."
+            if term.function in GYM_REWARDS.values() and GYM_ITEM not in metadata:
+                return "the gym reward scores only the items of a gym: task. Give this source another reward."
         return None
 
     def known_parts(self) -> KnownParts:

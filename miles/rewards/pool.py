@@ -35,7 +35,8 @@ class _Worker:
                 stdin=subprocess.DEVNULL,
                 pass_fds=descriptors,
                 start_new_session=True,
-                env={"OMP_NUM_THREADS": "1", **os.environ},
+                # The order of a set must not differ by worker: reasoning-gym's items depend on it.
+                env={"OMP_NUM_THREADS": "1", **os.environ, "PYTHONHASHSEED": "0"},
             )
 
     async def exchange(self, request: bytes) -> Any:

@@ -13,7 +13,9 @@ from miles.rewards.builtin import COMPARISONS
 
 REMOTE, JUDGE = "remote", "judge"
 _BUILT_IN = [*COMPARISONS, REMOTE, JUDGE]
-_ADVICE = f"Use one of {', '.join(_BUILT_IN)}, or a plug-in such as path/to/file.py:name."
+# Plug-ins that come with miles, by their short names.
+GYM_REWARDS = {name: f"miles.environments.gym.reward:{name}" for name in ("gym", "gym_accuracy")}
+_ADVICE = f"Use one of {', '.join([*_BUILT_IN, *GYM_REWARDS])}, or a plug-in such as path/to/file.py:name."
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,7 @@ def _read_term(key: str, entry: Any) -> Term:
         )
     if type(weight) not in (int, float) or not math.isfinite(weight):
         raise ConfigError(f"{key}: the weight of {function} is {weight!r}. Give a number.")
+    function = GYM_REWARDS.get(function, function)
     if ":" not in function and function not in _BUILT_IN:
         raise ConfigError(f"{key}={function} is not known. {_ADVICE}")
     coroutine = None if function in _BUILT_IN else _load(key, function, "def reward(sample: Sample) -> float")

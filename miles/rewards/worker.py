@@ -30,7 +30,7 @@ def main() -> None:
     """Takes a socket and a lifeline as file descriptors, then the rewards' names. The first message is the config."""
     channel, lifeline = int(sys.argv[1]), int(sys.argv[2])
     os.set_inheritable(channel, False)  # A reward's own child would hide this process's death from the driver.
-    _die_with_driver(lifeline)
+    die_with_driver(lifeline)
     names, sys.argv[1:] = sys.argv[3:], []
     with socket.socket(fileno=channel) as connection, connection.makefile("rb") as requests:
         share_config(pickle.loads(requests.read(*HEADER.unpack(requests.read(HEADER.size)))))
@@ -45,7 +45,7 @@ def main() -> None:
             connection.sendall(frame(_call(functions[name], argument)))
 
 
-def _die_with_driver(lifeline: int) -> None:
+def die_with_driver(lifeline: int) -> None:
     """Has the kernel kill this process group when the pipe's other end closes.
 
     A watching thread could not run while a reward holds the GIL, and PR_SET_PDEATHSIG would miss a reward's children.

@@ -1,0 +1,1 @@
+"""reasoning-gym: its tasks as prompts, and their scorers as the reward."""
