@@ -96,7 +96,7 @@ def test_a_missing_package_or_another_version_gives_the_install_command(read, mo
 
 def test_an_item_that_takes_too_long_is_an_error_and_leaves_no_process():
     before = set(psutil.Process().children(recursive=True))
-    [entry] = read_entries("data.path", {"path": "gym:n_queens", "options": {"n": 30}})
+    [entry] = read_entries("data.path", {"path": "gym:n_queens", "options": {"n": 12}})
     with GymSource(0.2) as source, pytest.raises(ConfigError, match=r"raise reward\.timeout_s"):
         list(source.stream("data.path", entry).read(Fields(DataConfig(), False)))
     assert set(psutil.Process().children(recursive=True)) <= before

@@ -22,6 +22,7 @@ _KINDS: dict[type, tuple[str, tuple[type, ...]]] = {
     list: ("a list", (list,)),
     tuple: ("a list", (list,)),
 }
+_FEWER_DRAWS = {"acre": 5000, "word_ladder": 20_000}  # One makes them all at once, and the other allows no more.
 # These have many right answers, and so no `answer`. Their metadata has one of them.
 _EXAMPLES = {
     "graph_color": "possible_answer",
@@ -32,7 +33,7 @@ _EXAMPLES = {
 
 def draw_count(task: Task) -> int:
     """How many numbers have an item. It is fixed, because a data set's size changes some tasks' items."""
-    return 5000 if task.name == "acre" else DRAWS  # That one makes them all at once.
+    return _FEWER_DRAWS.get(task.name, DRAWS)
 
 
 @functools.cache
@@ -44,6 +45,7 @@ def dataset_of(task: Task) -> ProceduralDataset:
 def draw(task: Task, number: int) -> Item:
     """The same in every process with PYTHONHASHSEED=0, which the tasks that iterate over sets need."""
     dataset, state = dataset_of(task), random.getstate()
+    dataset.size = draw_count(task)  # word_ladder lowers it after a draw that fails.
     random.seed(task.seed * DRAWS + number)  # list_functions draws from this one too.
     try:
         with contextlib.redirect_stdout(io.StringIO()):
@@ -59,7 +61,8 @@ def known_answer(task: Task, item: Item) -> str | None:
 
 
 def score_of(task: Task, item: Item, answer: str) -> float:
-    return score(task.name, dataset_of(task), item, answer)
+    with contextlib.redirect_stdout(io.StringIO()):
+        return score(task.name, dataset_of(task), item, answer)
 
 
 def _checked_options(task: Task) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import os
 import sys
 from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor, wait
 from typing import Any
 
 from miles.environments.gym.items import dataset_of, draw, draw_count, known_answer, score_of
@@ -21,7 +21,7 @@ Made = tuple[str, str | None]  # A question and a right answer.
 
 
 def main() -> None:
-    """Takes a lifeline as a file descriptor. After a problem it waits to be killed, as a worker may be stuck."""
+    """Takes a lifeline as a file descriptor. If a worker `is_stuck`, it says so and waits to be killed."""
     die_with_driver(int(sys.argv[1]))
     workers = min(_MOST_WORKERS, len(os.sched_getaffinity(0)))
     answers = os.fdopen(os.dup(1), "w")
@@ -31,31 +31,30 @@ def main() -> None:
         with ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:
             answer = _answer(pool, 4 * workers, Task(*task), held_out, size, timeout_s)
             print(json.dumps(answer), file=answers, flush=True)
-            pool.shutdown(cancel_futures=True)
 
 
 def _answer(
     pool: ProcessPoolExecutor, ahead: int, task: Task, held_out: bool, size: int, timeout_s: float
 ) -> dict[str, Any]:
+    submitted = (pool.submit(_make, task, number, held_out) for number in range(draw_count(task)))
+    pending: deque[Future[Made | str]] = deque()
+
+    def in_order() -> Iterator[Made | str]:
+        pending.extend(itertools.islice(submitted, ahead))
+        while pending:
+            yield pending.popleft().result(timeout_s)
+            pending.extend(itertools.islice(submitted, 1))
+
     try:
         pool.submit(_check, task).result(timeout_s)
-        return _collect(_in_order(pool, ahead, task, held_out, timeout_s), held_out, size)
+        answer = _collect(in_order(), held_out, size)
     except TimeoutError:
-        return {
-            "problem": f"an item took over {timeout_s:g} s to make. Make the task easier, or raise reward.timeout_s."
-        }
+        problem = f"an item took over {timeout_s:g} s to make. Make the task easier, or raise reward.timeout_s."
+        return {"problem": problem, "is_stuck": True}
     except Exception as error:  # Tasks check their options with assertions.
-        return {"problem": f"{str(error).rstrip('.') or repr(error)}. Change its options."}
-
-
-def _in_order(
-    pool: ProcessPoolExecutor, ahead: int, task: Task, held_out: bool, timeout_s: float
-) -> Iterator[Made | str]:
-    submitted = (pool.submit(_make, task, number, held_out) for number in range(draw_count(task)))
-    pending: deque[Future[Made | str]] = deque(itertools.islice(submitted, ahead))
-    while pending:
-        yield pending.popleft().result(timeout_s)
-        pending.extend(itertools.islice(submitted, 1))
+        answer = {"problem": f"{str(error).rstrip('.') or repr(error)}. Change its options."}
+    running = [each for each in pending if not each.cancel()]
+    return answer | {"is_stuck": bool(wait(running, timeout_s).not_done)}
 
 
 def _collect(draws: Iterator[Made | str], held_out: bool, size: int) -> dict[str, Any]:

@@ -78,8 +78,9 @@ class GymSource:
     def _make(self, title: str, request: _Request) -> list[Any]:
         log.info("Making %s items for %s", f"{request.size:,}", title)
         answer = self._ask([*request, self._timeout_s])
-        if "problem" in answer:
+        if answer["is_stuck"]:
             self._stop()
+        if "problem" in answer:
             raise ConfigError(f"{title}: {answer['problem']}")
         items = answer["items"]
         if not items:
@@ -96,7 +97,7 @@ class GymSource:
         assert maker.stdin and maker.stdout
         with contextlib.suppress(BrokenPipeError):
             os.write(maker.stdin.fileno(), f"{json.dumps(request)}\n".encode())
-        ended = {"problem": "the process that makes its items ended. Its error is above."}
+        ended = {"problem": "the process that makes its items ended. Its error is above.", "is_stuck": True}
         return json.loads(line) if (line := maker.stdout.readline()) else ended
 
     def _start(self) -> subprocess.Popen[str]:
