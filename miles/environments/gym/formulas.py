@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import sympy
+import sympy  # type: ignore[import-untyped]
 
 _LARGEST_EXPONENT = 1000
 _CONSTANTS = {"E": sympy.E, "I": sympy.I, "pi": sympy.pi}

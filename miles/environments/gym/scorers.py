@@ -10,7 +10,7 @@ from fractions import Fraction
 from typing import Any
 from unittest.mock import patch
 
-import sympy
+import sympy  # type: ignore[import-untyped]
 from reasoning_gym.dataset import ProceduralDataset
 
 from miles.environments.gym.formulas import read_formula
