@@ -161,6 +161,17 @@ def test_supervised_sources_need_no_reward_beside_a_set_that_has_one(begin):
     assert for_source(for_set(plan.grader, "maths"), "maths").compares_to_label
 
 
+def test_their_held_out_prompts_then_need_none_either(begin):
+    plan = begin("data.path.chat.reward=null", "data.path.chat.label_key=topic", "algorithm.name=sft")
+    assert {each.name: each.by_loss for each in plan.prompts.evaluation}.items() >= {("maths", False), ("chat", True)}
+
+
+def test_a_sources_rubric_is_text_on_the_command_line(recipe):
+    rubric = "Short, polite, and in 007 words: no more."
+    path = read_request(str(recipe), [f"data.path.chat.reward.rubric={rubric}"]).config.data.path
+    assert next(each for each in read_entries("data.path", path) if each.name == "chat").reward["rubric"] == rubric
+
+
 def test_a_sweep_reaches_into_an_entry_by_its_name(recipe):
     jobs = expand(["data.path.maths.weight=1,2", "data.path.chat.reward.timeout_s=5"])
     assert list(jobs) == ["data.path.maths.weight-1", "data.path.maths.weight-2"]

@@ -261,3 +261,9 @@ def test_plan_is_a_function_after_its_namesake_package_is_used(task):
     assert "'0' -> 1.0" in text and "'I do not know.' -> 0.0" in text
     assert "H100" in miles.plan(task, {"run.device": "auto"}, on="1xH100")
     assert miles.__version__ == metadata.version("miles")
+
+
+def test_evaluate_takes_the_settings_that_train_took_and_scores_their_model(monkeypatch):
+    monkeypatch.setattr("miles.launch.evaluate.evaluate_model", lambda source, overrides: (source, overrides))
+    source, overrides = miles.evaluate({"model.path": "model", "run.dir": "run"})
+    assert source is None and [each.partition("=")[0] for each in overrides] == ["model.path"]
