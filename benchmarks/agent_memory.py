@@ -1,4 +1,6 @@
-"""Memory of the gateway and the runners over many attempts, each with a long trace. The engine is scripted.
+"""Memory of the gateway and the runners over waves of attempts, each with a long trace.
+
+The engine is scripted. It answers only once every attempt of a wave has called it, so they all run at once.
 
 python -m benchmarks.agent_memory
 """
@@ -11,36 +13,42 @@ from pathlib import Path
 
 import psutil
 
-from tests.support.chat import ASK_IN_BASH, Script, playing
+from tests.support.chat import ASK_IN_BASH, Script, playing, until
 
 AGENT = f"""{ASK_IN_BASH}
 read -r question
 first=$(ask "$(turn user "$question")")
 ask "$(turn user "$question"),$(turn assistant "$first"),$(turn user "Go on.")"
 """
-AT_ONCE, ROWS = 10, 5
 
 
-async def measure(folder: Path, attempts: int, tokens: int) -> None:
+async def measure(folder: Path, at_once: int, waves: int, tokens: int) -> None:
     (folder / "agent.sh").write_text(AGENT)
     script, process = Script("y" * 400), psutil.Process()
-    print("| Attempts | RSS, MiB | Descriptors | Traces on disk, MiB | Attempts per second |\n|--:|--:|--:|--:|--:|")
-    async with playing(folder, script, {"agent.command": f"bash {folder / 'agent.sh'}"}) as play:
-        began = time.perf_counter()
-        for done in range(AT_ONCE, attempts + 1, AT_ONCE):
-            played = await asyncio.gather(*(play("x" * tokens) for _ in range(AT_ONCE)))
-            assert all(sample.metadata["agent"]["calls"] == 2 for [sample] in played), played[0][0].error
+    settings = {"agent.command": f"bash {folder / 'agent.sh'}", "agent.max_concurrent": at_once, "agent.retries": 0}
+    print("| Attempts | RSS with all running, MiB | RSS after, MiB | Descriptors after | Attempts per second |")
+    print("|--:" * 5 + "|")
+    async with playing(folder, script, settings) as play:
+        for wave in range(1, waves + 1):
+            began = time.perf_counter()
+            script.awake.clear()
+            playing_all = asyncio.gather(*(play("x" * tokens) for _ in range(at_once)))
+            await until(lambda: len(script.requests) == at_once, seconds=300)
+            full = process.memory_info().rss >> 20
+            script.awake.set()
+            for [sample] in await playing_all:
+                assert sample.metadata["agent"]["calls"] == 2 and not sample.error, sample.error
             script.requests.clear()
-            if done % (attempts // ROWS) == 0:
-                disk = sum(path.stat().st_size for path in folder.glob("traces/*/*")) >> 20
-                rate = done / (time.perf_counter() - began)
-                print(f"| {done:,} | {process.memory_info().rss >> 20} | {process.num_fds()} | {disk} | {rate:.0f} |")
+            del playing_all
+            after, rate = process.memory_info().rss >> 20, at_once / (time.perf_counter() - began)
+            print(f"| {wave * at_once:,} | {full} | {after} | {process.num_fds()} | {rate:.0f} |", flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--attempts", type=int, default=2000)
+    parser.add_argument("--at-once", type=int, default=256)
+    parser.add_argument("--waves", type=int, default=8)
     parser.add_argument("--tokens", type=int, default=8000, help="in each prompt")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        asyncio.run(measure(Path(scratch), arguments.attempts, arguments.tokens))
+        asyncio.run(measure(Path(scratch), arguments.at_once, arguments.waves, arguments.tokens))

@@ -3,7 +3,7 @@ set -euo pipefail
 
 usage() {
     cat <<'EOF'
-usage: bash scripts/setup.sh [--cpu | --gpu] [--dev] [--claude-code]
+usage: bash scripts/setup.sh [--cpu | --gpu] [--dev] [--claude-code] [--codex]
 
 Installs miles and its locked dependencies in .venv, or in $MILES_VENV. Does nothing if they are up to date.
 
@@ -11,6 +11,7 @@ Installs miles and its locked dependencies in .venv, or in $MILES_VENV. Does not
   --gpu          the full set (the default with one)
   --dev          the test and lint tools too
   --claude-code  the pinned Claude Code too, with npm
+  --codex        the pinned Codex too, with npm
 EOF
 }
 
@@ -21,6 +22,8 @@ readonly MIN_DRIVER=580 # CUDA 13
 # The environment and the downloads it is made from, with a CUDA build of torch in both sets.
 readonly CPU_DISK_GIB=10
 readonly GPU_DISK_GIB=18
+# For each agent.harness: its package on npm, and its program.
+declare -rA HARNESSES=([claude-code]='@anthropic-ai/claude-code claude' [codex]='@openai/codex codex')
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd -P)
 venv=${MILES_VENV:-$root/.venv}
@@ -183,13 +186,14 @@ print(*tomllib.load(sys.stdin.buffer)["project"]["dependencies"], sep="\n")' <"$
     "$venv/bin/python" -m compileall -q "$root/miles" "$root/slime_bridge"
 }
 
-install_claude_code() {
-    local version
-    version=$(<"$root/miles/agents/claude-code.version")
-    [[ $(recorded claude-code) != "$version" || ! -x $venv/bin/claude ]] || return 0
-    say "installing Claude Code $version"
-    logged npm npm install --global --prefix "$venv" --no-audit --no-fund "@anthropic-ai/claude-code@$version"
-    echo "$version" >"$state/claude-code"
+install_harness() {
+    local package program version
+    read -r package program <<<"${HARNESSES[$1]}"
+    version=$(<"$root/miles/agents/$1.version")
+    [[ $(recorded "$1") != "$version" || ! -x $venv/bin/$program ]] || return 0
+    say "installing $package $version"
+    logged npm npm install --global --prefix "$venv" --no-audit --no-fund "$package@$version"
+    echo "$version" >"$state/$1"
 }
 
 # The checkout's path counts because the install is editable.
@@ -197,12 +201,12 @@ fingerprint() {
     cat - "$root"/requirements/*.{in,lock} "$root/pyproject.toml" <<<"$root" | sha256sum
 }
 
-package_set='' dev=false claude_code=false
+package_set='' dev=false harnesses=()
 for argument in "$@"; do
     case $argument in
         --cpu | --gpu) package_set=${argument#--} ;;
         --dev) dev=true ;;
-        --claude-code) claude_code=true ;;
+        --claude-code | --codex) harnesses+=("${argument#--}") ;;
         -h | --help) usage; exit ;;
         *) usage >&2; refuse "unknown option '$argument'." ;;
     esac
@@ -211,7 +215,7 @@ done
 say "checking $venv"
 check_platform
 check_folder
-! $claude_code || have npm || refuse "--claude-code needs npm. Install Node.js, which brings it."
+((${#harnesses[@]} == 0)) || have npm || refuse "--${harnesses[0]} needs npm. Install Node.js, which brings it."
 
 # An environment keeps its set. The two have different builds of torch, and what one leaves behind breaks the other.
 installed_set=$(recorded set)
@@ -251,6 +255,6 @@ if $dev && [[ $(recorded dev) != "$stamp" ]]; then
     echo "$stamp" >"$state/dev"
 fi
 
-! $claude_code || install_claude_code
+for harness in "${harnesses[@]}"; do install_harness "$harness"; done
 
 say "the $package_set set is ready (${SECONDS} s). To use it: source $venv/bin/activate"

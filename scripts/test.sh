@@ -11,7 +11,7 @@ is_gpu_suite=false
 options=(--dev)
 if ! $is_gpu_suite; then
     bash "$root/scripts/test_packages.sh"
-    ! command -v npm >/dev/null || options+=(--claude-code)
+    ! command -v npm >/dev/null || options+=(--claude-code --codex)
 fi
 bash "$root/scripts/setup.sh" "${options[@]}"
 # shellcheck source=/dev/null

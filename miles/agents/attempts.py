@@ -91,8 +91,9 @@ class Agent:
 
     async def play(self, sampler: Sampler, episode: Episode, sample: Sample) -> list[Sample]:
         setting = self.program.setting(sample.metadata)
+        metadata = functools.partial(self.program.metadata.shown, sample.label, sample.metadata)
         for retries_left in range(self._config.agent.retries, -1, -1):
-            session = Session(sampler, episode, self._config.agent.max_turns or math.inf)
+            session = Session(sampler, episode, self._config.agent.max_turns or math.inf, metadata)
             pieces = await self._attempt(session, setting, sample)
             if pieces[0].status is not Status.FAILED or not retries_left:
                 break

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from miles.agents import claude_code
+from miles.agents import claude_code, codex
 from miles.agents.command import Command, read_mount, resolve_command, split_command
+from miles.agents.metadata import MetadataFilter
 from miles.agents.sandbox.base import GIB, Mount, SandboxSpec
 from miles.agents.sandbox.kinds import IN_AN_IMAGE, ON_THE_HOST, sandbox_type
 from miles.agents.task import FOLDERS, Task, read_task
@@ -24,7 +25,15 @@ from miles.errors import ConfigError, Problems
 log = logging.getLogger(__name__)
 
 MODEL = "policy"
-_OURS = ("OPENAI_BASE_URL", "OPENAI_API_KEY", "ANTHROPIC_BASE_URL", "ANTHROPIC_API_KEY")
+_OURS = ("OPENAI_BASE_URL", "OPENAI_API_KEY", "ANTHROPIC_BASE_URL", "ANTHROPIC_API_KEY", "MILES_METADATA_URL")
+HARNESSES = {each.name: each for each in (claude_code.HARNESS, codex.HARNESS)}
+# Any agent program may have one of these clients inside it.
+_NO_TELEMETRY = {
+    "OPENAI_AGENTS_DISABLE_TRACING": "1",
+    "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "DO_NOT_TRACK": "1",
+}
 
 
 @dataclass(frozen=True)
@@ -44,6 +53,8 @@ class Program:
         self.config = agent = config.agent
         self.has_reward = bool(config.reward.function or config.reward.group_function)
         self.first: Setting | None = None
+        self.metadata = MetadataFilter(config.data.label_key)
+        self._harness = harness = HARNESSES.get(agent.harness or "")
         self._has_warned = False
         problems = Problems()
         problems.add(*_conflicts(agent, config.data, config.rollout))
@@ -56,10 +67,10 @@ class Program:
         with problems.collect():
             self._env = _variables(agent.env)
         with problems.collect():
-            words = split_command(agent.command or "claude")
-            if agent.harness:
-                words = claude_code.command(words, is_confined=agent.sandbox != "none")
-            self._command = functools.cache(functools.partial(resolve_command, words))
+            words = split_command(agent.command) if agent.command else []
+            if harness:
+                words = harness.words(words, is_confined=agent.sandbox != "none")
+            self._command = functools.cache(functools.partial(harness.command if harness else resolve_command, words))
             self._files = self._command(in_image=agent.sandbox not in ON_THE_HOST).files
         problems.raise_any()
 
@@ -74,6 +85,7 @@ class Program:
         except ConfigError as error:
             return str(error)
         self.first = self.first or setting
+        self.metadata.study(label, metadata)
         if setting.task and setting.task.downloads and not (self.config.network or self._has_warned):
             self._has_warned = True
             log.warning(
@@ -119,8 +131,9 @@ class Program:
     def environment(self, setting: Setting, context: int, max_new_tokens: int) -> dict[str, str]:
         """All that the agent gets, but for the gateway's address and key, and its sandbox's HOME."""
         env = {"PATH": setting.command.path, "LANG": "C.UTF-8"} if setting.command.path else {}
-        if self.config.harness:
-            env |= claude_code.environment(MODEL, context, max_new_tokens)
+        env |= _NO_TELEMETRY
+        if self._harness:
+            env |= self._harness.environment(MODEL, context, max_new_tokens)
         return env | (setting.task.env if setting.task else {}) | self._env
 
 

@@ -87,6 +87,7 @@ class Runner:
             "OPENAI_API_KEY": key,
             "ANTHROPIC_BASE_URL": self._url,
             "ANTHROPIC_API_KEY": key,
+            "MILES_METADATA_URL": f"{self._url}/metadata",
             "NO_PROXY": urlsplit(self._url).hostname or "",
         }
         if self._copies:

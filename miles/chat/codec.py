@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from miles.chat.literal import LiteralText
+from miles.chat.literal import LiteralText, Remembered
 from miles.chat.parsing import ReplyParser
 from miles.chat.tool_calls import checked_schemas, introduction
 from miles.chat.turn import ToolCall
@@ -22,22 +22,23 @@ from miles.sample import Messages
 log = logging.getLogger(__name__)
 
 _THINKING_SWITCHES = ("enable_thinking", "thinking")  # The second is DeepSeek-V3.1's.
+_EFFORT = "reasoning_effort"
 _PROMPT_END = 8  # Tokens in which a template may open the thinking.
 _PLAIN_FORM = Form(thinking_field=THINKING_FIELDS[0])
 OTHER_TEMPLATE = "Use another model, or set data.chat_template_args.chat_template and engine.args.tool_call_parser."
 
 
 class Refusal(Exception):
-    """A call that gets an error. `code` is OpenAI's word for it."""
+    """A call that gets an error. `code` is OpenAI's word for it, and `param` the field at fault."""
 
-    def __init__(self, message: str, status: int = 400, code: str | None = None) -> None:
+    def __init__(self, message: str, status: int = 400, code: str | None = None, param: str | None = None) -> None:
         super().__init__(message)
-        self.status, self.code = status, code
+        self.status, self.code, self.param = status, code, param
 
 
 @dataclass(frozen=True)
 class Question:
-    """A call of either API, or an episode's turn. Messages and tools have OpenAI's form."""
+    """A call of any API, or an episode's turn. Messages and tools have OpenAI's form."""
 
     messages: Messages
     tools: list[dict[str, Any]]
@@ -47,13 +48,15 @@ class Question:
     stream: bool = False
     thinking: bool | None = None
     continues: bool = False  # The last message is the start of the reply.
-    constrained: bool = False
-    wants_usage: bool = False
+    effort: str | None = None  # Of thinking, for a template that has such a setting.
+    demands: str = ""  # What the reply must be, in words for the system message.
+    constrained: bool = False  # The client expects sampling to enforce them.
+    one_call: bool = False  # Tool calls after the first are not passed on.
 
 
 @dataclass(frozen=True)
 class Answer:
-    """The model's reply, parsed, for either API to send."""
+    """The model's reply, parsed, for any API to send."""
 
     text: str
     thinking: str
@@ -62,6 +65,7 @@ class Answer:
     stop_sequence: str | None
     input_tokens: int
     output_tokens: int
+    logprobs: list[tuple[str, float]] = field(default_factory=list)  # With each token's text, if they are asked for.
 
     @property
     def message(self) -> dict[str, Any]:
@@ -92,7 +96,7 @@ class Chat:
 
     @functools.cached_property
     def literal(self) -> LiteralText:
-        return LiteralText(self._tokenizer)
+        return LiteralText(self._tokenizer, self._template.source(with_tools=True))
 
     @property
     def offers_tools(self) -> bool:
@@ -111,8 +115,8 @@ class Chat:
         """System text that offers the tools, if the template needs that."""
         return None if self._lists_tools else introduction(self._parser.tool_parser, tools)
 
-    def encode(self, question: Question) -> list[int]:
-        return self.literal.encode(self.render(question))
+    def encode(self, question: Question, remembered: Remembered | None = None) -> list[int]:
+        return self.literal.encode(self.render(question), remembered=remembered)
 
     def render(self, question: Question, as_text: Collection[int] = ()) -> list[str]:
         """The chat, in parts for `literal.encode`.
@@ -120,8 +124,11 @@ class Chat:
         Tools' messages cannot become control tokens, and nor can those at the positions `as_text`.
         """
         if question.constrained:
-            self._warn("The agent asks for a JSON format or a forced tool. Sampling is left free, as it is trained.")
-        defaults = {} if question.thinking is None else dict.fromkeys(_THINKING_SWITCHES, question.thinking)
+            self._warn(
+                "The agent asks for a JSON format or a forced tool. The model is told so, "
+                "and its sampling is left free, as it is trained."
+            )
+        defaults = self._variables(question)
         try:
             if question.tools:
                 checked_schemas(question.tools)
@@ -155,6 +162,7 @@ class Chat:
         hidden = hidden_tokens(self._tokenizer)
         for token in (hidden[each] for each in hidden.keys() & said):
             text, thinking = text.replace(token, ""), thinking.replace(token, "")
+        calls = calls[:1] if question.one_call else calls
         finish = "length" if cut else "tool_calls" if calls else "stop"
         return Answer(text, thinking, calls, finish, stop, len(context), len(ids))
 
@@ -163,6 +171,16 @@ class Chat:
         prompt_end = self._tokenizer.decode(context[-_PROMPT_END:]) if self._parser.reads_thinking else ""
         thinking, text, _ = self._parser.parse(reply, [], prompt_end=prompt_end, continues=False)
         return Answer(text, thinking, [], "stop", None, len(context), 0)
+
+    def _variables(self, question: Question) -> dict[str, Any]:
+        variables: dict[str, Any] = {}
+        if question.thinking is not None:
+            variables |= dict.fromkeys(_THINKING_SWITCHES, question.thinking)
+        if question.effort and _EFFORT in (self._template.variables or ()):
+            variables[_EFFORT] = question.effort
+        elif question.effort:
+            self._warn(f"The agent sets an effort, which is not applied. The model's chat template has no {_EFFORT}.")
+        return variables
 
     def _messages(self, question: Question, as_text: Collection[int]) -> Messages:
         form = self._template.form(bool(question.tools))
@@ -176,7 +194,8 @@ class Chat:
                 f"{OTHER_TEMPLATE}"
             )
         offer = self.introduction(question.tools) if question.tools else None
-        return with_system_text(messages, offer) if offer else messages
+        added = "\n\n".join(filter(None, [offer, question.demands]))
+        return with_system_text(messages, added) if added else messages
 
     def _may_be_cut(self, message: dict[str, Any]) -> bool:
         """Some templates cut every message at `</think>`, and not only the model's."""

@@ -12,7 +12,7 @@ class AgentConfig:
     command: str | None = option(
         None, "An agent program, such as `python my_agent.py`. It reads the prompt, calls the policy and prints."
     )
-    harness: str | None = option(None, "A preset for a known agent program.", choices=["claude-code"])
+    harness: str | None = option(None, "A preset for a known agent program.", choices=["claude-code", "codex"])
     sandbox: str = option("bubblewrap", "`bubblewrap`, `docker`, `podman`, `none`, or a plug-in.", may_change=True)
     image: str | None = option(None, "The container image to run in.")
     image_key: str | None = option(None, "A field that holds each row's image.")

@@ -10,7 +10,7 @@ from miles.data.problems import BadRecord, quoted
 CHAT_FIELDS = ("messages", "conversations", "conversation")
 ALPACA_FIELDS = ("instruction", "input", "output")
 _REPLY_FIELDS = ("completion", "output", "response")
-_ANSWER_FIELDS = ("answer", "answers", "final_answer", "expected_answer", "ground_truth", "gold", "target", "solution")
+ANSWER_FIELDS = ("answer", "answers", "final_answer", "expected_answer", "ground_truth", "gold", "target", "solution")
 _SYSTEM_FIELDS = ("system", "system_prompt", "system_message")
 _VERL_LABEL = "reward_model.ground_truth"
 _DEFAULT = DataConfig()
@@ -58,7 +58,7 @@ def find_layout(config: DataConfig, wanted: list[str], names: tuple[str, ...], s
     reference = None
     if label is None and config.label_key == _DEFAULT.label_key:
         # Beside an answer, a reply is some model's attempt or the working, and no label to compare with.
-        replies = _present(_REPLY_FIELDS, free) if supervised or not _present(_ANSWER_FIELDS, free) else []
+        replies = _present(_REPLY_FIELDS, free) if supervised or not _present(ANSWER_FIELDS, free) else []
         reference = (None if supervised else _key(_VERL_LABEL, free)) or (replies[0] if len(replies) == 1 else None)
     is_found_by_shape = not templated and own != plain_name(wanted[0])
 

@@ -84,6 +84,8 @@ print(json.dumps({{
         [networked] = play_once(tmp_path, Script(), settings | {"agent.network": True}, prompt=prompt)
     found = json.loads(sample.response)
     gateway = {f"{api}_{what}" for api in ("OPENAI", "ANTHROPIC") for what in ("BASE_URL", "API_KEY")}
+    gateway |= {"MILES_METADATA_URL", "DO_NOT_TRACK", "OPENAI_AGENTS_DISABLE_TRACING", "HF_HUB_DISABLE_TELEMETRY"}
+    gateway |= {"CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC"}
     assert set(found["env"]) == gateway | {"HOME", "PATH", "PWD", "LANG", "NO_PROXY", "PASSED", "SET"}
     assert (found["env"]["PASSED"], found["env"]["SET"], found["shown"]) == ("two\nlines", "a=b", "shown")
     assert not any([*found["seen"], *found["writable"], found["reaches"]])

@@ -8,7 +8,16 @@ import pytest
 from miles.chat.codec import Chat, Question
 from miles.chat.glm_calls import read_calls
 from miles.sample import Sample
-from tests.agents.test_gateway import HELLO, WHOLE_AND_STREAMED, ask_anthropic, ask_openai, in_a_loop, served
+from tests.agents.test_gateway import (
+    HELLO,
+    THINKING,
+    WHOLE_AND_STREAMED,
+    ask_anthropic,
+    ask_openai,
+    ask_responses,
+    in_a_loop,
+    served,
+)
 from tests.support.chat_formats import ARGUMENTS, CALLERS, FORMATS, NULL_BESIDE_CALLS, SCHEMA, THINKERS, THOUGHT, TOOLS
 
 ANTHROPIC_TOOLS = [{"name": "weather", "description": "Now.", "input_schema": SCHEMA["parameters"]}]
@@ -27,7 +36,8 @@ async def openai_turn(s, stream, history, has_tools):
 
 
 async def anthropic_turn(s, stream, history, has_tools):
-    blocks = (await ask_anthropic(s, stream, history, tools=ANTHROPIC_TOOLS if has_tools else [])).content
+    tools = ANTHROPIC_TOOLS if has_tools else []
+    blocks = (await ask_anthropic(s, stream, history, tools=tools, thinking=THINKING)).content
     calls = [block for block in blocks if block.type == "tool_use"]
     results = [{"type": "tool_result", "tool_use_id": call.id, "content": "Sunny"} for call in calls]
     history += [{"role": "assistant", "content": blocks}, {"role": "user", "content": results or "Hi"}]
@@ -35,7 +45,16 @@ async def anthropic_turn(s, stream, history, has_tools):
     return thinking, text, [(call.name, call.input) for call in calls]
 
 
-BOTH = pytest.mark.parametrize("turn", [openai_turn, anthropic_turn])
+async def responses_turn(s, stream, history, has_tools):
+    reply = await ask_responses(s, stream, history, tools=[{"type": "function"} | SCHEMA] if has_tools else [])
+    calls = [item for item in reply.output if item.type == "function_call"]
+    results = [{"type": "function_call_output", "call_id": call.call_id, "output": "Sunny"} for call in calls]
+    history += [*reply.output, *(results or HELLO)]
+    thinking = "".join(item.content[0].text for item in reply.output if item.type == "reasoning")
+    return thinking.strip(), reply.output_text.strip(), [(call.name, json.loads(call.arguments)) for call in calls]
+
+
+EACH_API = pytest.mark.parametrize("turn", [openai_turn, anthropic_turn, responses_turn])
 
 
 def decoded(name, reply, question=QUESTION, cut=False):
@@ -49,7 +68,7 @@ def encoded(chat_format, messages, **changes):
     return tokenizer.decode(Chat(tokenizer, {}, {}).encode(replace(QUESTION, messages=messages, **changes)))
 
 
-@BOTH
+@EACH_API
 @WHOLE_AND_STREAMED
 @pytest.mark.parametrize("name", CALLERS)
 @in_a_loop
@@ -65,7 +84,7 @@ async def test_a_call_reaches_the_client_and_its_result_extends_the_sampled_toke
         assert len(s.session.trace.samples(Sample(""))) == (2 if name == "gpt-oss" else 1)
 
 
-@BOTH
+@EACH_API
 @pytest.mark.parametrize("name", FORMATS)
 @in_a_loop
 async def test_a_users_next_message_extends_the_sampled_tokens_unless_the_template_drops_thinking(name, turn):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from miles.agents.claude_code import VERSION
+from miles.agents.claude_code import HARNESS
 from tests.support.chat import Script, needs_bubblewrap, needs_claude_code, play_once, tool_call, trace_of, write_task
 
 pytestmark = [needs_claude_code, needs_bubblewrap]
@@ -24,7 +24,7 @@ def task(tmp_path):
 
 def test_the_installed_version_is_the_pinned_one():
     package = Path(sys.prefix, "lib/node_modules/@anthropic-ai/claude-code/package.json")
-    assert json.loads(package.read_text())["version"] == VERSION
+    assert json.loads(package.read_text())["version"] == HARNESS.version
 
 
 def test_it_calls_tools_edits_a_file_and_passes_the_tasks_test(tmp_path, task):

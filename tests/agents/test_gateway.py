@@ -66,7 +66,17 @@ async def ask_anthropic(served, stream=False, messages=HELLO, max_tokens=1000, *
         return await events.get_final_message()
 
 
+async def ask_responses(served, stream=False, messages=HELLO, **options):
+    options |= {"model": "any", "input": messages}
+    if not stream:
+        return await served.first.responses.create(**options)
+    async with served.first.responses.stream(**options) as events:
+        return [event async for event in events][-1].response
+
+
+THINKING = {"type": "adaptive"}
 BOTH = pytest.mark.parametrize("ask", [ask_openai, ask_anthropic])
+EACH_API = pytest.mark.parametrize("ask", [ask_openai, ask_anthropic, ask_responses])
 WHOLE_AND_STREAMED = pytest.mark.parametrize("stream", [False, True])
 
 
@@ -99,13 +109,13 @@ async def test_openai_gets_thinking_and_a_tool_call_and_sends_them_back(stream):
 @in_a_loop
 async def test_anthropic_gets_thinking_and_a_tool_call_and_sends_them_back(stream):
     async with served(CALLING, "It is sunny.") as s:
-        first = await ask_anthropic(s, stream, tools=ANTHROPIC_TOOLS)
+        first = await ask_anthropic(s, stream, tools=ANTHROPIC_TOOLS, thinking=THINKING)
         thinking, text, call = first.content
         assert (thinking.thinking, text.text, call.input) == ("Look it up.", "One moment.", {"city": "Zürich"})
         assert (first.stop_reason, first.usage.output_tokens) == ("tool_use", len(s.script.requests[0].ids))
         result = {"type": "tool_result", "tool_use_id": call.id, "content": [{"type": "text", "text": "Sunny"}]}
         history = [*HELLO, {"role": "assistant", "content": first.content}, {"role": "user", "content": [result]}]
-        second = await ask_anthropic(s, stream, history, tools=ANTHROPIC_TOOLS)
+        second = await ask_anthropic(s, stream, history, tools=ANTHROPIC_TOOLS, thinking=THINKING)
         assert (second.content[0].text, second.stop_reason) == ("It is sunny.", "end_turn")
         assert_one_sample_with_both_replies(s)
 
@@ -211,7 +221,7 @@ async def test_a_bad_body_is_refused_and_is_no_failure_of_ours(route):
             {},
             {"messages": []},
             {"messages": [{}]},
-            {"messages": HELLO, "max_tokens": 0},
+            {"messages": HELLO, "max_tokens": -1},
             {"messages": picture},
         ):
             reply = await s.plain.post(route, json=body)
@@ -219,7 +229,7 @@ async def test_a_bad_body_is_refused_and_is_no_failure_of_ours(route):
         assert (s.session.failure, s.script.requests) == (None, [])
 
 
-@BOTH
+@EACH_API
 @WHOLE_AND_STREAMED
 @in_a_loop
 async def test_a_call_waits_while_the_engines_sleep_and_a_disconnect_aborts_it(ask, stream, monkeypatch):
@@ -237,7 +247,7 @@ async def test_a_call_waits_while_the_engines_sleep_and_a_disconnect_aborts_it(a
         assert (len(s.session.trace.calls), s.session.turns_left) == (1, 1)
 
 
-@BOTH
+@EACH_API
 @WHOLE_AND_STREAMED
 @in_a_loop
 async def test_an_engines_refusal_is_an_error_and_spoils_the_attempt(ask, stream):
@@ -257,10 +267,8 @@ def test_tool_call_ids_have_the_length_that_mistrals_templates_demand():
 
 def test_schemas_are_shown_as_the_client_sent_them():
     tokenizer, bare = byte_tokenizer(), {"name": "weather", "parameters": SCHEMA}
-    first = openai_api.read(json.dumps({"messages": HELLO, "tools": [{"type": "function", "function": bare}]}).encode())
-    second = anthropic_api.read(
-        json.dumps({"messages": HELLO, "tools": [{"name": "weather", "input_schema": SCHEMA}]}).encode()
-    )
+    first = openai_api.read({"messages": HELLO, "tools": [{"type": "function", "function": bare}]})
+    second = anthropic_api.read({"messages": HELLO, "tools": [{"name": "weather", "input_schema": SCHEMA}]})
     expected = tokenizer.apply_chat_template(HELLO, first.tools, add_generation_prompt=True)["input_ids"]
     assert [Chat(tokenizer, {}, {}).encode(question) for question in (first, second)] == [expected] * 2
 

@@ -7,7 +7,8 @@ import pytest
 
 from miles.agents.program import Program
 from miles.cli import main
-from tests.support.chat import agent_config, needs_claude_code, write_task
+from miles.errors import ConfigError
+from tests.support.chat import agent_config, needs_claude_code, needs_codex, write_task
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "agents"
 
@@ -98,9 +99,20 @@ def test_an_example_finds_its_script_from_any_folder_and_shows_nothing_beside_it
     ]
 
 
-@needs_claude_code
-def test_the_claude_code_example_plans(plan):
-    assert "each task's own tests" in plan(EXAMPLES / "claude_code.yaml", status=0)
+@pytest.mark.parametrize(
+    "name", [pytest.param("claude_code", marks=needs_claude_code), pytest.param("codex", marks=needs_codex)]
+)
+def test_a_harness_example_plans(plan, name):
+    assert "each task's own tests" in plan(EXAMPLES / f"{name}.yaml", status=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "package"), [("claude-code", "@anthropic-ai/claude-code@"), ("codex", "@openai/codex@")]
+)
+def test_a_harness_that_is_not_installed_gives_the_command(tmp_path, monkeypatch, name, package):
+    monkeypatch.setattr("sys.prefix", str(tmp_path))
+    with pytest.raises(ConfigError, match=f"npm install --global --prefix {tmp_path} {package}"):
+        Program(agent_config({"agent.harness": name}))
 
 
 def test_a_changed_script_changes_the_digest_that_a_resume_compares(tmp_path):

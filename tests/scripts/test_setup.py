@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from miles.agents.program import HARNESSES
+
 ROOT = Path(__file__).parents[2]
-CLAUDE_CODE_PIN = "miles/agents/claude-code.version"
 TOOLS = "awk bash cat cp cut dirname du flock grep ls mkdir rm sed sha256sum sort tail tee touch"
 PYTHON = """
 if [[ $1 == -m && $2 == venv ]]; then
@@ -34,8 +35,9 @@ class Machine:
         for folder in ("scripts", "requirements"):
             shutil.copytree(ROOT / folder, self.checkout / folder)
         shutil.copy(ROOT / "pyproject.toml", self.checkout)
-        (self.checkout / CLAUDE_CODE_PIN).parent.mkdir(parents=True)
-        shutil.copy(ROOT / CLAUDE_CODE_PIN, self.checkout / CLAUDE_CODE_PIN)
+        (self.checkout / "miles/agents").mkdir(parents=True)
+        for pin in ROOT.glob("miles/agents/*.version"):
+            shutil.copy(pin, self.checkout / "miles/agents")
         self.has("uname", "[[ $1 == -s ]] && echo Linux || echo x86_64")
         self.has("getconf", "echo glibc 2.34")
         self.has("df", free_disk(100))
@@ -141,18 +143,21 @@ def test_dev_tools_are_added_once_and_only_on_request(machine):
     assert not machine.take_pip_calls()
 
 
-def test_claude_code_is_installed_on_request_and_again_when_its_pin_moves(machine):
-    result = machine.setup("--claude-code")
+@pytest.mark.parametrize("harness", HARNESSES.values(), ids=HARNESSES)
+def test_a_harness_is_installed_on_request_and_again_when_its_pin_moves(machine, harness):
+    flag = f"--{harness.name}"
+    result = machine.setup(flag)
     assert result.returncode == 2 and "needs npm" in result.stderr and not machine.venv.exists()
-    machine.has("npm", 'echo "npm $*" && cp "$0" "$4/bin/claude"')
+    machine.has("npm", f'echo "npm $*" && cp "$0" "$4/bin/{harness.program}"')
     machine.setup()
     assert "npm" not in machine.log()
-    version = (ROOT / CLAUDE_CODE_PIN).read_text().strip()
-    machine.setup("--claude-code")
-    assert f"@anthropic-ai/claude-code@{version}\n" in machine.log() and (machine.venv / "bin" / "claude").exists()
-    assert machine.setup("--claude-code").returncode == 0 and machine.log().count("npm") == 1
-    (machine.checkout / CLAUDE_CODE_PIN).write_text("9.9.9\n")
-    machine.setup("--claude-code")
+    machine.setup(flag)
+    assert (
+        f"{harness.package}@{harness.version}\n" in machine.log() and (machine.venv / "bin" / harness.program).exists()
+    )
+    assert machine.setup(flag).returncode == 0 and machine.log().count("npm") == 1
+    (machine.checkout / f"miles/agents/{harness.name}.version").write_text("9.9.9\n")
+    machine.setup(flag)
     assert "@9.9.9\n" in machine.log()
 
 

@@ -12,6 +12,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
+from miles.agents import codex
 from miles.agents.attempts import Agent
 from miles.agents.program import Program
 from miles.cluster.base import InProcessCluster, local_node
@@ -31,6 +32,7 @@ needs_bubblewrap = pytest.mark.skipif(
 needs_claude_code = pytest.mark.skipif(
     not Path(sys.prefix, "bin/claude").exists(), reason="needs scripts/setup.sh --claude-code"
 )
+needs_codex = pytest.mark.skipif(not codex.HARNESS.path.exists(), reason="needs scripts/setup.sh --codex")
 END = 2
 # Like Qwen3's, it drops the thinking of turns before the user's last message.
 TEMPLATE = """

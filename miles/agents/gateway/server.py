@@ -7,16 +7,20 @@ import logging
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import ModuleType
+from typing import Any
 
 import msgspec
 from aiohttp import web
 
-from miles.agents.gateway import anthropic_api, openai_api
+from miles.agents.gateway import anthropic_api, openai_api, responses_api
+from miles.agents.gateway.asking import Asked
+from miles.agents.gateway.responses_items import Stored
 from miles.agents.gateway.trace import Trace
 from miles.agents.program import MODEL
-from miles.chat.codec import Answer, Chat, Question, Refusal
+from miles.chat.codec import Answer, Chat, Refusal
+from miles.chat.literal import Remembered
 from miles.chat.parsing import load_parsers
 from miles.engine.request import RequestRefused
 from miles.rollout.sampler import Episode, Sampler
@@ -39,6 +43,9 @@ class Session:
     sampler: Sampler
     episode: Episode
     turns_left: float
+    metadata: Callable[[], dict[str, Any]] = dict  # What the agent may know of its row.
+    stored: Stored = field(default_factory=Stored)
+    remembered: Remembered = field(default_factory=Remembered)
     trace: Trace = field(default_factory=Trace)
     messages: Messages = field(default_factory=list)  # Those of its last call, and the reply.
     tool_calls: int = 0
@@ -69,7 +76,11 @@ class Gateway:
             ("POST", "/v1/chat/completions", openai_api, self._complete),
             ("POST", "/v1/messages", anthropic_api, self._complete),
             ("POST", "/v1/messages/count_tokens", anthropic_api, self._count),
+            ("POST", "/v1/responses", responses_api, self._complete),
+            ("POST", "/v1/responses/input_tokens", responses_api, self._count),
             ("GET", "/v1/models", openai_api, _list_models),
+            ("GET", "/v1/models/{name:.+}", openai_api, _show_model),
+            ("GET", "/metadata", openai_api, _show_metadata),
             ("*", "/{rest:.*}", anthropic_api, _not_found),  # OpenAI's clients read this shape too.
         ]
         for method, path, api, work in routes:
@@ -116,15 +127,18 @@ class Gateway:
 
         return handle
 
+    async def _encode(self, question: Asked, session: Session) -> list[int]:
+        return await asyncio.to_thread(self._chat.encode, question, session.remembered)
+
     async def _count(self, request: web.Request, api: ModuleType, session: Session) -> web.StreamResponse:
         async with session.room:
-            context = await asyncio.to_thread(self._chat.encode, await _read(request, api))
+            context = await self._encode(await _read(request, api, session), session)
         return web.json_response({"input_tokens": len(context)})
 
     async def _complete(self, request: web.Request, api: ModuleType, session: Session) -> web.StreamResponse:
         async with session.room:
-            question = await _read(request, api)
-            context = await asyncio.to_thread(self._chat.encode, question)
+            question = await _read(request, api, session)
+            context = await self._encode(question, session)
             _admit(session, api, context)
             call = asyncio.create_task(self._answer(session, api.NAME, question, context))
             session.calls.add(call)
@@ -135,14 +149,19 @@ class Gateway:
                 if call.cancel():  # The client has gone.
                     session.gave_up = True
 
-    async def _answer(self, session: Session, api: str, question: Question, context: list[int]) -> Answer:
+    async def _answer(self, session: Session, api: str, question: Asked, context: list[int]) -> Answer:
+        if question.max_tokens == 0:  # Anthropic's way to fill a cache. Nothing is sampled, so it is no turn.
+            session.turns_left += 1
+            return Answer("", "", [], "length", None, len(context), 0)
         sampler, reply = session.sampler, Sample("", prompt_ids=context)
         try:
             await sampler.generate(session.episode, reply, question.max_tokens, question.stop)
             ids, cut = reply.response_ids, reply.status is Status.TRUNCATED
-            answer = self._chat.decode(
-                question, context, ids, ended=ids[-1] in sampler.sampling.stop_token_ids, cut=cut
-            )
+            ended = ids[-1] in sampler.sampling.stop_token_ids
+            answer = self._chat.decode(question, context, ids, ended=ended, cut=cut)
+            if question.wants_logprobs:
+                texts = [sampler.tokenizer.decode([each]) for each in ids[: len(ids) - ended]]
+                answer = replace(answer, logprobs=list(zip(texts, reply.logprobs, strict=False)))
         except asyncio.CancelledError:
             session.turns_left += 1
             raise
@@ -171,12 +190,12 @@ def _admit(session: Session, api: ModuleType, context: list[int]) -> None:
     session.turns_left -= 1
 
 
-async def _read(request: web.Request, api: ModuleType) -> Question:
+async def _read(request: web.Request, api: ModuleType, session: Session) -> Asked:
     too_large = Refusal(f"The request is over the limit of {MAX_BODY_BYTES >> 20} MiB.", 413, "request_too_large")
     if (request.content_length or 0) > MAX_BODY_BYTES:
         raise too_large
     try:
-        question: Question = api.read(await request.read())
+        question: Asked = api.read(msgspec.json.decode(await request.read()), session.stored)
     except web.HTTPRequestEntityTooLarge:
         raise too_large from None
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
@@ -185,7 +204,7 @@ async def _read(request: web.Request, api: ModuleType) -> Question:
 
 
 async def _reply(
-    request: web.Request, api: ModuleType, question: Question, call: asyncio.Task[Answer]
+    request: web.Request, api: ModuleType, question: Asked, call: asyncio.Task[Answer]
 ) -> web.StreamResponse:
     """A reply is sent once it is whole, since only then can it be parsed.
 
@@ -214,13 +233,29 @@ async def _reply(
 
 
 async def _list_models(*_: object) -> web.StreamResponse:
-    return web.json_response(
-        {"object": "list", "data": [{"id": MODEL, "object": "model", "created": 0, "owned_by": ""}]}
-    )
+    listing = {"object": "list", "has_more": False, "first_id": MODEL, "last_id": MODEL}
+    return web.json_response(listing | {"data": [_model(MODEL)]})
+
+
+async def _show_model(request: web.Request, *_: object) -> web.StreamResponse:
+    """A call may name any model, and gets the policy."""
+    return web.json_response(_model(request.match_info["name"]))
+
+
+def _model(name: str) -> dict[str, Any]:
+    """With the fields of both makers."""
+    anthropics = {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z"}
+    return {"id": name, "object": "model", "created": 0, "owned_by": ""} | anthropics
+
+
+async def _show_metadata(_: web.Request, __: ModuleType, session: Session) -> web.StreamResponse:
+    shown = await asyncio.to_thread(session.metadata)
+    return web.Response(body=msgspec.json.encode(shown, enc_hook=str), content_type="application/json")
 
 
 async def _not_found(request: web.Request, *_: object) -> web.StreamResponse:
-    raise Refusal(f"There is no {request.method} {request.path[:100]}. Use /v1/chat/completions or /v1/messages.", 404)
+    routes = "/v1/chat/completions, /v1/responses or /v1/messages"
+    raise Refusal(f"There is no {request.method} {request.path[:100]}. Post to {routes}.", 404)
 
 
 def _hashed(key: str) -> bytes:
