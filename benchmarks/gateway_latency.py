@@ -26,7 +26,8 @@ from tests.support.chat_formats import FORMATS
 RESULT_CHARACTERS, TIMED_CALLS = 1200, 30
 PATH = {"type": "object", "properties": {"path": {"type": "string", "description": "A file of the project."}}}
 TOOLS = [{"name": f"read_{number}", "description": "Reads a part of a file. " * 10} for number in range(16)]
-REPLY = "I will read the next part, to see what it does.\n" + tool_call("read_0", path="miles/loop.py")
+THINKING = {"thinking": {"type": "adaptive"}}
+REPLY = "I need the next part, to see what it does.\n</think>\n\n" + tool_call("read_0", path="miles/loop.py")
 
 
 def results() -> Iterator[str]:
@@ -65,7 +66,7 @@ async def measure(model: str, tokens: int) -> None:
     script = Script(REPLY)
     script.tokenizer = AutoTokenizer.from_pretrained(model)
     script.end_ids = (script.tokenizer.eos_token_id,)
-    gateway = Gateway(Chat(script.tokenizer, {"chat_template": FORMATS["qwen3"].template}, {}))
+    gateway = Gateway(Chat(script.tokenizer, {"chat_template": FORMATS["qwen3-next"].template}, {}))
     sampler = script.sampler(context=4 * tokens)
 
     async def post(route: str, key: str, body: dict[str, Any]) -> tuple[float, dict[str, Any]]:
@@ -84,7 +85,7 @@ async def measure(model: str, tokens: int) -> None:
             session = Session(sampler, Episode((0, 0, 0)), math.inf)
             async with gateway.admitting(session) as key:
                 while len(times) < TIMED_CALLS:
-                    sent = {name: history, "tools": tools}
+                    sent = {name: history, "tools": tools} | (THINKING if turn is messages_turn else {})
                     took, reply = await post(route, key, sent)
                     length = len(script.requests.pop().prompt_ids)
                     if length >= tokens:  # Then each call ends in another new result, at the same length.

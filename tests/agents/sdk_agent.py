@@ -19,7 +19,7 @@ def add(a: int, b: int) -> int:
 
 
 async def main(prompt):
-    agent = Agent(name="Adder", instructions="Use the tool.", tools=[add], output_type=Sum)
+    agent = Agent(name="Adder", model="policy", instructions="Use the tool.", tools=[add], output_type=Sum)
     whole = await Runner.run(agent, prompt)
     streamed = Runner.run_streamed(agent, f"{prompt} Again.", auto_previous_response_id=True)
     async for _ in streamed.stream_events():

@@ -46,6 +46,14 @@ def test_it_calls_tools_edits_a_file_and_passes_the_tasks_test(tmp_path, task):
     assert all(call["shared"] >= len(script.requests[0].prompt_ids) for call in trace["calls"][1:])
 
 
+def test_nothing_that_its_sub_agent_sends_is_refused(tmp_path, task, caplog):
+    handing = tool_call("Agent", description="Ask", prompt="Say aardvark.", run_in_background=False)
+    script = Script(handing, tool_call("Read", file_path="/app/missing.py"), "Done.")
+    play_once(tmp_path, script, SETTINGS, task, context=200_000)
+    assert "Say aardvark." in script.context(1) and "<|s|>tool\nError" in script.context(2)
+    assert "refused" not in caplog.text
+
+
 def test_one_that_only_talks_fails_the_test_and_is_scored(tmp_path, task):
     [sample] = play_once(tmp_path, Script("It looks fine."), SETTINGS, task, context=200_000)
     assert (sample.reward, sample.metadata["agent"]["calls"]) == (0, 1)

@@ -1,6 +1,8 @@
 """The pinned Codex, with its whole system prompt and tools, in bubblewrap."""
 
 import json
+import select
+import socket
 
 import pytest
 
@@ -45,6 +47,26 @@ def test_it_calls_tools_edits_a_file_and_passes_the_tasks_test_as_one_sample(tmp
     [sample] = samples
     scored = [i for i, is_scored in zip(sample.response_ids, sample.loss_mask, strict=True) if is_scored]
     assert scored == [i for request in script.requests for i in request.ids]
+
+
+def test_it_compacts_its_history_and_runs_a_sub_agent(tmp_path, play):
+    script = Script(
+        tool_call("multi_agent_v1__spawn_agent", message="Say the word aardvark."),
+        *[tool_call("exec_command", cmd="sleep 0.2")] * 3,
+        "Done.",
+    )
+    settings = {"agent.command": "codex -c model_auto_compact_token_limit=20000"}
+    trace = trace_of(tmp_path, play(script, settings, context=200_000)[0])
+    assert trace["exit_status"] == 0 and "context compacted" in trace["stderr"], trace["stderr"]
+    assert any("<|s|>user\nSay the word aardvark." in script.context(n) for n in range(len(script.requests)))
+
+
+def test_with_a_network_it_calls_only_the_gateway(play):
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        env = [f"{name}_PROXY=http://127.0.0.1:{proxy.getsockname()[1]}" for name in ("HTTP", "HTTPS")]
+        [sample] = play(Script(), {"agent.network": True, "agent.env": env}, context=200_000)
+        assert sample.response == "Hello."
+        assert not select.select([proxy], [], [], 0)[0], proxy.accept()[0].recv(200)
 
 
 def test_a_reply_that_is_cut_is_scored_and_not_sampled_again(play):

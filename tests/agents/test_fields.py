@@ -2,7 +2,6 @@
 
 import json
 
-import pytest
 from pydantic import BaseModel
 
 from miles.agents.gateway import fields, openai_api
@@ -64,12 +63,13 @@ class Capital(BaseModel):
 
 
 @in_a_loop
-async def test_what_cannot_be_honoured_is_refused_by_name():
+async def test_what_cannot_be_honoured_is_refused_by_name(caplog):
     async with served() as s:
         for route, sent, words in REFUSED:
             reply = await s.plain.post(route, json={"input" if route == RESPONSES else "messages": HELLO} | sent)
             assert reply.status_code == 400 and words in reply.json()["error"]["message"], reply.text
         assert (s.session.failure, s.script.requests) == (None, [])
+    assert ["made_up" in message for message in caplog.messages] == [True]
 
 
 @in_a_loop

@@ -60,7 +60,8 @@ def test_an_agent_in_its_sandbox_reads_it_without_the_tasks_folder(tmp_path):
     metadata = write_task(tmp_path / "task", "echo 1 > /logs/verifier/reward.txt") | {"city": "Zürich", "answer": 4}
     prompt = """ask()
 headers = {"authorization": "Bearer " + os.environ["OPENAI_API_KEY"]}
-print(urllib.request.urlopen(urllib.request.Request(os.environ["MILES_METADATA_URL"], headers=headers)).read().decode())"""
+request = urllib.request.Request(os.environ["MILES_METADATA_URL"], headers=headers)
+print(urllib.request.urlopen(request).read().decode())"""
     settings = {"agent.command": f"python {Path(__file__).with_name('agent.py')}", "reward.function": None}
     [sample] = play_once(tmp_path, Script(), settings, metadata, prompt)
     assert json.loads(sample.response) == {"city": "Zürich"}

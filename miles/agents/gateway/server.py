@@ -67,6 +67,7 @@ class Gateway:
     def __init__(self, chat: Chat) -> None:
         self._chat = chat
         self._sessions: dict[bytes, Session] = {}
+        self._has_warned = False
 
     @asynccontextmanager
     async def serving(self, host: str) -> AsyncIterator[None]:
@@ -121,6 +122,9 @@ class Gateway:
             except Refusal as refusal:
                 if session:
                     session.refusal = str(refusal)
+                if refusal.param and not self._has_warned:  # An agent may swallow it, and be scored all the same.
+                    self._has_warned = True
+                    log.warning("The gateway has refused a call, and will not log later ones: %.500s", refusal)
                 response = web.json_response(api.error(refusal), status=refusal.status, headers=_FINAL)
             response.force_close()  # A sandbox may hold only so many connections, so none is left idle.
             return response
