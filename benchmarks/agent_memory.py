@@ -47,7 +47,7 @@ async def measure(folder: Path, at_once: int, waves: int, tokens: int) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--at-once", type=int, default=256)
-    parser.add_argument("--waves", type=int, default=8)
+    parser.add_argument("--waves", type=int, default=6)
     parser.add_argument("--tokens", type=int, default=8000, help="in each prompt")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

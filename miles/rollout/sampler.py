@@ -81,7 +81,9 @@ class Sampler:
     ) -> str:
         """One more turn, after all of the sample's tokens so far. Returns its text. `sampling` replaces the run's."""
         context = sample.prompt_ids + sample.response_ids
-        if not context or not all(isinstance(i, int) and 0 <= i < self.vocab_size for i in context):  # Kills SGLang.
+        are_ints = all(issubclass(kind, int) for kind in set(map(type, context)))
+        if not (context and are_ints and min(distinct := set(context)) >= 0 and max(distinct) < self.vocab_size):
+            # It would kill SGLang.
             raise ValueError(f"A context must hold at least one token, and only ints from 0 to {self.vocab_size - 1}.")
         request = self._request(episode, context, max_new_tokens, stop)
         request.sampling, known = replace(request.sampling, **sampling), len(sample.draws)

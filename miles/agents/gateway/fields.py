@@ -12,6 +12,7 @@ import functools
 import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from types import UnionType
 from typing import Any
 
 import msgspec
@@ -58,27 +59,33 @@ def read(table: Table, value: Any, where: str = "") -> Given:
     """`where` is the object's path in the request. A null is the same as no field."""
     given = _blank(table)
     for name, sent in _checked(value, dict, where or "The body").items():
-        rule, path = table.get(name), f"{where}.{name[:100]}".removeprefix(".")
-        if sent is None or rule is INERT:
+        if sent is None or (rule := table.get(name)) is INERT:
             continue
-        if rule is None:
-            if sent not in ([], {}):
-                raise Refusal(f"{path} is not supported. Leave it out.", code="unsupported_parameter", param=path)
-        elif isinstance(rule, Only):
-            if sent not in rule.values:
-                allowed = " or ".join(msgspec.json.encode(each).decode() for each in rule.values)
-                raise Refusal(f"{path} can only be {allowed} here.", code="unsupported_value", param=path)
-        elif isinstance(rule, Overruled):
-            if sent is not False:
-                overrule(name, rule)
-        elif isinstance(rule, dict):
-            given[name] = read(rule, sent, path)
-        else:
-            given[name] = _checked(sent, rule.type if isinstance(rule, Needed) else rule, path)
+        wanted = rule.type if type(rule) is Needed else rule
+        if type(sent) is wanted or (type(wanted) is UnionType and type(sent) in wanted.__args__):
+            given[name] = sent  # Most fields of a long history end here.
+        elif name in given or sent not in ([], {}):
+            given[name] = _field(wanted, name[:100], sent, where)
     for name, rule in table.items():
-        if isinstance(rule, Needed) and given[name] is None:
+        if type(rule) is Needed and given[name] is None:
             raise Refusal(f"{where or 'The body'} has no {name}, which it needs.", param=name)
     return given
+
+
+def _field(rule: Any, name: str, sent: Any, where: str) -> Any:
+    path = f"{where}.{name}" if where else name
+    if rule is None:
+        raise Refusal(f"{path} is not supported. Leave it out.", code="unsupported_parameter", param=path)
+    if isinstance(rule, Only):
+        if sent not in rule.values:
+            allowed = " or ".join(msgspec.json.encode(each).decode() for each in rule.values)
+            raise Refusal(f"{path} can only be {allowed} here.", code="unsupported_value", param=path)
+        return None
+    if isinstance(rule, Overruled):
+        if sent is not False:
+            overrule(name, rule)
+        return None
+    return read(rule, sent, path) if isinstance(rule, dict) else _checked(sent, rule, path)
 
 
 def read_kind(kinds: Mapping[str, Table], value: Any, where: str, default: str | None = None) -> Given:
@@ -101,7 +108,7 @@ def overrule(name: str, rule: Overruled) -> None:
 
 
 def _blank(table: Table) -> Given:
-    return {name: _blank(rule) if isinstance(rule, dict) else None for name, rule in table.items()}
+    return {name: _blank(rule) if type(rule) is dict else None for name, rule in table.items()}
 
 
 def _checked(value: Any, wanted: Any, where: str) -> Any:

@@ -1,12 +1,12 @@
 """An attempt's calls as one token trie. Each call is a path, and keeps only the tokens that no earlier call has."""
 
 import hashlib
+import itertools
 import json
+import operator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from miles.data import Tokenizer
 from miles.files import write_text
@@ -113,5 +113,5 @@ class Trace:
 def _common_length(a: list[int], b: list[int]) -> int:
     if a == b:
         return len(a)
-    length = min(len(a), len(b))
-    return int(np.argmin(np.append(np.equal(a[:length], b[:length]), False)))
+    differences = itertools.compress(itertools.count(), map(operator.ne, a, b))
+    return next(differences, min(len(a), len(b)))
