@@ -5,8 +5,9 @@ import traceback
 from array import array
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
 import numpy as np
 
 from miles.chat.codec import Chat
@@ -65,6 +66,14 @@ class Sampler:
     def max_input(self) -> int:
         return self.context_length - INPUT_MARGIN
 
+    def can_read(self, context: list[int]) -> bool:
+        """Whether it has tokens, all of them the model's. A loop in Python would take 3 ms for 32k."""
+        try:
+            msgspec.convert(context, list[Annotated[int, msgspec.Meta(ge=0, lt=self.vocab_size)]])
+        except msgspec.ValidationError:
+            return False
+        return bool(context)
+
     async def play(self, group: Group) -> None:
         """Does what the group still lacks, so a group from a checkpoint goes on where it was."""
         route = Route()
@@ -81,9 +90,7 @@ class Sampler:
     ) -> str:
         """One more turn, after all of the sample's tokens so far. Returns its text. `sampling` replaces the run's."""
         context = sample.prompt_ids + sample.response_ids
-        are_ints = all(issubclass(kind, int) for kind in set(map(type, context)))
-        if not (context and are_ints and min(distinct := set(context)) >= 0 and max(distinct) < self.vocab_size):
-            # It would kill SGLang.
+        if not self.can_read(context):  # It would kill SGLang.
             raise ValueError(f"A context must hold at least one token, and only ints from 0 to {self.vocab_size - 1}.")
         request = self._request(episode, context, max_new_tokens, stop)
         request.sampling, known = replace(request.sampling, **sampling), len(sample.draws)

@@ -189,7 +189,7 @@ def _admit(session: Session, api: ModuleType, context: list[int]) -> None:
     if len(context) > (limit := session.sampler.max_input):
         session.ending = "context_overflow"
         raise api.too_long(len(context), limit)
-    if not context or max(context) >= session.sampler.vocab_size:
+    if not session.sampler.can_read(context):
         raise Refusal("These messages have no token, or one that the model lacks.")
     session.turns_left -= 1
 
