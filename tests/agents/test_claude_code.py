@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from miles.agents.claude_code import VERSION
+from miles.agents.claude_code import HARNESS
 from tests.support.chat import Script, needs_bubblewrap, needs_claude_code, play_once, tool_call, trace_of, write_task
 
 pytestmark = [needs_claude_code, needs_bubblewrap]
@@ -24,7 +24,7 @@ def task(tmp_path):
 
 def test_the_installed_version_is_the_pinned_one():
     package = Path(sys.prefix, "lib/node_modules/@anthropic-ai/claude-code/package.json")
-    assert json.loads(package.read_text())["version"] == VERSION
+    assert json.loads(package.read_text())["version"] == HARNESS.version
 
 
 def test_it_calls_tools_edits_a_file_and_passes_the_tasks_test(tmp_path, task):
@@ -44,6 +44,14 @@ def test_it_calls_tools_edits_a_file_and_passes_the_tasks_test(tmp_path, task):
     scored = [i for s in samples for i, is_scored in zip(s.response_ids, s.loss_mask, strict=True) if is_scored]
     assert scored == [i for request in script.requests for i in request.ids]
     assert all(call["shared"] >= len(script.requests[0].prompt_ids) for call in trace["calls"][1:])
+
+
+def test_nothing_that_its_sub_agent_sends_is_refused(tmp_path, task, caplog):
+    handing = tool_call("Agent", description="Ask", prompt="Say aardvark.", run_in_background=False)
+    script = Script(handing, tool_call("Read", file_path="/app/missing.py"), "Done.")
+    play_once(tmp_path, script, SETTINGS, task, context=200_000)
+    assert "Say aardvark." in script.context(1) and "<|s|>tool\nError" in script.context(2)
+    assert "refused" not in caplog.text
 
 
 def test_one_that_only_talks_fails_the_test_and_is_scored(tmp_path, task):
