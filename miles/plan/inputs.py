@@ -7,13 +7,13 @@ from miles.agents.attempts import AttemptGrader
 from miles.agents.program import Program
 from miles.algorithms.catalog import algorithm_of
 from miles.config.entries import entry_title, held_out_sets, named_sets, source_names
-from miles.config.inputs import plain_name
+from miles.config.inputs import DataConfig, plain_name
 from miles.config.schema import Config
 from miles.data import PromptSet, Tokenizer, load_prompts
 from miles.data.loading import RecordCheck
 from miles.data.offer import Offer
 from miles.data.roster import Roster
-from miles.data.sources import resolve_sources
+from miles.data.sources import TaskReader, resolve_sources
 from miles.errors import ConfigError, Problems
 from miles.models import ModelSpec
 from miles.plan.memory import default_longest_prompt
@@ -48,14 +48,14 @@ def make_grader(config: Config, training: bool) -> Grader:
     return AttemptGrader(reward) if config.agent.is_set else Grader(reward)
 
 
-def check_sources(config: Config, training: bool, problems: Problems) -> None:
+def check_sources(config: Config, training: bool, gym: TaskReader, problems: Problems) -> None:
     """What can be said of the prompt files without a tokenizer."""
     if config.eval.function:
         with problems.collect():
             load_eval_function(config.eval.function)
     for name, entries in entries_by_set(config, training, problems).items():
         with problems.collect():
-            resolve_sources(key_of_set(name), entries)
+            resolve_sources(key_of_set(name), entries, gym=gym)
         for entry in entries:
             if config.agent.is_set and entry.options.get("system_prompt"):
                 title = entry_title(key_of_set(name), entry.name or entry.path)
@@ -86,6 +86,12 @@ def _record_check(
     return lambda label, metadata: own.check_record(label, metadata) or program.check_record(label, metadata, is_scored)
 
 
+def _data_options(config: Config) -> DataConfig:
+    """A field that names an agent's container holds no picture, whatever it is called."""
+    is_taken = plain_name(config.agent.image_key or "") in ("image", "images")
+    return replace(config.data, image_key=None) if is_taken and config.data.image_key == "images" else config.data
+
+
 def read_prompts(
     config: Config,
     model: ModelSpec,
@@ -96,22 +102,19 @@ def read_prompts(
     training: bool,
     held_before: Roster | None,
     offer: Offer | None = None,
+    gym: TaskReader | None = None,
 ) -> Prompts:
     supervised, limit = training and algorithm_of(config.algorithm).supervised, config.data.max_prompt_tokens
     entries = entries_by_set(config, training, unread := Problems())
     unread.raise_any()
-    is_a_containers = plain_name(config.agent.image_key or "") in ("image", "images")
-    data = (
-        replace(config.data, image_key=None) if is_a_containers and config.data.image_key == "images" else config.data
+    load_any = functools.partial(
+        load_prompts, _data_options(config), tokenizer, vocab_size=model.vocab_size, tower=model.tower, gym=gym
     )
 
     def read(name: str | None, budget_key: str, budget: int) -> PromptSet:
         key, path = key_of_set(name), entries[name]
         check = {source: _record_check(grader, program, name, source) for source in source_names(path)}
-        load = functools.partial(
-            load_prompts, data, tokenizer, vocab_size=model.vocab_size, key=key, path=path, check=check
-        )
-        load = functools.partial(load, offer=offer, tower=model.tower)
+        load = functools.partial(load_any, key=key, path=path, check=check, offer=offer)
         room, most = (
             prompt_room(config, budget_key, budget, each, supervised) for each in (context, model.context_length)
         )
@@ -125,10 +128,7 @@ def read_prompts(
         return found
 
     longest = min(limit or model.context_length, model.context_length)
-    read_with_replies = functools.partial(
-        load_prompts, data, tokenizer, max_prompt_tokens=longest, vocab_size=model.vocab_size, supervised=True
-    )
-    read_with_replies = functools.partial(read_with_replies, tower=model.tower)
+    read_with_replies = functools.partial(load_any, max_prompt_tokens=longest, supervised=True)
     problems, prompts, held_out, sets = Problems(), None, None, []
     if supervised or (config.eval.holdout and is_scored_by_loss(config, is_held_out=True)):
         with problems.collect():
