@@ -5,8 +5,9 @@ import functools
 import json
 import logging
 import math
+import re
 import secrets
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -28,12 +29,15 @@ from miles.cluster.base import Cluster
 from miles.cluster.handle import gather
 from miles.config.schema import Config
 from miles.data import Tokenizer
+from miles.data.messages import as_messages
 from miles.devices.host import address_towards
 from miles.engine.launch import normalized
+from miles.image import MARK, Image
+from miles.models.vision.tower import Tower
 from miles.rewards import Grader
 from miles.rewards.by_source import has_own_reward
 from miles.rollout.sampler import Episode, Sampler
-from miles.sample import Sample, Status
+from miles.sample import Messages, Sample, Status
 
 log = logging.getLogger(__name__)
 
@@ -58,8 +62,8 @@ class AttemptGrader(Grader):
 class Agent:
     """The user's agent in a run, with its gateway and sandboxes. `play` works inside `running`."""
 
-    def __init__(self, program: Program, config: Config, tokenizer: Tokenizer) -> None:
-        self.program, self._config, self._tokenizer = program, config, tokenizer
+    def __init__(self, program: Program, config: Config, tokenizer: Tokenizer, tower: Tower | None = None) -> None:
+        self.program, self._config, self._tokenizer, self._tower = program, config, tokenizer, tower
         self._has_retried = False
 
     @asynccontextmanager
@@ -70,9 +74,8 @@ class Agent:
         allow_all_descriptors()
         self._traces = await asyncio.to_thread(TraceFolder, folder, int(config.agent.max_traces_gib * GIB))
         devices = list({device.node: device for device in cluster.placement.devices}.values())  # One on each node.
-        chat = Chat(
-            self._tokenizer, config.data.chat_template_args, normalized(config.engine.args), config.data.template_date
-        )
+        arguments = config.data.chat_template_args, normalized(config.engine.args), config.data.template_date
+        chat = Chat(self._tokenizer, *arguments, self._tower)
         self._gateway = Gateway(chat)
         async with AsyncExitStack() as stack:
             own_address = address_towards(cluster.address(devices[-1]))
@@ -150,7 +153,7 @@ class Agent:
         agent = self._config.agent
         limit = min(agent.timeout_s, (setting.task and setting.task.timeout_s) or math.inf)
         async with self._gateway.admitting(session) as key:
-            running = call(Runner.run, setting.command.words, as_input(sample.prompt), key)
+            running = call(Runner.run, setting.command.words, as_input(sample.prompt, sample.images), key)
             try:
                 async with session.sampler.router.clock.timeout(limit):
                     ended: Exit = await asyncio.shield(running)
@@ -175,11 +178,21 @@ class Agent:
         return pieces
 
 
-def as_input(prompt: str | list[dict[str, Any]]) -> str:
-    """One user message is its text. A longer conversation is JSON, which loses nothing."""
-    if isinstance(prompt, str):
-        return prompt
-    return prompt[0]["content"] if [each["role"] for each in prompt] == ["user"] else json.dumps(prompt)
+def as_input(prompt: str | Messages, images: Sequence[Image] = ()) -> str:
+    """One user message is its text. A longer conversation, or one with images, is JSON, which loses nothing."""
+    messages, urls = as_messages(prompt), {image.mark: image.url for image in images}
+    if not urls and [each["role"] for each in messages] == ["user"]:
+        return str(messages[0]["content"])
+
+    def with_parts(message: dict[str, Any]) -> dict[str, Any]:
+        pieces = list(filter(None, re.split(f"({MARK.pattern})", message["content"])))
+        parts = [
+            {"type": "image_url", "image_url": {"url": urls[each]}} if each in urls else {"type": "text", "text": each}
+            for each in pieces
+        ]
+        return message | {"content": parts} if urls.keys() & pieces else message
+
+    return json.dumps(list(map(with_parts, messages)) if urls else messages)
 
 
 def _why_no_call(session: Session, ended: Exit) -> str:

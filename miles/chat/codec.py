@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import logging
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,7 +18,7 @@ from miles.data.offer import with_system_text
 from miles.data.probes import ASK, CALLING, RESULT, TOOLS
 from miles.data.template import ChatTemplate
 from miles.data.tokenizer import hidden_tokens
-from miles.image import Image
+from miles.image import MARK, Image
 from miles.models.vision.places import expanded
 from miles.models.vision.tower import Tower
 from miles.sample import Messages
@@ -121,14 +122,20 @@ class Chat:
         return None if self._lists_tools else introduction(self._parser.tool_parser, tools)
 
     def encode(self, question: Question, remembered: Remembered | None = None) -> list[int]:
-        return self.literal.encode(self.render(question), remembered=remembered)
+        return self.tokens(self.render(question), {}, remembered=remembered)
 
-    def tokens(self, parts: Sequence[str], images: Mapping[str, Image], after: int | None = None) -> list[int]:
+    def tokens(
+        self,
+        parts: Sequence[str],
+        images: Mapping[str, Image],
+        after: int | None = None,
+        remembered: Remembered | None = None,
+    ) -> list[int]:
         """Of what `render` gave, with the tokens of the `images` that it has marks of. Raises BadImage."""
         if images and (tower := self.tower):
             sizes = {mark: image.size for mark, image in images.items()}
             parts = [expanded(tower, part, sizes.get) for part in parts]
-        return self.literal.encode(parts, after)
+        return self.literal.encode(parts, after, remembered)
 
     def render(self, question: Question, as_text: Collection[int] = ()) -> list[str]:
         """The chat, in parts for `literal.encode`.
@@ -237,11 +244,12 @@ def _as_sampled(message: dict[str, Any], form: Form) -> dict[str, Any]:
 
 
 def _as_text(message: dict[str, Any]) -> dict[str, Any]:
-    """A message as the data has them. Parts are joined with spaces, as SGLang's own server joins them."""
+    """A message as the data has them. Texts are joined with spaces, as SGLang's own server joins them."""
     content = message.get("content") or ""
     if isinstance(content, list):
         if others := {part.get("type") for part in content} - {"text"}:
             raise Refusal(f"The model reads only text, and a message holds a part of type {others.pop()}.")
-        content = " ".join(part["text"] for part in content)
+        runs = itertools.groupby((part["text"] for part in content), lambda text: bool(MARK.fullmatch(text)))
+        content = "".join(("" if are_images else " ").join(texts) for are_images, texts in runs)
     given = {key: value for key, value in message.items() if value is not None}
     return given | {"content": content, "role": "system" if message["role"] == "developer" else message["role"]}

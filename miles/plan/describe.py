@@ -268,7 +268,7 @@ def _agent(plan: Plan) -> Iterator[str]:
     if config.sandbox != "none":
         for source, target, is_writable in program.spec(setting, "", "", "").mounts:
             yield f"{'writes' if is_writable else 'reads'} {source}{f' as {target}' * (target != source)}"
-    yield f"first input: {as_input(sample.prompt)[:_SHOWN_CHARACTERS]!r}"
+    yield f"first input: {as_input(sample.prompt, sample.images)[:_SHOWN_CHARACTERS]!r}"
 
 
 def _first_prompts(plan: Plan) -> dict[str, Iterator[str]]:

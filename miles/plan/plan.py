@@ -201,7 +201,7 @@ def make_plan(
         problems.raise_any()
     # Plug-ins see the sizes that were chosen. The saved config lacks them, so that a resume chooses again.
     share_config(plain_values(config.updated(fit.chosen)))
-    agent = Agent(program, config, tokenizer) if program else None
+    agent = Agent(program, config, tokenizer, model.tower) if program else None
     return Plan(config, model, tokenizer, prompts, grader, plugins, fit, teacher, agent, chat, training)
 
 

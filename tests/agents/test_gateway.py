@@ -34,9 +34,9 @@ def in_a_loop(test):
 
 
 @asynccontextmanager
-async def served(*replies, turns=math.inf, chat_format=None, **sampler_settings):
-    script = Script(*replies, chat_format=chat_format)
-    gateway = Gateway(Chat(script.tokenizer, {}, {}))
+async def served(*replies, turns=math.inf, chat_format=None, sees=False, **sampler_settings):
+    script = Script(*replies, chat_format=chat_format, sees=sees)
+    gateway = Gateway(Chat(script.tokenizer, {}, {}, tower=script.tower))
     session = Session(script.sampler(**sampler_settings), Episode((0, 0, 0)), turns)
     async with (
         gateway.serving("127.0.0.1"),

@@ -21,6 +21,7 @@ from miles.config.load import load_config
 from miles.engine.clock import ServingClock
 from miles.engine.request import Sampling
 from miles.errors import Problems
+from miles.models.families import FAMILIES
 from miles.rewards.grader import NoReward
 from miles.rollout.sampler import Sampler
 from miles.sample import Group, Sample
@@ -80,6 +81,13 @@ def write_chat_model(folder):
     return folder
 
 
+def _add_sight(tokenizer):
+    """Returns a tower that makes a token of each 8 x 8 pixels."""
+    tokenizer.add_tokens(["<|image_pad|>", "<|vision_start|>", "<|vision_end|>"], special_tokens=True)
+    config = {"image_token_id": tokenizer.convert_tokens_to_ids("<|image_pad|>"), "vision_config": {"patch_size": 4}}
+    return FAMILIES["qwen3_vl"].tower(config, {"min_pixels": 64}, 2**20)
+
+
 def tool_call(name, **arguments):
     return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}\n</tool_call>"
 
@@ -87,16 +95,18 @@ def tool_call(name, **arguments):
 class Script:
     """In place of the engines. A reply is text, ids or an error to raise, and the last one repeats."""
 
-    def __init__(self, *replies, chat_format=None):
+    def __init__(self, *replies, chat_format=None, sees=False):
         self.replies, self.requests = list(replies or ["Hello."]), []
         self.tokenizer = chat_format.tokenizer() if chat_format else byte_tokenizer()
+        self.tower = _add_sight(self.tokenizer) if sees else None
         self.end_ids = chat_format.end_ids() if chat_format else (END,)
         self.clock, self.awake, self.aborted = ServingClock(), asyncio.Event(), 0
         self.awake.set()
 
     def sampler(self, grader=None, context=20000, max_new_tokens=500):
         sampling = Sampling(max_new_tokens, 0.7, 0.9, 20, self.end_ids)
-        return Sampler(self, self.tokenizer, grader or NoReward(), sampling, "salt", context, len(self.tokenizer), 1000)
+        given = grader or NoReward(), sampling, "salt", context, len(self.tokenizer), 1000
+        return Sampler(self, self.tokenizer, *given, tower=self.tower)
 
     def context(self, number):
         return self.tokenizer.decode(self.requests[number].prompt_ids)
@@ -133,7 +143,7 @@ async def playing(folder, script, settings, metadata=None, **sampler_settings):
     config = agent_config(settings)
     program = Program(config)
     assert program.check_record(None, metadata or {}) is None
-    agent = Agent(program, config, script.tokenizer)
+    agent = Agent(program, config, script.tokenizer, script.tower)
     sampler = replace(script.sampler(**sampler_settings), plugin=agent.play)
 
     async def play(prompt="Go."):

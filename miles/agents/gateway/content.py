@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from miles.agents.gateway import fields
-from miles.agents.gateway.fields import Needed, Only, Table, inert
+from miles.agents.gateway import fields, images
+from miles.agents.gateway.fields import INERT, Needed, Only, Overruled, Table, inert
 from miles.chat.codec import Refusal
 
 Content = str | list[Any]
@@ -22,7 +22,13 @@ _SOURCES: dict[str, Table] = {
     "text": {"data": Needed(str), "media_type": Only("text/plain")},
     "content": {"content": Needed(Content)},
 }
-_MEDIA = ("image", "image_url", "input_image", "input_audio", "audio_url", "video_url", "file", "input_file")
+_DETAIL = {"detail": Overruled("An image's size is the run's data.max_image_pixels.")}
+_IMAGES: dict[str, Table] = {
+    "image_url": {"image_url": {"url": str} | _DETAIL} | CACHE_HINTS,
+    "input_image": {"image_url": Needed(str)} | _DETAIL | CACHE_HINTS,
+    "image": {"source": {"type": Only("base64"), "data": str, "media_type": INERT}} | CACHE_HINTS,
+}
+_MEDIA = (*_IMAGES, "input_audio", "audio_url", "video_url", "file", "input_file")
 
 
 def parts(content: Content | None, where: str) -> list[Part]:
@@ -37,11 +43,24 @@ def text(content: Content | None, where: str) -> str:
 
 
 def part(value: Any, where: str) -> Part:
+    """An image becomes its mark."""
     if isinstance(value, dict) and value.get("type") in _MEDIA:
-        raise Refusal(f"The model reads only text, and {where} is of type {value['type']}.", param=where)
+        if value["type"] in _IMAGES and images.can_see():
+            return {"type": "text", "text": _image(fields.read_kind(_IMAGES, value, where), where)}
+        readable = "text and images" if images.can_see() else "text"
+        raise Refusal(f"The model reads only {readable}, and {where} is of type {value['type']}.", param=where)
     given = fields.read_kind(_KINDS, value, where)
     if given["type"] != "document":
         return {"type": "text", "text": given.get("text", given.get("refusal"))}
     source = fields.read_kind(_SOURCES, given["source"], f"{where}.source")
     body = text(source.get("data", source.get("content")), f"{where}.source.content")
     return {"type": "text", "text": "\n".join(filter(None, [given["title"], given["context"], body])) + "\n"}
+
+
+def _image(given: dict[str, Any], where: str) -> str:
+    if given["type"] == "image":
+        return images.mark_of(given["source"]["data"] or "", where)
+    url = given["image_url"] if given["type"] == "input_image" else given["image_url"]["url"] or ""
+    if not url.startswith("data:"):
+        raise Refusal(f"{where} must hold its image as a data URL. Nothing is fetched.", param=where)
+    return images.mark_of(url, where)

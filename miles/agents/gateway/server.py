@@ -1,6 +1,7 @@
 """The HTTP server that agents take for their model's API. It samples from the policy and records every call."""
 
 import asyncio
+import functools
 import hashlib
 import json
 import logging
@@ -14,7 +15,7 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from miles.agents.gateway import anthropic_api, openai_api, responses_api
+from miles.agents.gateway import anthropic_api, images, openai_api, responses_api
 from miles.agents.gateway.asking import Asked
 from miles.agents.gateway.responses_items import Stored
 from miles.agents.gateway.trace import Trace
@@ -23,6 +24,7 @@ from miles.chat.codec import Answer, Chat, Refusal
 from miles.chat.literal import Remembered
 from miles.chat.parsing import load_parsers
 from miles.engine.request import RequestRefused
+from miles.image import Image, marked_in
 from miles.rollout.sampler import Episode, Sampler
 from miles.sample import Messages, Sample, Status
 
@@ -46,6 +48,7 @@ class Session:
     metadata: Callable[[], dict[str, Any]] = dict  # What the agent may know of its row.
     stored: Stored = field(default_factory=Stored)
     remembered: Remembered = field(default_factory=Remembered)
+    images: dict[str, Image] = field(default_factory=dict)  # All that it has sent, by their marks.
     trace: Trace = field(default_factory=Trace)
     messages: Messages = field(default_factory=list)  # Those of its last call, and the reply.
     tool_calls: int = 0
@@ -131,20 +134,27 @@ class Gateway:
 
         return handle
 
-    async def _encode(self, question: Asked, session: Session) -> list[int]:
-        return await asyncio.to_thread(self._chat.encode, question, session.remembered)
+    async def _encode(self, question: Asked, session: Session) -> Sample:
+        """A sample that has the call's context."""
+
+        def encoded() -> Sample:
+            parts = self._chat.render(question)
+            ids = self._chat.tokens(parts, session.images, remembered=session.remembered)
+            return Sample("", prompt_ids=ids, images=marked_in("".join(parts), session.images))
+
+        return await asyncio.to_thread(encoded)
 
     async def _count(self, request: web.Request, api: ModuleType, session: Session) -> web.StreamResponse:
         async with session.room:
             context = await self._encode(await _read(request, api, session), session)
-        return web.json_response({"input_tokens": len(context)})
+        return web.json_response({"input_tokens": len(context.prompt_ids)})
 
     async def _complete(self, request: web.Request, api: ModuleType, session: Session) -> web.StreamResponse:
         async with session.room:
             question = await _read(request, api, session)
-            context = await self._encode(question, session)
-            _admit(session, api, context)
-            call = asyncio.create_task(self._answer(session, api.NAME, question, context))
+            reply = await self._encode(question, session)
+            _admit(session, api, reply.prompt_ids)
+            call = asyncio.create_task(self._answer(session, api.NAME, question, reply))
             session.calls.add(call)
             call.add_done_callback(session.calls.discard)
             try:
@@ -153,11 +163,11 @@ class Gateway:
                 if call.cancel():  # The client has gone.
                     session.gave_up = True
 
-    async def _answer(self, session: Session, api: str, question: Asked, context: list[int]) -> Answer:
+    async def _answer(self, session: Session, api: str, question: Asked, reply: Sample) -> Answer:
+        sampler, context = session.sampler, reply.prompt_ids
         if question.max_tokens == 0:  # Anthropic's way to fill a cache. Nothing is sampled, so it is no turn.
             session.turns_left += 1
             return Answer("", "", [], "length", None, len(context), 0)
-        sampler, reply = session.sampler, Sample("", prompt_ids=context)
         try:
             await sampler.generate(session.episode, reply, question.max_tokens, question.stop)
             ids, cut = reply.response_ids, reply.status is Status.TRUNCATED
@@ -199,7 +209,9 @@ async def _read(request: web.Request, api: ModuleType, session: Session) -> Aske
     if (request.content_length or 0) > MAX_BODY_BYTES:
         raise too_large
     try:
-        question: Asked = api.read(msgspec.json.decode(await request.read()), session.stored)
+        read = functools.partial(api.read, msgspec.json.decode(await request.read()), session.stored)
+        with images.receiving(session.sampler.tower, session.images):  # Decoding them would hold up other attempts.
+            question: Asked = await asyncio.to_thread(read) if session.sampler.tower else read()
     except web.HTTPRequestEntityTooLarge:
         raise too_large from None
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:

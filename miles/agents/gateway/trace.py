@@ -57,11 +57,16 @@ class Trace:
         self._branches.setdefault((parent, shared, call.own[0]), len(self.calls) - 1)
 
     def samples(self, origin: Sample) -> list[Sample]:
-        """A call that goes on from the very end of another joins its sample. Any other starts one, in its context."""
+        """A call that goes on from the very end of another joins its sample. Any other starts one, in its context.
+
+        Equal ids with other images are another context.
+        """
         samples: list[Sample] = []
         ending_with: dict[int | None, Sample] = {}
         for number, call in enumerate(self.calls):
-            if call.parent in ending_with and call.shared == self.calls[call.parent or 0].end:
+            parent = self.calls[call.parent or 0]
+            has_its_images = call.reply.images[: len(parent.reply.images)] == parent.reply.images
+            if call.parent in ending_with and call.shared == parent.end and has_its_images:
                 sample = ending_with.pop(call.parent)
                 sample.append_context(call.input_ids)
             else:
@@ -71,7 +76,7 @@ class Trace:
                 context = self._path(call.parent, call.shared) + call.input_ids
                 samples.append(sample := replace(origin, prompt_ids=context, status=Status.COMPLETED, **empty))
             sample.append_sampled(call.reply.response_ids, call.reply.logprobs, call.reply.weight_versions)
-            sample.routing = call.reply.routing
+            sample.routing, sample.images = call.reply.routing, call.reply.images
             if call.finish == "length":
                 sample.status = Status.TRUNCATED
             ending_with[number] = sample
@@ -87,6 +92,7 @@ class Trace:
                 "input": tokenizer.decode(call.input_ids),
                 "output": tokenizer.decode(call.reply.response_ids),
                 "finish": call.finish,
+                **({"images": [each.file_name for each in call.reply.images]} if call.reply.images else {}),
                 "input_ids": call.input_ids,
                 "response_ids": call.reply.response_ids,
                 "logprobs": call.reply.logprobs,
