@@ -19,6 +19,7 @@ Messages = list[dict[str, Any]]
 
 # The fields with an entry for each token of the reply, and their types as arrays.
 COLUMNS = {"response_ids": "i", "logprobs": "d", "loss_mask": "b", "weight_versions": "i"}
+UNRUNNABLE = "unrunnable"  # The ending of a sample that failed because its task cannot be run.
 _NO_TOKENS = ()
 _NOT_SAVED = ("draws", "routing", "last_turn", "transcript")
 _SAVED_IF_SET = ("reward_notes", "messages", "tool_schemas", "ending", "episode_counts")

@@ -20,6 +20,7 @@ lock pyproject.toml --output-file requirements/gpu.lock "$@"
 
 # Other people's programs, which tests run from environments of their own.
 for wanted in requirements/outside/*.in; do
-    uv pip compile --quiet --python-version 3.11 --python-platform x86_64-manylinux_2_34 --no-annotate \
+    python=$(sed -n '1s/^# Python //p' "$wanted")
+    uv pip compile --quiet --python-version "${python:-3.11}" --python-platform x86_64-manylinux_2_34 --no-annotate \
         --custom-compile-command "bash scripts/lock.sh" "$wanted" --output-file "${wanted%.in}.lock" "$@"
 done

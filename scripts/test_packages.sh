@@ -5,6 +5,7 @@ set -euo pipefail
 
 readonly PACKAGES=(
     bubblewrap podman runc              # agents' sandboxes
+    slirp4netns uidmap                  # Podman for an ordinary user
     chromium fonts-dejavu-core          # the report
     iproute2                            # several hosts on one machine
     munge slurm-client slurmctld slurmd # `miles submit`

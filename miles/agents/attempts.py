@@ -23,6 +23,7 @@ from miles.agents.sandbox.base import GIB, SandboxFailure
 from miles.agents.sandbox.limits import OPTIONS
 from miles.agents.sandbox.markers import Markers
 from miles.agents.sandboxes import Call, Sandboxes
+from miles.agents.task import Unrunnable
 from miles.chat.codec import Chat, plain_history
 from miles.cluster.base import Cluster
 from miles.cluster.handle import gather
@@ -90,10 +91,14 @@ class Agent:
             yield
 
     async def play(self, sampler: Sampler, episode: Episode, sample: Sample) -> list[Sample]:
-        setting = self.program.setting(sample.metadata)
         for retries_left in range(self._config.agent.retries, -1, -1):
             session = Session(sampler, episode, self._config.agent.max_turns or math.inf)
-            pieces = await self._attempt(session, setting, sample)
+            try:
+                pieces = await self._attempt(session, self.program.setting(sample.metadata), sample)
+            except Unrunnable as cause:
+                if retries_left:
+                    continue
+                return [self.program.leave_out(sample, cause)]
             if pieces[0].status is not Status.FAILED or not retries_left:
                 break
             log.log(
@@ -118,9 +123,7 @@ class Agent:
                 if session.gave_up and ended.status and not ended.cut:
                     session.failure = session.failure or "The agent gave up waiting for a reply. Raise its own timeout."
                 if setting.task and not session.failure:
-                    rewards, tests = await self._sandboxes.in_time(
-                        "tested", call(Runner.test, setting.task), setting.task.tests_timeout_s
-                    )
+                    rewards, tests = await self._sandboxes.test(attempt, call, setting.task)
         except SandboxFailure as failure:
             session.failure = session.failure or str(failure)
         ending = "failed" if session.failure else ended.cut or session.ending or "finished"

@@ -13,6 +13,7 @@ from miles.agents.sandbox.base import Mount
 from miles.agents.sandbox.local import SYSTEM
 from miles.errors import ConfigError
 
+SYSTEM_PATH = ("/usr/local/bin", "/usr/bin", "/bin", "/usr/sbin", "/sbin")
 _SHELL_WORDS = {"|", "||", "&&", ";", "&", ">", ">>", "<", "2>", "2>&1"}
 _RUNTIMES = re.compile(r"(python|pypy|node|ruby|perl)[\d.]*")
 _SCRIPT = re.compile(r"(?!/usr/).*\.(py|[cm]?js|rb|pl)")
@@ -65,7 +66,7 @@ def resolve_command(words: Sequence[str], *, in_image: bool) -> Command:
     if not (_venv(command[0]) or _is_system(real)):  # Elsewhere a program finds its libraries from its real place.
         command[0] = real
     needed = [*files, *_needs(command[0]), *(_needs(found) if interpreter else [])]
-    path = dict.fromkeys([os.path.dirname(command[0]), "/usr/local/bin", "/usr/bin", "/bin", "/usr/sbin", "/sbin"])
+    path = dict.fromkeys([os.path.dirname(command[0]), *SYSTEM_PATH])
     return Command(command, files, _read_only(needed), ":".join(path))
 
 

@@ -3,27 +3,31 @@
 import functools
 import hashlib
 import logging
+import math
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from miles.agents import claude_code
-from miles.agents.command import Command, read_mount, resolve_command, split_command
-from miles.agents.sandbox.base import GIB, Mount, SandboxSpec
+from miles.agents.command import SYSTEM_PATH, Command, read_mount, resolve_command, split_command
+from miles.agents.sandbox.base import GIB, Mount, Sandbox, SandboxSpec
 from miles.agents.sandbox.kinds import IN_AN_IMAGE, ON_THE_HOST, sandbox_type
-from miles.agents.task import FOLDERS, Task, read_task
+from miles.agents.stand_in import PYTHON_BIN, on_the_host
+from miles.agents.task import Environment, Task, Unrunnable, read_task
 from miles.config.agent import AgentConfig
 from miles.config.inputs import DataConfig
 from miles.config.schema import Config, RolloutConfig
 from miles.data.keys import lookup
-from miles.data.tasks import TASK_FIELD
+from miles.data.tasks import PROBLEM_FIELD, TASK_FIELD
 from miles.errors import ConfigError, Problems
+from miles.sample import UNRUNNABLE, Sample
 
 log = logging.getLogger(__name__)
 
 MODEL = "policy"
+_MAX_TRIALS = 32
 _OURS = ("OPENAI_BASE_URL", "OPENAI_API_KEY", "ANTHROPIC_BASE_URL", "ANTHROPIC_API_KEY")
 
 
@@ -43,12 +47,13 @@ class Program:
     def __init__(self, config: Config) -> None:
         self.config = agent = config.agent
         self.has_reward = bool(config.reward.function or config.reward.group_function)
-        self.first: Setting | None = None
+        self.unrunnable: dict[str, str] = {}  # The cause, by the folder that a row names.
+        self._settings: dict[Path | None, Setting] = {}  # One for each task, and one for the rows that have none.
         self._has_warned = False
         problems = Problems()
         problems.add(*_conflicts(agent, config.data, config.rollout))
         with problems.collect():
-            sandbox_type(agent.sandbox)
+            self._sandbox_type = sandbox_type(agent.sandbox)
         self._mounts: list[Mount] = []
         for entry in agent.mounts:
             with problems.collect():
@@ -69,11 +74,15 @@ class Program:
         return hashlib.sha256(b"".join(path.read_bytes() for path in self._files)).hexdigest()
 
     def check_record(self, label: Any, metadata: dict[str, Any], has_own_reward: bool = False) -> str | None:
+        """A task that cannot be run is no mistake. It is noted in `unrunnable`."""
         try:
             setting = self.setting(metadata)
+        except Unrunnable as cause:
+            self.unrunnable[str(metadata[TASK_FIELD])] = str(cause)
+            return None
         except ConfigError as error:
             return str(error)
-        self.first = self.first or setting
+        self._settings.setdefault(setting.task.folder if setting.task else None, setting)
         if setting.task and setting.task.downloads and not (self.config.network or self._has_warned):
             self._has_warned = True
             log.warning(
@@ -84,37 +93,83 @@ class Program:
             return "nothing scores this prompt. Set reward.function, or give data.path a folder of Harbor tasks."
         return None
 
+    def trials(self) -> list[Setting]:
+        """What start-up tries until one works. They are from all over the data, since neighbours tend to fail alike."""
+        settings = list(self._settings.values())
+        return settings[:: math.ceil(len(settings) / _MAX_TRIALS)]
+
+    def note_unrunnable(self, folder: str, cause: Unrunnable) -> None:
+        if folder not in self.unrunnable:
+            self.unrunnable[folder] = str(cause)
+            log.warning(
+                "The task %s cannot be run, and is left out (%d so far): %s", folder, len(self.unrunnable), cause
+            )
+
+    def leave_out(self, sample: Sample, cause: Unrunnable) -> Sample:
+        self.note_unrunnable(folder := str(sample.metadata[TASK_FIELD]), cause)
+        sample.fail(f"The task {folder} cannot be run: {cause}")
+        sample.ending = UNRUNNABLE
+        return sample
+
     def setting(self, metadata: dict[str, Any]) -> Setting:
-        agent, task, image = self.config, None, None
-        if folder := metadata.get(TASK_FIELD):
-            if agent.sandbox == "none":
-                raise ConfigError("a Harbor task needs a sandbox, for its /tests and /logs. Remove agent.sandbox=none.")
-            task = read_task(Path(str(folder)).absolute(), self._env, has_images=agent.sandbox not in ON_THE_HOST)
-        if agent.image_key:
-            image = str(lookup(metadata, agent.image_key) or "").strip()
-        build = task.build if task and not image else None
-        image = None if build else image or (task and task.image) or agent.image
+        agent = self.config
+        rows_image = str(lookup(metadata, agent.image_key) or "").strip() if agent.image_key else None
+        task = self._task(metadata, rows_image) if metadata.get(TASK_FIELD) else None
+        image, build = (task.environment.image, task.environment.build) if task else (rows_image or agent.image, None)
         if agent.sandbox in IN_AN_IMAGE and not (image or build):
             fix = f'Fill in "{agent.image_key}", or set' if agent.image_key else "Set agent.image_key or"
-            raise ConfigError(f"agent.sandbox={agent.sandbox} has no image for this prompt. {fix} agent.image.")
-        return Setting(self._command(in_image=bool(image or build)), task, image, build)
+            problem = f"agent.sandbox={agent.sandbox} has no image for this prompt. {fix} agent.image."
+            raise Unrunnable(problem) if task else ConfigError(problem)
+        command = self._command(in_image=bool(image or build))
+        if task and task.environment.python:
+            command = replace(command, path=f"{PYTHON_BIN}:{command.path}")
+        return Setting(command, task, image, build)
 
     def spec(self, setting: Setting, name: str, temporary: str, gateway: str) -> SandboxSpec:
-        agent, task = self.config, setting.task
+        spec = self._plain_spec(name, temporary, gateway)
+        spec = replace(spec, image=setting.image, mounts=[*setting.command.mounts, *self._mounts])
+        return _as_a_task_asks(spec, setting.task.environment) if setting.task else spec
+
+    def verifier_spec(self, verifier: Environment, name: str, temporary: str, gateway: str) -> SandboxSpec:
+        """It has none of the agent's mounts."""
+        return _as_a_task_asks(self._plain_spec(name, temporary, gateway), verifier)
+
+    def verifier_environment(self, verifier: Environment) -> dict[str, str]:
+        if verifier.image or verifier.build:
+            return verifier.env
+        return {"PATH": ":".join([PYTHON_BIN, *SYSTEM_PATH]), "LANG": "C.UTF-8"} | verifier.env
+
+    def _plain_spec(self, name: str, temporary: str, gateway: str) -> SandboxSpec:
+        agent = self.config
         return SandboxSpec(
             name=name,
             scratch=f"{temporary}/{name}",
             gateway=gateway,
             network=agent.network,
-            image=setting.image,
-            build=setting.build,
-            workdir=task.workdir if task else None,
-            mounts=[*setting.command.mounts, *self._mounts],
-            folders=FOLDERS if task else [],
-            max_memory_bytes=max(int(agent.max_memory_gib * GIB), task.memory_bytes if task else 0),
+            max_memory_bytes=int(agent.max_memory_gib * GIB),
             max_processes=agent.max_processes,
-            max_disk_bytes=max(int(agent.max_disk_gib * GIB), task.disk_bytes if task else 0),
+            max_disk_bytes=int(agent.max_disk_gib * GIB),
         )
+
+    def _task(self, metadata: dict[str, Any], rows_image: str | None) -> Task:
+        kind = self.config.sandbox
+        if kind == "none":
+            raise ConfigError("a Harbor task needs a sandbox, for its /tests and /logs. Remove agent.sandbox=none.")
+        task = read_task(Path(str(metadata[TASK_FIELD])).absolute(), self._env)
+        if problem := metadata.get(PROBLEM_FIELD):
+            raise Unrunnable(problem)
+        if kind in ON_THE_HOST:
+            return on_the_host(task)
+        if task.users and self._sandbox_type.launch_as is Sandbox.launch_as:
+            raise Unrunnable(f"it names a user, and agent.sandbox={kind} has no launch_as. Define that.")
+
+        def with_image(environment: Environment) -> Environment:
+            if rows_image:
+                return replace(environment, image=rows_image, build=None, is_tasks_image=True)
+            return environment if environment.is_tasks_image else replace(environment, image=self.config.image)
+
+        verifier = with_image(task.verifier) if task.verifier and not task.has_bundled_tests else task.verifier
+        return replace(task, environment=with_image(task.environment), verifier=verifier)
 
     def environment(self, setting: Setting, context: int, max_new_tokens: int) -> dict[str, str]:
         """All that the agent gets, but for the gateway's address and key, and its sandbox's HOME."""
@@ -131,6 +186,21 @@ def load_program(config: Config, problems: Problems) -> Program | None:
     elif changed := [name for name, default in vars(AgentConfig()).items() if getattr(config.agent, name) != default]:
         problems.add(f"agent.{changed[0]} is set, but there is no agent. Set agent.command or agent.harness.")
     return None
+
+
+def _as_a_task_asks(spec: SandboxSpec, environment: Environment) -> SandboxSpec:
+    python = resolve_command([environment.python], in_image=False).mounts if environment.python else []
+    return replace(
+        spec,
+        image=environment.image,
+        build=environment.build,
+        workdir=environment.workdir,
+        mounts=list(dict.fromkeys([*spec.mounts, *python])),
+        folders=environment.folders,
+        max_memory_bytes=max(spec.max_memory_bytes, environment.memory_bytes),
+        max_disk_bytes=max(spec.max_disk_bytes, environment.disk_bytes),
+        several_users=True,
+    )
 
 
 def _conflicts(agent: AgentConfig, data: DataConfig, rollout: RolloutConfig) -> list[str]:

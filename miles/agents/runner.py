@@ -1,9 +1,9 @@
 """One attempt on its host: makes the sandbox, runs the agent and the task's tests in it, and removes it."""
 
 import contextlib
+import functools
 import math
 import os
-import selectors
 import signal
 import subprocess
 import tarfile
@@ -16,22 +16,26 @@ from pathlib import Path
 from typing import IO
 from urllib.parse import urlsplit
 
+from miles.agents.artifacts import Bundle, TooLarge, pack_command, unpack_command
+from miles.agents.output import Output
 from miles.agents.sandbox.base import SandboxFailure, SandboxSpec
 from miles.agents.sandbox.kinds import sandbox_type
 from miles.agents.sandbox.limits import DISK, OPTIONS, Watch, watch_over
-from miles.agents.task import Task, read_rewards
+from miles.agents.stand_in import INSTALL_PYTHON
+from miles.agents.task import ROOT, Environment, Healthcheck, Task, read_rewards
 
-KEPT_BYTES = 2**20
 MAX_OUTPUT_BYTES = 2**26
 _POLL_S, _TERM_S = 0.05, 5.0
 _KILLED, _CANNOT_RUN = 137, 125  # From the second up, a status is the shell's or the sandbox's, and not the script's.
 _FILE_TOO_LARGE = 128 + signal.SIGXFSZ
-# The agent could have left a reward or tests of its own.
-_INSTALL_TESTS = (
-    "chmod -R u+rwX /tests /logs; rm -rf /logs/verifier /tests/* /tests/.[!.]* && mkdir /logs/verifier "
-    "&& tar -xmof - -C /tests && chmod +x /tests/test.sh"
-)
+FIND = 'for each; do command -v "$each" || { echo "There is no $each in it." >&2; exit 1; }; done'
 TASK_PROGRAMS = ["cat", "chmod", "mkdir", "rm", "tar"]
+# The agent could have left a reward or tests of its own.
+_CLEAR_REWARD = "chmod -R u+rwX /logs; rm -rf /logs/verifier && mkdir -m 777 /logs/verifier"
+_INSTALL_TESTS = (
+    "chmod -R u+rwX /tests; chmod 755 /tests; rm -rf /tests/* /tests/.[!.]* && tar -xmof - -C /tests "
+    "&& chmod -R a+rX /tests"
+)
 _READ_REWARD = "cat /logs/verifier/reward.json 2>/dev/null || cat /logs/verifier/reward.txt"
 
 
@@ -56,6 +60,10 @@ class _OverLimit(SandboxFailure):
         self.ending = ending
 
 
+def ended_tests(cause: str, output: str = "") -> tuple[dict[str, float], str]:
+    return {"reward": 0.0}, f"{output}\n[The tests were ended: {cause}]".lstrip("\n")
+
+
 class Runner:
     """One attempt's sandbox, and what runs in it.
 
@@ -66,20 +74,29 @@ class Runner:
         self._spec, self._sandbox = spec, sandbox_type(kind)(spec)
         self._is_creating = False
         self._is_cancelled = False
+        self._user: str | None = None
         self._timed_out = threading.Event()
         self._watch, self._has_passed_limit = Watch(), False
 
-    def create(self, task: Task | None, env: Mapping[str, str]) -> None:
-        self._env, self._is_creating = dict(env), True
+    def create(self, environment: Environment | None, env: Mapping[str, str], user: str | None = None) -> None:
+        """`user` is the one that the agent runs as."""
+        self._env, self._user, self._is_creating = dict(env), user, True
         try:
-            if self._is_cancelled:
-                raise SandboxFailure("The attempt was cancelled.")
+            self._raise_if_cancelled()
             os.mkdir(self._spec.scratch, 0o700)
             self._url = self._sandbox.create()
             self._watch = watch_over(self._sandbox)
+            if environment and environment.is_tasks_image:
+                self._sandbox.start_entrypoint(environment.env)
         finally:
             self._is_creating = False
-        self._copies = task.copies if task else []
+        if environment:
+            self._furnish(environment)
+
+    def require(self, programs: Sequence[str], user: str | None) -> None:
+        """Fails unless the sandbox has this user and these programs."""
+        if (ended := self._execute_ours(["sh", "-c", FIND, "-", *programs], user=user)).status:
+            raise SandboxFailure(ended.stderr[-2000:].strip())
 
     def run(self, command: Sequence[str], prompt: str, key: str) -> Exit:
         gateway = {
@@ -89,11 +106,9 @@ class Runner:
             "ANTHROPIC_API_KEY": key,
             "NO_PROXY": urlsplit(self._url).hostname or "",
         }
-        if self._copies:
-            self._copy_in(self._copies, "tar -xmof -")
         with tempfile.TemporaryFile() as stdin:
             stdin.write(prompt.encode(errors="replace"))
-            ended = self._settled(self._execute(command, gateway, stdin, until=self._timed_out))
+            ended = self._settled(self._execute(command, gateway, stdin, self._user, until=self._timed_out))
         if (ended.status < 0 or ended.status == _KILLED) and not ended.cut:
             raise SandboxFailure(f"The agent was killed (status {ended.status}), perhaps for want of memory.")
         if ended.status and ended.cut not in OPTIONS:  # Either the agent failed, or its sandbox did.
@@ -104,21 +119,48 @@ class Runner:
         self._has_passed_limit = ended.cut in OPTIONS
         return ended
 
-    def test(self, task: Task) -> tuple[dict[str, float], str]:
-        """The rewards, and the tests' output. Tests that hang or pass a limit score 0: the agent can cause both."""
+    def collect(self, task: Task, bundle: str | None, seconds: float) -> list[str] | str:
+        """Runs the task's hooks, and writes its artifacts to the file `bundle`, for a separate verifier.
+
+        Returns their paths, or else the limit that ended this, which the agent can cause.
+        """
         self._watch.make_room_for_tests()
         try:
             if self._has_passed_limit and (passed := self._watch.settle()):  # By files, which halting does not free.
                 raise _OverLimit(passed)
+            for hook in task.hooks:  # As in Harbor, one that fails leaves the tests to find what is missing.
+                self._settled(self._execute(["bash", "-c", hook.command], {}, None, hook.user, seconds=hook.timeout_s))
+            return self._pack(task, Path(bundle), time.monotonic() + seconds) if bundle else []
+        except _OverLimit as over:
+            return over.ending
+        except TooLarge:
+            return DISK
+
+    def test(self, task: Task, bundle: str | None, paths: list[str]) -> tuple[dict[str, float], str]:
+        """The rewards, and the tests' output. Tests that hang or pass a limit score 0: the agent can cause both."""
+        try:
+            if bundle:
+                with open(bundle, "rb") as archive:
+                    os.unlink(bundle)
+                    # It may fail, since the agent can leave a file where the image has a folder. The tests decide.
+                    self._execute_ours(unpack_command(paths), archive)
+                self._watch.settle()
+                self._watch.make_room_for_tests()
             return self._test(task)
         except _OverLimit as over:
-            return {"reward": 0.0}, f"[The tests were ended: {over.ending}]"
+            return ended_tests(over.ending)
 
     def _test(self, task: Task) -> tuple[dict[str, float], str]:
-        self._copy_in([(task.folder / "tests", ".")], _INSTALL_TESTS)
-        ended = self._execute(["sh", "-c", "/tests/test.sh 2>&1"], task.tests_env, seconds=task.tests_timeout_s)
-        if (ended := self._settled(ended)).cut:
-            return {"reward": 0.0}, f"{ended.stdout}\n[The tests were ended: {ended.cut}]"
+        if task.has_bundled_tests:
+            self._must(["sh", "-c", f"{_CLEAR_REWARD} && chmod +x /tests/test.sh"])
+        else:
+            install = f"{_CLEAR_REWARD} && {{ {_INSTALL_TESTS}; }} && chmod +x /tests/test.sh"
+            self._copy_in([(task.folder / "tests", ".")], ["sh", "-c", install])
+        command = [task.tests_shell, "-c", "/tests/test.sh 2>&1"]
+        ended = self._execute(command, task.tests_env, None, task.tests_user, seconds=task.tests_timeout_s)
+        ended = self._settled(ended)
+        if ended.cut:
+            return ended_tests(ended.cut, ended.stdout)
         written = self._execute_ours(["sh", "-c", _READ_REWARD]).stdout
         if not written and 0 < ended.status < _CANNOT_RUN:  # As with `set -e`. Leaving it out would hide every failure.
             return {"reward": 0.0}, ended.stdout
@@ -148,21 +190,65 @@ class Runner:
         if self._is_creating:
             threading.Thread(target=self._sandbox.halt, daemon=True).start()
 
-    def _copy_in(self, copies: Sequence[tuple[Path, str]], unpack: str) -> None:
+    def _raise_if_cancelled(self) -> None:
+        if self._is_cancelled:
+            raise SandboxFailure("The attempt was cancelled.")
+
+    def _furnish(self, environment: Environment) -> None:
+        if environment.python:
+            self._must(["sh", "-c", INSTALL_PYTHON, "-", environment.python])
+        if environment.copies:
+            self._copy_in(environment.copies, ["tar", "-xmof", "-", "-C", environment.copies_root])
+        if environment.healthcheck:
+            self._wait_until_healthy(environment.healthcheck)
+
+    def _wait_until_healthy(self, check: Healthcheck) -> None:
+        """Failures in the start period do not count."""
+        started, failures = time.monotonic(), 0
+        while True:
+            is_starting = time.monotonic() < started + check.start_period_sec
+            ended = self._execute(["bash", "-c", check.command], {}, seconds=check.timeout_sec)
+            if not (ended.status or ended.cut):
+                return
+            failures += not is_starting
+            if failures and failures >= check.retries:
+                raise SandboxFailure(f"Its healthcheck `{check.command}` fails. {ended.stderr[-2000:]}".strip())
+            again = time.monotonic() + (check.start_interval_sec if is_starting else check.interval_sec)
+            while time.monotonic() < again:
+                self._raise_if_cancelled()
+                time.sleep(_POLL_S)
+
+    def _pack(self, task: Task, path: Path, deadline: float) -> list[str] | str:
+        with tarfile.open(path, "w") as archive:
+            bundle, packed = Bundle(archive, self._spec.max_disk_bytes), path.with_suffix(".part")
+            for artifact in task.artifacts:
+                with packed.open("wb") as sink:
+                    seconds = deadline - time.monotonic()
+                    ended = self._execute(pack_command(artifact), {}, None, ROOT, seconds=seconds, sink=sink)
+                if ended.cut:
+                    return ended.cut
+                if ended.status:  # Either the agent has spoilt its files, or the sandbox is lost.
+                    self._must(["sh", "-c", ":"])
+                bundle.add(artifact, packed)
+                packed.unlink()
+        self._sandbox.halt()
+        return bundle.paths
+
+    def _copy_in(self, copies: Sequence[tuple[Path, str]], unpack: Sequence[str]) -> None:
         with tempfile.TemporaryFile() as archive:
             with tarfile.open(fileobj=archive, mode="w", dereference=False) as tar:
                 for source, target in copies:
                     for each in sorted(source.iterdir()) if source.is_dir() else [source]:
                         tar.add(each, target if each == source else f"{target}/{each.name}")
-            self._must(["sh", "-c", unpack], archive)
+            self._must(unpack, archive)
 
     def _must(self, command: Sequence[str], stdin: IO[bytes] | None = None) -> None:
         if (ended := self._execute_ours(command, stdin)).status:
-            raise SandboxFailure(f"The sandbox cannot run `{command[-1][:40]}`: {ended.stderr[-2000:].strip()}")
+            raise SandboxFailure(f"The sandbox cannot run `{' '.join(command)[:50]}`: {ended.stderr[-2000:].strip()}")
 
-    def _execute_ours(self, command: Sequence[str], stdin: IO[bytes] | None = None) -> Exit:
+    def _execute_ours(self, command: Sequence[str], stdin: IO[bytes] | None = None, user: str | None = ROOT) -> Exit:
         """What the agent has left in a container can starve it."""
-        ended = self._execute(command, {}, stdin)
+        ended = self._execute(command, {}, stdin, user)
         if ended.status and (ended := self._settled(ended)).cut in OPTIONS:
             raise _OverLimit(ended.cut)
         return ended
@@ -180,30 +266,34 @@ class Runner:
         command: Sequence[str],
         env: Mapping[str, str],
         stdin: IO[bytes] | None = None,
+        user: str | None = None,
         *,
         seconds: float = math.inf,
         until: threading.Event | None = None,
+        sink: IO[bytes] | None = None,
     ) -> Exit:
         if stdin:
             stdin.seek(0)
         streams = {"stdin": stdin or subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         deadline, cut = time.monotonic() + seconds, None
-        with self._sandbox.launch(command, self._env | dict(env), **streams) as process, _Output(process) as output:
+        most = self._spec.max_disk_bytes if sink else MAX_OUTPUT_BYTES
+        launch = functools.partial(self._sandbox.launch_as, user) if user else self._sandbox.launch
+        with launch(command, self._env | dict(env), **streams) as process, Output(process, sink) as output:
             try:
                 while process.poll() is None and not cut:
                     output.read(_POLL_S)
-                    if self._is_cancelled:
-                        raise SandboxFailure("The attempt was cancelled.")
-                    is_late = time.monotonic() > deadline or (until and until.is_set())
-                    if is_late:
+                    self._raise_if_cancelled()
+                    if time.monotonic() > deadline or (until and until.is_set()):
                         cut = "timeout"
+                    elif output.total > most:
+                        cut = "output_limit"
                     else:
-                        cut = "output_limit" if output.total > MAX_OUTPUT_BYTES else self._watch.poll()
+                        cut = self._watch.poll()
             finally:
                 if process.poll() is None or cut in OPTIONS:
                     self._end(process)
             # Not to their end: a server that the agent has left running may hold the pipes.
-            while not cut and output.total <= MAX_OUTPUT_BYTES and output.read(0):
+            while not cut and output.total <= most and output.read(0):
                 pass
             return Exit(process.returncode, *output.texts(), cut)
 
@@ -216,32 +306,3 @@ class Runner:
                 process.wait(_TERM_S)
             process.kill()
             process.wait()
-
-
-class _Output(selectors.DefaultSelector):
-    """The ends of a process's two streams."""
-
-    def __init__(self, process: subprocess.Popen[bytes]) -> None:
-        super().__init__()
-        self.total, self._process, self._kept = 0, process, [bytearray(), bytearray()]
-        for stream, kept in zip((process.stdout, process.stderr), self._kept, strict=True):
-            assert stream
-            self.register(stream, selectors.EVENT_READ, kept)
-
-    def read(self, seconds: float) -> bool:
-        if not self.get_map():
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(seconds)
-            return False
-        ready = self.select(seconds)
-        for key, _ in ready:
-            if data := os.read(key.fd, 2**16):
-                self.total += len(data)
-                key.data.extend(data)
-                del key.data[:-KEPT_BYTES]
-            else:
-                self.unregister(key.fileobj)
-        return bool(ready)
-
-    def texts(self) -> tuple[str, str]:
-        return self._kept[0].decode(errors="replace"), self._kept[1].decode(errors="replace")

@@ -2,24 +2,27 @@
 
 import asyncio
 import functools
+import logging
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
 from miles.agents.node import Node
 from miles.agents.program import Program, Setting
-from miles.agents.runner import TASK_PROGRAMS, Exit, Runner
-from miles.agents.sandbox.base import SandboxFailure
+from miles.agents.runner import FIND, TASK_PROGRAMS, Exit, Runner, ended_tests
+from miles.agents.sandbox.base import SandboxFailure, SandboxSpec
 from miles.agents.sandbox.kinds import FIXES
 from miles.agents.sandbox.limits import OPTIONS
 from miles.agents.sandbox.markers import LEFT_BEHIND, Markers, Record
+from miles.agents.task import Environment, Task, Unrunnable, with_reward
 from miles.cluster.handle import gather
 from miles.errors import ConfigError, MilesError
 
-_FIND = 'for each; do command -v "$each" || { echo "There is no $each in it." >&2; exit 1; }; done'
+log = logging.getLogger(__name__)
 
 Call = Callable[..., asyncio.Future[Any]]
+Needs = dict[str | None, list[str]]  # The programs that each user must find.
 
 
 class Sandboxes:
@@ -30,9 +33,13 @@ class Sandboxes:
         self._config = program.config
         self._freed = asyncio.Event()
         self._removals: set[asyncio.Task[None]] = set()
+        self._verifiers: dict[str, tuple[Call, str]] = {}  # By attempt: its runner, and where its artifacts go.
+        self._has_averaged = False
 
     async def start(self) -> None:
         """Removes what a killed run has left, and then tries a sandbox on each node."""
+        for folder, cause in self._program.unrunnable.items():
+            log.debug("The task %s cannot be run, and is left out: %s", folder, cause)
         await gather(node.start() for node in self._nodes)
         hosts = {node.identity.host: node for node in self._nodes}
         for record in self._markers.records():
@@ -45,7 +52,7 @@ class Sandboxes:
         await gather(map(self._try, self._nodes))
 
     async def stop(self) -> None:
-        if self._removals:
+        while self._removals:
             await asyncio.wait(self._removals)
         await gather(node.stop() for node in self._nodes)
 
@@ -53,27 +60,77 @@ class Sandboxes:
     async def open(
         self, attempt: str, setting: Setting, env: Mapping[str, str], node: Node | None = None
     ) -> AsyncIterator[Call]:
-        """Gives a way to call the attempt's runner. However this ends, the sandbox is then removed or marked."""
-        node = node or await self._free_node()
-        identity, call = node.identity, functools.partial(node.call, attempt)
-        spec = self._program.spec(setting, f"miles-agent-{attempt}", identity.temporary, self._gateway)
-        record = Record(attempt, identity.host, identity.pid, self._config.sandbox, spec)
-        self._markers.enter(record)
+        """Gives a way to call the attempt's runner. However this ends, its sandboxes are then removed or marked.
+
+        A separate verifier's is made first, so that no agent works on a task that cannot be scored.
+        """
+        node, task, program = node or await self._free_node(), setting.task, self._program
+        name, place = f"miles-agent-{attempt}", (node.identity.temporary, self._gateway)
         node.attempts += 1
+        try:
+            async with AsyncExitStack() as stack:
+                if task and task.verifier:
+                    spec = program.verifier_spec(task.verifier, f"miles-agent-tests-{attempt}", *place)
+                    verifier = await stack.enter_async_context(self._kept(node, f"tests-{attempt}", spec))
+                    needs = {task.tests_user: [task.tests_shell, *TASK_PROGRAMS]}
+                    await self._make(verifier, task.verifier, program.verifier_environment(task.verifier), None, needs)
+                    self._verifiers[attempt] = verifier, f"{spec.scratch}/artifacts.tar"
+                    stack.callback(self._verifiers.pop, attempt)
+                call = await stack.enter_async_context(self._kept(node, attempt, program.spec(setting, name, *place)))
+                environment, user = (task.environment, task.user) if task else (None, None)
+                await self._make(call, environment, env, user, _needs(setting))
+                yield call
+        finally:
+            node.attempts -= 1
+            self._freed.set()
+
+    async def test(self, attempt: str, call: Call, task: Task) -> tuple[dict[str, float], str]:
+        """The rewards of an attempt whose agent has ended, and the output of its tests."""
+        verifier, bundle = self._verifiers.get(attempt, (call, None))
+        collecting = call(Runner.collect, task, bundle, self._config.sandbox_timeout_s / 2)
+        paths = await self.in_time("read", collecting, sum(hook.timeout_s for hook in task.hooks))
+        if isinstance(paths, str):
+            return ended_tests(paths)
+        rewards, output = await self.in_time("tested", verifier(Runner.test, task, bundle, paths), task.tests_timeout_s)
+        if len(rewards) > 1 and "reward" not in rewards and not (self._program.has_reward or self._has_averaged):
+            self._has_averaged = True
+            log.warning(
+                'The tests of %s write no entry named "reward", so the reward is the mean of %s. To weigh them '
+                "otherwise, add that entry or set reward.function.",
+                task.folder,
+                ", ".join(rewards),
+            )
+        return with_reward(rewards), output
+
+    @asynccontextmanager
+    async def _kept(self, node: Node, runner: str, spec: SandboxSpec) -> AsyncIterator[Call]:
+        """A runner whose sandbox is on record until it is known to be gone."""
+        record = Record(runner, node.identity.host, node.identity.pid, self._config.sandbox, spec)
+        self._markers.enter(record)
         cause = None
         try:
-            await self.in_time(
-                "made", gather([call(Runner.__init__, record.kind, spec), call(Runner.create, setting.task, env)])
-            )
-            yield call
-        except SandboxFailure as failure:
+            await self.in_time("made", node.call(runner, Runner.__init__, record.kind, spec))
+            yield functools.partial(node.call, runner)
+        except (SandboxFailure, Unrunnable) as failure:
             cause = str(failure)
             raise
         finally:
-            removal = asyncio.create_task(self._release(node, record, cause))
+            removal = asyncio.create_task(self._remove(node, record, cause))
             self._removals.add(removal)
             removal.add_done_callback(self._removals.discard)
             await asyncio.shield(removal)
+
+    async def _make(
+        self, call: Call, environment: Environment | None, env: Mapping[str, str], user: str | None, needs: Needs
+    ) -> None:
+        try:
+            await self.in_time("made", call(Runner.create, environment, env, user))
+            for each, programs in needs.items():
+                await self.in_time("tried", call(Runner.require, programs, each))
+        except SandboxFailure as failure:
+            if environment and environment.is_tasks_image:
+                raise Unrunnable(str(failure)) from None
+            raise
 
     async def _free_node(self) -> Node:
         while True:
@@ -87,29 +144,29 @@ class Sandboxes:
             await self._freed.wait()
 
     async def _try(self, node: Node) -> None:
-        setting = self._program.first
-        assert setting
-        env = self._program.environment(setting, 1, 1)
-        try:
-            async with self.open(secrets.token_hex(8), setting, env, node) as call:
-                programs = [setting.command.words[0], *TASK_PROGRAMS * bool(setting.task)]
-                ended: Exit = await self.in_time("tried", call(Runner.run, ["sh", "-c", _FIND, "-", *programs], "", ""))
-                if ended.cut in OPTIONS:
-                    raise ConfigError(f"{OPTIONS[ended.cut]} is too low for a sandbox that does nothing. Raise it.")
-                if ended.status:
-                    raise SandboxFailure(ended.stderr.strip())
-        except SandboxFailure as failure:
-            kind = self._config.sandbox
-            raise ConfigError(
-                f"agent.sandbox={kind} does not work on {node.identity.host}: {failure}\n{FIXES.get(kind, '')}".strip()
-            ) from None
+        kind, trials = self._config.sandbox, self._program.trials()
+        for setting in trials:
+            try:
+                return await self._try_with(node, setting)
+            except Unrunnable as cause:
+                assert setting.task
+                self._program.note_unrunnable(str(setting.task.folder), cause)
+                problem = (
+                    f"runs no task on {node.identity.host}, of {len(trials)} tried. {setting.task.folder}: {cause}"
+                )
+            except SandboxFailure as failure:
+                problem = f"does not work on {node.identity.host}: {failure}"
+                break
+        raise ConfigError(f"agent.sandbox={kind} {problem}\n{FIXES.get(kind, '')}".strip())
 
-    async def _release(self, node: Node, record: Record, cause: str | None) -> None:
-        try:
-            await self._remove(node, record, cause)
-        finally:
-            node.attempts -= 1
-            self._freed.set()
+    async def _try_with(self, node: Node, setting: Setting) -> None:
+        async with self.open(secrets.token_hex(8), setting, self._program.environment(setting, 1, 1), node) as call:
+            find = ["sh", "-c", FIND, "-", setting.command.words[0]]
+            ended: Exit = await self.in_time("tried", call(Runner.run, find, "", ""))
+            if ended.cut in OPTIONS:
+                raise ConfigError(f"{OPTIONS[ended.cut]} is too low for a sandbox that does nothing. Raise it.")
+            if ended.status:
+                raise SandboxFailure(ended.stderr.strip())
 
     async def _remove(self, node: Node, record: Record, cause: str | None, *, has_runner: bool = True) -> None:
         """If the attempt's runner cannot do it, a new one tries: the first may be stuck, or dead with its worker."""
@@ -130,3 +187,13 @@ class Sandboxes:
             return await asyncio.wait_for(work, limit + extra_s)
         except TimeoutError:
             raise SandboxFailure(f"The sandbox was not {done} in agent.sandbox_timeout_s={limit:g}.") from None
+
+
+def _needs(setting: Setting) -> Needs:
+    """Tasks' images differ, so each is asked."""
+    if not (task := setting.task):
+        return {}
+    needs: Needs = {task.user: [setting.command.words[0], *TASK_PROGRAMS]}
+    if not task.verifier:
+        needs.setdefault(task.tests_user, []).append(task.tests_shell)
+    return needs

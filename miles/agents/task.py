@@ -1,107 +1,241 @@
-"""A Harbor task: where the agent works, and the test script that scores it. The format is that of harbor 0.26."""
+"""A Harbor task: where the agent works, and the tests that score it. The format is that of harbor 0.26."""
 
 import json
 import math
 import posixpath
 import re
-import shlex
+import statistics
 import tomllib
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
 from typing import Any
 
-from miles.agents.sandbox.local import SYSTEM
 from miles.errors import ConfigError
 
-FOLDERS = ["/tests", "/logs", "/logs/agent", "/logs/artifacts"]
-_UNSUPPORTED = {
-    "": ("steps",),
-    "agent": ("user",),
-    "verifier": ("user", "environment", "collect"),
-    "environment": ("gpus", "tpu", "mcp_servers", "skills_dir", "healthcheck"),
-}
-_PLAIN_SYSTEM = re.compile(r"(docker\.io/)?(library/)?(ubuntu|debian|python|buildpack-deps)([:@]\S+)?")
+LOGS, TESTS, ARTIFACTS = ["/logs", "/logs/agent", "/logs/artifacts"], "/tests", "/logs/artifacts"
+ROOT = "0"
+_UNSUPPORTED = ("gpus", "tpu", "mcp_servers", "skills_dir")
 _DOWNLOADS = re.compile(rb"(?m)^[^#\n]*\b(apt-get|apt install|pip3? install|npm (install|ci)|uvx|(curl|wget) .*https:)")
 _UNITS = {"K": 2**10, "M": 2**20, "G": 2**30}
-_NEEDS_IMAGE = "Use agent.sandbox=docker."
+
+Table = Mapping[str, Any]
+
+
+class Unrunnable(ConfigError):
+    """Why one task cannot be run as it was written. The run goes on without it."""
+
+
+@dataclass(frozen=True)
+class Healthcheck:
+    """A command that succeeds once an environment is ready, and how patiently it is tried."""
+
+    command: str
+    interval_sec: float = 5.0
+    timeout_sec: float = 30.0
+    start_period_sec: float = 0.0
+    start_interval_sec: float = 5.0
+    retries: float = 3
+
+
+@dataclass(frozen=True)
+class Hook:
+    """A command that saves the state of the agent's environment in files, before the tests."""
+
+    command: str
+    timeout_s: float
+    user: str | None
+
+
+@dataclass(frozen=True)
+class Artifact:
+    """A file or folder that a separate verifier gets from the agent's sandbox, at the same path."""
+
+    path: str
+    exclude: list[str]
+
+
+@dataclass(frozen=True)
+class Environment:
+    """What a task asks of a sandbox: the agent's, or a separate verifier's."""
+
+    context: Path  # The folder that defines it.
+    env: dict[str, str]
+    folders: list[str]  # To be empty and writable.
+    workdir: str | None
+    image: str | None
+    build: str | None
+    copies: list[tuple[Path, str]]  # Source, and target from `copies_root`.
+    healthcheck: Healthcheck | None
+    memory_bytes: int  # What it declares that it needs.
+    disk_bytes: int
+    copies_root: str = "."
+    is_tasks_image: bool = False  # And not `agent.image`, or none.
+    python: str | None = None  # The host's interpreter that stands in for the image's.
 
 
 @dataclass(frozen=True)
 class Task:
-    """A Harbor task, as read from its folder."""
+    """A Harbor task, as read from its folder. A user of None is the image's."""
 
     folder: Path
+    environment: Environment
+    verifier: Environment | None  # None if the tests run where the agent did.
     timeout_s: float | None
     tests_timeout_s: float
-    env: dict[str, str]
     tests_env: dict[str, str]
-    workdir: str | None
-    image: str | None = None
-    build: str | None = None
-    copies: list[tuple[Path, str]] = field(default_factory=list)  # Source, and target from the working folder.
-    downloads: bool = False  # Its tests seem to.
-    memory_bytes: int = 0  # What it declares that it needs.
-    disk_bytes: int = 0
+    user: str | None
+    tests_user: str | None
+    tests_shell: str
+    downloads: bool  # Its tests seem to.
+    artifacts: list[Artifact] = field(default_factory=list)
+    hooks: list[Hook] = field(default_factory=list)
+
+    @property
+    def env(self) -> dict[str, str]:
+        return self.environment.env
+
+    @property
+    def has_bundled_tests(self) -> bool:
+        """Whether the verifier's image holds them, so that they are not copied in."""
+        return bool(self.verifier and self.verifier.context != self.environment.context)
+
+    @property
+    def users(self) -> set[str]:
+        """Those that it names."""
+        return set(filter(None, [self.user, self.tests_user, *(hook.user for hook in self.hooks)]))
 
 
-def read_task(folder: Path, allowed: Mapping[str, str], *, has_images: bool) -> Task:
+def read_task(folder: Path, allowed: Mapping[str, str]) -> Task:
     """`allowed` are the variables that `${NAME}` may take from the user."""
     try:
-        settings = tomllib.loads((folder / "task.toml").read_text("utf-8-sig"))
-        _check(folder, settings)
-        agent, verifier, environment = (settings.get(name, {}) for name in ("agent", "verifier", "environment"))
-        task = Task(
-            folder=folder,
-            timeout_s=_seconds(agent["timeout_sec"]) if "timeout_sec" in agent else None,
-            tests_timeout_s=_seconds(verifier.get("timeout_sec", 600)),
-            env=_variables(environment.get("env", {}), allowed),
-            tests_env=_variables(verifier.get("env", {}), allowed),
-            workdir=environment.get("workdir"),
-            image=environment.get("docker_image"),
-            downloads=bool(_DOWNLOADS.search((folder / "tests" / "test.sh").read_bytes())),
-            memory_bytes=_declared_bytes(environment, "memory"),
-            disk_bytes=_declared_bytes(environment, "storage"),
-        )
-        if task.image and not has_images:
-            raise ValueError(f"it needs the image {task.image}. {_NEEDS_IMAGE}")
-        if not (context := folder / "environment").joinpath("Dockerfile").exists():
-            task = replace(task, copies=[(context, ".")] if context.is_dir() else [])
-        elif has_images and not task.image:
-            task = replace(task, build=str(context))
-        return task if has_images else _on_the_host(task)
+        return _task(folder, tomllib.loads((folder / "task.toml").read_text("utf-8-sig")), allowed)
     except tomllib.TOMLDecodeError as error:
-        raise ConfigError(f"{folder / 'task.toml'} is not TOML: {error}. Fix it.") from None
-    except (OSError, ValueError, TypeError, AttributeError) as error:
-        raise ConfigError(f"the task {folder}: {error}") from None
+        raise Unrunnable(f"task.toml is not TOML: {error}. Fix it.") from None
+    except KeyError as error:
+        raise Unrunnable(f"a table in task.toml has no {error}. Add it.") from None
+    except (TypeError, AttributeError) as error:
+        raise Unrunnable(f"a value in task.toml has the wrong type ({error}). Fix it.") from None
+    except (OSError, ValueError) as error:
+        raise Unrunnable(str(error)) from None
 
 
 def read_rewards(text: str) -> dict[str, float]:
-    """What reward.json or reward.txt holds, with the reward under "reward"."""
+    """What reward.json or reward.txt holds."""
     found = json.loads(text) if text.lstrip().startswith("{") else {"reward": float(text)}
     if not all(isinstance(value, int | float) and math.isfinite(value) for value in found.values()):
         raise ValueError("not a finite number")
-    if "reward" not in found and len(found) != 1:
-        raise ValueError('no entry is named "reward"')
-    return {name: float(value) for name, value in ({"reward": next(iter(found.values()))} | found).items()}
+    return {name: float(value) for name, value in found.items()}
 
 
-def _check(folder: Path, settings: dict[str, Any]) -> None:
-    used = [
-        f"{section}.{key}".lstrip(".")
-        for section, keys in _UNSUPPORTED.items()
-        for key in keys
-        if (settings.get(section, {}) if section else settings).get(key)
-    ]
-    used += ["a separate verifier"] * (settings.get("verifier", {}).get("environment_mode") == "separate")
-    used += ["Windows"] * (settings.get("environment", {}).get("os", "linux").lower() != "linux")
-    used += [path.name for path in folder.glob("environment/docker-compose.y*ml")]
+def with_reward(rewards: Mapping[str, float]) -> dict[str, float]:
+    """Harbor reports each entry by itself. Training needs one number: the entry named "reward", or else their mean."""
+    return {"reward": statistics.fmean(rewards.values() or [0.0]), **rewards}
+
+
+def _task(folder: Path, settings: Table, allowed: Mapping[str, str]) -> Task:
+    if settings.get("steps"):
+        raise ValueError("it has several steps, which miles cannot run.")
+    agent, verifier, declared = (settings.get(name, {}) for name in ("agent", "verifier", "environment"))
+    environment = _environment(folder / "environment", declared, declared.get("docker_image"), allowed)
+    separate = _separate_verifier(folder, verifier, declared, allowed)
+    script = _test_script(folder, is_needed=not (separate and separate.context.name == "tests"))
+    return Task(
+        folder=folder,
+        environment=environment,
+        verifier=separate,
+        timeout_s=_seconds(agent["timeout_sec"]) if "timeout_sec" in agent else None,
+        tests_timeout_s=_seconds(verifier.get("timeout_sec", 600)),
+        tests_env=_variables(verifier.get("env", {}), allowed),
+        user=_user(agent),
+        tests_user=_user(verifier),
+        tests_shell="sh" if script.startswith(b"#!") else "bash",  # A script that names its shell needs no other.
+        downloads=bool(_DOWNLOADS.search(script)),
+        artifacts=_artifacts(settings.get("artifacts", [])) if separate else [],
+        hooks=[
+            Hook(_of_main_service(hook)["command"], _seconds(hook.get("timeout_sec", 60)), _user(hook))
+            for hook in verifier.get("collect", [])
+        ],
+    )
+
+
+def _separate_verifier(folder: Path, verifier: Table, agents: Table, allowed: Mapping[str, str]) -> Environment | None:
+    """Its image is its own, or else is built from tests/, or else is the agent's."""
+    own, tests = verifier.get("environment"), folder / "tests"
+    mode = verifier.get("environment_mode", "shared" if own is None else "separate")
+    if mode == "shared" and own is None:
+        return None
+    if mode != "separate":
+        raise ValueError(f'task.toml has environment_mode = {mode!r}. Write "separate", or "shared" with no table.')
+    declared = {**(agents if own is None else own), "healthcheck": None}  # Harbor checks only the agent's.
+    image = (own or {}).get("docker_image")
+    if image or (tests / "Dockerfile").exists() or (tests / "docker-compose.yaml").exists():
+        return _environment(tests, declared, image, allowed)
+    return _environment(folder / "environment", declared, agents.get("docker_image"), allowed)
+
+
+def _environment(context: Path, declared: Table, image: str | None, allowed: Mapping[str, str]) -> Environment:
+    used = [f"environment.{key}" for key in _UNSUPPORTED if declared.get(key)]
+    used += ["Windows"] * (declared.get("os", "linux").lower() != "linux")
+    used += [path.name for path in context.glob("docker-compose.y*ml")]
     if used:
-        raise ValueError(f"it uses {', '.join(used)}, which miles cannot run. Leave this task out.")
-    if not (script := folder / "tests" / "test.sh").is_file():
-        raise ValueError("it has no tests/test.sh. Add one that writes /logs/verifier/reward.txt.")
-    if b"\r\n" in script.read_bytes():
+        raise ValueError(f"it uses {', '.join(used)}, which miles cannot run.")
+    has_dockerfile, has_tests = (context / "Dockerfile").exists(), context.name == "tests"
+    check = declared.get("healthcheck")
+    return Environment(
+        context=context,
+        env=_variables(declared.get("env", {}), allowed),
+        folders=LOGS if has_tests else [TESTS, *LOGS],
+        workdir=declared.get("workdir"),
+        image=image,
+        build=str(context) if has_dockerfile and not image else None,
+        copies=[(context, ".")] if context.is_dir() and not (has_dockerfile or has_tests) else [],
+        healthcheck=_healthcheck(check) if check else None,
+        memory_bytes=_declared_bytes(declared, "memory"),
+        disk_bytes=_declared_bytes(declared, "storage"),
+        is_tasks_image=bool(image or has_dockerfile),
+    )
+
+
+def _test_script(folder: Path, is_needed: bool) -> bytes:
+    if not (path := folder / "tests" / "test.sh").is_file():
+        if is_needed:
+            raise ValueError("it has no tests/test.sh. Add one that writes /logs/verifier/reward.txt.")
+        return b""
+    if b"\r\n" in (script := path.read_bytes()):
         raise ValueError("tests/test.sh has Windows line ends, which a shell misreads. Save it with LF.")
+    return script
+
+
+def _healthcheck(declared: Table) -> Healthcheck:
+    numbers = {name: float(declared[name]) for name in vars(Healthcheck("")) if name in declared and name != "command"}
+    return Healthcheck(declared["command"], **numbers)
+
+
+def _artifacts(declared: list[Any]) -> list[Artifact]:
+    """Of two that Harbor would save in overlapping places, it keeps the first."""
+    entries = [_of_main_service({"source": each} if isinstance(each, str) else each) for each in declared]
+    if not any(each["source"].rstrip("/") == ARTIFACTS for each in entries):
+        entries.insert(0, {"source": ARTIFACTS})
+    kept: dict[PurePosixPath, Artifact] = {}
+    for each in entries:
+        path = posixpath.normpath("/" + each["source"].lstrip("/"))
+        if ".." in each["source"].split("/") or path == "/":
+            raise ValueError(f"task.toml has the artifact {each['source']}. Name a file or folder by its whole path.")
+        saved = PurePosixPath("/", each.get("destination") or path)
+        if not any(saved.is_relative_to(other) or other.is_relative_to(saved) for other in kept):
+            kept[saved] = Artifact(path, list(each.get("exclude", [])))
+    return list(kept.values())
+
+
+def _of_main_service(entry: Table) -> Table:
+    if entry.get("service", "main") != "main":
+        raise ValueError(f"it uses the Compose service {entry['service']}, which miles cannot run.")
+    return entry
+
+
+def _user(table: Table) -> str | None:
+    return None if "user" not in table else ROOT if table["user"] == "root" else str(table["user"])
 
 
 def _seconds(value: Any) -> float:
@@ -132,32 +266,3 @@ def _variables(declared: Mapping[str, str], allowed: Mapping[str, str]) -> dict[
         return found
 
     return {name: resolved(value) for name, value in declared.items()}
-
-
-def _on_the_host(task: Task) -> Task:
-    """The host's programs stand in for a plain base image. Anything more would run another task than was written."""
-    context, workdir, copies = task.folder / "environment", "/", []
-    text = (context / "Dockerfile").read_text("utf-8-sig") if (context / "Dockerfile").exists() else ""
-    for line in re.sub(r"\\[ \t]*\n", " ", re.sub(r"(?m)^\s*#.*$", "", text)).splitlines():
-        match [word.upper() if not i else word for i, word in enumerate(shlex.split(line, posix=False))]:
-            case []:
-                pass
-            case ["FROM", image] if _PLAIN_SYSTEM.fullmatch(image):
-                pass
-            case ["WORKDIR", path] if "$" not in path:
-                workdir = posixpath.normpath(posixpath.join(workdir, path))
-            case ["COPY", *sources, target] if sources and all((context / each).exists() for each in sources):
-                into = target.endswith("/") or target == "." or posixpath.join(workdir, target) == workdir
-                for source in ((context / each).resolve() for each in sources):
-                    if not source.is_relative_to(context.resolve()):
-                        raise ValueError(f"its Dockerfile copies {source}, which is outside environment/.")
-                    name = source.name if into and source.is_file() else ""
-                    copies.append((source, posixpath.normpath(posixpath.join(workdir, target, name))))
-            case _:
-                raise ValueError(f"its Dockerfile has `{line.strip()[:60]}`, which needs an image. {_NEEDS_IMAGE}")
-    workdir = task.workdir or ("/app" if workdir == "/" else workdir)
-    if any(Path(workdir).is_relative_to(path) for path in SYSTEM) or workdir == "/":
-        raise ValueError(f"it works in {workdir}, which is read-only here. {_NEEDS_IMAGE}")
-    if outside := [target for _, target in copies if not Path(target).is_relative_to(workdir)]:
-        raise ValueError(f"its Dockerfile copies to {outside[0]}, outside of {workdir}. {_NEEDS_IMAGE}")
-    return replace(task, workdir=workdir, copies=task.copies or [(a, posixpath.relpath(b, workdir)) for a, b in copies])

@@ -7,9 +7,10 @@ import os
 import tempfile
 import weakref
 from array import array
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import IO
+from typing import IO, Any
 
 import msgspec
 import numpy as np
@@ -155,6 +156,11 @@ class PromptSet:
         """
         held, barred = choose_held_out(size, self.roster, self._source_masks(), earlier)
         return self._subset(~barred, self.dropped), self._subset(held, 0)
+
+    def without(self, is_unwanted: Callable[[dict[str, Any]], bool]) -> "PromptSet":
+        """Less the prompts whose metadata is unwanted."""
+        kept = [not is_unwanted(self._store[int(row)][2]) for row in self.roster.rows]
+        return self._subset(np.array(kept, bool), self.dropped)
 
     def _span(self, row: int) -> Span:
         return self._spans[bisect.bisect_right(self._spans, row, key=lambda span: span.end)]

@@ -1,21 +1,27 @@
 """Folders of Harbor tasks as prompts. What else a task holds is for the agent's runner."""
 
+import glob
 import hashlib
+import os
 import re
 from pathlib import Path
 
 from miles.data.files import Records
-from miles.data.problems import NOT_UTF8, BadRecord
+from miles.data.problems import NOT_UTF8
 
-TASK_FIELD = "harbor_task"
+TASK_FIELD, PROBLEM_FIELD = "harbor_task", "harbor_problem"
+_PLACES = [f"{place}task.toml" for place in ("", "*/", "*/*/", "*/*/*/", "packages/*/*/*/")]
 # Benchmarks begin with such lines so that they can be found in training data. Harbor hides them from agents.
 _CANARY = re.compile(r"\A(?:[ \t]*(?:<!--.*canary.*-->|#.*canary.*)[ \t]*(?:\n|\Z))*", re.IGNORECASE)
 
 
 def find_tasks(folder: Path) -> list[Path]:
-    """The folder itself, or tasks one or two levels down. Not deeper, or a project's whole tree would be a data set."""
-    levels = (sorted(path.parent for path in folder.glob(f"{'*/' * depth}task.toml")) for depth in range(3))
-    return next(filter(None, levels), [])
+    """The folder itself, or tasks up to three levels down. Not deeper, or a project's whole tree would be a data set.
+
+    Harbor's cache keeps those of its registry one further, as packages/ORG/NAME/DIGEST.
+    """
+    found = {(folder / path).parent for pattern in _PLACES for path in glob.glob(pattern, root_dir=folder)}
+    return sorted(task for task in found if found.isdisjoint(task.parents))
 
 
 def folder_digest(folder: Path) -> str:
@@ -30,11 +36,17 @@ def folder_digest(folder: Path) -> str:
 def read_tasks(tasks: list[Path], prompt_key: str) -> Records:
     """A record holds its task's digest, by which a resume notices a changed test."""
     for number, task in enumerate(tasks, 1):
+        own = {TASK_FIELD: str(task.absolute())}
         try:
             prompt = _CANARY.sub("", (task / "instruction.md").read_text("utf-8-sig")).lstrip("\n")
-            own = {TASK_FIELD: str(task.absolute()), "harbor_digest": folder_digest(task)[:16]}
-            yield number, {prompt_key: prompt} | own
+            own["harbor_digest"] = folder_digest(task)[:16]
+            problem = None if prompt.strip() else "instruction.md is empty. Write the task in it."
         except OSError as error:
-            yield number, BadRecord(f"{error.filename} cannot be read ({error.strerror}). A task needs it.")
+            problem = f"{os.path.relpath(error.filename, task)} cannot be read ({error.strerror}). A task needs it."
         except UnicodeDecodeError:
-            yield number, BadRecord(f"{task / 'instruction.md'}: {NOT_UTF8}")
+            problem = f"instruction.md: {NOT_UTF8}"
+        # One that has no instruction is still a record, so that it is counted. No model sees its name.
+        yield (
+            number,
+            {prompt_key: f"Task {task.name}", **own, PROBLEM_FIELD: problem} if problem else {prompt_key: prompt} | own,
+        )

@@ -42,6 +42,7 @@ def fit_cautions(fit: Fit) -> Iterator[str]:
 
 
 def _prompt_cautions(prompts: Prompts) -> Iterator[str]:
+    yield from prompts.cautions
     sets = {"data.path": prompts.training} | {f"eval.path ({each.name})": each.prompts for each in prompts.evaluation}
     for key, found in sets.items():
         if found and found.dropped:

@@ -13,10 +13,12 @@ from miles.data.loading import RecordCheck
 from miles.data.offer import Offer
 from miles.data.roster import Roster
 from miles.data.sources import resolve_sources
+from miles.data.tasks import PROBLEM_FIELD
 from miles.errors import ConfigError, Problems
 from miles.models import ModelSpec
 from miles.plan.memory import default_longest_prompt
 from miles.plan.sources import entries_by_set, evaluation_sets, key_of_set
+from miles.plan.tasks import leave_out_unrunnable
 from miles.plan.validation import evaluates_replies, is_scored_by_loss
 from miles.rewards.by_source import for_set, for_source, has_own_reward
 from miles.rewards.grader import Grader, NoReward
@@ -30,6 +32,7 @@ class Prompts:
 
     training: PromptSet | None
     evaluation: list[EvalSet]
+    cautions: tuple[str, ...] = ()  # Of the tasks that cannot be run.
 
 
 def make_grader(config: Config, training: bool) -> Grader:
@@ -80,7 +83,7 @@ def _record_check(
     """A record is checked against its own source's reward alone. There is no `grader` if a reward has a mistake."""
     own = for_source(for_set(grader, set_name), source) if grader else NoReward()
     if not program:
-        return own.check_record
+        return lambda label, metadata: metadata.get(PROBLEM_FIELD) or own.check_record(label, metadata)
     is_scored = not grader or has_own_reward(for_set(grader, set_name), source)
     return lambda label, metadata: own.check_record(label, metadata) or program.check_record(label, metadata, is_scored)
 
@@ -151,4 +154,7 @@ def read_prompts(
             if own:
                 sets.append(EvalSet(name, own, settings))
     problems.raise_any()
+    if program and program.unrunnable:
+        prompts, cautions = leave_out_unrunnable(prompts, sets, program.unrunnable)
+        return Prompts(prompts, sets, cautions)
     return Prompts(prompts, sets)

@@ -20,7 +20,7 @@ from miles.rollout.plugins import RolloutPlugins
 from miles.rollout.sampler import Sampler
 from miles.rollout.summary import batch_metrics, scored_metrics, staleness
 from miles.rollout.variance import Passing, variance_metrics
-from miles.sample import Group, Sample, Status, copy_of
+from miles.sample import UNRUNNABLE, Group, Sample, Status, copy_of
 
 log = logging.getLogger(__name__)
 
@@ -126,8 +126,9 @@ class BatchSource:
             )
 
     def _watch_failures(self, group: Group) -> None:
-        failed = [sample for sample in group.samples if sample.status is Status.FAILED or sample.penalized]
-        self._errors.extend([None] * (len(group.samples) - len(failed)) + [sample.error or "" for sample in failed])
+        played = [sample for sample in group.samples if sample.ending != UNRUNNABLE]
+        failed = [sample for sample in played if sample.status is Status.FAILED or sample.penalized]
+        self._errors.extend([None] * (len(played) - len(failed)) + [sample.error or "" for sample in failed])
         if not failed:
             return
         limit = self._config.max_failure_rate

@@ -25,7 +25,7 @@ from miles.rollout.context import RolloutContext
 from miles.rollout.eval_figures import eval_figures
 from miles.rollout.prompt_digests import prompt_digests
 from miles.rollout.sampler import Sampler
-from miles.sample import Group, Status, copy_of
+from miles.sample import UNRUNNABLE, Group, Status, copy_of
 
 _FUNCTION = "eval.function"
 _FUNCTION_EPISODES = 24  # Its deadline, in those of an episode: by default a day, as for a step's batch.
@@ -129,6 +129,8 @@ async def evaluate(
         version
     }:
         raise MilesError(f"The evaluation of version {version} sampled from versions {sorted(others)}.")
+    # A task that cannot be run counts as wrong in the figures, and is no sign that the run is in trouble.
+    samples = [sample for sample in samples if sample.ending != UNRUNNABLE] or samples
     failed = [sample for sample in samples if sample.status is Status.FAILED or sample.penalized]
     if len(failed) == len(samples) or len(failed) > max_failure_rate * len(samples):
         raise MilesError(

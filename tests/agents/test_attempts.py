@@ -297,7 +297,7 @@ FORGE = "os.makedirs('/logs/verifier'); open('/logs/verifier/reward.json', 'w').
 )
 def test_a_tasks_own_tests_give_the_reward(tmp_path, prompt, test, reward, parts):
     settings = '[agent]\ntimeout_sec = 5\n[verifier]\ntimeout_sec = 3\nenv = {STYLE = "${UNSET:-2}"}'
-    dockerfile = "# A comment\nfrom python:3.12-slim\nWORKDIR /app\nCOPY answer .\n"
+    dockerfile = "# A comment\nfrom debian:12-slim\nWORKDIR /app\nCOPY answer .\n"
     task = write_task(tmp_path / "task", test, settings=settings, dockerfile=dockerfile, answer="4")
     [sample] = play_once(tmp_path, Script(), TASK, task, prompt=f"ask()\n{prompt}")
     assert (sample.reward, sample.reward_parts) == (reward, parts), sample.error
@@ -310,7 +310,7 @@ def test_a_sources_own_reward_replaces_its_tasks_tests(tmp_path, has_own, reward
     own = AttemptGrader(RewardConfig(function=f"{tmp_path / 'own.py'}:seven"))
     grader = SourceGrader({None: own if has_own else NoReward(), "other": own}, {}, {})
     task = write_task(
-        tmp_path / "task", CHECK, answer="42", dockerfile="FROM python:3.12-slim\nWORKDIR /app\nCOPY answer .\n"
+        tmp_path / "task", CHECK, answer="42", dockerfile="FROM debian:12-slim\nWORKDIR /app\nCOPY answer .\n"
     )
     [sample] = play_once(tmp_path, Script(), TASK, task, prompt="ask()", grader=grader)
     assert sample.reward == reward, sample.error

@@ -16,7 +16,7 @@ TEST = 'python3 -c "from sums import add; assert add(2, 3) == 5"; echo $((! $?))
 
 @pytest.fixture
 def task(tmp_path):
-    dockerfile = "FROM python:3.12\nWORKDIR /app\nCOPY sums.py /app/\n"
+    dockerfile = "FROM debian:12\nWORKDIR /app\nCOPY sums.py /app/\n"
     return write_task(
         tmp_path / "task", TEST, dockerfile=dockerfile, **{"sums.py": "def add(a, b):\n    return a - b\n"}
     )

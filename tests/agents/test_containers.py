@@ -1,52 +1,29 @@
 """Real Podman, with a store of its own and an image made of this host's shell."""
 
 import asyncio
+import json
 import os
-import re
 import shutil
 import signal
 import subprocess
 import sys
-import tarfile
 
 import pytest
 
 from miles.agents.sandbox import container
 from miles.cli import main
-from tests.support.chat import ASK_IN_BASH, Script, play_once, playing, until, write_task
-from tests.support.runs import wait_until
+from miles.errors import ConfigError
+from tests.support.chat import ASK_IN_BASH, Script, play_once, playing, trace_of, until, write_task
+from tests.support.images import IMAGE, needs_podman, own_podman, podman
+from tests.support.runs import train, wait_until
 
-pytestmark = pytest.mark.skipif(not (shutil.which("podman") and shutil.which("runc")), reason="needs Podman and runc")
-
-IMAGE = "localhost/shell"
-AGENT = f"""{ASK_IN_BASH}
-ask "$(turn user Hi)"
-eval "$(cat)"
-"""
-
-
-def podman(*arguments):
-    return subprocess.run(["podman", *map(str, arguments)], capture_output=True, text=True, check=True).stdout.split()
+pytestmark = needs_podman
 
 
 @pytest.fixture(scope="module")
 def settings(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("podman")
-    (folder / "storage.conf").write_text(f'[storage]\ndriver="vfs"\ngraphroot="{folder}/g"\nrunroot="{folder}/r"\n')
-    # Podman 4.3 cannot set its own limits where the hard ones are low, and crun refuses hosts with both cgroup kinds.
-    limits = '[containers]\ndefault_ulimits=["nofile=1024:1024", "nproc=1024:1024"]\n'
-    (folder / "containers.conf").write_text(f'{limits}[engine]\nruntime="runc"\n')
-    with tarfile.open(folder / "image.tar", "w", dereference=True) as tar:
-        programs = {f"bin/{name}": shutil.which(name) for name in "sh bash cat chmod mkdir rm sleep tar".split()}  # noqa: SIM905
-        libraries = subprocess.run(["ldd", *programs.values()], capture_output=True, text=True).stdout
-        for name, path in (programs | {path: path for path in re.findall(r"(/\S+) \(", libraries)}).items():
-            tar.add(path, name)
-    (folder / "agent.sh").write_text(AGENT)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("CONTAINERS_STORAGE_CONF", str(folder / "storage.conf"))
-        patch.setenv("CONTAINERS_CONF", str(folder / "containers.conf"))
-        podman("import", folder / "image.tar", IMAGE)
-        yield {"agent.command": f"bash {folder / 'agent.sh'}", "agent.sandbox": "podman"}
+    with own_podman(tmp_path_factory.mktemp("podman")) as settings:
+        yield settings
 
 
 @pytest.fixture(autouse=True)
@@ -135,3 +112,90 @@ time.sleep(1000)"""
     wait_until(lambda: not podman("ps", "--all", "--quiet"), "the container to go", 30)
     assert (main(["cleanup", str(tmp_path)]), (tmp_path / "scratch").exists()) == (0, False)
     assert "Removed." in capsys.readouterr().out
+
+
+SERVICE = """
+echo "$(id -u) $PORT" > /tmp/started
+while :; do [ -e /tmp/question ] && echo yes > /tmp/answer; sleep 0.05; done &
+exec "$@"
+"""
+SERVICE_TEST = """
+[[ $(id -u) == 0 && $HOME == /root ]] || exit
+: > /tmp/question; rm -f /tmp/alive; sleep 0.5
+[[ -e /tmp/answer && ! -e /tmp/alive ]] && echo 1 > /logs/verifier/reward.txt
+"""
+
+
+def test_a_task_has_its_service_its_users_and_sudo_and_the_service_outlives_a_timeout(tmp_path, settings):
+    toml = """
+        agent.timeout_sec = 4
+        verifier.user = "root"
+        environment = {env = {PORT = "80"}, healthcheck = {command = "[[ -e /tmp/started ]]"}}"""
+    dockerfile = f'FROM {IMAGE}\nCOPY start /\nUSER worker\nENTRYPOINT ["bash", "/start"]\n'
+    task = write_task(tmp_path / "task", "", settings=toml, dockerfile=dockerfile, start=SERVICE)
+    (tmp_path / "task/tests/test.sh").write_text(SERVICE_TEST)  # It has no first line, and needs bash.
+    as_root = "as-root bash -pc 'id -u; while :; do : > /tmp/alive; sleep 0.05; done'"
+    prompt = f"cat /tmp/started; id -un; echo $HOME; {as_root}"
+    [sample] = play_once(tmp_path, Script(), settings | {"reward.function": None}, task, prompt)
+    assert sample.response == "Hello.\n1000 80\nworker\n/home/worker\n0", sample.error
+    assert (sample.reward, sample.ending) == (1, "timeout")
+
+
+def test_a_separate_verifier_has_its_own_image_and_only_the_artifacts(tmp_path, settings):
+    toml = """
+        artifacts = ["/tmp/out", "/tmp/state"]
+        agent.user = "worker"
+        [verifier]
+        user = 1000
+        environment = {env = {OWN = "7"}}
+        collect = [{command = "id -u > /tmp/state"}]"""
+    test = "echo $(id -u) $OWN $(cat /tmp/out/* /tmp/state) /tmp/*; echo 1 > /logs/verifier/reward.txt"
+    task = write_task(tmp_path / "task", test, settings=toml, dockerfile=f"FROM {IMAGE}\n")
+    (tmp_path / "task/tests/Dockerfile").write_text(f"FROM {IMAGE}\nCOPY . /tests/\nCOPY test.sh /tmp/out/old\n")
+    prompt = "mkdir /tmp/out; id -un > /tmp/out/a; : > /tmp/private; echo $HOME"
+    [sample] = play_once(tmp_path, Script(), settings | {"reward.function": None}, task, prompt)
+    assert (sample.reward, sample.response) == (1, "Hello.\n/home/worker"), sample.error
+    assert trace_of(tmp_path, sample)["tests"] == "1000 7 worker 0 /tmp/out /tmp/state\n"
+
+
+BROKEN = {
+    "build` failed": {"dockerfile": f"FROM {IMAGE}\nCOPY missing /\n"},
+    "pull` failed": {"settings": "environment.docker_image = 'localhost/NOT A NAME'"},
+    "ENTRYPOINT exited with status 3": {"dockerfile": f'FROM {IMAGE}\nENTRYPOINT ["sh", "-c", "exit 3"]\n'},
+    "nobody-here": {"settings": "agent.user = 'nobody-here'"},
+    "healthcheck": {"settings": "environment.healthcheck = {command = 'exit 1', retries = 2, interval_sec = 0}"},
+}
+
+
+@pytest.mark.parametrize(
+    "cause", [pytest.param(each, marks=[pytest.mark.slow] * bool(i)) for i, each in enumerate(BROKEN)]
+)
+def test_a_run_whose_only_task_does_not_start_is_an_error(tmp_path, settings, cause):
+    task = write_task(tmp_path / "task", "", **{"dockerfile": f"FROM {IMAGE}\n"} | BROKEN[cause])
+    with pytest.raises(ConfigError, match=f"(?s)runs no task .*{tmp_path}/task: .*{cause}"):
+        play_once(tmp_path, Script(), settings, task)
+
+
+@pytest.mark.slow
+def test_a_run_goes_on_without_tasks_that_it_cannot_run_and_they_count_as_wrong(tmp_path, settings, task):
+    for name, contents in {
+        "a-unbuilt": BROKEN["build` failed"],
+        "b-good": {},
+        "c-unpulled": BROKEN["pull` failed"],
+        "d-gpu": {"settings": "environment.gpus = 1"},
+    }.items():
+        contents = {"dockerfile": f"FROM {IMAGE}\n", "instruction": f"t5 {name}"} | contents
+        write_task(tmp_path / "tasks" / name, "echo 1 > /logs/verifier/reward.txt", **contents)
+    sizes = {"rollout.prompts_per_step": 1, "rollout.samples_per_prompt": 2, "run.steps": 2, "eval.every": 2}
+    paths = {"data.path": tmp_path / "tasks", "eval.path": tmp_path / "tasks", "rollout.max_failure_rate": 0}
+    (agent := tmp_path / "agent.sh").write_text(f'{ASK_IN_BASH}\nask "$(turn user t5)"')
+    own = {"agent.command": f"bash {agent}", "cluster.backend": "in_process"}
+    run = train(
+        tmp_path / "run", {k: v for k, v in task.items() if k != "reward.function"} | settings | sizes | paths | own
+    )
+    records = [json.loads(line) for line in (run.folder / "metrics.jsonl").read_text().splitlines()]
+    scores = {(key.split("/")[-1], value) for each in records for key, value in each.items() if key.startswith("eval/")}
+    assert {each for each in scores if each[0] in ("reward", "failed")} == {("reward", 0.25), ("failed", 3)}
+    assert [step["reward/mean"] for step in run.steps] == [1, 1]
+    log = (run.folder / "logs" / "driver.log").read_text()
+    assert all(f"{name} cannot be run" in log for name in ("a-unbuilt", "c-unpulled", "d-gpu"))

@@ -68,7 +68,14 @@ def test_a_mistake_is_named(plan, words, message):
         ({"dockerfile": "FROM ubuntu\nWORKDIR /app\nCOPY a /etc/a", "a": "x"}, "outside of /app"),
         ({"dockerfile": "FROM ubuntu\nCOPY ../tests /app"}, "outside environment/"),
         ({"settings": "[environment]\ndocker_image = 'x'"}, "needs the image x"),
-        ({"settings": "[[steps]]\nname = 'a'\n[environment]\ngpus = 1"}, "steps, environment.gpus"),
+        ({"settings": "[[steps]]\nname = 'a'"}, "several steps"),
+        ({"settings": "[environment]\ngpus = 1"}, "environment.gpus"),
+        ({"settings": "agent.user = 'worker'"}, "the user worker"),
+        ({"settings": "artifacts = ['/srv/a']\nverifier.environment_mode = 'separate'"}, "/srv/a is outside"),
+        ({"settings": "verifier.collect = [{command = 'a', service = 'db'}]"}, "Compose service db"),
+        ({"dockerfile": "FROM python:3.99-slim"}, "needs Python 3.99"),
+        ({"dockerfile": "FROM python:3.1"}, "needs Python 3.1."),
+        ({"dockerfile": "FROM python:3-slim"}, "does not say which Python"),
         ({"settings": "[verifier.env]\nKEY = '${HOME}'"}, "name it in agent.env"),
         ({"settings": "[environment]\nmemory = 'lots'"}, "memory = 'lots'"),
         ({"settings": "timeout = x\n"}, "line 1"),
@@ -78,7 +85,24 @@ def test_a_mistake_is_named(plan, words, message):
 def test_a_task_that_would_not_run_as_written_is_refused(plan, tmp_path, contents, message):
     write_task(tmp_path / "tasks" / "one", **{"test": "true", "settings": ""} | contents | {"instruction": "t5"})
     output = plan("data.path=tasks", "agent.command=cat")
-    assert message in output and "tasks/one" in output
+    assert message in output and "tasks/one" in output and "no task can be run" in output
+
+
+def test_tasks_that_cannot_be_run_are_counted_and_named_and_stay_in_an_evaluation(plan, tmp_path):
+    for name in ("packages/org/good/1f", "org/set/good", "good", "good/tests/inner", "empty", "steps", "a/b/c/deep"):
+        write_task(tmp_path / "tasks" / name, "true", "t5" * (name != "empty"), "[[steps]]" * (name == "steps"))
+    (tmp_path / "tasks/steps/instruction.md").unlink()
+    output = plan("data.path=tasks", "eval.path=tasks", "agent.command=cat", status=0)
+    for words in (
+        "data.path: 2 of 5 tasks cannot be run, and are left out",
+        "2 of 5 tasks cannot be run, and count as wrong",
+        "tasks/empty: instruction.md is empty",
+        "tasks/steps: it has several steps",
+        "3 training prompts",
+        "5 prompts in the evaluation set",
+    ):
+        assert words in output
+    assert "instruction.md is empty" in plan("data.path=tasks", "reward.function=exact")
 
 
 def test_a_task_saved_on_windows_reads_alike_and_its_canary_is_hidden(plan, tmp_path):

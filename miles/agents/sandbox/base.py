@@ -34,6 +34,7 @@ class SandboxSpec:
     max_memory_bytes: int = int(_DEFAULTS.max_memory_gib * GIB)
     max_processes: int = _DEFAULTS.max_processes  # Each thread counts.
     max_disk_bytes: int = int(_DEFAULTS.max_disk_gib * GIB)
+    several_users: bool = False  # As for a task: commands may run as root or as any user, and `sudo` works.
 
 
 class Sandbox(abc.ABC):
@@ -49,6 +50,15 @@ class Sandbox(abc.ABC):
     @abc.abstractmethod
     def launch(self, command: Sequence[str], env: Mapping[str, str], **streams: Any) -> subprocess.Popen[bytes]:
         """Starts a command inside. `streams` are Popen's stdin, stdout and stderr. Files last between commands."""
+
+    def launch_as(
+        self, user: str, command: Sequence[str], env: Mapping[str, str], **streams: Any
+    ) -> subprocess.Popen[bytes]:
+        """`launch` as a user of the image, by name or number. Without it, tasks that name a user are left out."""
+        return self.launch(command, env, **streams)
+
+    def start_entrypoint(self, env: Mapping[str, str]) -> None:  # noqa: B027
+        """After `create`, starts a task's ENTRYPOINT with these variables, unless `create` has started it."""
 
     def halt(self) -> None:  # noqa: B027
         """Ends what runs inside, and keeps the files. It is called from another thread, during `create` too."""

@@ -10,7 +10,7 @@ import socket
 import subprocess
 import threading
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,11 +21,14 @@ from miles.agents.sandbox.cgroup import memory_group
 from miles.agents.sandbox.disk import folder_bytes, open_inside
 from miles.agents.sandbox.limits import FIRST_TO_BE_KILLED, Measured, hard_bytes, hard_processes
 from miles.agents.sandbox.processes import listed_in
+from miles.agents.sandbox.proxy import SERVICE_SCORE, SPARE_SERVICES, is_service
 from miles.data.tasks import folder_digest
 
-_HALT_S, _EXIT_S = 30.0, 5.0
+_HALT_S, _EXIT_S, _ENTRYPOINT_S, _FETCH_AGAIN_S = 30.0, 5.0, 10.0, 600.0
+_STARTED = "miles-entrypoint-has-run"
 _CLIENT_SETTINGS = ("HOME", "PATH", "TMPDIR", "XDG_", "DOCKER_", "CONTAINER", "LD_")
 _fetching: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
+_failed_fetches: defaultdict[str, deque[tuple[float, str]]] = defaultdict(lambda: deque(maxlen=2))  # When, and why.
 _takes_limits: dict[str | None, bool] = {}  # By program, as its first container has shown.
 # For each command, and not for the container, whose first process must outlive them. `ulimit` counts 512 bytes.
 _RESTRAINED = '{{ echo {score} > /proc/self/oom_score_adj; ulimit -f {blocks}; }} 2>&-; exec "$@"'
@@ -44,13 +47,15 @@ class Docker(Measured):
         self._program = next(filter(None, map(shutil.which, self.programs)), None)
         self._relay: relay.Relay | None = None
         self._lifeline: subprocess.Popen[bytes] | None = None
+        self._entrypoint: subprocess.Popen[bytes] | None = None
+        self._config: dict[str, Any] = {}  # The image's.
         self._is_halted = False
         self._first_process: socket.socket | None = None
         self._volumes: dict[str, int] = {}  # The bytes that each had from the image.
         self._descriptors = contextlib.ExitStack()
 
     def create(self) -> str:
-        image, volumes = self._fetch_image()
+        image, self._config = self._fetch_image()
         self._relay = relay.Relay(self.spec)
         takes_limits = _takes_limits.get(self._program, True)
         try:
@@ -63,26 +68,45 @@ class Docker(Measured):
             takes_limits = False
         _takes_limits.setdefault(self._program, takes_limits)
         root, first_process = self._relay.handed
-        self._look_inside(root, first_process, volumes)
+        self._look_inside(root, first_process, list(self._config.get("Volumes") or []))
         return relay.URL
 
     def launch(self, command: Sequence[str], env: Mapping[str, str], **streams: Any) -> subprocess.Popen[bytes]:
-        """Values reach the client in its environment, where `ps` does not show them, unless it reads them itself."""
-        hidden = {name: value for name, value in env.items() if not name.startswith(_CLIENT_SETTINGS)}
-        options = [f"--env={name}" if name in hidden else f"--env={name}={value}" for name, value in env.items()]
-        script = _RESTRAINED.format(score=FIRST_TO_BE_KILLED, blocks=hard_bytes(self.spec.max_disk_bytes) // 512)
-        arguments = ["exec", "--interactive", *options, self.spec.name, "sh", "-c", script, "sh", *command]
-        return self._start(arguments, env=os.environ | hidden, **streams)
+        return self._exec(self._as_images_user(), FIRST_TO_BE_KILLED, command, env, **streams)
+
+    def launch_as(
+        self, user: str, command: Sequence[str], env: Mapping[str, str], **streams: Any
+    ) -> subprocess.Popen[bytes]:
+        options = [f"--user={user}"] if self.spec.several_users else []
+        return self._exec(options, FIRST_TO_BE_KILLED, command, env, **streams)
+
+    def start_entrypoint(self, env: Mapping[str, str]) -> None:
+        """Waits until it runs the command that it is given. One that is itself the service never does."""
+        if not (entrypoint := self._config.get("Entrypoint")):
+            return
+        options = [*self._as_images_user(), f"--workdir={self._config.get('WorkingDir') or '/'}"]
+        command = [*entrypoint, "sh", "-c", f"echo {_STARTED}; sleep infinity"]
+        with (log := Path(self.spec.scratch, "entrypoint.log")).open("wb") as output:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+            self._entrypoint = self._exec(options, SERVICE_SCORE, command, env, **streams)
+        deadline = time.monotonic() + _ENTRYPOINT_S
+        while self._entrypoint.poll() is None and not self._is_halted and time.monotonic() < deadline:
+            if _STARTED in _end_of(log).splitlines():
+                return
+            time.sleep(0.02)
+        if status := self._entrypoint.poll():
+            raise SandboxFailure(f"The image's ENTRYPOINT exited with status {status}: {_end_of(log).strip()}")
 
     def halt(self) -> None:
+        """What the entry point has started goes on, since the tests may need it."""
         self._is_halted = True
         if not self._first_process:
             return
         with contextlib.suppress(ConnectionError):  # The container has ended.
-            self._first_process.send(b".")
+            self._first_process.send(SPARE_SERVICES if self._entrypoint else b".")
             self._first_process.recv(1)
         deadline = time.monotonic() + _EXIT_S  # Until they have gone, they would count against the next command.
-        while len(self.process_folders()) > 1 and time.monotonic() < deadline:
+        while sum(not is_service(each) for each in self.process_folders()) > 1 and time.monotonic() < deadline:
             time.sleep(0.01)
 
     def remove(self) -> None:
@@ -139,9 +163,9 @@ class Docker(Measured):
             if self._lifeline:
                 self._lifeline.wait(_HALT_S)
         finally:
-            if self._lifeline:
-                self._lifeline.kill()
-                self._lifeline.wait()
+            for client in filter(None, (self._lifeline, self._entrypoint)):
+                client.kill()
+                client.wait()
         if self._ask("ps", "--all", "--quiet", f"--filter=name={self.spec.name}"):
             raise SandboxFailure(f"The container {self.spec.name} is still listed.")
 
@@ -151,7 +175,9 @@ class Docker(Measured):
 
     def _options(self, proxy: relay.Relay) -> list[str]:
         spec = self.spec
-        options = ["--name", spec.name, "--rm", "--interactive", "--security-opt", "no-new-privileges"]
+        options = ["--name", spec.name, "--rm", "--interactive"]
+        # The first process must be able to kill those of every user.
+        options += ["--user", "0"] if spec.several_users else ["--security-opt", "no-new-privileges"]
         options += ["--log-driver", "none"]  # Any process can write to the first one's output.
         options += [] if spec.network else ["--network", "none"]
         options += ["--workdir", spec.workdir] if spec.workdir else []
@@ -165,8 +191,8 @@ class Docker(Measured):
             options += ["--mount", line.getvalue()]
         return options
 
-    def _fetch_image(self) -> tuple[str, list[str]]:
-        """Its name, and the volumes that it declares."""
+    def _fetch_image(self) -> tuple[str, dict[str, Any]]:
+        """Its name and its settings."""
         spec = self.spec
         image = spec.image or f"miles-task:{folder_digest(Path(spec.build or ''))[:24]}"
         inspect = ["image", "inspect", "--format", "{{json .Config}}", "--", image]
@@ -174,10 +200,36 @@ class Docker(Measured):
             try:
                 config = self._ask(*inspect)
             except SandboxFailure:
-                fetch = ["build", "--tag", image, "--", spec.build] if spec.build else ["pull", "--quiet", "--", image]
-                self._ask(*fetch, interruptible=True)
+                self._build_or_pull(image)
                 config = self._ask(*inspect)
-        return image, list((json.loads(config) or {}).get("Volumes") or [])
+        return image, json.loads(config) or {}
+
+    def _build_or_pull(self, image: str) -> None:
+        """After two failures it is not tried for a while, or each attempt of a group would wait for one more."""
+        build, failures = self.spec.build, _failed_fetches[image]
+        if len(failures) == failures.maxlen and time.monotonic() < failures[-1][0] + _FETCH_AGAIN_S:
+            raise SandboxFailure(failures[-1][1])
+        try:
+            fetch = ["build", "--force-rm", "--tag", image, "--", build] if build else ["pull", "--quiet", "--", image]
+            self._ask(*fetch, interruptible=True)
+        except SandboxFailure as failure:
+            if not self._is_halted:
+                failures.append((time.monotonic(), str(failure)))
+            raise
+
+    def _as_images_user(self) -> list[str]:
+        user = self._config.get("User")
+        return [f"--user={user}"] if user and self.spec.several_users else []
+
+    def _exec(
+        self, options: Sequence[str], score: int, command: Sequence[str], env: Mapping[str, str], **streams: Any
+    ) -> subprocess.Popen[bytes]:
+        """Values reach the client in its environment, where `ps` does not show them, unless it reads them itself."""
+        hidden = {name: value for name, value in env.items() if not name.startswith(_CLIENT_SETTINGS)}
+        variables = [f"--env={name}" if name in hidden else f"--env={name}={value}" for name, value in env.items()]
+        script = _RESTRAINED.format(score=score, blocks=hard_bytes(self.spec.max_disk_bytes) // 512)
+        arguments = ["exec", "--interactive", *options, *variables, self.spec.name, "sh", "-c", script, "sh", *command]
+        return self._start(arguments, env=os.environ | hidden, **streams)
 
     def _start(self, arguments: Sequence[str], **options: Any) -> subprocess.Popen[bytes]:
         if not self._program:
@@ -200,6 +252,12 @@ class Docker(Measured):
         if client.returncode:
             raise SandboxFailure(f"`{self._program} {arguments[0]}` failed: {(errors or output)[-2000:]}")
         return output
+
+
+def _end_of(log: Path) -> str:
+    with log.open("rb") as file:
+        file.seek(max(log.stat().st_size - 2000, 0))
+        return file.read(2000).decode(errors="replace")
 
 
 class Podman(Docker):

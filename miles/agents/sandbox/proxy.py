@@ -12,6 +12,9 @@ import os
 import select
 import sys
 
+SERVICE_SCORE = 999  # The oom_score_adj of an image's entry point. Its processes inherit it, even daemons.
+SPARE_SERVICES = b"s"
+
 
 def main(port: str, runner: str, *command: str) -> None:
     listener = _socket.socket()
@@ -42,12 +45,31 @@ def hand_over(runner: str, *descriptors: int) -> None:
 def keep_container(runner: _socket.socket) -> None:
     """A container that is at its limits has no room for a new process to do the killing."""
     _signal.signal(_signal.SIGCHLD, _signal.SIG_IGN)  # Process 1 inherits every orphan.
-    while 0 not in select.select([0, runner.fileno()], [], [])[0] and runner.recv(1):
-        try:  # noqa: SIM105
-            os.kill(-1, _signal.SIGKILL)
-        except OSError:
-            pass
+    while 0 not in select.select([0, runner.fileno()], [], [])[0] and (order := runner.recv(1)):
+        if order == SPARE_SERVICES:
+            send(-1, _signal.SIGSTOP)  # So that none forks meanwhile.
+            for name in os.listdir("/proc"):
+                if name.isdigit() and name != "1" and not is_service(f"/proc/{name}"):
+                    send(int(name), _signal.SIGKILL)
+            send(-1, _signal.SIGCONT)
+        else:
+            send(-1, _signal.SIGKILL)
         runner.send(b".")
+
+
+def is_service(process: str) -> bool:
+    try:
+        with open(f"{process}/oom_score_adj", "rb") as score:
+            return int(score.read()) == SERVICE_SCORE
+    except OSError:
+        return False
+
+
+def send(pid: int, number: int) -> None:
+    try:  # noqa: SIM105
+        os.kill(pid, number)
+    except OSError:
+        pass
 
 
 if __name__ == "__main__":

@@ -1,3 +1,3 @@
-FROM python:3.12-slim
+FROM buildpack-deps:bookworm
 WORKDIR /app
 COPY sums.py .
