@@ -126,6 +126,7 @@ SERVICE_TEST = """
 """
 
 
+@pytest.mark.slow
 def test_a_task_has_its_service_its_users_and_sudo_and_the_service_outlives_a_timeout(tmp_path, settings):
     toml = """
         agent.timeout_sec = 4

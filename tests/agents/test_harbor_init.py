@@ -62,7 +62,7 @@ def make_base_images(folder, task):
     library, packages = real.parents[1] / "lib/python3.12", harbor / "lib/python3.12/site-packages"
     modules = [each for each in library.iterdir() if each.name not in UNNEEDED and "config-" not in each.name]
     files = {f"usr/local/lib/python3.12/{each.name}": each for each in modules}
-    for pattern in ("*pytest*", "py.py", "pluggy*", "iniconfig*", "packaging*", "pygments*"):
+    for pattern in ("*pytest*", "ctrf", "py.py", "pluggy*", "iniconfig*", "packaging*", "pygments*"):
         files |= {f"usr/local/lib/python3.12/site-packages/{each.name}": each for each in packages.glob(pattern)}
     (script := folder / "pytest").write_text('#!/bin/sh\nexec python -m pytest "$@"\n')
     script.chmod(0o755)

@@ -58,7 +58,8 @@ def test_the_sandboxes_work_for_an_ordinary_user(files):
         for each in (home, home / "run"):
             os.chown(each, UID, UID)
         user = ["setpriv", f"--reuid={UID}", f"--regid={UID}", "--clear-groups"]
-        tests = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", f"--basetemp={home}/t"]
+        tests = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", f"--basetemp={home}/t", "--tb=short"]
+        tests += ["-m", "slow or not slow", "-k", "not test_a_run_"]
         commands = [*mounts(home), [*user, *tests, *(f"tests/agents/{name}" for name in files)]]
         script = " && ".join(shlex.join(map(str, command)) for command in commands)
         env = {"HOME": folder, "XDG_RUNTIME_DIR": f"{home}/run", "PATH": "/usr/sbin:/usr/bin:/sbin:/bin"}
