@@ -3,7 +3,9 @@
 import bisect
 import dataclasses
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -116,6 +118,11 @@ class PromptSet:
         """
         held, barred = choose_held_out(size, self.roster, self._source_masks(), earlier)
         return self._subset(~barred, self.dropped), self._subset(held, 0)
+
+    def without(self, is_unwanted: Callable[[dict[str, Any]], bool]) -> "PromptSet":
+        """Less the prompts whose metadata is unwanted."""
+        kept = [not is_unwanted(example_at(self._store, int(row))[2]) for row in self.roster.rows]
+        return self._subset(np.array(kept, bool), self.dropped)
 
     def _span(self, row: int) -> Span:
         return self._spans[bisect.bisect_right(self._spans, row, key=lambda span: span.end)]
