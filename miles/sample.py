@@ -88,7 +88,7 @@ class Sample:
     reward_notes: dict[str, str] = field(default_factory=dict)  # The text that its rewards returned.
     advantage: float | None = None
     error: str | None = None
-    penalized: bool = False  # The reply broke the reward, as `error` tells, and has the worst score for that.
+    penalized: bool = False  # It has its group's worst score: it broke the reward, as `error` tells, or gave up.
     draws: list[Draws] = field(default_factory=list, compare=False)  # Of tokens that were not sampled plainly.
     routing: Any = field(default=None, compare=False)  # The engine's choice of experts, if that is replayed.
     last_turn: str | None = field(default=None, compare=False)  # Set for the reward, and not saved.
@@ -140,6 +140,11 @@ class Group:
         """The oldest weights that any trainable token was sampled from."""
         columns = (sample.column("weight_versions") for sample in self.usable)
         return min((int(sampled.min()) for each in columns if len(sampled := each[each >= 0])), default=None)
+
+
+def broke_reward(sample: Sample) -> bool:
+    """Unlike a reply that made no valid action, this counts as a failure."""
+    return sample.penalized and sample.error is not None
 
 
 def claim_samples(group: Group) -> None:

@@ -20,6 +20,7 @@ FREE_FORM = (
     "run.plugin_args",
     "reward.url",
     "reward.judge_url",
+    "openenv.url",
     "reward.judge_args",
     "agent.command",
     "agent.env",
@@ -91,7 +92,7 @@ def _resolved(tree: Any, place: Place) -> Any:
 
 def _may_be_secret(place: Place) -> bool:
     place = option_at(place)
-    return key_of(place) in (*FREE_FORM, "reward.token", "reward.judge_key")
+    return key_of(place) in (*FREE_FORM, "reward.token", "reward.judge_key", "openenv.token")
 
 
 def _is_named_secret(place: Place, variable: str) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 from miles.config.agent import AgentConfig
 from miles.config.environment import Place, Reference
 from miles.config.inputs import DataConfig, RewardConfig
+from miles.config.openenv import OpenEnvConfig
 from miles.config.option import option
 from miles.config.pool import PoolConfig
 from miles.config.slurm import SlurmConfig
@@ -254,6 +255,7 @@ class Config:
     data: DataConfig = field(default_factory=DataConfig)
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
     agent: AgentConfig = field(default_factory=AgentConfig)
+    openenv: OpenEnvConfig = field(default_factory=OpenEnvConfig)
     reward: RewardConfig = field(default_factory=RewardConfig)
     algorithm: AlgorithmConfig = field(default_factory=AlgorithmConfig)
     lora: LoraConfig = field(default_factory=LoraConfig)

@@ -17,6 +17,7 @@ from miles.data.folders import find_shards, mixed_splits
 from miles.data.formats import READERS
 from miles.data.hub import pin_name, read_data_set, revision_of
 from miles.data.records import Fields
+from miles.data.seeds import PREFIX, read_seeds, seed_record
 from miles.data.tasks import find_tasks, read_tasks
 from miles.errors import ConfigError, Problems
 
@@ -69,6 +70,9 @@ def _streams(key: str, name: str, revision: str | None) -> list[Stream]:
         return [Stream(name, "record", lambda _: enumerate(addition_records(_BUILT_IN[name]), 1))]
     if name.startswith("hf:"):
         return [Stream(name, "record", functools.partial(read_data_set, key, name, revision))]
+    if name.startswith(PREFIX):
+        seeds = read_seeds(key, name)
+        return [Stream(name, "record", lambda _: enumerate(map(seed_record, seeds), 1))]
     path = Path(name).expanduser()
     if path.is_dir() and (tasks := find_tasks(path)):
         return [Stream(name, "task", lambda fields: read_tasks(tasks, fields.required[0]))]

@@ -83,7 +83,7 @@ def make_sampler(plan: Plan, router: Generator) -> Sampler:
         salt=str(plan.config.run.seed),
         context_length=plan.memory.context,
         vocab_size=plan.model.vocab_size,
-        timeout_s=math.inf if plan.agent else rollout.timeout_s,  # Attempts queue, and have their own.
+        timeout_s=math.inf if plan.agent or plan.openenv else rollout.timeout_s,  # These queue, and have their own.
         plugin=plan.agent.play if plan.agent else plan.plugins.episode,
         keeps_routing=plan.config.algorithm.replay_routing,
         chat=plan.chat,

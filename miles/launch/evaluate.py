@@ -98,6 +98,7 @@ async def _evaluate(subject: _Subject, scratch: Path) -> dict[str, float]:
         log.warning("eval.path is not set, so this scores the prompts of data.path.")
         config = config.updated({"eval.path": config.data.path})
     async with planned(config, subject.request.problems, training=False, scored_run=subject.run) as plan:
+        await plan.try_environment()
         folder = EvalFolder()
         log.info("Scores, samples and logs: %s", folder.path)
         plan.fetch_weights()

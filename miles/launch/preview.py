@@ -7,7 +7,7 @@ from miles.cluster.signals import run_to_end
 from miles.launch.planning import planned
 from miles.launch.request import Recipe, Request, read_request
 from miles.plan.cautions import fit_cautions
-from miles.plan.describe import describe_hardware_plan, describe_plan, try_reward
+from miles.plan.describe import describe_environment, describe_hardware_plan, describe_plan, try_reward
 from miles.plan.hardware import plan_on, read_hardware
 from miles.secrecy import masked
 from miles.tracking.console import logging_to_terminal, printable
@@ -34,4 +34,4 @@ def preview(recipe: Recipe, overrides: Sequence[str], on: str | None, write: Cal
 async def _preview_here(request: Request, show: Callable[[str], None]) -> None:
     async with planned(request.config, request.problems) as plan:
         show(describe_plan(plan))
-        show(await try_reward(plan))
+        show(await (describe_environment(plan) if plan.openenv else try_reward(plan)))

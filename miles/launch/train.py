@@ -70,6 +70,7 @@ async def _train(config: Config, problems: Problems, name: str, began: float, ba
         config = plan.config
         if config.run.dir and _has_finished(config, directory := RunDirectory(config.run.dir)):
             return directory.path
+        await plan.try_environment()
         plan.fetch_weights()
         directory = RunDirectory(config.run.dir or new_folder(name))
         with directory.owned():

@@ -16,7 +16,7 @@ from miles.rollout.hooks import RolloutHooks
 _DATA, _EVAL = "data.path", "eval.path"
 # Any other key would take a function's name for text, as a prompt's template would.
 _PLUGIN_KEYS = {"function", "group_function", "reward", "generate", "tools", "filter", "hooks", "sandbox"}
-_PLUGIN_KEYS |= {"advantage", "loss", "importance"}
+_PLUGIN_KEYS |= {"advantage", "loss", "importance", "observe", "act"}
 
 
 @contextmanager

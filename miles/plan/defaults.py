@@ -4,11 +4,13 @@ from dataclasses import replace
 
 from miles.algorithms.catalog import algorithm_of
 from miles.config.agent import AgentConfig
+from miles.config.openenv import OpenEnvConfig
 from miles.config.schema import Config, EvalConfig, RolloutConfig
 from miles.devices.host import default_dtype
 from miles.plan.lora import resolved_lora
 
 _LR, _LORA_LR = 1e-6, 1e-5
+_SEEDS = "seeds:10000"
 _TOOL_KEYS = ("tools", "max_turns", "tool_timeout_s")
 
 
@@ -18,10 +20,12 @@ def resolved(config: Config, training: bool = True) -> Config:
     config = replace(config, lora=resolved_lora(config.lora))
     if config.optim.lr is None:
         config = config.updated({"optim.lr": _LORA_LR if config.lora.rank else _LR})
+    if config.openenv.url and not config.data.path and not algorithm_of(config.algorithm).supervised:
+        config = config.updated({"data.path": _SEEDS})
     if not training:
         return config
     if config.run.replay_from:  # So that the saved config of the run that is replayed can serve as it is.
-        config = replace(config, eval=EvalConfig(), agent=AgentConfig())
+        config = replace(config, eval=EvalConfig(), agent=AgentConfig(), openenv=OpenEnvConfig())
         config = config.updated(dict.fromkeys(["rollout.generate", "rollout.function", "rollout.filter"]))
         config = config.updated(
             {f"rollout.{key}": getattr(RolloutConfig(), key) for key in ("filter_part", *_TOOL_KEYS)}

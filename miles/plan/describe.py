@@ -38,7 +38,7 @@ def describe_plan(plan: Plan) -> str:
         "Run": _run(plan),
         **_on_devices(plan),
         "Disk, estimated": _disk(plan),
-        **({"Agent": _agent(plan)} if plan.agent else _first_prompts(plan)),
+        **({"Agent": _agent(plan)} if plan.agent else {} if plan.openenv else _first_prompts(plan)),
     }
     return "\n".join(_section(title, list(lines)) for title, lines in sections.items())
 
@@ -62,6 +62,17 @@ def describe_layout(plan: Plan | HardwarePlan) -> str:
 def _on_devices(plan: Plan | HardwarePlan) -> dict[str, Iterator[str]]:
     time = {"A step's time, estimated": _time(plan.config, plan.fit)} if plan.config.run.device == "cuda" else {}
     return {"Devices": _devices(plan), "Memory, estimated": _memory(plan.fit), **time}
+
+
+async def describe_environment(plan: Plan) -> str:
+    """The first episode, as far as the model's first turn."""
+    config, messages = plan.config, await plan.try_environment()
+    lines = [f"{each['role']}: {each['content'][:_SHOWN_CHARACTERS]}" for each in messages or ()]
+    is_own = isinstance(plan.grader, NoReward)
+    reward = f"the {config.openenv.reward} of the steps' rewards" if is_own else "not tried: it needs an episode"
+    return "\n".join(
+        [_section("First episode", lines or ["not shown: no session is free"]), _section("Reward", [reward])]
+    )
 
 
 async def try_reward(plan: Plan) -> str:

@@ -13,6 +13,7 @@ from miles.data.loading import RecordCheck
 from miles.data.offer import Offer
 from miles.data.roster import Roster
 from miles.data.sources import resolve_sources
+from miles.environments.openenv import row_problem
 from miles.errors import ConfigError, Problems
 from miles.models import ModelSpec
 from miles.plan.memory import default_longest_prompt
@@ -38,7 +39,7 @@ def make_grader(config: Config, training: bool) -> Grader:
     is_set, evaluates = reward.function or reward.group_function, evaluates_replies(config)
     if training and config.run.replay_from:  # The samples have their rewards.
         return NoReward()
-    if config.agent.is_set and not is_set:  # Each task's tests score it.
+    if (config.agent.is_set or config.openenv.url) and not is_set:  # Each task's tests score it, or the server.
         return NoReward()
     if not algorithm.advantages and not evaluates and (algorithm.supervised or (training and not is_set)):
         return NoReward()
@@ -85,6 +86,10 @@ def _record_check(
     return lambda label, metadata: own.check_record(label, metadata) or program.check_record(label, metadata, is_scored)
 
 
+def _with_reset(check: RecordCheck) -> RecordCheck:
+    return lambda label, metadata: check(label, metadata) or row_problem(metadata)
+
+
 def read_prompts(
     config: Config,
     model: ModelSpec,
@@ -103,6 +108,8 @@ def read_prompts(
     def read(name: str | None, budget_key: str, budget: int) -> PromptSet:
         key, path = key_of_set(name), entries[name]
         check = {source: _record_check(grader, program, name, source) for source in source_names(path)}
+        if config.openenv.url:
+            check = {source: _with_reset(own) for source, own in check.items()}
         load = functools.partial(
             load_prompts, config.data, tokenizer, vocab_size=model.vocab_size, key=key, path=path, check=check
         )

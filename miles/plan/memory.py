@@ -277,7 +277,8 @@ def typical_prompt(config: Config) -> int:
 
 
 def _is_open_ended(config: Config) -> bool:
-    return bool(config.rollout.generate or config.rollout.tools or config.rollout.function or config.agent.is_set)
+    rollout = config.rollout
+    return bool(rollout.generate or rollout.tools or rollout.function or config.agent.is_set or config.openenv.url)
 
 
 def _sizes(config: Config, model: ModelSpec, placement: Placement, trainer: TrainerMemory, adapters: int) -> _Sizes:

@@ -21,6 +21,7 @@ from miles.data.roster import Roster
 from miles.data.template import template_date
 from miles.engine.launch import EngineSpec, argument_problems, normalized
 from miles.engine.request import support_arguments
+from miles.environments.openenv import OpenEnv, load_openenv
 from miles.errors import Problems
 from miles.models import ModelSpec, fetch_model, find_model, read_model_spec, serving_problems
 from miles.plan.defaults import resolved, with_epochs_as_steps
@@ -38,6 +39,7 @@ from miles.rollout.part_filter import part_filter
 from miles.rollout.plugins import RolloutPlugins, load_rollout_plugins
 from miles.rollout.replay import replay_problems
 from miles.rollout.tool_loop import offer_of
+from miles.sample import Messages
 from miles.sharing.nodes import pool_problems
 from miles.trainer import TrainerSpec
 from miles.trainer.spec import Roles
@@ -60,6 +62,7 @@ class Plan:
     agent: Agent | None = None
     chat: Chat | None = None
     trains: bool = True
+    openenv: OpenEnv | None = None
 
     @property
     def placement(self) -> Placement:
@@ -77,6 +80,13 @@ class Plan:
     def plugin_names(self) -> dict[str, str]:
         """The plug-ins that decide what is learned, by config key."""
         return self.grader.plugins | self.plugins.names | plugin_names(self.config.algorithm)
+
+    async def try_environment(self) -> Messages | None:
+        """What the model would read first, if an OpenEnv server has room. Raises ConfigError if it cannot be played."""
+        played = [] if self.algorithm.supervised else [self.prompts.training]
+        played += [each.prompts for each in self.prompts.evaluation if not each.by_loss]
+        prompts = next(filter(None, played), None)
+        return await self.openenv.try_server(prompts.sample(0)) if self.openenv and prompts else None
 
     def fetch_weights(self) -> None:
         """Apart from planning, so that a mistake costs no download."""
@@ -160,6 +170,8 @@ def make_plan(
         with problems.collect():
             plugins.keep = part_filter(config.rollout.filter_part, config, grader.known_parts())
     program = load_program(config, problems)
+    if openenv := load_openenv(config, problems):
+        plugins.episode, plugins.names = openenv.play, plugins.names | openenv.plugins
     check_sources(config, training, problems)
     if config.model.path:
         with problems.collect():
@@ -194,7 +206,7 @@ def make_plan(
     # Plug-ins see the sizes that were chosen. The saved config lacks them, so that a resume chooses again.
     share_config(plain_values(config.updated(fit.chosen)))
     agent = Agent(program, config, tokenizer) if program else None
-    return Plan(config, model, tokenizer, prompts, grader, plugins, fit, teacher, agent, chat, training)
+    return Plan(config, model, tokenizer, prompts, grader, plugins, fit, teacher, agent, chat, training, openenv)
 
 
 def _chat(config: Config, tokenizer: Tokenizer) -> Chat | None:

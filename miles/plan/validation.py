@@ -13,7 +13,7 @@ def is_scored_by_loss(config: Config, is_held_out: bool) -> bool:
     sets = entries_by_set(config, False, Problems())
     has_own_reward = any(entry.reward for name, entries in sets.items() if name for entry in entries)
     grades = config.reward.function or config.reward.group_function or config.agent.is_set or config.eval.function
-    return is_held_out or not (grades or has_own_reward)
+    return is_held_out or not (grades or has_own_reward or config.openenv.url)
 
 
 def evaluates_loss(config: Config) -> bool:

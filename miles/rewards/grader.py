@@ -196,7 +196,7 @@ class Grader:
 
 
 class NoReward(Grader):
-    """Takes every record, and leaves every sample's reward as it is."""
+    """Takes every record, and leaves the rewards that episodes have given, but for their penalties."""
 
     def __init__(self) -> None:
         self.per_sample, self.plugins = True, {}
@@ -217,7 +217,7 @@ class NoReward(Grader):
         pass
 
     async def score(self, samples: list[Sample]) -> None:
-        pass
+        penalize(samples)
 
 
 async def _call_async(

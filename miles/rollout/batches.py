@@ -20,7 +20,7 @@ from miles.rollout.plugins import RolloutPlugins
 from miles.rollout.sampler import Sampler
 from miles.rollout.summary import batch_metrics, scored_metrics, staleness
 from miles.rollout.variance import Passing, variance_metrics
-from miles.sample import Group, Sample, Status, copy_of
+from miles.sample import Group, Sample, Status, broke_reward, copy_of
 
 log = logging.getLogger(__name__)
 
@@ -126,7 +126,7 @@ class BatchSource:
             )
 
     def _watch_failures(self, group: Group) -> None:
-        failed = [sample for sample in group.samples if sample.status is Status.FAILED or sample.penalized]
+        failed = [sample for sample in group.samples if sample.status is Status.FAILED or broke_reward(sample)]
         self._errors.extend([None] * (len(group.samples) - len(failed)) + [sample.error or "" for sample in failed])
         if not failed:
             return

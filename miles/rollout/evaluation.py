@@ -25,7 +25,7 @@ from miles.rollout.context import RolloutContext
 from miles.rollout.eval_figures import eval_figures
 from miles.rollout.prompt_digests import prompt_digests
 from miles.rollout.sampler import Sampler
-from miles.sample import Group, Status, copy_of
+from miles.sample import Group, Status, broke_reward, copy_of
 
 _FUNCTION = "eval.function"
 _FUNCTION_EPISODES = 24  # Its deadline, in those of an episode: by default a day, as for a step's batch.
@@ -129,7 +129,7 @@ async def evaluate(
         version
     }:
         raise MilesError(f"The evaluation of version {version} sampled from versions {sorted(others)}.")
-    failed = [sample for sample in samples if sample.status is Status.FAILED or sample.penalized]
+    failed = [sample for sample in samples if sample.status is Status.FAILED or broke_reward(sample)]
     if len(failed) == len(samples) or len(failed) > max_failure_rate * len(samples):
         raise MilesError(
             f'{len(failed)} of {len(samples)} samples of the evaluation set "{eval_set.name}" failed, above '

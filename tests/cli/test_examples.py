@@ -6,8 +6,9 @@ import pytest
 
 from miles.cli import main
 
+ELSEWHERE = ("judge_mixture", "openenv", "verifiers")  # In end_to_end/test_judge.py, and in environments/.
 EXAMPLES = sorted((Path(__file__).parents[2] / "examples").glob("*/recipe.yaml"))
-EXAMPLES = [recipe for recipe in EXAMPLES if recipe.parent.name != "judge_mixture"]  # In end_to_end/test_judge.py.
+EXAMPLES = [recipe for recipe in EXAMPLES if recipe.parent.name not in ELSEWHERE]
 
 
 @pytest.mark.parametrize("recipe", ["quickstart", *EXAMPLES], ids=lambda recipe: Path(recipe).parent.name or recipe)
