@@ -3,7 +3,7 @@
 #   .venv-openenv/bin/python examples/openenv/server.py &
 #   miles train examples/openenv/recipe.yaml
 run:
-  steps: 10
+  steps: 12
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
@@ -16,8 +16,9 @@ openenv:
 rollout:
   prompts_per_step: 4
   samples_per_prompt: 8
-  max_new_tokens: 8
+  max_new_tokens: 10
+  temperature: 0.7
 optim:
   lr: 1.0e-5
 eval:
-  path: seeds:100
+  path: seeds:64

@@ -1,4 +1,4 @@
-"""An OpenEnv server: find a code in one room, cross another, and give the code at the door. See docs/openenv.md.
+"""An OpenEnv server: two rooms each hold a code, and the door takes the first. See docs/openenv.md.
 
 It runs in an environment that has the `openenv` package, and takes a port: 8000 by default, or 0 for any.
 """
@@ -23,18 +23,19 @@ class LockedDoor(Environment):
     SUPPORTS_CONCURRENT_SESSIONS = True
 
     def reset(self, seed=None, **_):
-        self.code, self.moves = str(random.Random(seed).randint(100, 999)), 0
+        self.first, self.second = random.Random(seed).sample(range(100, 1000), 2)
+        self.moves = 0
         return Room(text="Say left or right.")
 
     def step(self, action, **_):
         self.moves += 1
         if self.moves == 3:
-            return Room(text="The end.", reward=float(action.word == self.code), done=True)
+            return Room(text="The end.", reward=float(action.word == str(self.first)), done=True)
         if action.word not in ("left", "right"):
             return Room(text="You are lost.", reward=0.0, done=True)
         if self.moves == 1:
-            return Room(text=f"You find the code {self.code}. Say left or right.")
-        return Room(text="A locked door. What is the code?")
+            return Room(text=f"You find the code {self.first}. Say left or right.")
+        return Room(text=f"You find the code {self.second}. What was the first code?")
 
     @property
     def state(self):

@@ -15,6 +15,11 @@ from pathlib import Path
 
 # The server of each client that names none, such as a judge that a task makes. Importing verifiers reads it.
 NO_SERVER = os.environ["PRIME_INFERENCE_URL"] = "no-default-server:"
+# Every call to the gateway is trained, so no other client may find it in the usual variables.
+GATEWAY, KEY_VARIABLE = os.environ.pop("OPENAI_BASE_URL", ""), "POLICY_API_KEY"
+os.environ[KEY_VARIABLE] = os.environ.pop("OPENAI_API_KEY", "")
+for variable in ("ANTHROPIC_BASE_URL", "ANTHROPIC_API_KEY"):
+    os.environ.pop(variable, None)
 
 import verifiers.v1 as vf
 from verifiers.v1.configs.agent import agent_config_fields
@@ -55,10 +60,10 @@ def cloud_problems(value, key):
             yield f"{key} would call verifiers' default service. Give it your own base_url and api_key_var."
         if key.endswith(".runtime") and value.get("type") not in LOCAL_RUNTIMES:
             yield f"{key} is a hosted sandbox. Set its type to one of: {', '.join(LOCAL_RUNTIMES)}."
-    for name, inner in (
-        value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
-    ):
-        yield from cloud_problems(inner, f"{key}.{name}")
+        for name, inner in value.items():
+            yield from cloud_problems(inner, f"{key}.{name}")
+    elif isinstance(value, list):
+        yield from cloud_problems(dict(enumerate(value)), key)
 
 
 def role_problems(config, roles, policies):
@@ -76,7 +81,7 @@ def role_problems(config, roles, policies):
 
 
 def own_task(env):
-    headers = {"Authorization": f"Bearer {os.environ['OPENAI_API_KEY']}"}
+    headers = {"Authorization": f"Bearer {os.environ[KEY_VARIABLE]}"}
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with direct.open(urllib.request.Request(os.environ["MILES_METADATA_URL"], headers=headers)) as response:
         row = json.load(response)
@@ -87,7 +92,7 @@ def own_task(env):
 
 
 async def play(env, task, policy):
-    client = vf.EvalClientConfig(base_url=os.environ["OPENAI_BASE_URL"], api_key_var="OPENAI_API_KEY")
+    client = vf.EvalClientConfig(base_url=GATEWAY, api_key_var=KEY_VARIABLE)
     async with env.serving():
         episode = await env.run_episode(task, vf.ModelContext("policy", client, vf.Sampling()))
     if not episode.ok:  # It raises nothing, and its reward is 0.

@@ -5,7 +5,8 @@ import json
 import logging
 import re
 import traceback
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
@@ -104,15 +105,8 @@ class OpenEnv:
             async with self._server.session(moves.reset, clock) as session:
                 opening = self._opening(sample, moves.reset, session)
                 sample.messages = list(opening)
-                try:
-                    async with clock.timeout(self._episode_timeout_s) as deadline:
-                        ending = await self._take_turns(RolloutContext(sampler, episode), sample, session, moves)
-                except TimeoutError:
-                    if not deadline.expired():
-                        raise
-                    raise SessionFailure(
-                        f"The episode outlasted rollout.timeout_s={self._episode_timeout_s:g}."
-                    ) from None
+                async with _in_time(clock, self._episode_timeout_s):
+                    ending = await self._take_turns(RolloutContext(sampler, episode), sample, session, moves)
         except Unanswered as failure:
             if not (moves.actions and (isinstance(failure, Invalid) or await self._is_to_blame(moves, clock))):
                 raise
@@ -232,7 +226,7 @@ class OpenEnv:
 
 
 def load_openenv(config: Config, problems: Problems) -> OpenEnv | None:
-    if config.openenv.url:
+    if config.openenv.url is not None:
         with problems.collect():
             return OpenEnv(config)
     elif changed := [name for name, value in vars(OpenEnvConfig()).items() if getattr(config.openenv, name) != value]:
@@ -269,6 +263,18 @@ def _mistakes(config: Config) -> Iterator[str]:
         yield "openenv.url needs the model's chat template. Remove data.apply_chat_template=false."
     if SEED_FIELD in config.openenv.reset:
         yield "openenv.reset has a seed, which would make all episodes one. Remove it: each row has its own."
+
+
+@asynccontextmanager
+async def _in_time(clock: ServingClock, seconds: float) -> AsyncIterator[None]:
+    """An episode's deadline, which begins once it has a session."""
+    try:
+        async with clock.timeout(seconds) as deadline:
+            yield
+    except TimeoutError:
+        if not deadline.expired():
+            raise
+        raise SessionFailure(f"The episode took longer than rollout.timeout_s={seconds:g}.") from None
 
 
 def _as_action(returned: Any) -> dict[str, Any] | None:

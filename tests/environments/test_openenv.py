@@ -191,7 +191,7 @@ def test_the_example_teaches_a_real_model_to_use_what_an_earlier_turn_returned(t
     ):
         print(run.finish().output)
     before, after = (run.metrics[number]["eval/eval/reward"] for number in (0, -1))
-    assert after - before >= 0.2
+    assert after - before >= 0.2, (before, after)
     assert all(
         step["rollout/failed"] == 0 and step.get("train/on_policy_logprob_abs_diff", 0) < 1e-4 for step in run.steps
     )

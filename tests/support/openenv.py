@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import subprocess
 from contextlib import contextmanager
 from dataclasses import replace
@@ -29,10 +30,12 @@ def act(reply):
 def serving(script, home, *arguments, urls=1):
     """Runs a server on the real package, and gives the URLs that it prints."""
     command = [environment("openenv") / "bin/python", script, *arguments]
-    env = {"HOME": str(home), "GRADIO_ANALYTICS_ENABLED": "0", "HF_HUB_OFFLINE": "1"}
+    env = {"HOME": str(home), "PATH": os.defpath, "GRADIO_ANALYTICS_ENABLED": "0", "HF_HUB_OFFLINE": "1"}
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=env) as server:
         try:
-            yield [server.stdout.readline().strip() for _ in range(urls)]
+            found = [server.stdout.readline().strip() for _ in range(urls)]
+            assert all(found), "The server did not start."
+            yield found
         finally:
             server.kill()
 
