@@ -3,6 +3,7 @@
 It runs in verifiers' own virtual environment.
 """
 
+# ruff: noqa: E402
 import argparse
 import asyncio
 import itertools
@@ -86,7 +87,7 @@ def own_task(env):
     with direct.open(urllib.request.Request(os.environ["MILES_METADATA_URL"], headers=headers)) as response:
         row = json.load(response)
     task = next(itertools.islice(env.taskset, row["task"], None), None) if "task" in row else None
-    if task is None or task.key != row.get("key"):
+    if task is None or task.key != row.get("task_key"):
         sys.exit("This row is not one of the taskset's tasks. Write data.path again, with --list.")
     return task
 
@@ -125,7 +126,7 @@ def main():
             print(json.dumps(asyncio.run(play(env, own_task(env), policy))), file=output)
         for number, task in enumerate(itertools.islice(env.taskset, arguments.list or 0)):
             prompt = task.data.prompt_text or task.data.name or f"Task {number}"
-            print(json.dumps({"prompt": prompt, "task": number, "key": task.key}), file=output)
+            print(json.dumps({"prompt": prompt, "task": number, "task_key": task.key}), file=output)
 
 
 if __name__ == "__main__":
