@@ -184,10 +184,8 @@ class OpenEnv:
     def _reset_of(self, sample: Sample) -> dict[str, Any]:
         """A row without a seed gets one from its contents, so that two files do not share theirs."""
         reset = self._config.reset | (sample.metadata.get(_RESET_FIELD) or {})
-        seed = _given_seed(sample.metadata)
-        if seed is None:
-            seed = int.from_bytes(_digest(json.dumps([sample.prompt, reset], sort_keys=True))[:4]) >> 1
-        return reset | {SEED_FIELD: int(seed)}
+        derived = int.from_bytes(_digest(json.dumps([sample.prompt, reset], sort_keys=True))[:4]) >> 1
+        return reset | {SEED_FIELD: int(_given_seed(sample.metadata) or derived)}
 
     def _opening(self, sample: Sample, reset: dict[str, Any], session: Session) -> Messages:
         """The row's messages, which end in the first observation."""
