@@ -15,6 +15,7 @@ from miles.data.offer import Offer
 from miles.data.roster import Roster
 from miles.data.sources import TaskReader, resolve_sources
 from miles.data.tasks import PROBLEM_FIELD
+from miles.environments.openenv import row_problem
 from miles.errors import ConfigError, Problems
 from miles.models import ModelSpec
 from miles.plan.memory import default_longest_prompt
@@ -42,7 +43,7 @@ def make_grader(config: Config, training: bool) -> Grader:
     is_set, evaluates = reward.function or reward.group_function, evaluates_replies(config)
     if training and config.run.replay_from:  # The samples have their rewards.
         return NoReward()
-    if config.agent.is_set and not is_set:  # Each task's tests score it.
+    if (config.agent.is_set or config.openenv.url) and not is_set:  # Each task's tests score it, or the server.
         return NoReward()
     if not algorithm.advantages and not evaluates and (algorithm.supervised or (training and not is_set)):
         return NoReward()
@@ -95,6 +96,10 @@ def _data_options(config: Config) -> DataConfig:
     return replace(config.data, image_key=None) if is_taken and config.data.image_key == "images" else config.data
 
 
+def _with_reset(check: RecordCheck) -> RecordCheck:
+    return lambda label, metadata: check(label, metadata) or row_problem(metadata)
+
+
 def read_prompts(
     config: Config,
     model: ModelSpec,
@@ -117,6 +122,8 @@ def read_prompts(
     def read(name: str | None, budget_key: str, budget: int) -> PromptSet:
         key, path = key_of_set(name), entries[name]
         check = {source: _record_check(grader, program, name, source) for source in source_names(path)}
+        if config.openenv.url:
+            check = {source: _with_reset(own) for source, own in check.items()}
         load = functools.partial(load_any, key=key, path=path, check=check, offer=offer)
         room, most = (
             prompt_room(config, budget_key, budget, each, supervised) for each in (context, model.context_length)

@@ -20,7 +20,7 @@ from miles.rollout.plugins import RolloutPlugins
 from miles.rollout.sampler import Sampler
 from miles.rollout.summary import batch_metrics, scored_metrics, staleness
 from miles.rollout.variance import Passing, variance_metrics
-from miles.sample import UNRUNNABLE, Group, Sample, Status, copy_of
+from miles.sample import UNRUNNABLE, Group, Sample, Status, broke_reward, copy_of
 
 log = logging.getLogger(__name__)
 
@@ -127,7 +127,7 @@ class BatchSource:
 
     def _watch_failures(self, group: Group) -> None:
         played = [sample for sample in group.samples if sample.ending != UNRUNNABLE]
-        failed = [sample for sample in played if sample.status is Status.FAILED or sample.penalized]
+        failed = [sample for sample in played if sample.status is Status.FAILED or broke_reward(sample)]
         self._errors.extend([None] * (len(played) - len(failed)) + [sample.error or "" for sample in failed])
         if not failed:
             return

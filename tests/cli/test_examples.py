@@ -6,10 +6,9 @@ import pytest
 
 from miles.cli import main
 
+ELSEWHERE = ("judge_mixture", "openenv", "verifiers", "colours")  # In end_to_end/ and environments/.
 EXAMPLES = sorted((Path(__file__).parents[2] / "examples").glob("*/recipe.yaml"))
-EXAMPLES = [
-    recipe for recipe in EXAMPLES if recipe.parent.name not in ("judge_mixture", "colours")
-]  # Run in end_to_end.
+EXAMPLES = [recipe for recipe in EXAMPLES if recipe.parent.name not in ELSEWHERE]
 
 
 @pytest.mark.parametrize("recipe", ["quickstart", *EXAMPLES], ids=lambda recipe: Path(recipe).parent.name or recipe)
