@@ -149,7 +149,7 @@ class Fields:
         parent, _, name = ("", "", key) if key in record else key.rpartition(".")
         if self.images.can_see and type(holder := lookup(record, parent) if parent else record) is dict:
             is_filled_in = self._template and find_name(name, self.required)
-            holder.pop(None if is_filled_in else find_name(name, holder), None)
+            holder.pop("" if is_filled_in else find_name(name, holder) or "", None)
         return images
 
     def _read(self, source: Any, record: dict[str, Any], layout: FieldKeys) -> str | Messages:

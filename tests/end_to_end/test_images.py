@@ -8,13 +8,15 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformers import AutoProcessor
 
+from miles import model_folder
 from tests.support.models import saved_tensors
 from tests.support.reference import load_model, row_logits
 from tests.support.runs import Run, miles, train, weights_of
 from tests.support.scripts import ROOT
 from tests.support.tasks import PLUGINS
-from tests.support.vision import LR, image_task
+from tests.support.vision import LR, image_task, noise
 
 EPISODES = PLUGINS.with_name("image_plugins.py")
 TRAINED = {"model.vision": "trained"}
@@ -107,3 +109,26 @@ def test_the_example_learns_from_the_pixels_and_is_at_chance_with_shuffled_image
     first, *_, last = Run.of(tmp_path / "run").metrics
     assert first["eval/test/reward"] < 0.4 and last["eval/test/reward"] > 0.9
     assert 0.1 < last["eval/shuffled/reward"] < 0.4
+
+
+@pytest.mark.slow
+def test_smolvlm_reads_the_ids_and_the_pixels_that_its_own_processor_gives(tmp_path):
+    """It downloads the model. Under this limit the wide image has two tiles, and a third for the whole."""
+    noise(0, 700, 300).save(tmp_path / "wide.jpg")
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": "<image>What is this?", "images": "wide.jpg"}))
+    settings = {"model.path": "HuggingFaceTB/SmolVLM-256M-Instruct", "data.path": tmp_path / "rows.jsonl"}
+    settings |= {"rollout.prompts_per_step": 1, "rollout.samples_per_prompt": 4, "rollout.max_new_tokens": 6}
+    run = train(tmp_path / "run", settings | {"reward.function": f"{PLUGINS}:varied", "run.steps": 1})
+    folder, row = model_folder(settings["model.path"]), run.samples(1)[0]
+    processor = AutoProcessor.from_pretrained(folder)
+    chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "What is this?"}]}]
+    text, picture = processor.apply_chat_template(chat, add_generation_prompt=True), str(tmp_path / "wide.jpg")
+    inputs = processor(text=text, images=[picture], size={"longest_edge": 1024}, return_tensors="pt")
+    assert inputs["input_ids"][0].tolist() == row["prompt_ids"] and inputs["pixel_values"].shape[1] == 3
+    ids = torch.tensor([row["prompt_ids"] + row["response_ids"]])
+    with torch.no_grad():
+        logits = load_model(folder)(ids, pixel_values=inputs["pixel_values"]).logits[0, len(row["prompt_ids"]) - 1 : -1]
+    expected = logits.log_softmax(-1).gather(1, torch.tensor(row["response_ids"])[:, None])[:, 0]
+    gaps = (expected - torch.tensor(row["logprobs"])).abs().max(), run.steps[0]["train/on_policy_logprob_abs_diff"]
+    print("Engine against transformers, and trainer against engine:", gaps)
+    assert max(gaps) < 1e-3

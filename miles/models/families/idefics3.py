@@ -13,7 +13,7 @@ from miles.models.vision.tower import Tower, TowerNames
 _NAMES = Names(
     "model.text_model.", untrained=("model.vision_model.", "model.connector."), in_memory="model.text_model."
 )
-_VISION = {
+_VISION: HfConfig = {
     "hidden_size": 1152,
     "intermediate_size": 3072,
     "num_hidden_layers": 12,

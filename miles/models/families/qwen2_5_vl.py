@@ -25,7 +25,7 @@ _DEFAULTS = qwen2.FAMILY.defaults | {
     "rope_theta": 1e6,
     "eos_token_id": 151645,
 }
-_VISION = {
+_VISION: HfConfig = {
     "image_token_id": 151655,
     "mrope_section": [16, 24, 24],
     "depth": 32,

@@ -116,8 +116,8 @@ class TowerModule(torch.nn.Module):
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
     """All are [sequences, patches, heads, head_dim]."""
-    heads_first = (each.transpose(1, 2) for each in (query, key, value))
-    return F.scaled_dot_product_attention(*heads_first, attn_mask=mask).transpose(1, 2)  # type: ignore[call-arg]
+    query, key, value = (each.transpose(1, 2) for each in (query, key, value))
+    return F.scaled_dot_product_attention(query, key, value, mask).transpose(1, 2)
 
 
 class _Windows:
@@ -129,7 +129,7 @@ class _Windows:
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         (rows, columns, patches), side = self._shape, self._side
-        result = _attend(*map(self._cut, (query, key, value)), self._mask.permute(0, 2, 3, 1))  # type: ignore[call-arg]
+        result = _attend(self._cut(query), self._cut(key), self._cut(value), self._mask.permute(0, 2, 3, 1))
         squares = result.unflatten(1, (side, side, patches)).unflatten(0, (-(-rows // side), -1)).transpose(1, 2)
         return squares.flatten(2, 3).flatten(0, 1)[:rows, :columns].flatten(0, 2)[None]
 
