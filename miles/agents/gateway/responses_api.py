@@ -122,8 +122,8 @@ def whole(asked: _Asked, answer: Answer) -> dict[str, Any]:
 
 def streamed(asked: _Asked, answer: Answer) -> Iterator[str]:
     response = whole(asked, answer)
-    begun = response | {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
-    events = [("created", {"response": begun}), ("in_progress", {"response": begun})]
+    begun: dict[str, Any] = response | {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
+    events: list[tuple[str, dict[str, Any]]] = [("created", {"response": begun}), ("in_progress", {"response": begun})]
     for index, item in enumerate(response["output"]):
         events += [(kind, data | {"output_index": index}) for kind, data in _item_events(item)]
     events.append((response["status"], {"response": response}))

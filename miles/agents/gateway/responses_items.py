@@ -100,9 +100,9 @@ def output(asked: Asked, answer: Answer, *, summarized: bool, encrypted: bool) -
         items.append(_new("message", "msg", role="assistant", content=[part], status=status))
     for call in answer.tool_calls:
         tool = asked.offered[call.name]
-        kind = ("custom_tool_call", "ctc") if tool.is_custom else ("function_call", "fc")
+        kind, prefix = ("custom_tool_call", "ctc") if tool.is_custom else ("function_call", "fc")
         named = {"name": tool.name} | ({"namespace": tool.namespace} if tool.namespace else {})
-        items.append(_new(*kind, call_id=f"call_{call.id}", **named, **asking.payload(call, tool)))
+        items.append(_new(kind, prefix, call_id=f"call_{call.id}", **named, **asking.payload(call, tool)))
     return items
 
 
