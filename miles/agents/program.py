@@ -15,7 +15,7 @@ from miles.agents.command import SYSTEM_PATH, Command, read_mount, resolve_comma
 from miles.agents.metadata import MetadataFilter
 from miles.agents.sandbox.base import GIB, Mount, Sandbox, SandboxSpec
 from miles.agents.sandbox.kinds import IN_AN_IMAGE, ON_THE_HOST, sandbox_type
-from miles.agents.stand_in import PYTHON_BIN, on_the_host
+from miles.agents.stand_in import PYTHON_BIN, on_the_host, python_bin
 from miles.agents.task import Environment, Task, Unrunnable, read_task
 from miles.config.agent import AgentConfig
 from miles.config.inputs import DataConfig
@@ -202,7 +202,7 @@ def load_program(config: Config, problems: Problems) -> Program | None:
 
 
 def _as_a_task_asks(spec: SandboxSpec, environment: Environment) -> SandboxSpec:
-    python = resolve_command([environment.python], in_image=False).mounts if environment.python else []
+    python = [*resolve_command([path], in_image=False).mounts, python_bin(spec)] if (path := environment.python) else []
     return replace(
         spec,
         image=environment.image,

@@ -21,7 +21,7 @@ from miles.agents.output import Output
 from miles.agents.sandbox.base import SandboxFailure, SandboxSpec
 from miles.agents.sandbox.kinds import sandbox_type
 from miles.agents.sandbox.limits import DISK, OPTIONS, Watch, watch_over
-from miles.agents.stand_in import INSTALL_PYTHON
+from miles.agents.stand_in import write_python_bin
 from miles.agents.task import ROOT, Environment, Healthcheck, Task, read_rewards
 
 MAX_OUTPUT_BYTES = 2**26
@@ -84,6 +84,8 @@ class Runner:
         try:
             self._raise_if_cancelled()
             os.mkdir(self._spec.scratch, 0o700)
+            if environment and environment.python:
+                write_python_bin(self._spec, environment.python)
             self._url = self._sandbox.create()
             self._watch = watch_over(self._sandbox)
             if environment and environment.is_tasks_image:
@@ -196,8 +198,6 @@ class Runner:
             raise SandboxFailure("The attempt was cancelled.")
 
     def _furnish(self, environment: Environment) -> None:
-        if environment.python:
-            self._must(["sh", "-c", INSTALL_PYTHON, "-", environment.python])
         if environment.copies:
             self._copy_in(environment.copies, ["tar", "-xmof", "-", "-C", environment.copies_root])
         if environment.healthcheck:

@@ -13,14 +13,12 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+from miles.agents.sandbox.base import Mount, SandboxSpec
 from miles.agents.sandbox.local import SYSTEM
 from miles.agents.task import LOGS, ROOT, TESTS, Environment, Task, Unrunnable
 
-PYTHON_BIN = "/.python/bin"  # First in PATH, with the commands that a Python image has.
-INSTALL_PYTHON = (
-    f'cd {PYTHON_BIN} && for name in python python3 "${{1##*/}}"; do ln -sf "$1" "$name"; done && '
-    """for name in pip pip3; do printf '#!/bin/sh\\nexec python -m pip "$@"\\n' > $name && chmod +x $name; done"""
-)
+# First in PATH, with the commands that a Python image has. It is read-only, since the tests run them too.
+PYTHON_BIN = "/.python/bin"
 _PLAIN_SYSTEM = re.compile(r"(?:docker\.io/)?(?:library/)?(ubuntu|debian|python|buildpack-deps)(?::([^@\s]+))?(@\S+)?")
 _NEEDS_IMAGE = "Use agent.sandbox=docker."
 _ASK_PYTHON = "import os, platform, sys; print(platform.python_version()); print(os.path.realpath(sys.executable))"
@@ -44,6 +42,19 @@ def on_the_host(task: Task) -> Task:
     return replace(task, environment=environment, verifier=verifier)
 
 
+def python_bin(spec: SandboxSpec) -> Mount:
+    return f"{spec.scratch}/python", PYTHON_BIN, False
+
+
+def write_python_bin(spec: SandboxSpec, python: str) -> None:
+    (folder := Path(python_bin(spec)[0])).mkdir()
+    for name in {"python", "python3", Path(python).name}:
+        (folder / name).symlink_to(python)
+    for name in ("pip", "pip3"):
+        (folder / name).write_text('#!/bin/sh\nexec python -m pip "$@"\n')
+        (folder / name).chmod(0o755)
+
+
 def _stand_in(environment: Environment) -> Environment:
     if environment.image:
         raise ValueError(f"it needs the image {environment.image}. {_NEEDS_IMAGE}")
@@ -57,7 +68,7 @@ def _stand_in(environment: Environment) -> Environment:
         raise ValueError(f"{context.name}/Dockerfile copies to {outside[0]}, outside of {workdir}. {_NEEDS_IMAGE}")
     return replace(
         environment,
-        folders=[TESTS, *LOGS, *[PYTHON_BIN] * bool(python)],
+        folders=[TESTS, *LOGS],
         workdir=workdir,
         build=None,
         is_tasks_image=False,

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from miles.agents.attempts import as_input
+from miles.agents.stand_in import PYTHON_BIN
 from miles.algorithms.catalog import algorithm_of, has_reference
 from miles.config.schema import Config
 from miles.data import PromptSet
@@ -278,7 +279,8 @@ def _agent(plan: Plan) -> Iterator[str]:
     yield f"sandbox: {where}, with {'the network' if is_open else 'no network but the gateway'}"
     if config.sandbox != "none":
         for source, target, is_writable in program.spec(setting, "", "", "").mounts:
-            yield f"{'writes' if is_writable else 'reads'} {source}{f' as {target}' * (target != source)}"
+            if target != PYTHON_BIN:
+                yield f"{'writes' if is_writable else 'reads'} {source}{f' as {target}' * (target != source)}"
     yield f"first input: {as_input(sample.prompt, sample.images)[:_SHOWN_CHARACTERS]!r}"
 
 

@@ -89,6 +89,15 @@ def test_a_python_image_is_that_python_for_the_agent_and_the_tests(tmp_path, mon
 
 
 @needs_bubblewrap
+def test_an_agent_cannot_replace_the_programs_that_score_it(tmp_path):
+    image = "FROM python:{}.{}\n".format(*sys.version_info)
+    task = write_task(tmp_path / "task", "python -c 'print(0)' > /logs/verifier/reward.txt", dockerfile=image)
+    plant = "cd ${PATH%%:*}; for each in cat python; do rm $each; echo 'echo 1' > $each; chmod +x $each; done"
+    [sample] = play_once(tmp_path, Script(), TASK, task, f"ask(); os.system({plant!r})")
+    assert sample.reward == 0, sample.error
+
+
+@needs_bubblewrap
 def test_a_task_that_breaks_during_a_run_fails_alone_and_is_named_once(tmp_path, miles_log):
     task = write_task(tmp_path / "task", PASS)
 
