@@ -80,6 +80,15 @@ def test_a_wrong_answer_that_the_package_pays_for_gets_nothing(name, wrong):
     assert [score_of(task, item, answer) for answer in (wrong(item["answer"]), item["answer"])] == [0, 1]
 
 
+@pytest.mark.parametrize("name", ["countdown", "puzzle24"])
+def test_the_target_cannot_be_spelled_in_a_way_that_is_not_counted(name):
+    task, item = item_of(name)
+    target, given = item["metadata"].get("target", 24), "+".join(map(str, item["metadata"]["numbers"]))
+    cheats = [f"{spelled}+(x-x)*({given})" for spelled in ("+".join(["x/x"] * target), hex(target), f"{target}e0")]
+    assert dataset_of(task).score_answer(cheats[0], item) == 1
+    assert all(score_of(task, item, cheat) <= 0.01 for cheat in cheats)
+
+
 @pytest.mark.parametrize(
     ("reply", "reward"),
     [

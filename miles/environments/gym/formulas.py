@@ -2,6 +2,7 @@
 
 import ast
 import operator
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -61,3 +62,10 @@ def read_formula(text: str, local_dict: Mapping[str, Any] | None = None) -> Any:
     if "#" in text:  # A scorer that counts the numbers in the text would count those of a comment.
         raise ValueError("A formula cannot hold a comment.")
     return build(ast.parse(text.strip(), mode="eval").body)
+
+
+def read_arithmetic(text: str) -> Any:
+    """Takes only whole numbers and `+ - * /`. A scorer that counts the numbers would miss 0xA4, 164e0 or x/x."""
+    if not re.fullmatch(r"[0-9\s()+\-*/]*", text) or "**" in text:
+        raise ValueError("Arithmetic can hold only whole numbers, brackets and + - * /.")
+    return read_formula(text)

@@ -13,7 +13,7 @@ from unittest.mock import patch
 import sympy  # type: ignore[import-untyped]
 from reasoning_gym.dataset import ProceduralDataset
 
-from miles.environments.gym.formulas import read_formula
+from miles.environments.gym.formulas import read_arithmetic, read_formula
 
 Item = dict[str, Any]  # Its `question`, `answer` and `metadata`.
 
@@ -67,7 +67,7 @@ def _without_eval(name: str, dataset: ProceduralDataset) -> contextlib.AbstractC
     if name in _BY_EVAL:
         return patch.object(module, "eval", ast.literal_eval, create=True)
     if name in _BY_IMPORTED_PARSER:
-        return patch.object(module, "parse_expr", read_formula)
+        return patch.object(module, "parse_expr", read_arithmetic)
     if name in _BY_SYMPYS_PARSER:
         return patch.object(sympy, "parse_expr", read_formula)
     return contextlib.nullcontext()
