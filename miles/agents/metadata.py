@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+from miles.config.entries import GYM_ITEM
 from miles.config.inputs import plain_name
 from miles.data.layout import ANSWER_FIELDS
 from miles.data.literals import decoded
@@ -15,7 +16,8 @@ log = logging.getLogger(__name__)
 FieldPath = tuple[str, ...]  # The names on the way to a value. The entries of a list share its path.
 
 _ANSWERS = {plain_name(name) for name in (*ANSWER_FIELDS, "label", "labels", "solutions", "reward_model")}
-_HARBOR = "harbor_"  # A task's folder holds its tests and its solution.
+# A Harbor task's folder holds its solution, and a reasoning-gym item can be drawn again, with its answer.
+_LEADS_TO_IT = ("harbor_", GYM_ITEM)
 _BY_CHANCE = 0.25  # Up to this share of the rows, a field may hold a short label by chance.
 _LONG = 8  # Characters from which no field holds a label by chance.
 
@@ -57,7 +59,7 @@ class MetadataFilter:
 
     def _is_secret(self, path: FieldPath) -> bool:
         is_the_label = plain_name(".".join(path)) == self._label_path
-        return is_the_label or plain_name(path[-1]) in _ANSWERS or path[0].startswith(_HARBOR)
+        return is_the_label or plain_name(path[-1]) in _ANSWERS or path[0].startswith(_LEADS_TO_IT)
 
 
 def _leaves(value: Any, path: FieldPath = ()) -> Iterator[tuple[FieldPath, str]]:

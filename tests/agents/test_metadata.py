@@ -8,6 +8,7 @@ import pytest
 from miles.agents.metadata import MetadataFilter
 from miles.config.inputs import DataConfig
 from miles.data.records import Fields
+from miles.environments.gym.task import Task, as_metadata
 from tests.agents.test_gateway import in_a_loop, served
 from tests.support.chat import Script, needs_bubblewrap, play_once, write_task
 
@@ -36,6 +37,7 @@ def shown(row, label_key="label"):
         (lambda n: {"keys": [n, "also right"]}, "keys[0]", {}),
         (lambda n: {"reward_model": {"ground_truth": n}}, "label", {}),
         (lambda n: {"output": str(n)}, "label", {}),
+        (lambda n: {"label": n} | as_metadata(Task("gcd", "{}", 0), 0, "?"), "label", {"gym_task": "gcd"}),
     ],
 )
 def test_the_label_is_withheld_wherever_it_lies_and_an_id_that_equals_it_by_chance_is_not(row, label_key, left):
