@@ -147,6 +147,11 @@ async def test_no_effort_turns_thinking_off_and_thinking_that_was_not_asked_for_
         assert s.session.messages[-1]["reasoning_content"] == "Hm."
 
 
+def test_a_text_may_have_an_id_as_langchains_blocks_do():
+    [message] = openai_api.read({"messages": holding({"type": "text", "text": "Hi", "id": "lc_1"})}).messages
+    assert message["content"] == [{"type": "text", "text": "Hi"}]
+
+
 def test_an_effort_reaches_a_template_that_has_one():
     tokenizer, asked = byte_tokenizer(), openai_api.read({"messages": HELLO, "reasoning_effort": "low"})
     chat = Chat(tokenizer, {"chat_template": "{{ reasoning_effort }} {{ messages[0].content }}"}, {})

@@ -11,7 +11,7 @@ Part = dict[str, Any]
 
 CACHE_HINTS = inert("cache_control", "prompt_cache_breakpoint")
 # Clients send a reply back with what they, or the gateway, have added to it.
-_TEXT = {"text": Needed(str)} | CACHE_HINTS | inert("logprobs", "parsed", "parsed_output")
+_TEXT = {"text": Needed(str)} | CACHE_HINTS | inert("id", "logprobs", "parsed", "parsed_output")
 _DOCUMENT = {"source": Needed(dict), "title": str, "context": str, "citations": {"enabled": Only(False)}}
 _KINDS: dict[str, Table] = {
     **dict.fromkeys(("text", "input_text", "output_text", "reasoning_text", "summary_text"), _TEXT),
