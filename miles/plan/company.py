@@ -17,7 +17,7 @@ from miles.plan.plan import Plan
 # Beside the layout, what the workers are started with.
 _COMMON = (
     *("model.", "engine.", "placement.", "weights.", "algorithm.teacher", "optim.cpu_offload", "rollout.mode"),
-    *("trainer.attention", "trainer.max_tokens_per_microbatch", "run.env", "run.timeout_s"),
+    *("trainer.attention", "trainer.max_tokens_per_microbatch", "run.env", "run.timeout_s", "data.max_image_pixels"),
 )
 # With these, a pass of the engine has other tokens than its requests', or has them in another order.
 _REARRANGING = ("speculative_", "enable_dp_attention", "enable_two_batch_overlap")

@@ -59,6 +59,7 @@ def test_fewer_jobs_run_at_once_where_more_do_not_fit(share):
     [
         ("model.dtype=float32", "differ in model.dtype"),
         ("trainer.recompute=true", "differ in trainer.recompute"),
+        ("data.max_image_pixels=4096", "differ in data.max_image_pixels"),
         ("lora.targets=[q_proj]", "different layers"),
         ("algorithm.loss=mine.py:loss", "a plug-in"),
         ("lora.rank=null", "all weights"),
