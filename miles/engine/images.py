@@ -54,7 +54,7 @@ def add_tower(module: Any, tower: Tower) -> Loaders:
 
     @functools.wraps(forward)
     def seeing(input_ids: Tensor, positions: Tensor, forward_batch: Any, **options: Any) -> Any:
-        if forward_batch.forward_mode.is_extend() and (found := _features(own, forward_batch)):
+        if found := _features(own, forward_batch):
             places, features = found
             embedded = embed(input_ids.index_fill(0, places, tower.pad_id))
             options["input_embeds"] = embedded.index_copy(0, places, features[:, 0])
@@ -78,9 +78,11 @@ def add_tower(module: Any, tower: Tower) -> Loaders:
 
 def _features(module: TowerModule, batch: Any) -> tuple[Tensor, Tensor] | None:
     """The places in this pass that images have, and the tower's outputs there. What is cached is not in the pass."""
+    if not (batch.forward_mode.is_extend() and any(batch.mm_inputs or ())) or batch.forward_mode.is_target_verify():
+        return None  # SGLang counts a pass over drafted tokens as an extension, and gives it no lengths.
     wanted: dict[Image, list[tuple[Any, Any]]] = {}
     lengths = batch.extend_seq_lens_cpu
-    requests = zip(batch.mm_inputs or (), batch.extend_prefix_lens_cpu, lengths, np.cumsum([0, *lengths]), strict=False)
+    requests = zip(batch.mm_inputs, batch.extend_prefix_lens_cpu, lengths, np.cumsum([0, *lengths]), strict=False)
     for inputs, cached, length, offset in requests:
         for placed in inputs.placed if inputs else ():
             places = placed.places - cached
