@@ -29,8 +29,13 @@ def screenshot(is_cut: bool):
     return PICTURE.data[: 100 if is_cut else None]
 
 
+def browse():
+    """Shows a page."""
+    return {"title": "Home", "shots": [PICTURE.open()]}
+
+
 def play(script, images=(PICTURE,)):
-    config = RolloutConfig(tools=[f"{__file__}:{name}" for name in ("crop", "screenshot")])
+    config = RolloutConfig(tools=[f"{__file__}:{name}" for name in ("crop", "screenshot", "browse")])
     plugins, chat = load_rollout_plugins(config, Problems()), Chat(script.tokenizer, {}, {}, tower=script.tower)
     sampler = replace(script.sampler(), chat=chat, tools=plugins.tools, plugin=plugins.episode)
     schemas = [tool.schema for tool in plugins.tools.values()]
@@ -61,3 +66,17 @@ def test_a_checkpoint_has_a_groups_image_once():
     assert list(saved["images"]) == [PICTURE.file_name]
     first, second = restore_group(saved).samples
     assert first.images == [PICTURE] and first.images[0] is second.images[0]
+
+
+def test_an_image_inside_a_tools_dict_reaches_the_model():
+    script = Script(tool_call("browse"), "Done.", sees=True)
+    [sample] = play(script, images=()).samples
+    assert [each.size for each in sample.images] == [PICTURE.size]
+    assert '{"title": "Home", "shots": ["<|vision_start|><|image_pad|>' in script.context(1)
+
+
+def test_a_new_sample_with_a_prompts_ids_and_not_its_images_is_not_played_blind():
+    script = Script("Done.", sees=True)
+    ids = script.tokenizer.encode(script.tower.sizing.text(PICTURE.size))
+    with pytest.raises(MilesError, match="but not the image"):
+        asyncio.run(script.sampler().play(Group(0, [Sample("", prompt_ids=ids)])))
