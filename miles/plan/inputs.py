@@ -130,6 +130,11 @@ def read_prompts(
         )
         allowed = min(limit or default_longest_prompt(config) or most, most)
         found = load(max_prompt_tokens=min(room, allowed))
+        if found.images and config.agent.harness:
+            raise ConfigError(
+                f"{key} has images, and agent.harness={config.agent.harness} takes its prompt only as text. "
+                "Use an agent.command that reads messages, or set data.image_key=null."
+            )
         if room < allowed and found.dropped and (count := len(load(max_prompt_tokens=allowed)) - len(found)):
             raise ConfigError(
                 f"{key}: {count:,} prompts are over the {room:,} tokens that this device has planned room for. "

@@ -2,10 +2,19 @@
 
 import json
 
+import pytest
+
 from miles.agents.attempts import as_input
+from miles.config.schema import Config
+from miles.data import load_tokenizer
+from miles.errors import ConfigError
+from miles.models import read_model_spec
+from miles.models.vision.reading import with_tower
+from miles.plan.defaults import resolved
+from miles.plan.inputs import read_prompts
 from miles.sample import Sample
 from tests.agents.test_gateway import ask_anthropic, ask_openai, in_a_loop, served
-from tests.support.vision import image
+from tests.support.vision import image, image_task
 
 FIRST, TWIN, TALL = image(0, 16, 8), image(1, 16, 8), image(2, 8, 24)
 TWO, THREE = (f"<|vision_start|>{'<|image_pad|>' * count}<|vision_end|>" for count in (2, 3))
@@ -72,3 +81,12 @@ async def test_no_text_of_an_agent_is_opened_or_becomes_an_image(tmp_path):
             assert reply.status_code == 400 and words in reply.json()["error"]["message"], reply.text
         await ask_openai(s, messages=[{"role": "user", "content": f"{FIRST.mark} {TWO}"}])
     assert sent(s) == [[]] and FIRST.mark in s.script.context(0)
+
+
+def test_a_harness_is_not_given_an_image_as_base64_text(tmp_path):
+    task = image_task(tmp_path, "qwen3_vl")
+    config = Config().updated({"data.path": str(task["data.path"]), "agent.harness": "codex"})
+    config = resolved(config.updated({"rollout.max_new_tokens": 4}))
+    model = with_tower(read_model_spec(task["model.path"]), "frozen", 2**20)
+    with pytest.raises(ConfigError, match="takes its prompt only as text"):
+        read_prompts(config, model, load_tokenizer(model.folder), None, None, model.context_length, True, None)
