@@ -5,12 +5,12 @@ from typing import Any
 
 from miles.image import MARK
 
-_PLACEHOLDER = r"(?:<\|vision_start\|><\|image_pad\|><\|vision_end\|>|<image>)"
-_BEFORE_A_MARK = re.compile(f"{_PLACEHOLDER}(?={MARK.pattern})")
+PLACEHOLDER = r"(?:<\|vision_start\|><\|image_pad\|><\|vision_end\|>|<image>)"
+_BEFORE_A_MARK = re.compile(f"{PLACEHOLDER}(?={MARK.pattern})")
 
 
 def has_placeholder(text: str) -> bool:
-    return bool(re.search(_PLACEHOLDER, text))
+    return bool(re.search(PLACEHOLDER, text))
 
 
 def with_image_parts(message: dict[str, Any]) -> dict[str, Any]:

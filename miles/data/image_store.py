@@ -12,6 +12,7 @@ from miles.models.vision.tower import Tower
 
 # At start-up, images are decoded until they come to this. Later ones are decoded when they are first drawn.
 _DECODED_BYTES = 256 << 20
+NO_PICTURES = "Correct it, or set data.image_key=null if the field holds no pictures."
 _ENDINGS = {"png": b"IEND", "jpeg": b"\xff\xd9"}
 
 
@@ -84,7 +85,7 @@ class ImageStore:
 def _read(path: Path) -> Image:
     try:
         if not path.is_file():  # Opening a pipe would wait for ever.
-            raise BadImage(f"is not a file: there is none at {path}. Check the path.")
+            raise BadImage(f"is not a file: there is none at {path}. {NO_PICTURES}")
         with path.open("rb") as file:
             return Image(file.read(MAX_BYTES + 1))
     except OSError as error:

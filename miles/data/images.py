@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import os
 import re
 import urllib.parse
 import urllib.request
@@ -10,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from miles.config.inputs import DataConfig
-from miles.data.image_store import ImageStore
+from miles.data.image_parts import PLACEHOLDER, has_placeholder
+from miles.data.image_store import NO_PICTURES, ImageStore
 from miles.data.literals import decoded
 from miles.data.messages import IMAGE_PART, as_messages, is_blank
 from miles.data.problems import BadRecord
@@ -20,7 +22,7 @@ from miles.sample import Messages
 log = logging.getLogger(__name__)
 
 TAG = "<image>"  # As verl's and LLaVA's files have it.
-_PLACES = re.compile(f"{TAG}|{IMAGE_PART}")
+_PLACES = re.compile(f"{PLACEHOLDER}|{IMAGE_PART}")
 _BASE64 = re.compile(r"data:|iVBORw0KGg|/9j/[\w+/]{64}|R0lGOD[dl]h|UklGR[\w+/]{16}", re.IGNORECASE)
 _SOURCE_KEYS = ("bytes", "data", "base64", "image", "image_url", "source", "url", "path")
 _FETCH_S = 60
@@ -64,7 +66,7 @@ class ImageReader:
     def _refuse(self, messages: Messages, free: list[Any]) -> None:
         """Unless the field may be a text model's own business."""
         is_named = self._config.image_key != DataConfig().image_key
-        is_shown = free and (is_named or any(TAG in message["content"] for message in messages))
+        is_shown = free and (is_named or any(has_placeholder(message["content"]) for message in messages))
         if is_shown or any(message.get("images") for message in messages):
             raise BadRecord(f"the prompt has an image. {CANNOT_SEE}")
         if free:
@@ -85,7 +87,7 @@ class ImageReader:
             if isinstance(source, bytes):
                 return self._store.add(Image(source))
             if not isinstance(source, str):
-                raise BadImage("must be a path, bytes or a data URL.")
+                raise BadImage(f"must be a path, bytes or a data URL. {NO_PICTURES}")
             if _BASE64.match(source := source.strip()):
                 return self._store.add(from_base64(source))
             if source.lower().startswith(("http://", "https://")):
@@ -98,7 +100,7 @@ class ImageReader:
     def _path(self, source: str) -> Path:
         """Beside the file, or else from the working folder. A table from Windows has backslashes."""
         name = urllib.parse.unquote(source[7:]) if source.lower().startswith("file://") else source
-        names = [Path(each).expanduser() for each in (name, name.replace("\\", "/"))]
+        names = [Path(os.path.expanduser(each)) for each in (name, name.replace("\\", "/"))]
         paths = [(folder / each).absolute() for folder in (self.folder, Path()) for each in names]
         try:
             return next((path for path in paths if path.is_file()), paths[0])
@@ -126,8 +128,8 @@ def _with_places(message: dict[str, Any]) -> dict[str, Any]:
     if IMAGE_PART in content:
         return message | {"images": list(map(_source, message["images"]))}
     sources = _listed(message["images"])
-    has_tags = content.count(TAG) == len(sources)
-    content = content.replace(TAG, IMAGE_PART) if has_tags else IMAGE_PART * len(sources) + content
+    tagged, count = _PLACES.subn(IMAGE_PART, content)
+    content = tagged if count == len(sources) else IMAGE_PART * len(sources) + content
     return message | {"content": content, "images": sources}
 
 

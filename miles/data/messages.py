@@ -23,6 +23,7 @@ _ROLES = {plain_name(name): role for role, names in _ALIASES.items() for name in
 _OWN_ROLES = ("user", "assistant", "system", "tool")
 _ROLE_KEYS = ("role", "from")
 _CONTENT_KEYS = ("content", "value", "text", "parts")
+_IMAGE_KEYS = {"image", "image_url"}
 _LOSS_MARKS = ("weight", "step_loss_mask", "loss_mask", "loss", "train", "training", "trainable")
 _IS_LEARNED = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 
@@ -209,9 +210,8 @@ def _message(turn: Any, number: int, kept_roles: Collection[str]) -> dict[str, A
             message["tool_calls"] = _calls(calls, number)
     if message.get(_CALL) and not message.get("tool_calls"):  # OpenAI's older form.
         message["tool_calls"] = _calls(message.pop(_CALL), number)
-    if type(parts := message.get("content")) is list and (images := list(filter(_is_image, parts))):
-        texts = ({"text": part} if type(part) is str else part for part in parts)
-        message |= {"content": [{"text": IMAGE_PART} if _is_image(x) else x for x in texts], "images": images}
+    if type(parts := message.get("content")) is list and (images := [x for x in parts if _is_image(x, role)]):
+        message |= {"content": [_as_text_part(part, role) for part in parts], "images": images}
     return message | {"role": role, "content": _content(message, role, number)}
 
 
@@ -230,10 +230,20 @@ def _content(message: dict[str, Any], role: str, number: int) -> str:
     raise BadRecord(f'the "content" of message {number} must be text, not {content!r:.60}.')
 
 
-def _is_image(part: Any) -> bool:
+def _as_text_part(part: Any, role: str) -> Any:
+    if _is_image(part, role):
+        return {"text": IMAGE_PART + ("" if part.get("type") else str(part.get("text") or ""))}
+    return {"text": part} if type(part) is str else part
+
+
+def _is_image(part: Any, role: str) -> bool:
+    """A tool's result may be a list of records, and a record with an `image` among its fields is no part."""
     if type(part) is not dict:
         return False
-    return "image" in str(part["type"]) if part.get("type") else bool(part.get("image") or part.get("image_url"))
+    if part.get("type"):
+        return "image" in str(part["type"])
+    filled = {key for key, value in part.items() if value}
+    return bool(filled & _IMAGE_KEYS) and (role not in ("tool", _CALL) or filled <= _IMAGE_KEYS)
 
 
 def _is_media(part: dict[str, Any]) -> bool:

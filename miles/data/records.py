@@ -9,8 +9,9 @@ from typing import Any
 import msgspec
 
 from miles.config.inputs import DataConfig, plain_name
+from miles.data.image_parts import has_placeholder
 from miles.data.image_store import ImageStore
-from miles.data.images import TAG, ImageReader
+from miles.data.images import ImageReader
 from miles.data.keys import find_name, heads, lookup
 from miles.data.layout import ALPACA_FIELDS, CHAT_FIELDS, FieldKeys, find_layout, finds_prompt_by_shape, missing_field
 from miles.data.literals import decoded
@@ -97,7 +98,7 @@ class Fields:
             record["tools"] = tools
         if self.supervised:
             prompt, label = self._with_reply(prompt, label, record)
-        if layout.images or type(prompt) is not str or TAG in prompt:
+        if layout.images or type(prompt) is not str or ("<" in prompt and has_placeholder(prompt)):
             prompt = self.images.marked(prompt, images)
         return prompt, label, record, tools
 

@@ -1,5 +1,6 @@
 """Images in the forms that data sets have them in give the same prompts, and bad ones are refused with their row."""
 
+import asyncio
 import base64
 import copy
 import csv
@@ -15,10 +16,14 @@ import pyarrow.parquet as pq
 import pytest
 
 from miles.config.inputs import DataConfig
+from miles.config.schema import EvalConfig
 from miles.data import load_prompts, load_tokenizer
+from miles.data.messages import read_messages
 from miles.errors import ConfigError
 from miles.image import Image
+from miles.job.validation import _measure
 from miles.objects.rows import named_rows
+from miles.rollout.evaluation import EvalSet
 from miles.sample import Status
 from tests.support.families import IMAGE_PAD
 from tests.support.vision import file_bytes, image, noise, tower_of, write_seeing_model
@@ -78,6 +83,8 @@ PLAIN = base64.b64encode(TALL.data).decode()
         {"messages": chat({"type": "input_image", "image_url": WIDE.url}, {"type": "image"}), "images": PATHS[1]},
         {"messages": chat({"image": PATHS[0]}, {"type": "image", "source": {"type": "base64", "data": PLAIN}})},
         {"messages": [{"role": "user", "content": TAGGED, "images": [WIDE.url, PLAIN]}]},
+        {"prompt": TAGGED.replace("<image>", "<|vision_start|><|image_pad|><|vision_end|>"), "images": PATHS},
+        {"messages": [{"role": "user", "content": ["t5", {"image": PATHS[0], "text": "t6"}, {"image": PATHS[1]}]}]},
     ],
 )
 def test_each_form_of_a_record_gives_the_same_ids_and_images(load, row):
@@ -127,6 +134,8 @@ def url(data):
     ("row", "complaint"),
     [
         ({"images": "gone.png"}, "'gone.png' is not a file"),
+        ({"images": "~gone.png"}, "'~gone.png' is not a file"),
+        ({"image": "python:3.12"}, "data.image_key=null"),
         ({"images": "rows.jsonl"}, "is not one of PNG"),
         ({"images": url(WIDE.data[:200])}, "damaged or cut short"),
         ({"images": url(file_bytes(noise(0, 64, 64), "JPEG")[:-300])}, "damaged or cut short"),
@@ -180,3 +189,22 @@ def test_a_template_that_takes_images_as_parts_writes_what_it_would_for_the_proc
     )
     prompts = load([{"prompt": "t5<image> t6", "images": PATHS[0]}], chat_template_args={"chat_template": template})
     assert prompts.sample(0).prompt_ids == [5, 9, 49, *[IMAGE_PAD] * 6, 50, 6]
+
+
+def test_a_tools_records_stay_text_though_they_have_a_field_called_image():
+    found = [{"name": "web", "image": "nginx"}]
+    assert read_messages([{"role": "tool", "content": found}], False) == [
+        {"role": "tool", "content": json.dumps(found)}
+    ]
+
+
+def test_a_validation_loss_leaves_out_a_conversation_whose_image_has_gone(load, tmp_path, miles_log):
+    class Trainer:
+        async def losses(self, groups):
+            return [1.0 for group in groups if group.usable]
+
+    prompts = load([{"prompt": "t5", "images": each, "label": "t7"} for each in PATHS], supervised=True)
+    (tmp_path / PATHS[0]).unlink()
+    result = asyncio.run(_measure(EvalSet("held", prompts, EvalConfig(), by_loss=True), Trainer(), 8, 0, lambda: None))
+    assert [each.row for each in result.rows] == [1] and result.metrics["eval/held/samples"] == 1
+    assert "An image of row 0" in miles_log.text
