@@ -144,6 +144,8 @@ def argument_problems(spec: EngineSpec) -> list[str]:
     ours = reserved_argument_problems(spec.args)
     if spec.returns_routing and (runner := normalized(spec.args).get("moe_runner_backend")) in _HIDE_ROUTING:
         ours.append(f"engine.args.moe_runner_backend={runner} hides the experts that replay_routing needs. Remove it.")
+    if spec.model.tower and normalized(spec.args).get("rl_on_policy_target"):
+        ours.append("engine.args.rl_on_policy_target drops an image's positions. Remove it, or set model.vision=none.")
     if ours or not spec.args:
         return ours
     with tempfile.TemporaryDirectory(prefix="engine-") as scratch:

@@ -49,6 +49,7 @@ REFUSED = [
     (MESSAGES, {"messages": holding({"type": "document", "source": {"type": "url"}})}, "source has the type 'url'"),
     (MESSAGES, {"messages": holding({"type": "tool_result", "content": [{"type": "image"}]})}, "of type image"),
     (RESPONSES, {"background": True}, "background can only be false"),
+    (RESPONSES, {"include": ["reasoning.made_up"]}, "include is not understood"),
     (RESPONSES, {"conversation": "c"}, "conversation"),
     (RESPONSES, {"input": []}, "input is empty"),
     (RESPONSES, {"input": ["Hi"]}, "input[0] is not understood"),

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoImageProcessor
 
+from miles.engine.launch import EngineSpec, argument_problems
 from miles.errors import ConfigError
 from miles.image import BadImage, Image, as_image
 from miles.models import read_model_spec
@@ -98,3 +99,9 @@ def test_a_processor_that_is_not_followed_is_refused(tmp_path, processor, compla
     with pytest.raises(ConfigError, match=complaint):
         tower_of(folder)
     assert with_tower(read_model_spec(folder), "none", 2**20).tower is None
+
+
+def test_an_engine_that_would_drop_an_images_positions_is_refused(model):
+    seeing = with_tower(read_model_spec(model("qwen3_vl")), "frozen", 2**20)
+    spec = EngineSpec(seeing, "float32", "cpu", 1, 64, 64, 1, 1.0, args={"rl-on-policy-target": "fsdp"})
+    assert ["image's positions" in each for each in argument_problems(spec)] == [True]

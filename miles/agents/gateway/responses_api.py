@@ -5,7 +5,9 @@ import secrets
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+import msgspec
 
 from miles.agents.gateway import asking, fields, openai_common, responses_items
 from miles.agents.gateway.asking import Asked, Choice, Tool
@@ -17,6 +19,8 @@ NAME = "responses"
 KEEP_ALIVE, too_long, error = openai_common.KEEP_ALIVE, openai_common.too_long, openai_common.error
 
 _ENCRYPTED, _LOGPROBS = "reasoning.encrypted_content", "message.output_text.logprobs"
+# The others would add to items that no response here has.
+_INCLUDED = rf"^({_ENCRYPTED}|{_LOGPROBS}|message\.input_image\.image_url|\w+_call(_output)?\..+)$"
 _TOO_LONG = Overruled("A history that is too long for the context gets an error, and is never cut.")
 REQUEST: Table = openai_common.REQUEST | {
     "input": str | list,
@@ -27,7 +31,7 @@ REQUEST: Table = openai_common.REQUEST | {
     "text": {"format": dict, "verbosity": openai_common.VERBOSITY},
     "reasoning": {"effort": str, "summary": str, "generate_summary": str, "context": Only("auto")},
     "max_output_tokens": openai_common.Budget,
-    "include": list[str],  # All but two of its values are about tools and images that are refused.
+    "include": list[Annotated[str, msgspec.Meta(pattern=_INCLUDED)]],
     "metadata": dict,
     "truncation": Literal["auto", "disabled"],
     "background": Only(False),
@@ -122,7 +126,12 @@ def whole(asked: _Asked, answer: Answer) -> dict[str, Any]:
 
 def streamed(asked: _Asked, answer: Answer) -> Iterator[str]:
     response = whole(asked, answer)
-    begun: dict[str, Any] = response | {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
+    begun: dict[str, Any] = response | {
+        "status": "in_progress",
+        "incomplete_details": None,
+        "output": [],
+        "usage": None,
+    }
     events: list[tuple[str, dict[str, Any]]] = [("created", {"response": begun}), ("in_progress", {"response": begun})]
     for index, item in enumerate(response["output"]):
         events += [(kind, data | {"output_index": index}) for kind, data in _item_events(item)]
