@@ -30,7 +30,7 @@ _NOT_FOLLOWED = (
     "kasa_config",
 )
 _STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
-_IN_A_LAYER = re.compile(r"base_model\.model\.(?:language_model\.)?model\.(?:language_model\.)?(layers\..*)")
+_IN_A_LAYER = re.compile(r"base_model\.model\.(?:language_model\.)?model\.(?:(?:language|text)_model\.)?(layers\..*)")
 
 
 @dataclass(frozen=True)
