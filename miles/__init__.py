@@ -37,6 +37,7 @@ __all__ = [
     "evaluate",
     "export",
     "generate_rollout_fully_async",
+    "grade",
     "load_tokenizer",
     "model_folder",
     "plan",
@@ -108,6 +109,18 @@ def export(checkpoint: str | os.PathLike[str], output: str | os.PathLike[str]) -
     from miles.rundir import export, state
 
     export.export(state.find_checkpoint(Path(checkpoint), "miles.export"), Path(output).expanduser().absolute())
+
+
+def grade(name: str, reply: str, label: Any) -> float:
+    """The score that the built-in reward `name`, such as "math", gives a reply. It has no deadline of its own.
+
+    Raises ValueError for a label that the built-in cannot use.
+    """
+    from miles.rewards import builtin
+
+    if name not in builtin.COMPARISONS:
+        raise ConfigError(f"miles.grade does not know {name!r}. Use one of: {', '.join(builtin.COMPARISONS)}.")
+    return builtin.grade(name, Sample("", label, response=reply))
 
 
 def model_folder(path: str, revision: str | None = None) -> Path:

@@ -9,12 +9,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from miles import ConfigError, run_config
+from slime_bridge.dialect.generation import takes_one_object
 from slime_bridge.dialect.imports import load_plugin
 from slime_bridge.run import adapters, functions
 from slime_bridge.run.arguments import current_args, digest
 from slime_bridge.run.hooks import BridgeHooks
 from slime_bridge.run.route import HOST, ROUTE
 
+_GENERATE = "async def f(args, sample, sampling_params)"
 _ROLLOUT = "def f(args, rollout_id, data_source, evaluation=)"
 _POST_PROCESS = "--custom-reward-post-process-path"
 _TIS = ["args", "pg_loss", "train_log_probs", "rollout_log_probs", "loss_masks", "total_lengths", "response_lengths"]
@@ -42,7 +44,7 @@ _ADAPTERS = {
     "generate": _Adapter(
         adapters.generate_adapter,
         ("--custom-generate-function-path",),
-        "async def f(args, sample, sampling_params)",
+        _GENERATE,
         True,
     ),
     "reward": _Adapter(adapters.reward_adapter, ("--custom-rm-path",), "async def f(args, sample)"),
@@ -74,15 +76,26 @@ def __getattr__(name: str) -> Any:
 
 
 def _load(flag: str, path: str, form: str) -> Any:
-    function, names = load_plugin(flag, path), form.rstrip(")").partition("(")[2].split(", ")
+    plugin, where = load_plugin(flag, path), f"{flag} {path}"
+    if inspect.isclass(plugin) and form in (_GENERATE, _ROLLOUT):
+        _check(where, plugin.__init__, "def __init__(self)" if form == _GENERATE else "def __init__(self, input)")
+        call = next((vars(each)["__call__"] for each in plugin.__mro__ if "__call__" in vars(each)), lambda: None)
+        is_async = form == _GENERATE or inspect.iscoroutinefunction(call)
+        _check(where, call, f"{'async ' * is_async}def __call__(self, input)")
+    else:
+        _check(where, plugin, "async def f(input)" if form == _GENERATE and takes_one_object(plugin) else form)
+    return plugin
+
+
+def _check(where: str, function: Any, form: str) -> None:
+    names = form.rstrip(")").partition("(")[2].split(", ")
     keywords = dict.fromkeys(name[:-1] for name in names if name.endswith("="))
     signature, fix = inspect.signature(function), f"Declare it as `{form.replace('=', '')}`."
     optional = dict.fromkeys({"evaluation", "rlix_hooks"} & signature.parameters.keys())
     try:
         signature.bind(*[None] * (len(names) - len(keywords)), **keywords | optional)
     except TypeError as error:
-        raise ConfigError(f"{flag} {path}: {error}. {fix}") from None
+        raise ConfigError(f"{where}: {error}. {fix}") from None
     calls = (function, inspect.unwrap(function), type(function).__call__)
     if any(map(inspect.iscoroutinefunction, calls)) != form.startswith("async"):
-        raise ConfigError(f"{flag} {path}: {fix}")
-    return function
+        raise ConfigError(f"{where}: {fix}")

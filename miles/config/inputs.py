@@ -28,6 +28,7 @@ class DataConfig:
     label_key: str | None = option("label", "The field that the reward gets as `sample.label`.")
     tools_key: str | None = option("tools", "The field that holds the tools to show to the chat template.")
     metadata_key: str | None = option("metadata", "A field whose entries join the other fields in `sample.metadata`.")
+    other_fields: bool = option(True, "Read the fields that no option names: as metadata, or by a well-known name.")
     image_key: str | None = option("images", "The field that holds a record's images: paths, bytes or data URLs.")
     fetch_images: bool = option(False, "Download the images that records give as `http` or `https` addresses.")
     max_image_pixels: int = option(2**20, "A larger image is scaled down to about so many pixels.", at_least=1024)

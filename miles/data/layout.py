@@ -55,6 +55,7 @@ def find_layout(config: DataConfig, wanted: list[str], names: tuple[str, ...], s
     tools, metadata = _key(config.tools_key, free), _key(config.metadata_key, free)
     free = [name for name in free if name not in (tools, metadata)]
     images = _key(config.image_key, free) or (_key("image", free) if config.image_key == _DEFAULT.image_key else None)
+    free = free if config.other_fields else []
     own = "" if templated else plain_name(prompt[0])
 
     reference = None

@@ -128,9 +128,10 @@ class _Scan:
                 "Raise data.max_prompt_tokens, or lower rollout.max_new_tokens to leave them more of the context."
             )
         elif not self._labelled and self._fields.label not in (None, DataConfig().label_key):
+            others = [*example_at(self.store, stored)[2], *self._fields.unread]
             self._note(
                 f'{key}: no record of {path} has a "{self._fields.label}" '
-                f"(the other fields: {quoted(example_at(self.store, stored)[2])}). Set data.label_key."
+                f"(the other fields: {quoted(others)}). Set data.label_key."
             )
 
     def _note(self, problem: str) -> None:

@@ -64,6 +64,7 @@ class Fields:
         self.has_template = self._template is not None
         self.label = config.label_key
         self.had_label = False  # Of the last record. A label that joins the messages is not in its example.
+        self.unread: list[str] = []  # The last record's fields that `data.other_fields` kept out of its metadata.
 
     def example(self, record: Any) -> Example:
         """Takes the record apart: what is left of it becomes the metadata."""
@@ -90,6 +91,9 @@ class Fields:
             prompt = self._complete(prompt, label, record, layout)
         if tools is not None or layout.functions:
             tools = _tools(tools, source, record, layout)
+        if not self._config.other_fields:
+            self.unread = [name for name in record if name != layout.metadata]
+            record = {name: value for name, value in record.items() if name == layout.metadata}
         if layout.metadata and type(entries := decoded(entries or {})) is dict:
             record.pop(layout.metadata, None)
             record.update(entries)
@@ -216,8 +220,9 @@ class Fields:
             raise BadRecord(
                 "every assistant turn is empty or marked as not to be learned. Give one to learn, or remove the record."
             )
+        names = quoted([*others, *self.unread])
         raise BadRecord(
-            f"there is no assistant turn or label to learn from (the other fields: {quoted(others)}). "
+            f"there is no assistant turn or label to learn from (the other fields: {names}). "
             "Add one, or set data.label_key."
         )
 

@@ -1,18 +1,12 @@
-"""slime's helpers for plug-ins: HTTP, the tokenizer, and one turn of generation."""
+"""slime's small helpers for plug-ins: the tokenizer, the sampling parameters and the event loop."""
 
-import asyncio
 import contextlib
-import json
 from collections.abc import Coroutine
 from pathlib import Path
 from typing import Any, ClassVar
 
 import miles
-from slime_bridge.dialect.types import Sample
 from slime_bridge.run.loops import plugin_loop
-from slime_bridge.run.route import ROUTE
-
-_RETRY_AFTER_S = 1.0
 
 
 class SingletonMeta(type):
@@ -24,19 +18,6 @@ class SingletonMeta(type):
         if cls not in cls._instances:
             cls._instances[cls] = super().__call__(*args, **kwargs)
         return cls._instances[cls]
-
-
-class GenerateState(metaclass=SingletonMeta):
-    """slime's shared state for generate functions.
-
-    `aborted` stays False: a call that meets sleeping engines waits for them.
-    """
-
-    def __init__(self, args: Any) -> None:
-        self.args, self.aborted = args, False
-        self.tokenizer = load_tokenizer(args.hf_checkpoint)
-        self.sampling_params = sampling_params(args, evaluation=False)
-        self.semaphore = asyncio.Semaphore(concurrency(args))
 
 
 def concurrency(args: Any) -> int:
@@ -60,13 +41,18 @@ def sampling_params(args: Any, evaluation: bool) -> dict[str, Any]:
     }
 
 
+def model_source(path: str) -> Path:
+    """For the run's model, the folder that the run reads."""
+    with contextlib.suppress(miles.MilesError):  # A plug-in's own tests call this outside a run.
+        if path == (model := miles.run_config()["model"])["path"]:
+            return miles.model_folder(path, model["revision"])
+    return Path(path).expanduser()
+
+
 def load_tokenizer(path: str, **kwargs: Any) -> Any:
     from transformers import AutoTokenizer
 
-    source = Path(path).expanduser()
-    with contextlib.suppress(miles.MilesError):  # A plug-in's own tests call this outside a run.
-        if path == (model := miles.run_config()["model"])["path"]:
-            source = miles.model_folder(path, model["revision"])
+    source = model_source(path)
     if source.is_dir():
         return miles.load_tokenizer(source, **kwargs)
     return AutoTokenizer.from_pretrained(source, **{"trust_remote_code": False} | kwargs)
@@ -77,46 +63,9 @@ def run(coroutine: Coroutine[Any, Any, Any]) -> Any:
     return plugin_loop().wait_for(coroutine)
 
 
-async def generate(args: Any, sample: Sample, sampling_params: dict[str, Any]) -> Sample:
-    """One turn, or the rest of one."""
-    sample.tokens = sample.tokens or GenerateState(args).tokenizer.encode(sample.prompt, add_special_tokens=False)
-    budget = max(0, sampling_params["max_new_tokens"] - sample.response_length)
-    output = await ROUTE.generate(
-        {"input_ids": sample.tokens, "sampling_params": sampling_params | {"max_new_tokens": budget}}
-    )
-    meta = output["meta_info"]
-    logprobs = [entry[0] for entry in meta["output_token_logprobs"]]
-    sample.append_response_tokens(
-        args, tokens=output["output_ids"], log_probs=logprobs, meta_info=meta, text=output["text"]
-    )
-    return sample
+def whole_sequence(values: Any, *_: Any, **__: Any) -> Any:
+    """Stands for the functions that gather and slice over context parallelism. A TIS function gets whole ones."""
+    return values
 
 
-async def post(url: str, payload: Any, max_retries: int = 60, headers: dict[str, str] | None = None) -> Any:
-    if ROUTE.serves(url):  # Without HTTP, the call keeps its episode's seed, and its place in the step's batch.
-        return await ROUTE.generate(payload)
-    return await _request("POST", url, max_retries, json=payload or {}, headers=headers)
-
-
-async def get(url: str) -> Any:
-    return await _request("GET", url, 1)
-
-
-async def _request(method: str, url: str, attempts: int, **options: Any) -> Any:
-    import aiohttp
-
-    async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=None), raise_for_status=True) as session:
-        while True:
-            try:
-                async with session.request(method, url, **options) as response:
-                    text = await response.text()
-                break
-            except aiohttp.ClientError as error:
-                status, attempts = getattr(error, "status", 500), attempts - 1
-                if attempts < 1 or (status < 500 and status not in (408, 429)):
-                    raise
-                await asyncio.sleep(_RETRY_AFTER_S)
-    try:
-        return json.loads(text)
-    except ValueError:
-        return text
+all_gather_with_cp = slice_log_prob_with_cp = whole_sequence

@@ -15,22 +15,37 @@ from typing import Any
 
 from miles import ConfigError
 
-# Each of slime's modules: the one here that defines its names, and those names.
+_INPUTS_AND_OUTPUTS = [
+    *("GenerateFnInput", "GenerateFnOutput", "RolloutFnConstructorInput", "RolloutFnInput", "RolloutFnOutput"),
+    *("RolloutFnTrainInput", "RolloutFnTrainOutput", "RolloutFnEvalInput", "RolloutFnEvalOutput"),
+]
+# Each of slime's modules, and its names by the module here that defines them.
 MODULES = {
-    "utils.types": ("types", ["Sample"]),
-    "utils.http_utils": ("helpers", ["post", "get"]),
-    "utils.misc": ("helpers", ["SingletonMeta"]),
-    "utils.async_utils": ("helpers", ["run"]),
-    "utils.processing_utils": ("helpers", ["load_tokenizer"]),
-    "rollout.sglang_rollout": ("helpers", ["GenerateState", "generate"]),
-    "rollout.base_types": ("types", ["RolloutFnTrainOutput", "RolloutFnEvalOutput"]),
-    "rollout.rm_hub": ("rewards", ["async_rm", "batched_async_rm"]),
-    "rollout.rm_hub.math_utils": ("maths", ["extract_answer", "grade_answer_verl"]),
-    "rollout.rm_hub.math_dapo_utils": ("maths", ["compute_score"]),
-    "rollout.filter_hub.base_types": ("types", ["DynamicFilterOutput"]),
-    "rollout.filter_hub.dynamic_sampling_filters": ("rewards", ["check_reward_nonzero_std"]),
+    "backends.megatron_utils.cp_utils": {"helpers": ["all_gather_with_cp", "slice_log_prob_with_cp"]},
+    "utils.types": {"types": ["Sample"]},
+    "utils.http_utils": {"web": ["post", "get"]},
+    "utils.misc": {"helpers": ["SingletonMeta"], "imports": ["load_function"]},
+    "utils.async_utils": {"helpers": ["run"]},
+    "utils.processing_utils": {
+        "helpers": ["load_tokenizer"],
+        "processor": ["load_processor", "build_processor_kwargs", "encode_image_for_rollout_engine"],
+    },
+    "rollout.sglang_rollout": {
+        "generation": ["GenerateState", "generate", "generate_and_rm", "generate_and_rm_group"],
+        "rollout": ["generate_rollout"],
+    },
+    "rollout.fully_async_rollout": {"rollout": ["generate_rollout_fully_async"]},
+    "rollout.base_types": {"types": _INPUTS_AND_OUTPUTS},
+    "rollout.rm_hub": {"rewards": ["async_rm", "batched_async_rm"], "maths": ["grade_answer_verl"]},
+    "rollout.rm_hub.math_utils": {"maths": ["extract_answer", "grade_answer_verl"]},
+    "rollout.rm_hub.math_dapo_utils": {"maths": ["compute_score"]},
+    "rollout.filter_hub.base_types": {"types": ["DynamicFilterOutput"]},
+    "rollout.filter_hub.dynamic_sampling_filters": {
+        "filters": ["check_reward_nonzero_std", "check_reward_nonzero_std_with_fallback"]
+    },
 }
 _ROOTS = ("slime", "miles")
+_NOT_PROVIDED = "The bridge does not provide that: docs/slime-plugins.md lists what it does"
 
 
 class _Aliases(importlib.abc.MetaPathFinder, importlib.abc.Loader):
@@ -46,12 +61,9 @@ class _Aliases(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        rest = module.__name__.partition(".")[2]
-        if rest in MODULES:
-            source = importlib.import_module(f"{__package__}.{MODULES[rest][0]}")
-            vars(module).update({name: getattr(source, name) for name in MODULES[rest][1]})
-        if rest == "utils.misc":
-            vars(module)["load_function"] = load_function
+        for own, names in MODULES.get(module.__name__.partition(".")[2], {}).items():
+            source = importlib.import_module(f"{__package__}.{own}")
+            vars(module).update({name: getattr(source, name) for name in names})
 
 
 @functools.cache
@@ -79,9 +91,7 @@ def load_plugin(flag: str, path: str) -> Any:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if "importlib" not in frame.filename]
         own = traceback.format_list([frame for frame in frames if frame.filename != __file__])
         is_ours = isinstance(error, ImportError) and (error.name or "").partition(".")[0] in _ROOTS
-        fix = (
-            "The bridge does not provide that: docs/slime.md lists what it does" if is_ours else "Fix it, or PYTHONPATH"
-        )
+        fix = _NOT_PROVIDED if is_ours else "Fix it, or PYTHONPATH"
         trace = "".join([*own, *traceback.format_exception_only(error)])
         raise ConfigError(f"{flag} {path} does not import:\n{trace}{fix}.") from None
     if not callable(plugin):

@@ -2,13 +2,14 @@
 
 import functools
 import json
-import logging
 import re
 import signal
 import subprocess
 import sys
 import threading
 from typing import Any
+
+import miles
 
 _DEADLINE_S = 30
 _lock = threading.Lock()
@@ -31,12 +32,18 @@ def grade_answer_verl(solution: str, ground_truth: Any) -> bool:
 
 
 def compute_score(solution_str: str, ground_truth: Any, strict_box_verify: bool = False) -> dict[str, Any]:
-    """DAPO's reward, for the last `Answer:` line, or else the boxed answer."""
+    """DAPO's reward, for the last `Answer:` line, or else the boxed answer. If strict, for a box's very text."""
+    if strict_box_verify:
+        answer = extract_answer(solution_str[-100:])
+        return _verdict(answer == str(ground_truth), answer)
     end = re.sub(r"<\|\w+\|>|</s>", "", solution_str[-300:])
-    lines = [] if strict_box_verify else re.findall(r"(?i)answer\s*:\s*([^\n]+)", end)
+    lines = re.findall(r"(?i)answer\s*:\s*([^\n]+)", end)
     answer = (extract_answer(lines[-1]) or lines[-1].strip(" \t$*").removesuffix(".")) if lines else extract_answer(end)
-    is_right = answer == str(ground_truth) if strict_box_verify else is_equivalent(answer, ground_truth)
-    return {"score": 1.0 if is_right else -1.0, "acc": is_right, "pred": answer or "[INVALID]"}
+    return _verdict(is_equivalent(answer, ground_truth), answer or "[INVALID]")
+
+
+def _verdict(is_right: bool, answer: str | None) -> dict[str, Any]:
+    return {"score": 1.0 if is_right else -1.0, "acc": is_right, "pred": answer}
 
 
 def is_equivalent(answer: str | None, label: Any) -> bool:
@@ -46,8 +53,8 @@ def is_equivalent(answer: str | None, label: Any) -> bool:
     if label is None:
         raise ValueError("There is no label to compare the answer with. Give --label-key.")
     wanted = extract_answer(str(label)) or str(label)
-    if not answer or not wanted or answer.strip() == wanted.strip():
-        return bool(answer and wanted)
+    if not answer or not wanted.strip() or answer.strip() == wanted.strip():
+        return bool(answer and wanted.strip())
     if threading.current_thread() is threading.main_thread():
         return _verify(answer, wanted)
     with _lock:
@@ -63,13 +70,7 @@ def is_equivalent(answer: str | None, label: Any) -> bool:
 
 
 def _verify(answer: str, wanted: str) -> bool:
-    import math_verify
-
-    logging.getLogger("math_verify").setLevel(logging.ERROR)  # It warns that its time-outs, which score 0, are off.
-    gold, said = (
-        math_verify.parse(f"\\boxed{{{text.strip('$ ')}}}", parsing_timeout=None) for text in (wanted, answer)
-    )
-    return bool(math_verify.verify(gold, said, timeout_seconds=None))
+    return bool(miles.grade("math", f"\\boxed{{{answer}}}", wanted))
 
 
 @functools.cache
@@ -80,7 +81,7 @@ def _checker() -> subprocess.Popen[str]:
 
 def _serve() -> None:
     """Ends when its input closes, or at the alarm."""
-    _verify("1 + 1", "2")
+    _verify("x + x", "2x")
     for line in sys.stdin:
         signal.alarm(_DEADLINE_S)
         print(json.dumps(_verify(*json.loads(line))), flush=True)

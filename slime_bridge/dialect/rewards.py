@@ -1,24 +1,19 @@
-"""slime's built-in rewards, and the filter that nearly every script names."""
+"""slime's built-in rewards."""
 
 import asyncio
-import re
 import string
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from slime_bridge.dialect.helpers import post
+from slime_bridge.dialect.gpqa import gpqa
 from slime_bridge.dialect.imports import load_function
 from slime_bridge.dialect.maths import compute_score, extract_answer, grade_answer_verl
-from slime_bridge.dialect.types import DynamicFilterOutput, Sample
+from slime_bridge.dialect.types import Sample
+from slime_bridge.dialect.web import remote_reward
 
 _REMOTE = "remote_rm"
-_REMOTE_ATTEMPTS = 4
-_CHOICES = [
-    r"\\boxed\{\W*(?:text\{)?\(?([A-J])\b",
-    r"(?i:answer|option|choice)(?: is)?\W{0,6}([A-J])\b",
-    r"\b([A-J])\b(?!(?<=I)['\u2019 ])",
-]
+_VERDICTS = (["yes"], ["no"], ["noanswer"])
 
 
 def _deepscaler(response: str, label: Any, _: Any) -> float:
@@ -27,25 +22,18 @@ def _deepscaler(response: str, label: Any, _: Any) -> float:
 
 
 def _f1(response: str, label: Any, _: Any) -> float:
-    def words(text: str) -> Counter[str]:
+    """Unlike miles' own, it reads the whole reply, and drops a number's sign and point."""
+
+    def words(text: str) -> list[str]:
         bare = text.lower().translate(str.maketrans("", "", string.punctuation))
-        return Counter(word for word in bare.split() if word not in ("a", "an", "the"))
+        return [word for word in bare.split() if word not in ("a", "an", "the")]
 
     if label is None:
         raise ValueError("There is no label to compare the answer with. Give --label-key.")
     said, wanted = words(response), words(str(label))
-    return 2 * (said & wanted).total() / max(1, said.total() + wanted.total())
-
-
-def _gpqa(response: str, label: Any, metadata: dict[str, Any]) -> float:
-    """The label is a letter, a place from 0, or one of `metadata["choices"]`."""
-    label, choices = metadata.get("correct_letter") or label, list(metadata.get("choices") or [])
-    place = label if type(label) is int else choices.index(label) if label in choices else None
-    letter = str(label).strip("() .").upper() if place is None else string.ascii_uppercase[place]
-    if not re.fullmatch("[A-J]", letter):
-        raise ValueError(f"gpqa needs a letter from A to J as the label, not {label!r:.60}.")
-    reply = response.rpartition("</think>")[2]
-    return float(next((found[-1] for pattern in _CHOICES if (found := re.findall(pattern, reply))), None) == letter)
+    if said in _VERDICTS or wanted in _VERDICTS:
+        return float(said == wanted)
+    return 2 * (Counter(said) & Counter(wanted)).total() / max(1, len(said) + len(wanted))
 
 
 _BUILT_IN: dict[str, Callable[[str, Any, dict[str, Any]], Any]] = {
@@ -53,7 +41,7 @@ _BUILT_IN: dict[str, Callable[[str, Any, dict[str, Any]], Any]] = {
     "deepscaler": _deepscaler,
     "dapo": lambda response, label, _: compute_score(response, label),
     "f1": _f1,
-    "gpqa": _gpqa,
+    "gpqa": gpqa,
 }
 
 
@@ -85,11 +73,11 @@ def built_in(args: Any, sample: Any) -> Any:
 
 
 async def async_rm(args: Any, sample: Sample, **kwargs: Any) -> Any:
-    if args.custom_rm_path:
-        return await load_function(args.custom_rm_path)(args, sample, **kwargs)
+    if path := sample.custom_rm_path or args.custom_rm_path:
+        return await load_function(path)(args, sample, **kwargs)
     if _type_of(args, sample).removeprefix("boxed_") == _REMOTE and args.rm_url:
         body = {"prompt": sample.prompt, "response": sample.response, "label": sample.label}
-        return await post(args.rm_url, body, max_retries=_REMOTE_ATTEMPTS)
+        return await remote_reward(args.rm_url, body)
     return await asyncio.to_thread(built_in, args, sample)
 
 
@@ -97,11 +85,6 @@ async def batched_async_rm(args: Any, samples: list[Sample], **kwargs: Any) -> A
     if args.custom_rm_path:
         return await load_function(args.custom_rm_path)(args, samples, **kwargs)
     return await asyncio.gather(*(async_rm(args, sample, **kwargs) for sample in samples))
-
-
-def check_reward_nonzero_std(args: Any, samples: list[Sample], **_: Any) -> DynamicFilterOutput:
-    rewards = {sample.get_reward_value(args) for sample in samples}
-    return DynamicFilterOutput(len(rewards) > 1, None if len(rewards) > 1 else f"zero_std_{round(min(rewards), 1)}")
 
 
 def _type_of(args: Any, sample: Any) -> str:

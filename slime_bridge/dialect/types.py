@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 
 @dataclass
@@ -39,6 +39,11 @@ class Sample:
     train_metadata: dict[str, Any] | None = None
     remove_sample: bool = False
     session_id: str | None = None
+    multimodal_inputs: dict[str, Any] | None = None  # Pillow's images, under "images".
+    multimodal_train_inputs: dict[str, Any] | None = None  # Not read: the trainer makes its pixels from the images.
+    non_generation_time: float = 0.0
+    custom_rm_path: str | None = None
+    generate_function_path: str | None = None
 
     def to_dict(self) -> dict[str, Any]:
         own = {name: value for name, value in vars(self).items() if not name.startswith("_bridge")}
@@ -74,18 +79,27 @@ class Sample:
         text: str | None = None,
         update_terminal_info: bool = True,
     ) -> None:
+        """Extends the lists in place, because plug-ins keep aliases of them."""
         ids, before = [] if tokens is None else list(tokens), self.response_length
         if log_probs is not None and len(log_probs) != len(ids):
             raise ValueError(f"{len(ids)} tokens came with {len(log_probs)} log_probs.")
-        known = self.rollout_log_probs or ([] if self.effective_response_length else [0.0] * before)
-        added = [0.0] * len(ids) if not trainable else [] if log_probs is None else list(log_probs)
-        self.rollout_log_probs = known + added if len(known + added) == before + len(ids) else None
-        self.loss_mask = ([1] * before if self.loss_mask is None else self.loss_mask) + [int(trainable)] * len(ids)
-        self.tokens = self.tokens + ids
+        self._extend_log_probs([0.0] * len(ids) if not trainable else log_probs, len(ids))
+        if self.loss_mask is None:
+            self.loss_mask = [1] * before
+        self.loss_mask += [int(trainable)] * len(ids)
+        self.tokens += ids
         self.response += text or ""
         self.response_length += len(ids)
         if meta_info and update_terminal_info:
             self.update_from_meta_info(args, meta_info)
+
+    def _extend_log_probs(self, added: Sequence[float] | None, count: int) -> None:
+        """They are kept only while every trainable token has one."""
+        known = [] if self.rollout_log_probs is None else self.rollout_log_probs
+        if not known and not self.effective_response_length:
+            known += [0.0] * self.response_length
+        known += () if added is None else added
+        self.rollout_log_probs = known if len(known) == self.response_length + count else None
 
 
 @dataclass
@@ -106,7 +120,61 @@ class RolloutFnEvalOutput:
 
 @dataclass
 class DynamicFilterOutput:
-    """A filter's verdict on a group."""
+    """A filter's verdict on a group. With `keep_when_insufficient`, it is dropped only while there are spares."""
 
     keep: bool
     reason: str | None = None
+    keep_when_insufficient: bool = False
+
+
+@dataclass(frozen=True)
+class GenerateFnInput:
+    """What a generate function of radixark's gets. `state` is the `GenerateState`."""
+
+    state: Any
+    sample: Sample
+    sampling_params: dict[str, Any]
+    evaluation: bool = False
+
+    @property
+    def args(self) -> Any:
+        return self.state.args
+
+
+@dataclass(frozen=True)
+class GenerateFnOutput:
+    """What a generate function of radixark's returns."""
+
+    samples: Sample | list[Sample]
+
+
+@dataclass(frozen=True)
+class RolloutFnConstructorInput:
+    """What a rollout function that is a class is built with."""
+
+    args: Any
+    data_source: Any
+
+
+@dataclass(frozen=True)
+class RolloutFnInput:
+    """What a rollout function that is a class is called with."""
+
+    rollout_id: int
+    weight_version: int | None = None
+    evaluation: ClassVar[bool]
+
+
+class RolloutFnTrainInput(RolloutFnInput):
+    """Asks for a round's batch."""
+
+    evaluation = False
+
+
+class RolloutFnEvalInput(RolloutFnInput):
+    """Asks for an evaluation."""
+
+    evaluation = True
+
+
+RolloutFnOutput = RolloutFnTrainOutput | RolloutFnEvalOutput

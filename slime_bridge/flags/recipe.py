@@ -15,7 +15,7 @@ from slime_bridge.flags.algorithm import PLUGINS, algorithm_keys, idle_flags, is
 from slime_bridge.flags.checkpoints import folder_keys
 from slime_bridge.flags.flag import Verdict
 from slime_bridge.flags.parse import SECRET_IN_URL, Account
-from slime_bridge.flags.table import AREAS, DEFAULT_ROLLOUT, FILTER, FLAGS
+from slime_bridge.flags.table import AREAS, ASYNC_ROLLOUT, DEFAULT_ROLLOUT, FILTER, FLAGS
 from slime_bridge.flags.upstream import all_flags
 
 _ANY_STALENESS = 10**6
@@ -48,6 +48,7 @@ def make_recipe(account: Account, asynchronous: bool) -> dict[str, Any]:
         )
     # slime reads no label unless it is told to.
     keys = {key: value for key, value in keys.items() if value is not None or key == "data.label_key"}
+    keys["data.other_fields"] = False
     keys |= {"rollout.hooks": [f"{PLUGINS}:Hooks"], "run.plugin_args.slime": _plugin_args(account, keys)}
     recipe: dict[str, Any] = {}
     for key, value in sorted((keys | _own_keys(account)).items()):
@@ -63,7 +64,7 @@ def make_recipe(account: Account, asynchronous: bool) -> dict[str, Any]:
 def own_function(account: Account, name: str) -> str | None:
     """The user's rollout or evaluation function."""
     path = account[name] or account["--rollout-function-path"]
-    return None if is_built_in(path, DEFAULT_ROLLOUT) else path
+    return None if is_built_in(path, DEFAULT_ROLLOUT) or is_built_in(path, ASYNC_ROLLOUT) else path
 
 
 def _require(account: Account) -> None:
@@ -137,8 +138,9 @@ def _pacing_keys(account: Account, asynchronous: bool) -> dict[str, Any]:
         return keys | {"rollout.max_off_policy_steps": _ANY_STALENESS if bound is None else bound}
     if (spare := (account["--over-sampling-batch-size"] or size) - size) < 0:
         account.problems.append(f"--over-sampling-batch-size is below --rollout-batch-size {size}. Raise it.")
-    ahead = asynchronous and bound != 0
-    if account["--partial-rollout"]:
+    is_fully_async = is_built_in(account["--rollout-function-path"], ASYNC_ROLLOUT)
+    ahead = (asynchronous or is_fully_async) and bound != 0
+    if account["--partial-rollout"] or is_fully_async:
         bound = _ANY_STALENESS if bound is None else bound
     elif not (ahead and bound):
         account.judge("--max-weight-staleness", Verdict.NOT_NEEDED, "no group is generated ahead")
@@ -161,7 +163,11 @@ def _plugin_keys(account: Account) -> dict[str, Any]:
         account.judge("--use-rollout-routing-replay", Verdict.UNSUPPORTED, why)
     else:
         account.judge("--rollout-skip-special-tokens", Verdict.NOT_NEEDED, "the reward gets no special tokens anyway")
-    if not function:
+    if is_built_in(account["--rollout-function-path"], ASYNC_ROLLOUT):
+        account.judge(
+            "--rollout-function-path", Verdict.MAPPED, "`rollout.mode=async`, in which slow groups join later rounds"
+        )
+    elif not function:
         account.judge("--rollout-function-path", Verdict.NOT_NEEDED, "it is the default")
     keys: dict[str, Any] = {
         "rollout.generate": causes and f"{PLUGINS}:generate",
@@ -188,7 +194,9 @@ def _reward_keys(account: Account) -> dict[str, Any]:
     elif not url:
         account.judge("--group-rm", Verdict.NOT_NEEDED, "built-in rewards score each sample alone")
         # Not async, so it runs in the grading processes. Only slime's own Sample holds all of a dict.
-        if not account["--reward-key"] or not _has_readers_of_rewards(account):
+        # A plug-in that generates may also give a sample a `custom_rm_path`.
+        generates = account["--custom-generate-function-path"] or own_function(account, "--rollout-function-path")
+        if not generates and not (account["--reward-key"] and _has_readers_of_rewards(account)):
             return {"reward.function": f"{PLUGINS}:built_in_reward"}
     key, name = ("reward.group_function", "group_reward") if account["--group-rm"] else ("reward.function", "reward")
     return {key: f"{PLUGINS}:{name}", "reward.timeout_s": _PATIENT_S}

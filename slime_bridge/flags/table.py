@@ -6,6 +6,7 @@ from slime_bridge.flags.flag import Flag, Verdict, count, json_object, number
 
 FILTER = "rollout.filter_hub.dynamic_sampling_filters.check_reward_nonzero_std"
 DEFAULT_ROLLOUT = "rollout.sglang_rollout.generate_rollout"
+ASYNC_ROLLOUT = "rollout.fully_async_rollout.generate_rollout_fully_async"
 SFT_ROLLOUT = "rollout.sft_rollout.generate_rollout"
 FRESH_START = ["--no-load-optim", "--finetune"]
 _ESTIMATORS = ["grpo", "gspo", "cispo", "reinforce_plus_plus", "reinforce_plus_plus_baseline", "ppo"]

@@ -2,7 +2,7 @@
 
 import asyncio
 import copy
-import inspect
+import functools
 import statistics
 import traceback
 from collections.abc import Callable
@@ -10,6 +10,8 @@ from typing import Any
 
 import miles
 from slime_bridge.dialect import helpers
+from slime_bridge.dialect.filters import Admission
+from slime_bridge.dialect.generation import as_generate
 from slime_bridge.dialect.rewards import async_rm, batched_async_rm, built_in
 from slime_bridge.dialect.types import Sample
 from slime_bridge.run.hooks import REPORTED
@@ -20,17 +22,17 @@ Plugin = Callable[..., Any]
 
 
 def generate_adapter(args: Any, function: Plugin | None) -> Plugin:
-    is_told = function is not None and "evaluation" in inspect.signature(function).parameters
+    play = as_generate(function)
     turns = asyncio.Semaphore(helpers.concurrency(args))
 
     async def generate(sample: miles.Sample, context: miles.RolloutContext) -> list[miles.Sample]:
         theirs = to_theirs(args, sample, context.evaluation)
         params = copy.deepcopy(helpers.sampling_params(args, context.evaluation))
         theirs.tokens = [] if function else list(sample.prompt_ids)
-        scope, told = Scope(context, params["max_new_tokens"]), {"evaluation": context.evaluation} if is_told else {}
+        scope = Scope(context, params["max_new_tokens"])
         async with turns:
             with ROUTE.serving(context, args.rollout_max_context_len):
-                result = await ROUTE.run(scope, lambda: (function or helpers.generate)(args, theirs, params, **told))
+                result = await ROUTE.run(scope, lambda: play(args, theirs, params, context.evaluation))
                 samples = result if isinstance(result, list) else [result]
                 episode = Episode(samples, samples is result, context.evaluation)
                 return to_ours(args, episode, sample, [scope.calls, ROUTE.calls])
@@ -67,14 +69,12 @@ def built_in_adapter(args: Any, _: None) -> Plugin:
 
 
 def filter_adapter(args: Any, function: Plugin) -> Plugin:
+    admission = functools.lru_cache(maxsize=1)(lambda round_number: Admission(args))
+
     def keep(group: miles.Group) -> bool:
         verdict = call_and_block("--dynamic-sampling-filter-path", function, args, origins(args, group.usable))
         follow_masks(args, group.usable)
-        is_kept = bool(getattr(verdict, "keep", verdict))
-        if not is_kept and (reason := getattr(verdict, "reason", None)):
-            name = f"rollout/dynamic_filter/drop_{reason}"
-            REPORTED[name] = REPORTED.get(name, 0) + 1
-        return is_kept
+        return admission(ROUTE.round).admits(verdict, REPORTED)
 
     return keep
 

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import miles
+from slime_bridge.run.images import read_images
 
 # SGLang's defaults for what `RolloutContext.generate` takes.
 _OPTIONS: dict[str, Any] = {"max_new_tokens": 128, "temperature": 1.0, "top_p": 1.0, "top_k": -1}
+_FIELDS = ("text", "input_ids", "image_data", "sampling_params")
 _READ = {*_OPTIONS, "stop", "stop_token_ids", "sampling_seed", "skip_special_tokens", "no_stop_trim"}
 _HARMLESS = {"return_logprob", "rid", "return_text_in_logprobs", "spaces_between_special_tokens"}
 _NEUTRAL = {"n": 1, "repetition_penalty": 1, "logprob_start_len": -1}  # For any other field, what is false.
@@ -24,6 +26,7 @@ class Body:
 
     text: str | None
     input_ids: list[int] | None
+    images: tuple[miles.Image, ...]
     options: dict[str, Any]
     skips_special_tokens: bool
     trims_stop: bool
@@ -33,7 +36,7 @@ def read_body(payload: Any) -> Body:
     if not isinstance(payload, dict) or not isinstance(params := payload.get("sampling_params") or {}, dict):
         raise BadRequest("/generate takes one JSON object, whose sampling_params is an object too.")
     params = {name: value for name, value in params.items() if value is not None}
-    others = {name: value for name, value in payload.items() if name not in ("text", "input_ids", "sampling_params")}
+    others = {name: value for name, value in payload.items() if name not in _FIELDS}
     for name, value in (others | {name: value for name, value in params.items() if name not in _READ}).items():
         if name not in _HARMLESS and value is not None and (value != _NEUTRAL[name] if name in _NEUTRAL else value):
             raise BadRequest(f"/generate does not support {name}={value!r:.60}. Remove it.")
@@ -44,7 +47,11 @@ def read_body(payload: Any) -> Body:
         ids, options = None if ids is None else list(map(operator.index, ids)), _options(params)
     except TypeError as error:
         raise BadRequest(f"/generate got a value of the wrong type: {error}.") from None
-    return Body(text, ids, options, params.get("skip_special_tokens", True), not params.get("no_stop_trim"))
+    try:
+        images = read_images(payload.get("image_data"))
+    except ValueError as error:
+        raise BadRequest(f"In /generate's image_data, {error}") from None
+    return Body(text, ids, images, options, params.get("skip_special_tokens", True), not params.get("no_stop_trim"))
 
 
 def _options(params: dict[str, Any]) -> dict[str, Any]:

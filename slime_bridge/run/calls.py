@@ -4,9 +4,13 @@ import bisect
 import collections
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import miles
 
 Decode = Callable[[Sequence[int]], str]
+Images = tuple[miles.Image, ...]
 
 
 @dataclass(eq=False)
@@ -17,7 +21,20 @@ class Call:
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
+    images: Images = ()
     error: str | None = None
+
+    def saw_only(self, images: Images) -> bool:
+        """Whether its images are the first of these. Two images of one size have the same ids."""
+        return self.images == images[: len(self.images)]
+
+
+class Sampled(NamedTuple):
+    """What is known of a token that an engine sampled. `images` are those in its context."""
+
+    logprob: float
+    version: int
+    images: Images
 
 
 def prefix_keys(tokens: Sequence[int]) -> Iterator[int]:
@@ -32,7 +49,8 @@ def key_of(tokens: Sequence[int]) -> int:
 class CallLog:
     """Recent calls, found by their context. It forgets those made before the oldest `hold` that is still open."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_one_episodes: bool = False) -> None:
+        self.is_one_episodes = is_one_episodes
         self._calls: collections.deque[tuple[Call, list[Hashable]]] = collections.deque()
         self._index: dict[Hashable, list[Call]] = {}
         self._holds: dict[Hashable, int] = {}
@@ -76,36 +94,50 @@ class CallFailed(Exception):
 
 
 def find_sampled(
-    tokens: list[int], start: int, claimed: Sequence[float] | None, versions: Sequence[str], logs: Sequence[CallLog]
-) -> list[tuple[float, int] | None]:
-    """For each token from `start`, its log-probability and version if it was sampled after just the tokens before it.
+    tokens: list[int],
+    start: int,
+    claimed: Sequence[float] | None,
+    versions: Sequence[str],
+    images: Images,
+    logs: Sequence[CallLog],
+) -> list[Sampled | None]:
+    """For each token from `start`, how it was sampled, if that was after just the tokens before it.
 
-    The plug-in's own record of the log-probabilities, `claimed`, and of the `versions` tells equal replies apart.
+    The plug-in's own record of the log-probabilities, `claimed`, of the `images` and of the `versions` tells equal
+    replies apart.
     """
-    found: list[tuple[float, int] | None] = [None] * (len(tokens) - start)
+    found: list[Sampled | None] = [None] * (len(tokens) - start)
     for place, key in enumerate(itertools.islice(prefix_keys(tokens), start, None)):
-        best, best_rank, error = None, (False, False, 0), None
-        for call in (call for log in reversed(logs) for call in log.after_ids(key)):
+        best, best_rank, error = None, (False, False, False, 0), None
+        for log, call in [(each, call) for each in reversed(logs) for call in each.after_ids(key)]:
             pairs = zip(call.ids, tokens[start + place : start + place + len(call.ids)], strict=False)
             length = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
             is_claimed = claimed is not None and list(claimed[place : place + length]) == call.logprobs[:length]
-            rank = is_claimed, any(str(version) in versions for version in call.versions[-1:]), length
+            if not (log.is_one_episodes or call.saw_only(images) or (length and is_claimed)):
+                continue
+            has_version = any(str(version) in versions for version in call.versions[-1:])
+            rank = is_claimed, call.saw_only(images), has_version, length
             if length and rank >= best_rank:
                 best, best_rank = call, rank
             error = error or call.error
         if best:
-            length = best_rank[-1]
-            found[place : place + length] = list(zip(best.logprobs, best.versions, strict=True))[:length]
+            known = zip(best.logprobs[: best_rank[-1]], best.versions, strict=False)
+            found[place : place + best_rank[-1]] = [Sampled(*each, best.images) for each in known]
         elif error:
             raise CallFailed(error)
     return found
 
 
-def find_by_text(before: str, text: str, logs: Sequence[CallLog], decode: Decode) -> list[Call] | None:
+def find_by_text(before: str, text: str, images: Images, logs: Sequence[CallLog], decode: Decode) -> list[Call] | None:
     """The calls that wrote `text` after `before`, the last one cut where the text ends. None if some of it has none."""
     calls = []
     while text:
-        written = [(decode(call.ids), call) for log in logs for call in log.after_text(before, decode)]
+        written = [
+            (decode(call.ids), call)
+            for log in logs
+            for call in log.after_text(before, decode)
+            if log.is_one_episodes or call.saw_only(images)
+        ]
         fitting = [(own, call) for own, call in written if own and (text.startswith(own) or own.startswith(text))]
         if not fitting:
             return None
@@ -117,4 +149,4 @@ def find_by_text(before: str, text: str, logs: Sequence[CallLog], decode: Decode
 
 def _cut(call: Call, text: str, decode: Decode) -> Call:
     end = bisect.bisect_left(range(len(call.ids)), True, key=lambda length: decode(call.ids[:length]).startswith(text))
-    return Call(call.context, call.ids[:end], call.logprobs[:end], call.versions[:end])
+    return replace(call, ids=call.ids[:end], logprobs=call.logprobs[:end], versions=call.versions[:end])

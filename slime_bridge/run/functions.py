@@ -1,5 +1,6 @@
-"""slime's rollout and evaluation functions, which are plain functions and run on a thread."""
+"""slime's rollout and evaluation functions, which run on a thread."""
 
+import functools
 import gc
 import inspect
 import itertools
@@ -10,7 +11,16 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import miles
-from slime_bridge.dialect.types import RolloutFnEvalOutput, RolloutFnTrainOutput, Sample
+from slime_bridge.dialect.generation import flat
+from slime_bridge.dialect.helpers import run
+from slime_bridge.dialect.types import (
+    RolloutFnConstructorInput,
+    RolloutFnEvalInput,
+    RolloutFnEvalOutput,
+    RolloutFnTrainInput,
+    RolloutFnTrainOutput,
+    Sample,
+)
 from slime_bridge.run.hooks import REPORTED
 from slime_bridge.run.loops import in_thread
 from slime_bridge.run.route import ROUTE
@@ -61,10 +71,10 @@ class DataSource:
 
     def take_back(self, batch: list[list[Any]]) -> list[miles.Group]:
         """A group that the function made itself takes the place of one that it took and did not return."""
-        named = {samples[0].group_index for samples in map(_flat, [*batch, *self.buffer]) if samples}
+        named = {samples[0].group_index for samples in map(flat, [*batch, *self.buffer]) if samples}
         groups = []
         for samples in batch:
-            first = _flat(samples)[0]
+            first = flat(samples)[0]
             if (number := first.group_index) not in self._lent:
                 spare = [each for each in self._lent if each not in named]
                 alike = [each for each in spare if self._lent[each].prompt == first.prompt]
@@ -98,14 +108,26 @@ class DataSource:
                 self.context.discard(self._lent.pop(number).group)
 
 
-class _EvaluationSource:
-    """The first set's prompts. An evaluation does not touch the ones that are trained on."""
+class EvaluationSource:
+    """The prompts of the set that is being evaluated. An evaluation does not touch the ones that are trained on."""
 
-    def __init__(self, args: Any, groups: list[miles.Group]) -> None:
-        self.args, self._groups = args, itertools.cycle(groups)
+    def __init__(self, args: Any) -> None:
+        self.args = args
+        self.begin("", [])
+
+    def begin(self, name: str, groups: list[miles.Group]) -> None:
+        self._name, self._groups, self._cycle = name, groups, itertools.cycle(groups)
+        self.gave_whole_set = False
 
     def get_samples(self, num_samples: int) -> list[list[Sample]]:
-        groups = itertools.islice(self._groups, num_samples)
+        return self._converted(list(itertools.islice(self._cycle, num_samples)))
+
+    def whole_set(self) -> tuple[str, list[list[Sample]]]:
+        """Its name and its groups. The function is then called again for each further set."""
+        self.gave_whole_set = True
+        return self._name, self._converted(self._groups)
+
+    def _converted(self, groups: list[miles.Group]) -> list[list[Sample]]:
         return ROUTE.driver.invoke(
             lambda: [[to_theirs(self.args, ours, True) for ours in each.samples] for each in groups]
         )
@@ -137,7 +159,27 @@ class _ProgressHooks:
         ROUTE.driver.invoke(self._hooks.report_preempt, engine_index, worker_url)
 
 
+class _Caller:
+    """Calls a rollout function. One that is a class, as radixark's are, is built once for each source of data."""
+
+    def __init__(self, args: Any, function: Callable[..., Any]) -> None:
+        self._args, self._function = args, function
+        self._instance = functools.lru_cache(maxsize=1)(
+            lambda source: function(RolloutFnConstructorInput(args, source))
+        )
+
+    def __call__(self, source: Any, version: int, evaluation: bool, **progress: Any) -> Any:
+        rollout_id = max(0, version - 1) if evaluation else version
+        if not inspect.isclass(self._function):
+            return self._function(self._args, rollout_id, source, evaluation=evaluation, **progress)
+        output = self._instance(source)(
+            (RolloutFnEvalInput if evaluation else RolloutFnTrainInput)(rollout_id, version)
+        )
+        return run(output) if inspect.iscoroutine(output) else output
+
+
 def rollout_adapter(args: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+    call = _Caller(args, function)
     latest: DataSource | None = None
 
     async def rollout(context: miles.RolloutContext, step: int, *, hooks: miles.RolloutHooks) -> list[miles.Group]:
@@ -151,7 +193,7 @@ def rollout_adapter(args: Any, function: Callable[..., Any]) -> Callable[..., An
             hooks.begin_progress_batch(step - 1, context.prompts_per_step, 0)
         ROUTE.begin_round(step - 1)
         with ROUTE.serving(context, args.rollout_max_context_len):
-            output = await in_thread(lambda: function(args, step - 1, source, evaluation=False, **progress))
+            output = await in_thread(lambda: call(source, step - 1, False, **progress))
             groups = source.take_back(_batch(output))
         for _ in [] if progress else groups:
             hooks.bump_completed(target_weight_version=step - 1)
@@ -161,16 +203,17 @@ def rollout_adapter(args: Any, function: Callable[..., Any]) -> Callable[..., An
 
 
 def evaluation_adapter(args: Any, function: Callable[..., Any]) -> Callable[..., Any]:
-    latest: dict[int, dict[str, list[miles.Group]]] = {}  # The function gives every set at once.
+    call, source = _Caller(args, function), EvaluationSource(args)
+    latest: dict[int, dict[str, list[miles.Group]]] = {}  # A function that reads its own files gives every set at once.
 
     async def evaluate(
         context: miles.RolloutContext, name: str, version: int, groups: list[miles.Group]
     ) -> list[miles.Group]:
-        if version not in latest:
-            source, progress = _EvaluationSource(args, groups), _progress(function, miles.RolloutHooks())
+        if version not in latest or source.gave_whole_set:
+            source.begin(name, groups)
             with ROUTE.serving(context, args.rollout_max_context_len):
                 output = await in_thread(
-                    lambda: function(args, max(0, version - 1), source, evaluation=True, **progress)
+                    lambda: call(source, version, True, **_progress(function, miles.RolloutHooks()))
                 )
                 latest.clear()
                 latest[version] = _evaluated(args, output)
@@ -183,18 +226,14 @@ def _progress(function: Callable[..., Any], hooks: miles.RolloutHooks) -> dict[s
     return {"rlix_hooks": _ProgressHooks(hooks)} if "rlix_hooks" in inspect.signature(function).parameters else {}
 
 
-def _flat(samples: Any) -> list[Any]:
-    return [each for item in samples for each in _flat(item)] if isinstance(samples, list | tuple) else [samples]
-
-
 def _batch(output: Any) -> list[list[Any]]:
     if isinstance(output, RolloutFnTrainOutput):
         REPORTED.update(finite_numbers(output.metrics))
         output = output.samples
     batch = (
-        [each if isinstance(each, list) else _flat(each) for each in output] if isinstance(output, list | tuple) else []
+        [each if isinstance(each, list) else flat(each) for each in output] if isinstance(output, list | tuple) else []
     )
-    if not (batch and all(map(_flat, batch)) and all(isinstance(sample, Sample) for sample in _flat(batch))):
+    if not (batch and all(map(flat, batch)) and all(isinstance(sample, Sample) for sample in flat(batch))):
         raise miles.MilesError(f"--rollout-function-path gave {output!r:.100}. Return a list of lists of Samples.")
     return batch
 
@@ -203,7 +242,7 @@ def _trajectories(args: Any, group: list[Any], prompt: miles.Sample) -> list[mil
     """Samples are one trajectory if they share a `rollout_id` or, without one, a list within the group."""
     episodes: dict[tuple[str, int], list[Sample]] = {}
     for place, item in enumerate(group):
-        for sample in _flat(item):
+        for sample in flat(item):
             key = ("place", place) if sample.rollout_id is None else ("id", sample.rollout_id)
             episodes.setdefault(key, []).append(sample)
     return [

@@ -16,7 +16,9 @@ from typing import Any
 import miles
 from slime_bridge.dialect.helpers import load_tokenizer
 from slime_bridge.dialect.types import Sample
-from slime_bridge.run.calls import Call, CallFailed, CallLog, find_by_text, find_sampled
+from slime_bridge.run.calls import Call, CallFailed, CallLog, Images, Sampled, find_by_text, find_sampled
+from slime_bridge.run.images import as_pillow, read_images, with_parts, with_placeholders
+from slime_bridge.run.route import ROUTE
 
 log = logging.getLogger("miles.slime_bridge")
 
@@ -31,6 +33,10 @@ _UNEVEN = (
 _NOT_SAMPLED = (
     "A plug-in has tokens trained that /generate did not sample in that context. They are trained as given, with the "
     "weight version -1. If they come from a tool, give them 0 in loss_mask."
+)
+_NOT_SHOWN = (
+    'A plug-in\'s sample has an image that the model was not shown. Post sample.multimodal_inputs["images"] as '
+    "image_data, with the ids that GenerateState.processor makes. To do without, set multimodal_inputs to None."
 )
 
 
@@ -81,16 +87,11 @@ def follow_masks(args: Any, samples: Iterable[miles.Sample]) -> None:
 
 def to_theirs(args: Any, ours: miles.Sample, evaluation: bool = False) -> Sample:
     size = args.n_samples_per_eval_prompt if evaluation else args.n_samples_per_prompt
-    prompt, index = ours.prompt, ours.group * size + ours.index
-    if args.apply_chat_template:
-        prompt = miles.render_chat(
-            _tokenizer(args.hf_checkpoint),
-            [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt,
-            ours.metadata.get("tools"),
-            **args.apply_chat_template_kwargs or {},
-        )
-    prompt, label, metadata = copy.deepcopy((prompt, ours.label, ours.metadata))
+    index = ours.group * size + ours.index
+    prompt, label, metadata = copy.deepcopy((_prompt(args, ours), ours.label, ours.metadata))
     theirs = Sample(ours.group, index, prompt=prompt, label=label, metadata=metadata, session_id=str(index))
+    if ours.images:
+        theirs.multimodal_inputs = {"images": list(map(as_pillow, ours.images)), "videos": None}
     if ours.status is not miles.Status.PENDING:
         theirs.tokens, theirs.status = ours.prompt_ids + ours.response_ids, Sample.Status(ours.status.value)
         theirs.response, theirs.response_length = ours.response, len(ours.response_ids)
@@ -101,7 +102,7 @@ def to_theirs(args: Any, ours: miles.Sample, evaluation: bool = False) -> Sample
 
 def to_ours(args: Any, episode: Episode, prompt: miles.Sample, logs: Sequence[CallLog]) -> list[miles.Sample]:
     """One trajectory. `prompt` is the sample that it began as."""
-    found = []
+    made: list[tuple[Sample, list[miles.Sample]]] = []
     for theirs in episode.samples:
         if not isinstance(theirs, Sample):
             raise miles.MilesError(f"A plug-in gave {theirs!r:.80}. Return slime's Sample, or a list of them.")
@@ -110,14 +111,19 @@ def to_ours(args: Any, episode: Episode, prompt: miles.Sample, logs: Sequence[Ca
                 raise CallFailed(f"The plug-in gave it the status {theirs.status.value}.")
             if not len(theirs.tokens) and not theirs.response:
                 raise CallFailed("The plug-in gave it no tokens.")
-            pieces = _pieces(args, theirs, _blank(args, theirs, prompt), logs, episode.evaluation)
+            made.append((theirs, _pieces(args, theirs, _blank(args, theirs, prompt), logs, episode.evaluation)))
         except CallFailed as error:
             return [replace(prompt, status=miles.Status.FAILED, error=str(error))]
+    found = [piece for _, pieces in made for piece in pieces]
+    if prompt.images and not any(piece.images for piece in found) and any(map(_images_of, episode.samples)):
+        raise miles.MilesError(_NOT_SHOWN)  # The plug-in was written for text, so no other episode would fare better.
+    if any(_lacks_an_image(piece, theirs, prompt) for theirs, pieces in made for piece in pieces):
+        return [replace(prompt, status=miles.Status.FAILED, error=_NOT_SHOWN)]
+    for theirs, pieces in made:
         for piece in pieces:
             if theirs.reward is not None:
                 give_reward(piece, score_of(args, theirs.reward, episode.evaluation))
             _remember(piece, theirs, episode)
-        found += pieces
     episode.warn_if_uneven()
     return found or [replace(prompt, status=miles.Status.FAILED, error="The plug-in gave no sample.")]
 
@@ -157,6 +163,31 @@ def _remember(ours: miles.Sample, theirs: Sample, episode: Episode) -> None:
     weakref.finalize(ours, _origins.pop, id(ours))
 
 
+def _prompt(args: Any, ours: miles.Sample) -> Any:
+    """As slime's data set has it: text under `--apply-chat-template`, and otherwise messages if it has an image."""
+    messages = [{"role": "user", "content": ours.prompt}] if isinstance(ours.prompt, str) else ours.prompt
+    if not args.apply_chat_template:
+        return [with_parts(message, ours.images) for message in messages] if ours.images else ours.prompt
+    tokenizer, variables = _tokenizer(args.hf_checkpoint), args.apply_chat_template_kwargs or {}
+    text = miles.render_chat(tokenizer, messages, ours.metadata.get("tools"), **variables)
+    return with_placeholders(text, ours.images, tokenizer)
+
+
+def _images_of(theirs: Sample) -> list[Any]:
+    images = (theirs.multimodal_inputs or {}).get("images")
+    return [] if images is None else list(images) if isinstance(images, list | tuple) else [images]
+
+
+def _lacks_an_image(piece: miles.Sample, theirs: Sample, prompt: miles.Sample) -> bool:
+    """Whether a sampled token follows the place of an image that its call did not have."""
+    if len(piece.images) >= max(len(_images_of(theirs)), len(prompt.images)):
+        return False
+    versions = piece.weight_versions
+    last = max((place for place, version in enumerate(versions) if version >= 0), default=0)
+    appended = [token for token, version in zip(piece.response_ids[:last], versions, strict=False) if version < 0]
+    return ROUTE.image_tokens.spare_pads(piece.prompt_ids + appended, piece.images) > 0
+
+
 def _blank(args: Any, theirs: Sample, prompt: miles.Sample) -> miles.Sample:
     """All but the tokens. The metadata goes to files and grading processes, so it is made plain."""
     return replace(
@@ -181,24 +212,28 @@ def _pieces(
         )
     mask = [0] * length if theirs.remove_sample else mask
     claimed = claimed if len(claimed or ()) == length else None
-    sampled = find_sampled(tokens, start, claimed, theirs.weight_versions, logs)
-    logprobs = [each[0] if each else float(claimed[i]) if claimed else 0.0 for i, each in enumerate(sampled)]
-    versions = [each[1] if each else -1 for each in sampled]
-    whole = _piece(blank, tokens[:start], tokens[start:], logprobs, versions, mask)
-    if evaluation or all(each or not is_trained for each, is_trained in zip(sampled, mask, strict=True)):
+    own_images = read_images(_images_of(theirs))
+    sampled = find_sampled(tokens, start, claimed, theirs.weight_versions, own_images, logs)
+    logprobs = [each.logprob if each else float(claimed[i]) if claimed else 0.0 for i, each in enumerate(sampled)]
+    versions = [each.version if each else -1 for each in sampled]
+    images = next((each.images for each in reversed(sampled) if each), own_images)
+    whole = _piece(blank, Call(tokens[:start], tokens[start:], logprobs, versions, images), mask)
+    trained = list(itertools.compress(sampled, mask))
+    if evaluation or all(each and each.images == images[: len(each.images)] for each in trained):
         return [whole]
-    if calls := _turns(whole, logs, _tokenizer(args.hf_checkpoint)):
+    if calls := _turns(whole, sampled, own_images, logs, _tokenizer(args.hf_checkpoint)):
         _warn_once(_ENCODED_AGAIN)
-        return [
-            _piece(blank, each.context, each.ids, each.logprobs, each.versions, [1] * len(each.ids)) for each in calls
-        ]
+        return [_piece(blank, call, [1] * len(call.ids)) for call in calls]
+    whole.images = list(max(images, own_images, key=len))
     if not claimed and (args.use_tis or args.use_rollout_logprobs):
         raise miles.MilesError(f"{_NOT_SAMPLED} With --use-tis or --use-rollout-logprobs they need rollout_log_probs.")
     _warn_once(_NOT_SAMPLED)
     return [whole]
 
 
-def _turns(whole: miles.Sample, logs: Sequence[CallLog], tokenizer: Any) -> list[Call] | None:
+def _turns(
+    whole: miles.Sample, sampled: list[Sampled | None], images: Images, logs: Sequence[CallLog], tokenizer: Any
+) -> list[Call] | None:
     """The calls whose text the trained tokens spell."""
 
     def decode(ids: Sequence[int]) -> str:  # Plug-ins strip white space, and add or drop special tokens.
@@ -210,17 +245,22 @@ def _turns(whole: miles.Sample, logs: Sequence[CallLog], tokenizer: Any) -> list
         if not is_trained:
             continue
         before, ids = whole.prompt_ids + whole.response_ids[:start], whole.response_ids[start:end]
-        if min(versions := whole.weight_versions[start:end]) >= 0:
-            calls.append(Call(before, ids, whole.logprobs[start:end], versions))
-        elif found := find_by_text(decode(before), decode(ids), logs, decode):
+        if min(versions := whole.weight_versions[start:end]) >= 0 and (last := sampled[end - 1]):
+            calls.append(Call(before, ids, whole.logprobs[start:end], versions, last.images))
+        elif found := find_by_text(decode(before), decode(ids), images, logs, decode):
             calls += found
         else:
             return None
     return calls
 
 
-def _piece(blank: miles.Sample, context: Sequence[int], *lists: list[Any]) -> miles.Sample:
-    ids, logprobs, versions, mask = map(list, lists)
+def _piece(blank: miles.Sample, call: Call, mask: list[int]) -> miles.Sample:
     return replace(
-        blank, prompt_ids=list(context), response_ids=ids, logprobs=logprobs, weight_versions=versions, loss_mask=mask
+        blank,
+        prompt_ids=list(call.context),
+        images=list(call.images),
+        response_ids=list(call.ids),
+        logprobs=list(call.logprobs),
+        weight_versions=list(call.versions),
+        loss_mask=mask,
     )

@@ -51,6 +51,14 @@ def test_other_fields_become_metadata_and_may_differ_by_row(load):
     ]
 
 
+def test_without_other_fields_only_the_named_ones_are_read(load):
+    record = {"input": "a", "instruction": "b", "system": "c", "level": 3, "metadata": '{"id": 7}'}
+    sample = load(records=[record], prompt_key="input", other_fields=False).sample(0)
+    assert (sample.prompt, sample.metadata) == ("a", {"id": 7})
+    with pytest.raises(ConfigError, match='"instruction", "system", "level"'):
+        load(records=[record], prompt_key="input", label_key="answer", other_fields=False)
+
+
 def test_the_prompt_template_fills_in_fields(load):
     record = {"My Question": "why {x}?", "n": 2, "label": "z"}
     sample = load(records=[record], prompt_template=r"{my_question} {n} \boxed{} {{n}}").sample(0)

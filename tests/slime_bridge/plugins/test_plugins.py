@@ -5,128 +5,21 @@ import gc
 import json
 import sys
 import urllib.error
-from contextlib import asynccontextmanager
-from types import SimpleNamespace
 
 import pytest
 import torch
 
 import miles
 from miles.algorithms.plugins import plugin_advantages
-from miles.config.load import load_config
-from miles.config.saving import plain_values
-from miles.engine.request import RequestRefused, Sampling
-from miles.errors import Problems
-from miles.plugins import load_plugin, plugin_digest, share_config
-from miles.rewards import Grader
+from miles.plugins import load_plugin, plugin_digest
 from miles.rollout.batches import BatchSource
 from miles.rollout.evaluation import EvalSet, eval_settings, evaluate
-from miles.rollout.hooks import AllHooks
-from miles.rollout.plugins import load_rollout_plugins
-from miles.rollout.sampler import Sampler
-from slime_bridge.dialect.helpers import SingletonMeta
 from slime_bridge.dialect.imports import MODULES, load_function
 from slime_bridge.run import samples
 from slime_bridge.run.arguments import current_args
-from slime_bridge.run.hooks import REPORTED
 from slime_bridge.run.route import ROUTE
-from tests.support.fake_engine import FakeEngine, fake_pool
-from tests.support.scripted import AB, END, A, B, Prompts, letters
-
-THEIRS = "tests.slime_bridge.their_plugins"
-REWARD = f"--custom-rm-path {THEIRS}.reward"
-
-
-class Engine(FakeEngine):
-    """Refuses a request with a top_k of 13."""
-
-    async def stream(self, attempts, urgent):
-        if any(attempt.request.sampling.top_k == 13 for attempt in attempts):
-            raise RequestRefused("The engine gave up.")
-        self.batches.append(len(attempts))
-        async for piece in super().stream(attempts, urgent):
-            yield piece
-
-
-class Listener(miles.RolloutHooks):
-    def __init__(self):
-        self.events = []
-
-    def begin_progress_batch(self, *arguments):
-        self.events.append(arguments)
-
-    def bump_completed(self, *, target_weight_version):
-        self.events.append("bump")
-
-    def end_progress_batch(self):
-        self.events.append("end")
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    letters().save_pretrained(folder := tmp_path_factory.mktemp("letters"))
-    return folder
-
-
-@pytest.fixture
-def configure(convert, model):
-    def configure(flags):
-        recipe, _ = convert(f"--hf-checkpoint {model} {flags}")
-        problems = Problems()
-        config = load_config(recipe, [], problems)
-        share_config(plain_values(config))
-        plugins = load_rollout_plugins(config.rollout, problems)
-        problems.raise_any()
-        return config, plugins
-
-    load_function(f"{THEIRS}.SEEN").clear()
-    SingletonMeta._instances.clear()
-    REPORTED.clear()
-    return configure
-
-
-@pytest.fixture
-def seen(configure):
-    return load_function(f"{THEIRS}.SEEN")
-
-
-@pytest.fixture
-def running(configure):
-    @asynccontextmanager
-    async def running(flags, script=(A, B, END)):
-        config, plugins = configure(flags)
-        engine, listener = Engine(0), Listener()
-        engine.script, engine.batches = {position: script[(position - 1) % len(script)] for position in range(99)}, []
-        async with fake_pool(engine) as pool, Grader(config.reward) as grader:
-            sampling, timeout_s = Sampling(6, stop_token_ids=(END,)), config.rollout.timeout_s
-            sampler = Sampler(pool.router, letters(), grader, sampling, "seed", 64, 64, timeout_s, plugins.episode)
-            hooks = AllHooks([*plugins.hooks, listener])
-            config = config.updated({"rollout.max_failure_rate": 1.0})
-            source = BatchSource(config.rollout, 100, Prompts(), sampler, plugins, hooks)
-            try:
-                yield SimpleNamespace(**locals())
-            finally:
-                await source.dispatcher.close()
-
-    return running
-
-
-@pytest.fixture
-def first_batch(running):
-    def first_batch(*args, **kwargs):
-        async def take():
-            async with running(*args, **kwargs) as run:
-                run.batch = await run.source.next_batch(1)
-                run.samples = [sample for group in run.batch.groups for sample in group.samples]
-                return run
-
-        return asyncio.run(take())
-
-    return first_batch
-
-
-def generate(name):
-    return f"--custom-generate-function-path {THEIRS}.{name} {REWARD}"
+from tests.slime_bridge.plugins.names import REWARD, THEIRS, generate
+from tests.support.scripted import AB, END, A, B, Prompts
 
 
 def test_a_client_of_its_own_waits_while_engines_sleep_and_its_tokens_get_their_versions(running, seen):
@@ -146,6 +39,36 @@ def test_a_client_of_its_own_waits_while_engines_sleep_and_its_tokens_get_their_
         assert sample.weight_versions == [5, 5, 5, -1] * 2 and sample.logprobs == [-1, -1, -1, 0] * 2
     assert sorted((each.group_index, each.index) for each in seen) == [(i // 4, i) for i in range(8)]
     assert {each.was_evaluated for each in seen} == {False} and len(ROUTE.calls) == 0
+
+
+def test_a_tool_loop_may_keep_aliases_of_the_lists_and_assign_them_back(first_batch):
+    for sample in first_batch(generate("with_aliases") + " --use-tis", script=(A, B, END, AB)).samples:
+        assert sample.response_ids == [A, B, END, AB] * 2 and sample.loss_mask == [1, 1, 1, 0] * 2
+        assert sample.weight_versions == [0, 0, 0, -1] * 2 and sample.logprobs == [-1, -1, -1, 0] * 2
+
+
+@pytest.mark.parametrize("name", ["takes_one_object", "Generator"])
+def test_a_generate_function_may_have_radixarks_forms(first_batch, seen, name):
+    assert [sample.response_ids for sample in first_batch(generate(name)).samples] == [[A, B]] * 8
+    assert sorted(each.call for each in seen) == (list(range(8)) if name == "Generator" else [False] * 8)
+
+
+def test_a_samples_own_reward_comes_before_the_built_in(first_batch):
+    run = first_batch(f"--custom-generate-function-path {THEIRS}.names_its_reward --rm-type f1")
+    assert [sample.reward for sample in run.samples] == [7, 1] * 4
+
+
+def test_a_filter_with_a_fallback_drops_only_each_rounds_spares(running):
+    keep = "slime.rollout.filter_hub.dynamic_sampling_filters.check_reward_nonzero_std_with_fallback"
+    flags = f"--custom-rm-path {THEIRS}.seven --dynamic-sampling-filter-path {keep} --over-sampling-batch-size 3"
+
+    async def check():
+        async with running(f"{flags} --partial-rollout") as run:
+            return [await run.source.next_batch(step) for step in (1, 2, 3)]
+
+    batches = asyncio.run(check())
+    assert [len(batch.groups) for batch in batches] == [2] * 3
+    assert [batch.metrics["rollout/filtered_groups"] for batch in batches] == [1] * 3
 
 
 def test_a_plug_in_that_encodes_text_again_trains_what_was_sampled_in_its_context(first_batch, seen):
@@ -345,18 +268,22 @@ def test_args_has_their_defaults_the_flags_and_later_overrides(configure):
         True,
         8,
     )
+    assert (args.ci_test, args.rewards_normalization, args.eval_max_context_len) == (False, True, None)
     assert args.rollout_temperature == 0.5 and args.wandb_key is args.max_weight_staleness is None
 
 
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        ("from slime.backends.megatron_utils import x", "No module named 'slime.backends'"),
+        ("from slime.backends.fsdp_utils import x", "No module named 'slime.backends.fsdp_utils'"),
         ("import miles.utils.ppo_utils", "No module named 'miles.utils.ppo_utils'"),
         ("from slime.utils.types import MultimodalTypes", "cannot import name 'MultimodalTypes'"),
         ("async def f(args, sample, params):\n    from slime.utils.timer import Timer", "'slime.utils.timer'"),
         ("def f(args, sample, params): ...", "async def f(args, sample, sampling_params)"),
-        ("async def f(sample): ...", "async def f(args, sample, sampling_params)"),
+        ("async def f(args, sample): ...", "async def f(args, sample, sampling_params)"),
+        ("def f(input): ...", "async def f(input)"),
+        ("class f: ...", "async def __call__(self, input)"),
+        ("class f:\n    def __init__(self, size): ...", "def __init__(self)"),
         ("g = 1", "no attribute 'f'"),
     ],
 )
@@ -369,8 +296,8 @@ def test_a_plug_in_that_cannot_work_is_refused_at_start_up(configure, tmp_path, 
 
 
 def test_both_spellings_give_the_same_objects_and_shadow_nothing():
-    for module, (_, names) in MODULES.items():
-        for name in names:
+    for module, sources in MODULES.items():
+        for name in (name for names in sources.values() for name in names):
             assert load_function(f"slime.{module}.{name}") is load_function(f"miles.{module}.{name}")
     assert load_function("miles.rollout.batches.BatchSource") is BatchSource and sys.modules["miles.rollout"].__file__
 
