@@ -36,7 +36,8 @@ _NOT_SAMPLED = (
 )
 _NOT_SHOWN = (
     'A plug-in\'s sample has an image that the model was not shown. Post sample.multimodal_inputs["images"] as '
-    "image_data, with the ids that GenerateState.processor makes. To do without, set multimodal_inputs to None."
+    "image_data, with the ids that GenerateState.processor makes. To do without, set multimodal_inputs to None and "
+    "take the placeholders out of the prompt."
 )
 
 

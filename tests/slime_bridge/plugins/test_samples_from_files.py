@@ -27,7 +27,7 @@ SCRIPT = (7, 8)
 def task(tmp_path_factory):
     """The first two prompts have equal ids and different images, the third has two images, and the last none."""
     folder = tmp_path_factory.mktemp("images")
-    settings = image_task(folder, "qwen3_vl", {"label": "t9", "rm_type": "math", "metadata": {"id": 1}})
+    settings = image_task(folder, "qwen3_vl", {"label": "t7", "rm_type": "math", "metadata": {"id": 1}})
     flags = f"--hf-checkpoint {settings['model.path']} --prompt-data {settings['data.path']} --input-key prompt"
     flags += " --label-key label --rollout-batch-size 4 --n-samples-per-prompt 2 --set data.image_key=images"
     files = [miles.Image((folder / f"{number}.png").read_bytes()) for number in range(4)]
@@ -109,8 +109,9 @@ def test_a_model_of_text_has_no_processor(model):
 
 
 def test_a_column_named_rm_type_does_not_override_the_flag(play):
-    run = play("--apply-chat-template --rm-type f1 --label-key metadata.id --rollout-max-response-len 2")
+    run = play("--apply-chat-template --rm-type f1")
     assert [sample.metadata for sample in run.samples] == [{"id": 1}] * 8
+    assert {sample.reward for sample in run.samples} == {pytest.approx(2 * 1 / 7)}  # One of six words is the label.
 
 
 def test_sft_reads_a_turn_with_a_step_loss_mask_of_0_and_does_not_learn_it(configure, task, tmp_path):
