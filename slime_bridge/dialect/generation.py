@@ -110,7 +110,7 @@ def takes_one_object(function: Callable[..., Any]) -> bool:
 @functools.cache  # A class has one instance.
 def as_generate(plugin: Callable[..., Any] | None) -> Generate:
     """A generate function of any form, or the default one, as `f(args, sample, sampling_params, evaluation)`."""
-    function = plugin() if inspect.isclass(plugin) else plugin or generate
+    function: Any = plugin() if inspect.isclass(plugin) else plugin or generate
     is_told = "evaluation" in inspect.signature(function).parameters
 
     async def with_arguments(args: Any, sample: Sample, params: Params, evaluation: bool) -> Any:

@@ -109,7 +109,7 @@ class Route:
     def serving(self, context: miles.RolloutContext, max_context: int | None) -> Iterator[None]:
         """On the driver's loop. Until it ends, `calls` forgets nothing that is new."""
         if not self._context or self.driver.loop is not asyncio.get_running_loop():
-            self.driver = Loop(asyncio.get_running_loop())
+            self.driver, self._latest = Loop(asyncio.get_running_loop()), {}
         if not self._context or self._context.tokenizer is not context.tokenizer:
             self._image_tokens = ImageTokens(context)
         self._context, self._max_context = context, max_context

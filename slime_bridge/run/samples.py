@@ -225,7 +225,7 @@ def _pieces(
     if calls := _turns(whole, sampled, own_images, logs, _tokenizer(args.hf_checkpoint)):
         _warn_once(_ENCODED_AGAIN)
         return [_piece(blank, call, [1] * len(call.ids)) for call in calls]
-    whole.images = list(max(images, own_images, key=len))
+    whole.images = list(own_images if len(own_images) > len(images) else images)
     if not claimed and (args.use_tis or args.use_rollout_logprobs):
         raise miles.MilesError(f"{_NOT_SAMPLED} With --use-tis or --use-rollout-logprobs they need rollout_log_probs.")
     _warn_once(_NOT_SAMPLED)

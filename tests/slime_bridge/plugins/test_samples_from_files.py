@@ -111,7 +111,7 @@ def test_a_model_of_text_has_no_processor(model):
 def test_a_column_named_rm_type_does_not_override_the_flag(play):
     run = play("--apply-chat-template --rm-type f1")
     assert [sample.metadata for sample in run.samples] == [{"id": 1}] * 8
-    assert {sample.reward for sample in run.samples} == {pytest.approx(2 * 1 / 7)}  # One of six words is the label.
+    assert [sample.reward for sample in run.samples] == pytest.approx([2 / 7] * 8)  # The F1 of one word in six.
 
 
 def test_sft_reads_a_turn_with_a_step_loss_mask_of_0_and_does_not_learn_it(configure, task, tmp_path):
