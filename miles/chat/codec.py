@@ -17,6 +17,7 @@ from miles.data.forms import END_THINK, THINK, THINKING_FIELDS, Form, Tools, thi
 from miles.data.offer import with_system_text
 from miles.data.probes import ASK, CALLING, RESULT, TOOLS
 from miles.data.template import ChatTemplate
+from miles.data.template_lookups import quicken
 from miles.data.tokenizer import hidden_tokens
 from miles.image import MARK, Image
 from miles.models.vision.places import expanded
@@ -152,6 +153,7 @@ class Chat:
             if question.tools:
                 checked_schemas(question.tools)
             messages = self._messages(question, as_text)
+            quicken(self._template.source(bool(question.tools)))
             if question.continues:
                 return self.literal.parts(self._template.render_unfinished(messages, question.tools, defaults))
             whole = [number for number, message in enumerate(messages) if self._may_be_cut(message)]

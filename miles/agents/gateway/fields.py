@@ -57,7 +57,7 @@ def inert(*names: str) -> Table:
 
 def read(table: Table, value: Any, where: str = "") -> Given:
     """`where` is the object's path in the request. A null is the same as no field."""
-    given = _blank(table)
+    given: Given = dict.fromkeys(table)
     for name, sent in _checked(value, dict, where or "The body").items():
         if sent is None or (rule := table.get(name)) is INERT:
             continue
@@ -67,7 +67,9 @@ def read(table: Table, value: Any, where: str = "") -> Given:
         elif name in given or sent not in ([], {}):
             given[name] = _field(wanted, name[:100], sent, where)
     for name, rule in table.items():
-        if type(rule) is Needed and given[name] is None:
+        if type(rule) is dict and given[name] is None:
+            given[name] = _blank(rule)
+        elif type(rule) is Needed and given[name] is None:
             raise Refusal(f"{where or 'The body'} has no {name}, which it needs.", param=name)
     return given
 
