@@ -39,6 +39,7 @@ __all__ = [
     "generate_rollout_fully_async",
     "load_tokenizer",
     "model_folder",
+    "model_shape",
     "plan",
     "render_chat",
     "run_config",
@@ -115,6 +116,17 @@ def model_folder(path: str, revision: str | None = None) -> Path:
     from miles.models.folder import find_folder
 
     return find_folder(path, revision)[0]
+
+
+def model_shape(path: str, revision: str | None = None) -> dict[str, Any]:
+    """The sizes and kinds of layer that a run would build, from config.json alone. A part that it lacks is None.
+
+    Raises ConfigError for a model that miles cannot train.
+    """
+    from miles.models.folder import find_shape
+    from miles.models.shape import plain_shape
+
+    return plain_shape(find_shape(path, revision))
 
 
 def load_tokenizer(folder: str | os.PathLike[str], **options: Any) -> Any:

@@ -2,10 +2,11 @@
 
   train          stands in for slime's train.py
   train_async    stands in for train_async.py
-  convert        prints the recipe for train.py's FLAGS, and on standard error what became of each flag
+  convert        prints the recipe for train.py's FLAGS, and on standard error what differs from slime
   convert_async  the same for train_async.py's
 
-`--set KEY=VALUE ...` among the flags sets any key of miles. docs/slime.md lists the others.
+Among the flags, `--explain` prints what became of each, and `--set KEY=VALUE ...` sets any key of miles.
+docs/slime.md lists the others.
 """
 
 import os
@@ -17,7 +18,7 @@ from collections.abc import Sequence
 from omegaconf import OmegaConf
 
 from miles import ConfigError, MilesError
-from slime_bridge.flags.parse import parse
+from slime_bridge.flags.parse import Account, parse
 from slime_bridge.flags.recipe import make_recipe
 from slime_bridge.launch import launch
 
@@ -32,11 +33,11 @@ def main(words: Sequence[str]) -> int:
     try:
         if not words or words[0] not in _COMMANDS:
             raise ConfigError(str(__doc__).rstrip())
-        account = parse(words[1:])
-        recipe = make_recipe(account, asynchronous=words[0].endswith("_async"))
-        print(account.report(), end="", file=sys.stderr, flush=True)
-        account.raise_any()
-        if words[0].startswith("convert"):
+        os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+        account, at_launch = parse(words[1:]), words[0].startswith("train")
+        recipe = make_recipe(account, words[0].endswith("_async"), at_launch)
+        _print_verdicts(account)
+        if not at_launch:
             print(OmegaConf.to_yaml(recipe), end="")
         else:
             launch(account, recipe)
@@ -51,6 +52,16 @@ def main(words: Sequence[str]) -> int:
         traceback.print_exc()
         return 1
     return 0
+
+
+def _print_verdicts(account: Account) -> None:
+    """Errors come first, so with any of them the report is their note."""
+    try:
+        account.raise_any()
+    except ConfigError as error:
+        error.add_note(account.report().rstrip())
+        raise
+    print(account.report(), end="", file=sys.stderr, flush=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What a launch adds to the recipe: checks against what exists, the Ray cluster of a job, and W&B's variables."""
+"""What a launch adds to the recipe: the run to resume, the Ray cluster of a job, and variables."""
 
 import os
 import re
@@ -7,17 +7,15 @@ from typing import Any
 
 import miles
 from slime_bridge.flags.checkpoints import prepare_resume
+from slime_bridge.flags.layout import training_variables
 from slime_bridge.flags.parse import Account
 from slime_bridge.flags.table import FLAGS
-from slime_bridge.shape import shape_problems
 
 _WANDB = {"--wandb-key": "WANDB_API_KEY", "--wandb-group": "WANDB_RUN_GROUP", "--wandb-host": "WANDB_BASE_URL"}
 
 
 def launch(account: Account, recipe: dict[str, Any]) -> None:
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    if problems := list(shape_problems(account, recipe["model"]["path"])):
-        raise miles.ConfigError(*problems)
+    os.environ.update(training_variables(account))
     os.environ.update({variable: account[name] for name, variable in _WANDB.items() if account.is_mapped(name)})
     cluster = job_cluster(os.environ, account["--actor-num-nodes"]) | recipe.get("cluster", {})
     prepare_resume(account)

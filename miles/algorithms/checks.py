@@ -53,6 +53,7 @@ def _idle_keys(config: Config) -> dict[str, str]:
     keys, algorithm = config.algorithm, algorithm_of(config.algorithm)
     unused, correction = f"is not used by algorithm.name={keys.name}", keys.off_policy_correction
     importance = ["algorithm.importance_bounds", "algorithm.importance_tokens"]
+    is_flat = config.optim.schedule == "constant" and not config.optim.warmup_share
     sampling = [
         *(f"algorithm.{key}" for key in ("clip", "clip_high", "dual_clip", "importance", "whiten", "kl_reward_coef")),
         *(f"algorithm.{key}" for key in ("off_policy_correction", "teacher", "advantage", "replay_routing")),
@@ -72,6 +73,7 @@ def _idle_keys(config: Config) -> dict[str, str]:
         (correction in ("none", "clip"), importance, f"is not used with algorithm.off_policy_correction={correction}"),
         (keys.importance, [*importance, "algorithm.off_policy_correction"], "is replaced by algorithm.importance"),
         (config.optim.schedule == "constant", ["optim.min_lr"], "needs an optim.schedule that decays"),
+        (is_flat, ["optim.decay_steps"], "needs an optim.schedule that decays, or optim.warmup_share"),
         (algorithm.supervised, sampling, unused),
     ]
     return {key: reason for applies, names, reason in rules if applies for key in names}

@@ -245,6 +245,12 @@ class EvalConfig:
     )
     pass_threshold: float | None = option(None, "The least score that is a pass. By default 1.", may_change=True)
     max_new_tokens: int | None = option(None, "By default, `rollout.max_new_tokens`.", at_least=1, may_change=True)
+    max_prompt_tokens: int | None = option(
+        None,
+        "For `eval.path`, in place of `data.max_prompt_tokens`. 0 is as if neither were set.",
+        at_least=0,
+        may_change=True,
+    )
     function: str | None = option(
         None, "A plug-in that evaluates a set: `async (context, name, version, groups)`.", may_change=True
     )

@@ -82,9 +82,12 @@ class OptimConfig:
     lr: float | None = option(None, "AdamW's learning rate. By default 1e-6, and 1e-5 with LoRA.", at_least=0)
     critic_lr: float | None = option(None, "The critic's, in `ppo`. By default `optim.lr`.", at_least=0)
     warmup_steps: int = option(0, "Steps over which the rate rises in a line.", at_least=0)
-    warmup_share: float = option(0.0, "The warm-up as a share of `run.steps`, if that is longer.", at_least=0, below=1)
-    schedule: str = option(
-        "constant", "After the warm-up. A decay ends after `run.steps`.", choices=["constant", "linear", "cosine"]
+    warmup_share: float = option(
+        0.0, "The warm-up as a share of `optim.decay_steps`, if that is longer.", at_least=0, below=1
+    )
+    schedule: str = option("constant", "After the warm-up.", choices=["constant", "linear", "cosine"])
+    decay_steps: int | None = option(
+        None, "The step after which a decay ends, warm-up included. By default `run.steps`.", at_least=1
     )
     min_lr: float = option(0.0, "The rate at which a decay ends.", at_least=0)
     betas: list[float] = option([0.9, 0.999], "AdamW's two decay rates.", at_least=0, below=1)

@@ -125,7 +125,8 @@ class _Scan:
         elif len(self.rows) == kept:
             self._note(
                 f"{key}: all {dropped} prompts of {path} are over {limit} tokens. "
-                "Raise data.max_prompt_tokens, or lower rollout.max_new_tokens to leave them more of the context."
+                f"Raise {key.partition('.')[0]}.max_prompt_tokens, "
+                "or lower rollout.max_new_tokens to leave them more of the context."
             )
         elif not self._labelled and self._fields.label not in (None, DataConfig().label_key):
             self._note(

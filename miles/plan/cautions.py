@@ -5,10 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from miles.algorithms.checks import idle_clipping
-from miles.config.schema import EvalConfig
+from miles.config.schema import Config, EvalConfig
 from miles.data.template import unused_variables
 from miles.plan.fit import Fit
 from miles.plan.inputs import Prompts
+from miles.plan.memory import prompt_limit
 from miles.plan.plan import Plan
 
 _SAMPLING_KEYS = ("top_p", "top_k", "samples_per_prompt", "pass_part", "pass_threshold")
@@ -21,7 +22,7 @@ def input_cautions(plan: Plan) -> Iterator[str]:
         yield idle
     if (plan.config.reward.rubric or plan.config.reward.judge_url) and not plan.grader.has_judge:
         yield "reward.rubric and reward.judge_url have no effect, since no reward is `judge`. See reward.function."
-    yield from _prompt_cautions(plan.prompts)
+    yield from _prompt_cautions(plan.config, plan.prompts)
     yield from _loss_cautions(plan)
 
 
@@ -41,11 +42,13 @@ def fit_cautions(fit: Fit) -> Iterator[str]:
         )
 
 
-def _prompt_cautions(prompts: Prompts) -> Iterator[str]:
-    sets = {"data.path": prompts.training} | {f"eval.path ({each.name})": each.prompts for each in prompts.evaluation}
-    for key, found in sets.items():
+def _prompt_cautions(config: Config, prompts: Prompts) -> Iterator[str]:
+    sets = [("data.path", prompts.training, False)]
+    sets += [(f"eval.path ({each.name})", each.prompts, bool(each.settings.path)) for each in prompts.evaluation]
+    for key, found, is_evaluation in sets:
         if found and found.dropped:
-            yield f"{key}: {found.dropped} prompts are too long, and are left out. See data.max_prompt_tokens."
+            limit_key, _ = prompt_limit(config, is_evaluation)
+            yield f"{key}: {found.dropped} prompts are too long, and are left out. See {limit_key}."
     for each in prompts.evaluation:
         if not each.by_loss and each.settings.temperature == 0 and (count := each.settings.samples_per_prompt) > 1:
             yield f'"{each.name}" is evaluated greedily, so its {count} samples are alike. Set eval.temperature=null.'

@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass, replace
+from typing import Any
 
 from miles.agents.attempts import AttemptGrader
 from miles.agents.program import Program
@@ -16,7 +17,7 @@ from miles.data.roster import Roster
 from miles.data.sources import TaskReader, resolve_sources
 from miles.errors import ConfigError, Problems
 from miles.models import ModelSpec
-from miles.plan.memory import default_longest_prompt
+from miles.plan.memory import default_longest_prompt, prompt_limit
 from miles.plan.sources import entries_by_set, evaluation_sets, key_of_set
 from miles.plan.validation import evaluates_replies, is_scored_by_loss
 from miles.rewards.by_source import for_set, for_source, has_own_reward
@@ -62,14 +63,17 @@ def check_sources(config: Config, training: bool, gym: TaskReader, problems: Pro
                 problems.add(f"An agent writes its own system prompt. Move the system_prompt of {title} into it.")
 
 
-def prompt_room(config: Config, budget_key: str, budget: int, context: int, supervised: bool) -> int:
+def prompt_room(
+    config: Config, budget_key: str, budget: int, context: int, supervised: bool, is_evaluation: bool = False
+) -> int:
     """The tokens that a context leaves for a prompt, beside a reply of `budget`."""
-    room, limit = context - max(budget + OUTPUT_MARGIN, INPUT_MARGIN), config.data.max_prompt_tokens
+    room = context - max(budget + OUTPUT_MARGIN, INPUT_MARGIN)
+    limit_key, limit = prompt_limit(config, is_evaluation)
     if room < 1:
         raise ConfigError(f"{budget_key}={budget} leaves no room for a prompt in a context of {context}. Lower it.")
     if (limit or 0) > room and not supervised:
         raise ConfigError(
-            f"data.max_prompt_tokens={limit} and {budget_key}={budget} do not fit a "
+            f"{limit_key}={limit} and {budget_key}={budget} do not fit a "
             f"context of {context} tokens. Lower one, such as the first to {room}."
         )
     return room
@@ -104,7 +108,7 @@ def read_prompts(
     offer: Offer | None = None,
     gym: TaskReader | None = None,
 ) -> Prompts:
-    supervised, limit = training and algorithm_of(config.algorithm).supervised, config.data.max_prompt_tokens
+    supervised = training and algorithm_of(config.algorithm).supervised
     entries = entries_by_set(config, training, unread := Problems())
     unread.raise_any()
     load_any = functools.partial(
@@ -115,20 +119,25 @@ def read_prompts(
         key, path = key_of_set(name), entries[name]
         check = {source: _record_check(grader, program, name, source) for source in source_names(path)}
         load = functools.partial(load_any, key=key, path=path, check=check, offer=offer)
+        limit_key, limit = prompt_limit(config, name is not None)
         room, most = (
-            prompt_room(config, budget_key, budget, each, supervised) for each in (context, model.context_length)
+            prompt_room(config, budget_key, budget, each, supervised, name is not None)
+            for each in (context, model.context_length)
         )
         allowed = min(limit or default_longest_prompt(config) or most, most)
         found = load(max_prompt_tokens=min(room, allowed))
         if room < allowed and found.dropped and (count := len(load(max_prompt_tokens=allowed)) - len(found)):
             raise ConfigError(
                 f"{key}: {count:,} prompts are over the {room:,} tokens that this device has planned room for. "
-                f"Set data.max_prompt_tokens: to {room} to leave them out, or higher to plan for them."
+                f"Set {limit_key}: to {room} to leave them out, or higher to plan for them."
             )
         return found
 
-    longest = min(limit or model.context_length, model.context_length)
-    read_with_replies = functools.partial(load_any, max_prompt_tokens=longest, supervised=True)
+    def read_with_replies(name: str | None = None) -> PromptSet:
+        longest = min(prompt_limit(config, name is not None)[1] or model.context_length, model.context_length)
+        where: dict[str, Any] = {} if name is None else {"key": "eval.path", "path": entries[name]}
+        return load_any(max_prompt_tokens=longest, supervised=True, **where)
+
     problems, prompts, held_out, sets = Problems(), None, None, []
     if supervised or (config.eval.holdout and is_scored_by_loss(config, is_held_out=True)):
         with problems.collect():
@@ -145,7 +154,7 @@ def read_prompts(
     for name, settings in evaluation_sets(config).items():
         with problems.collect():
             if is_scored_by_loss(config, is_held_out=not settings.path):
-                if own := read_with_replies(key="eval.path", path=entries[name]) if settings.path else held.get(name):
+                if own := read_with_replies(name) if settings.path else held.get(name):
                     sets.append(EvalSet(name, own, settings, by_loss=True))
                 continue
             key = (

@@ -271,6 +271,13 @@ def default_longest_prompt(config: Config) -> int | None:
     return None if _is_open_ended(config) else max(each.longest_prompt for each in _DEFAULTS.values())
 
 
+def prompt_limit(config: Config, is_evaluation: bool) -> tuple[str, int | None]:
+    """The key that limits the prompts of `eval.path` or of `data.path`, and its limit."""
+    if is_evaluation and config.eval.max_prompt_tokens is not None:
+        return "eval.max_prompt_tokens", config.eval.max_prompt_tokens or None
+    return "data.max_prompt_tokens", config.data.max_prompt_tokens
+
+
 def typical_prompt(config: Config, model: ModelSpec) -> int:
     """Its tokens are assumed, because the plan comes before the data. A model that sees gets one largest image."""
     typical = _TYPICAL_PROMPT + (model.tower.sizing.most_tokens if model.tower else 0)
@@ -295,7 +302,8 @@ def _sizes(config: Config, model: ModelSpec, placement: Placement, trainer: Trai
 
 def _tokens(config: Config, model: ModelSpec, placement: Placement, for_the_longest: bool) -> _Tokens:
     defaults, rollout, limit = _DEFAULTS[config.run.device], config.rollout, config.data.max_prompt_tokens
-    prompt, longest_prompt = typical_prompt(config, model), limit or defaults.longest_prompt
+    limits = [limit, prompt_limit(config, bool(config.eval.path))[1]]
+    prompt, longest_prompt = typical_prompt(config, model), max(each or defaults.longest_prompt for each in limits)
     budgets = [each.max_new_tokens or 0 for each in eval_settings(config.eval, rollout.max_new_tokens).values()]
     after_prompt = max([rollout.max_new_tokens, *budgets]) + INPUT_MARGIN
     is_open_ended = _is_open_ended(config) or not placement.engines
@@ -308,7 +316,7 @@ def _tokens(config: Config, model: ModelSpec, placement: Placement, for_the_long
     allowed = typical = min(context, prompt + rollout.max_new_tokens)
     if config.run.device == "cuda" and placement.trainer:  # A CPU can borrow from the system for a rare long one.
         if algorithm_of(config.algorithm).supervised:
-            allowed = min(model.context_length, limit or model.context_length)
+            allowed = min(model.context_length, max(each or model.context_length for each in limits))
         else:
             allowed = context if _is_open_ended(config) else min(context, (limit or prompt) + rollout.max_new_tokens)
     # A sample longer than a micro-batch runs alone, so there must be room for one.
@@ -316,7 +324,7 @@ def _tokens(config: Config, model: ModelSpec, placement: Placement, for_the_long
     return _Tokens(
         context=context,
         allowed_sample=allowed,
-        least_cache=min(context, (limit or prompt) + after_prompt),
+        least_cache=min(context, max(each or prompt for each in limits) + after_prompt),
         per_sample=per_sample,
         running=running,
         least_microbatch=least_microbatch,

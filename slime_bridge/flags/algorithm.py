@@ -1,8 +1,10 @@
 """The keys of the update, where one flag's meaning depends on the others."""
 
+import math
 from typing import Any
 
 from slime_bridge.flags.flag import Verdict
+from slime_bridge.flags.layout import trainer_devices
 from slime_bridge.flags.parse import Account
 from slime_bridge.flags.table import AREAS, SFT_ROLLOUT
 
@@ -24,18 +26,26 @@ def is_sft(account: Account) -> bool:
     return bool(account["--loss-type"] == "sft_loss")
 
 
+def uses_lora(account: Account) -> bool:
+    return bool(account["--lora-rank"] > 0 or account["--lora-adapter-path"])
+
+
 def idle_flags(account: Account) -> dict[str, str]:
     """The flags that have no effect, in slime either, each with the reason."""
     if is_sft(account):
-        areas = ("Rollout", "Algorithm", "Reward", "Plug-ins", "Evaluation")
+        areas = ("Rollout", "Algorithm", "Distillation", "Reward", "Plug-ins", "Evaluation")
         names = {flag.name for area in areas for flag in AREAS[area]} - _USED_BY_SFT | {"--entropy-coef"}
         names |= {"--rollout-num-gpus", "--rollout-num-gpus-per-engine", "--colocate", "--critic-lr"}
         names |= {name for name in account.given if name.startswith("--sglang-")}
         idle = dict.fromkeys(names, "SFT neither samples nor scores")
     else:
         idle = _idle_in_rl(account)
+    is_constant, has_adapter = account["--lr-decay-style"] == "constant", uses_lora(account)
     rules = [
-        (account["--lr-decay-style"] == "constant", ["--min-lr"], "the rate does not decay"),
+        (is_constant, ["--min-lr"], "the rate does not decay"),
+        (is_constant and not account["--lr-warmup-fraction"], ["--lr-decay-iters"], "the rate does not decay"),
+        (not has_adapter, [flag.name for flag in AREAS["LoRA"]], "there is no `--lora-rank` above 0"),
+        (not account["--use-opd"], [flag.name for flag in AREAS["Distillation"]], "there is no `--use-opd`"),
         (account["--num-rollout"], ["--num-epoch"], "`--num-rollout` comes first"),
         (
             not account["--use-wandb"] or account["--wandb-mode"] == "disabled",
@@ -72,7 +82,13 @@ def algorithm_keys(account: Account) -> dict[str, Any]:
         "algorithm.minibatches": updates,
         "optim.betas": [account["--adam-beta1"], account["--adam-beta2"]],
         "optim.warmup_steps": -(-account["--lr-warmup-iters"] // updates) or None,
+        "optim.decay_steps": -(-account["--lr-decay-iters"] // updates)
+        if account.is_mapped("--lr-decay-iters")
+        else None,
     }
+    for name in ("--attention-dropout", "--hidden-dropout"):
+        if name not in account.given:
+            account.differ(name, "slime then trains with Megatron's dropout of 0.1. miles has none")
     return keys | (_sft_keys(account) if is_sft(account) else _policy_keys(account) | _correction_keys(account))
 
 
@@ -87,7 +103,20 @@ def _updates(account: Account) -> int:
     for name, value in (("--global-batch-size", size), ("--num-steps-per-rollout", steps)):
         if value and samples % value:
             account.problems.append(f"{name} {value} does not divide a round's {samples} samples. Change it.")
-    return int(steps or (max(1, samples // size) if size else 1))
+    if size or steps:
+        account.judge(
+            "--micro-batch-size", Verdict.NOT_NEEDED, "micro-batches are filled by tokens, to the same update"
+        )
+    elif samples % (size := account["--micro-batch-size"] * _data_parallel_size(account)):
+        why = f"slime's default, {size}, does not divide a round's {samples} samples. Here all of them are trained"
+        account.differ("--global-batch-size", why)
+    return int(steps or max(1, samples // size))
+
+
+def _data_parallel_size(account: Account) -> int:
+    """In slime, whatever layout miles takes."""
+    sizes = (account[f"--{kind}-parallel-size"] for kind in ("tensor-model", "pipeline-model", "context"))
+    return max(1, trainer_devices(account) // int(math.prod(sizes)))
 
 
 def _sft_keys(account: Account) -> dict[str, Any]:
@@ -96,7 +125,7 @@ def _sft_keys(account: Account) -> dict[str, Any]:
     account.judge("--rollout-function-path", Verdict.MAPPED, "`algorithm.name=sft`, which applies the chat template")
     if account["--n-samples-per-prompt"] > 1:
         account.judge("--n-samples-per-prompt", Verdict.UNSUPPORTED, "SFT takes each record once")
-    account.judge("--eval-interval", Verdict.HINT, "SFT starts no engine, and is not evaluated")
+    account.judge("--eval-interval", Verdict.DIFFERS, "SFT starts no engine, and is not evaluated")
     return {"algorithm.name": "sft", "data.apply_chat_template": True}
 
 
@@ -105,6 +134,8 @@ def _policy_keys(account: Account) -> dict[str, Any]:
         account.judge(switch, Verdict.UNSUPPORTED, "it goes only with `--loss-type sft_loss`")
     if is_built_in(account["--rollout-function-path"], SFT_ROLLOUT):
         account.judge("--rollout-function-path", Verdict.UNSUPPORTED, "it goes only with `--loss-type sft_loss`")
+    if account["--rollout-top-p"] < 1 and account["--rollout-top-k"] == -1:
+        account.differ("--rollout-top-p", "the nucleus has at most 2,048 tokens. `--rollout-top-k` allows more")
     name = account["--advantage-estimator"]
     keys = {"algorithm.name": name}
     if account["--use-kl-loss"] and account["--kl-loss-coef"]:

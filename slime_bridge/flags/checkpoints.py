@@ -1,4 +1,4 @@
-"""What the folders behind `--ref-load`, `--load` and `--save` hold, if they exist, and what follows from that."""
+"""What the folders behind `--load` and `--save` hold, if they exist, and what follows from that."""
 
 import shutil
 import tempfile
@@ -9,28 +9,25 @@ from miles import ConfigError
 from slime_bridge.flags.flag import Verdict
 from slime_bridge.flags.parse import Account
 from slime_bridge.flags.table import FRESH_START
+from slime_bridge.flags.weights import export_advice, is_hugging_face, is_slimes, resolved
 
 _ORIGIN = "copied_from"  # A link, by which the same command line resumes the copy.
 
 
-def folder_keys(account: Account) -> dict[str, Any]:
-    model, reference, load, save = (account[name] for name in ("--hf-checkpoint", "--ref-load", "--load", "--save"))
-    if reference and _is_hugging_face(reference):
-        model = reference
-        account.judge("--ref-load", Verdict.MAPPED, "`model.path`, because it is a Hugging Face folder")
-        account.judge("--hf-checkpoint", Verdict.NOT_NEEDED, "`--ref-load` has the config and the tokenizer too")
+def folder_keys(account: Account, model: str | None) -> dict[str, Any]:
+    reference, load, save = (account[name] for name in ("--ref-load", "--load", "--save"))
     if not load:
         pass
     elif any(_same(load, other) for other in (model, reference)):
-        account.judge("--load", Verdict.NOT_NEEDED, "it is the starting model, which comes from `--hf-checkpoint`")
-    elif newest := _slime_checkpoint(_path(load)):
+        account.judge("--load", Verdict.NOT_NEEDED, "it is the starting model")
+    elif is_slimes(resolved(load)):
         account.problems.append(
-            f"--load {load} holds one of slime's own checkpoints, which miles cannot read. Export it with slime:\n"
-            f"  python tools/convert_torch_dist_to_hf.py --input-dir {newest} --output-dir NEW "
-            f"--origin-hf-dir {model}\nThen start from --hf-checkpoint NEW, with new folders for --load and --save."
+            f"--load {load} holds one of slime's own checkpoints, which miles cannot read. "
+            f"{export_advice(resolved(load), model)}\n"
+            "Then start from --ref-load NEW, with new folders for --load and --save."
         )
-    elif _is_hugging_face(load):
-        account.problems.append(f"--load {load} is a Hugging Face model. To start from it, give it as --hf-checkpoint.")
+    elif is_hugging_face(resolved(load)):
+        account.problems.append(f"--load {load} is a Hugging Face model. To start from it, give it as --ref-load.")
     elif not _checkpoints(load):
         account.judge("--load", Verdict.MAPPED, "resumes the run in this folder, which holds no checkpoint now")
     elif save and not _same(load, save):
@@ -39,22 +36,32 @@ def folder_keys(account: Account) -> dict[str, Any]:
         )
     else:
         save = load
-    return {"model.path": model, "run.dir": save} | ({"checkpoint.keep": 10**6} if account["--save-interval"] else {})
+    return {"run.dir": save} | _saving_keys(account)
+
+
+def _saving_keys(account: Account) -> dict[str, Any]:
+    keys: dict[str, Any] = {}
+    if account["--save-interval"]:
+        keys["checkpoint.keep"] = 1 if account["--save-retain-interval"] else 10**6
+    if account["--save-hf"] and account["--async-save"]:
+        account.judge("--async-save", Verdict.HINT, "`--save-hf` exports each checkpoint, and so waits for it")
+        keys["checkpoint.background"] = False
+    return keys
 
 
 def prepare_resume(account: Account) -> None:
     """slime resumes from `--load` and writes to `--save`. A run of miles is one folder."""
     load, save = account["--load"], account["--save"]
     if save and _checkpoints(save):
-        origin = _path(save) / _ORIGIN
-        if not (load and (_same(load, save) or (origin.exists() and origin.resolve() == _path(load)))):
+        origin = resolved(save) / _ORIGIN
+        if not (load and (_same(load, save) or (origin.exists() and origin.resolve() == resolved(load)))):
             raise ConfigError(f"--save {save} holds a run. To resume it, add --load {save}. Or name a new folder.")
     if not (load and (found := _checkpoints(load))):
         return
     if fresh := [name for name in FRESH_START if account[name]]:
-        raise ConfigError(f"{fresh[0]}: a run resumes whole. For its weights alone, give {load}/hf as --hf-checkpoint.")
+        raise ConfigError(f"{fresh[0]}: a run resumes whole. For its weights alone, give {load}/hf as --ref-load.")
     if save and not _checkpoints(save):
-        _copy_run(_path(load), found[:-1], _path(save))
+        _copy_run(resolved(load), found[:-1], resolved(save))
 
 
 def _copy_run(source: Path, older: list[Path], target: Path) -> None:
@@ -72,24 +79,10 @@ def _copy_run(source: Path, older: list[Path], target: Path) -> None:
         copy.rename(target)
 
 
-def _path(folder: str) -> Path:
-    return Path(folder).expanduser().resolve()
-
-
 def _same(one: str, other: str | None) -> bool:
-    return other is not None and _path(one) == _path(other)
-
-
-def _is_hugging_face(folder: str) -> bool:
-    return any(_path(folder).glob("config.json")) and any(_path(folder).glob("*.safetensors"))
+    return other is not None and resolved(one) == resolved(other)
 
 
 def _checkpoints(folder: str) -> list[Path]:
-    found = (path for path in _path(folder).glob("checkpoints/step_*") if path.name[5:].isdecimal())
+    found = (path for path in resolved(folder).glob("checkpoints/step_*") if path.name[5:].isdecimal())
     return sorted(found, key=lambda path: int(path.name[5:]))
-
-
-def _slime_checkpoint(folder: Path) -> Path | None:
-    if saved := sorted(folder.glob("iter_[0-9]*")):
-        return saved[-1]
-    return folder if any(any(folder.glob(name)) for name in ("latest_checkpointed_iteration.txt", "*.distcp")) else None

@@ -7,15 +7,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+LACKING = "miles lacks this way to save time or memory, and learns the same without it"
+KERNEL = "it only chooses a kernel"
+
 
 class Verdict(enum.StrEnum):
-    """What the bridge makes of a flag."""
+    """What the bridge makes of a flag, from the gravest on."""
 
-    MAPPED = "mapped"
-    CHECKED = "checked"  # Against the model's own config, at launch.
-    NOT_NEEDED = "not needed"
-    HINT = "warning"  # A performance hint that miles lacks.
     UNSUPPORTED = "unsupported"
+    DIFFERS = "differs"  # It is accepted, and means something else than in slime.
+    HINT = "ignored"  # miles lacks it, and learns the same.
+    NOT_NEEDED = "not needed"
+    CHECKED = "checked"  # Against the model's own config.
+    MAPPED = "mapped"
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,35 @@ class Flag:
     @property
     def unset(self) -> Any:
         return bool(self.default) if self.kind is bool else self.default
+
+
+def same(name: str, kind: Any, key: str, default: Any = None, **more: Any) -> Flag:
+    return Flag(name, kind, Verdict.MAPPED, f"`{key}`", default, key, **more)
+
+
+def mapped(name: str, kind: Any, note: str, default: Any = None, **more: Any) -> Flag:
+    return Flag(name, kind, Verdict.MAPPED, note, default, **more)
+
+
+def shape(name: str, kind: Any = int, **more: Any) -> Flag:
+    return Flag(name, kind, Verdict.CHECKED, "against the model's own config", **more)
+
+
+def needless(name: str, kind: Any, why: str, default: Any = None, **more: Any) -> Flag:
+    return Flag(name, kind, Verdict.NOT_NEEDED, why, default, **more)
+
+
+def hint(name: str, kind: Any, why: str = LACKING, default: Any = None, **more: Any) -> Flag:
+    return Flag(name, kind, Verdict.HINT, why, default, **more)
+
+
+def unsupported(name: str, kind: Any, why: str) -> Flag:
+    return Flag(name, kind, Verdict.UNSUPPORTED, why, many=kind is not bool)
+
+
+def each_of(declare: Callable[..., Flag], kinds: dict[str, Any], *more: Any, **options: Any) -> list[Flag]:
+    """Flags that differ only in their names and kinds."""
+    return [declare(name, kind, *more, **options) for name, kind in kinds.items()]
 
 
 def number(text: str) -> float:

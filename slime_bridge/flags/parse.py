@@ -16,6 +16,8 @@ from slime_bridge.flags.flag import KIND_NAMES, Flag, Verdict
 from slime_bridge.flags.upstream import all_flags
 
 _SHOWN = 60
+_LISTED = 3  # More unknown flags than this share one line.
+_UNKNOWN_FIX = "docs/slime.md lists the flags, and --set KEY=VALUE sets any key of miles."
 _NEGATED = {"grpo_std_normalization", "rewards_normalization"}  # On `args`, these are what `--disable-X` turns off.
 SECRET_IN_URL = re.compile(r"(?<=//)[^/ ]*@|(?i:(?<=[?&])[\w-]*(key|token|secret|password)=[^& ]*)")
 
@@ -23,22 +25,37 @@ SECRET_IN_URL = re.compile(r"(?<=//)[^/ ]*@|(?i:(?<=[?&])[\w-]*(key|token|secret
 class Account:
     """A command line's flags, with the verdict on each and the mistakes found.
 
-    `given` holds the flags' values by name.
+    `given` holds the flags' values by name. `model` is from `miles.model_shape`, if the model's config could be read.
     """
 
     def __init__(self) -> None:
         self.given: dict[str, Any] = {}
         self.verdicts: dict[str, tuple[Verdict, str]] = {}
         self.problems: list[str] = []
+        self.model: dict[str, Any] | None = None
+        self.unknown: list[str] = []
         self._replaced: list[tuple[str, Any]] = []
+        self._absent: dict[str, str] = {}
+        self._dropped: set[str] = set()
 
     def __getitem__(self, name: str) -> Any:
-        return self.given.get(name, all_flags()[name].unset)
+        return self.given[name] if name in self.given and name not in self._dropped else all_flags()[name].unset
 
     def judge(self, name: str, verdict: Verdict, why: str) -> None:
         """Replaces the table's verdict, where the other flags decide it."""
         if name in self.given and self.verdicts[name][0] is not Verdict.UNSUPPORTED:
             self.verdicts[name] = verdict, why
+
+    def differ(self, name: str, why: str) -> None:
+        """Notes a change of meaning, of the flag or of its absence."""
+        self.judge(name, Verdict.DIFFERS, why)
+        if name not in self.given:
+            self._absent[name] = why
+
+    def drop(self, name: str, why: str) -> None:
+        """From here on, the flag has its default."""
+        self.judge(name, Verdict.NOT_NEEDED, why)
+        self._dropped.add(name)
 
     def is_mapped(self, name: str) -> bool:
         return name in self.given and self.verdicts[name][0] is Verdict.MAPPED
@@ -50,29 +67,48 @@ class Account:
             self._replaced.append((flag.name, self.given[flag.name]))
         self.given[flag.name], self.verdicts[flag.name] = value, (flag.verdict, flag.note)
         if flag.only and any(each not in flag.only for each in (value if flag.many else [value])):
-            self.judge(flag.name, Verdict.UNSUPPORTED, f"use {' or '.join(map(str, flag.only))}")
+            self.judge(flag.name, Verdict.UNSUPPORTED, _allowed(flag))
 
     def report(self) -> str:
-        rows = [(Verdict.NOT_NEEDED, _shown(*each), "a later value replaces it") for each in self._replaced]
+        """The changes of meaning, and then the rest in one line or, with `--explain`, in a line each."""
+        rows = [(Verdict.DIFFERS, f"no {name}", why) for name, why in self._absent.items()]
+        rows += [(Verdict.NOT_NEEDED, _shown(*each), "a later value replaces it") for each in self._replaced]
         rows += [(verdict, _shown(name, self.given[name]), why) for name, (verdict, why) in self.verdicts.items()]
-        rows.sort(key=lambda row: list(Verdict).index(row[0]))
-        return "".join(f"{verdict:<12}{flag:<45}  {why.replace('`', '')}\n" for verdict, flag, why in rows)
+        shown = set(Verdict) - {Verdict.UNSUPPORTED} if self["--explain"] else {Verdict.DIFFERS}
+        rows = sorted((row for row in rows if row[0] in shown), key=lambda row: list(Verdict).index(row[0]))
+        lines = [f"{verdict:<12}{flag:<45}  {why.replace('`', '')}\n" for verdict, flag, why in rows]
+        return "".join(lines) + ("" if self["--explain"] else self._summary())
 
     def raise_any(self) -> None:
+        by_reason: dict[str, list[str]] = {}
+        for name in self.named(Verdict.UNSUPPORTED):
+            by_reason.setdefault(self.verdicts[name][1].replace("`", ""), []).append(_shown(name, self.given[name]))
         refused = [
-            f"{_shown(name, self.given[name])} is not supported: {why.replace('`', '')}."
-            for name, (verdict, why) in self.verdicts.items()
-            if verdict is Verdict.UNSUPPORTED
+            f"{', '.join(flags)} {'are' if flags[1:] else 'is'} not supported: {why}."
+            for why, flags in by_reason.items()
         ]
-        if refused or self.problems:
-            raise ConfigError(*self.problems, *refused)
+        if problems := [*self.problems, *_unknown_problems(self.unknown), *refused]:
+            raise ConfigError(*problems)
+
+    def named(self, verdict: Verdict) -> list[str]:
+        return [name for name, (own, _) in self.verdicts.items() if own is verdict]
+
+    def _summary(self) -> str:
+        titles = {
+            Verdict.MAPPED: "mapped",
+            Verdict.CHECKED: "checked against the model" if self.model else "to be checked at launch",
+            Verdict.NOT_NEEDED: "not needed",
+            Verdict.HINT: f"ignored, which changes nothing that is learned ({' '.join(self.named(Verdict.HINT))})",
+        }
+        counts = [f"{count} {title}" for verdict, title in titles.items() if (count := len(self.named(verdict)))]
+        return f"{'accepted':<12}{', '.join(counts)}. --explain has a line for each.\n" if counts else ""
 
 
 def parse(words: Sequence[str]) -> Account:
     account = Account()
     for name, values in _split(words, account):
         if not (flag := all_flags().get(name)):
-            account.problems.append(_unknown(name))
+            account.unknown.append(name)
         elif values or not flag.optional:
             _add_words(account, flag, values)
     if path := account["--custom-config-path"]:
@@ -80,12 +116,16 @@ def parse(words: Sequence[str]) -> Account:
     return account
 
 
-def read_custom_config(path: str) -> dict[str, Any]:
+def read_yaml(name: str, path: str) -> Any:
     try:
         with Path(path).expanduser().open("rb") as file:
-            values = yaml.safe_load(file) or {}
+            return yaml.safe_load(file)
     except (OSError, yaml.YAMLError) as error:
-        raise ConfigError(f"--custom-config-path {path} cannot be read: {' '.join(str(error).split())}") from None
+        raise ConfigError(f"{name} {path} cannot be read: {' '.join(str(error).split())}") from None
+
+
+def read_custom_config(path: str) -> dict[str, Any]:
+    values = read_yaml("--custom-config-path", path) or {}
     if not (isinstance(values, dict) and all(isinstance(key, str) for key in values)):
         raise ConfigError(f"--custom-config-path {path} must be a map of names to values, such as `max_turns: 4`.")
     return values
@@ -118,7 +158,8 @@ def _add_words(account: Account, flag: Flag, words: list[str]) -> None:
         try:
             values = [flag.kind(word) for word in words]
         except ValueError:
-            account.problems.append(f"{flag.name} {' '.join(words)!a} must be {KIND_NAMES[flag.kind]}.")
+            said = flag.name if flag.secret else f"{flag.name} {' '.join(words)!a}"
+            account.problems.append(f"{said} must be {KIND_NAMES[flag.kind]}.")
         else:
             account.add(flag, values if flag.many else values[0])
 
@@ -126,7 +167,7 @@ def _add_words(account: Account, flag: Flag, words: list[str]) -> None:
 def _add_custom_config(account: Account, path: str) -> None:
     if not Path(path).expanduser().exists():
         why = "there is no such file here. It is read at launch, and then only plug-ins see its keys"
-        return account.judge("--custom-config-path", Verdict.HINT, why)
+        return account.differ("--custom-config-path", why)
     try:
         values = read_custom_config(path)
     except ConfigError as error:
@@ -149,14 +190,29 @@ def _add_custom_config(account: Account, path: str) -> None:
             _add_words(account, flag, [json.dumps(item) if isinstance(item, dict) else str(item) for item in items])
 
 
-def _unknown(name: str) -> str:
-    if not re.fullmatch(r"[\w.-]+", name, re.ASCII):
-        start = re.split(r"(?<=[\s])", name)[0]  # What follows may be a key.
-        return f"{start!a} is not a known flag. Retype it, and leave a plain space, outside quotes, before its value."
-    close = difflib.get_close_matches(name.replace("_", "-"), all_flags(), 1, 0.85)
-    return f"{name} is not a known flag. " + (
-        f"Did you mean {close[0]}?" if close else "Remove it, or see docs/slime.md."
-    )
+def _allowed(flag: Flag) -> str:
+    values = " or ".join(map(str, flag.only))
+    return f"{flag.note}, so only {values} is taken" if flag.verdict is Verdict.NOT_NEEDED else f"miles has {values}"
+
+
+def _unknown_problems(names: list[str]) -> Iterator[str]:
+    strange = []
+    for name in dict.fromkeys(names):
+        if not re.fullmatch(r"[\w.-]+", name, re.ASCII):
+            start = re.split(r"(?<=[\s])", name)[0]  # What follows may be a key.
+            fix = "Retype it, and leave a plain space, outside quotes, before its value."
+            yield f"{start!a} is not a known flag. {fix}"
+        elif close := difflib.get_close_matches(name.replace("_", "-"), all_flags(), 1, 0.85):
+            yield f"{name} is not a known flag. Did you mean {close[0]}?"
+        else:
+            strange.append(name)
+    if len(strange) > _LISTED:
+        yield (
+            f"{len(strange)} flags are not known: {' '.join(strange)}. If they describe the model, look for its family "
+            f"in docs/models.md. {_UNKNOWN_FIX}"
+        )
+    else:
+        yield from (f"{name} is not a known flag. {_UNKNOWN_FIX}" for name in strange)
 
 
 def _shown(name: str, value: Any) -> str:

@@ -1,6 +1,5 @@
 """The recipe that a command line stands for. A bridged run trains on exactly this."""
 
-import math
 import os
 import re
 from importlib.machinery import PathFinder
@@ -13,23 +12,35 @@ from yaml import YAMLError
 from slime_bridge.dialect.rewards import type_problem
 from slime_bridge.flags.algorithm import PLUGINS, algorithm_keys, idle_flags, is_built_in, is_sft
 from slime_bridge.flags.checkpoints import folder_keys
+from slime_bridge.flags.data import data_keys
+from slime_bridge.flags.evaluation import evaluation_keys, read_sets
 from slime_bridge.flags.flag import Verdict
+from slime_bridge.flags.layout import layout_keys
+from slime_bridge.flags.models import is_only_distilled, lora_keys, teacher_keys
 from slime_bridge.flags.parse import SECRET_IN_URL, Account
 from slime_bridge.flags.table import AREAS, DEFAULT_ROLLOUT, FILTER, FLAGS
 from slime_bridge.flags.upstream import all_flags
+from slime_bridge.flags.weights import starting_model
+from slime_bridge.shape import check_model
 
 _ANY_STALENESS = 10**6
 # miles knows this text: it checks no prompt against it, and keeps it out of exports.
 _BARE_TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
 _PATIENT_S = 3600.0  # slime gives a reward no deadline, and a judge behind a queue may take minutes.
+_READ_ONLY_IF_NAMED = ("data.label_key", "data.image_key")  # By slime. miles has defaults for them.
 _NEEDS_EPISODES = [
-    *("--custom-generate-function-path", "--custom-rm-path", "--rollout-max-context-len"),
+    *("--custom-generate-function-path", "--custom-rm-path"),
     *("--rollout-stop", "--rollout-stop-token-ids", "--eval-reward-key", "--sglang-context-length"),
 ]
 
 
-def make_recipe(account: Account, asynchronous: bool) -> dict[str, Any]:
-    """Mistakes go into the account."""
+def make_recipe(account: Account, asynchronous: bool, at_launch: bool = False) -> dict[str, Any]:
+    """Mistakes go into the account. Only a launch asks the hub for the model's config."""
+    own = _own_keys(account)
+    model = own.get("model.path") or starting_model(account)
+    if model:
+        check_model(account, str(model), own.get("model.revision"), at_launch)
+    teacher = teacher_keys(account, is_named="algorithm.teacher" in own)
     idle = idle_flags(account)
     for name, why in idle.items():
         if account.is_mapped(name):
@@ -40,17 +51,19 @@ def make_recipe(account: Account, asynchronous: bool) -> dict[str, Any]:
         for flag in all_flags().values()
         if flag.key and flag.name not in idle and (flag.name in FLAGS or flag.name in account.given)
     }
-    keys |= folder_keys(account) | _placement_keys(account) | _trainer_keys(account) | algorithm_keys(account)
-    keys |= {"data.path": _source(account, "--prompt-data", account["--prompt-data"] or "")} | _tracking_keys(account)
+    keys |= {"model.path": model} | folder_keys(account, model) | layout_keys(account, is_sft(account))
+    keys |= algorithm_keys(account) | teacher | lora_keys(account) | data_keys(account) | _tracking_keys(account)
+    sets = [] if is_sft(account) else read_sets(account)
     if not is_sft(account):
-        keys |= (
-            _pacing_keys(account, asynchronous) | _plugin_keys(account) | _reward_keys(account) | _eval_keys(account)
+        keys |= _pacing_keys(account, asynchronous) | _plugin_keys(account) | _reward_keys(account, sets)
+        keys |= evaluation_keys(account, sets)
+        keys["eval.function"] = (
+            f"{PLUGINS}:evaluate" if sets and own_function(account, "--eval-function-path") else None
         )
-    # slime reads no label unless it is told to.
-    keys = {key: value for key, value in keys.items() if value is not None or key == "data.label_key"}
-    keys |= {"rollout.hooks": [f"{PLUGINS}:Hooks"], "run.plugin_args.slime": _plugin_args(account, keys)}
+    keys = {key: value for key, value in keys.items() if value is not None or key in _READ_ONLY_IF_NAMED}
+    keys |= {"rollout.hooks": [f"{PLUGINS}:Hooks"], "run.plugin_args.slime": _plugin_args(account, keys, sets)}
     recipe: dict[str, Any] = {}
-    for key, value in sorted((keys | _own_keys(account)).items()):
+    for key, value in sorted((keys | own).items()):
         *sections, name = key.split(".")
         section = recipe
         for part in sections:
@@ -70,7 +83,7 @@ def _require(account: Account) -> None:
     needed = [["--hf-checkpoint"], ["--prompt-data"], ["--rollout-batch-size"], ["--num-rollout", "--num-epoch"]]
     if not is_sft(account):
         needed += [["--rollout-max-response-len", "--rollout-max-context-len"], ["--rollout-num-gpus", "--colocate"]]
-        needed += [["--eval-prompt-data"]] if account["--eval-interval"] else []
+        needed += [["--eval-prompt-data", "--eval-config"]] if account["--eval-interval"] else []
     needed += [["--save"]] if account["--save-hf"] else []
     try:
         (account["--save-hf"] or "").format(rollout_id=0)
@@ -81,60 +94,15 @@ def _require(account: Account) -> None:
             account.problems.append(f"{' or '.join(names)} is needed. Add it.")
 
 
-def _placement_keys(account: Account) -> dict[str, Any]:
-    trainer, rollout = _trainer_devices(account), account["--rollout-num-gpus"]
-    if is_sft(account):
-        return {"placement.trainer_devices": trainer}
-    mode = "split" if not account["--colocate"] else "overlap" if (rollout or 0) > trainer else "colocate"
-    if mode == "overlap":
-        account.judge("--colocate", Verdict.MAPPED, "`placement.mode=overlap`, because the engines have more devices")
-    if mode == "colocate" and rollout not in (None, trainer):
-        account.judge("--rollout-num-gpus", Verdict.HINT, f"with `--colocate` the engines take all {trainer} devices")
-    rollout = trainer if mode == "colocate" else rollout
-    return {"placement.mode": mode, "placement.trainer_devices": trainer, "placement.rollout_devices": rollout}
-
-
-def _expert_parallel_size(account: Account) -> int:
-    """miles splits each expert as it splits attention. With fewer groups of experts, a device holds as much."""
-    names = ["--tensor-model-parallel-size", "--pipeline-model-parallel-size", "--expert-model-parallel-size"]
-    tp, pp, ep = (account[name] for name in names)
-    if account["--expert-tensor-parallel-size"] in (None, tp) or not (ep > 1 or account["--num-experts"]):
-        account.judge("--expert-tensor-parallel-size", Verdict.NOT_NEEDED, "any experts are split as `trainer.tp` says")
-    elif (fitting := math.gcd(ep, _trainer_devices(account) // (tp * pp))) != ep:
-        account.judge(
-            names[2], Verdict.HINT, f"`trainer.ep={fitting}`, because each expert is also split over {tp} devices"
-        )
-        return fitting
-    return int(ep)
-
-
-def _trainer_devices(account: Account) -> int:
-    return int(account["--actor-num-nodes"] * account["--actor-num-gpus-per-node"])
-
-
-def _trainer_keys(account: Account) -> dict[str, Any]:
-    if not account["--use-dynamic-batch-size"]:
-        account.judge("--max-tokens-per-gpu", Verdict.NOT_NEEDED, "there is no `--use-dynamic-batch-size`")
-    tokens = account["--max-tokens-per-gpu"] if account["--use-dynamic-batch-size"] else None
-    return {
-        "model.dtype": "bfloat16" if account["--bf16"] else None,
-        "trainer.max_tokens_per_microbatch": tokens and tokens * account["--context-parallel-size"],
-        "trainer.ep": _expert_parallel_size(account),
-        "trainer.recompute": bool(account["--recompute-granularity"]),
-        "weights.bucket_mib": account["--update-weight-buffer-size"] / 2**20,
-    }
-
-
 def _pacing_keys(account: Account, asynchronous: bool) -> dict[str, Any]:
     size, bound = account["--rollout-batch-size"] or 0, account["--max-weight-staleness"]
-    keys = {"rollout.max_new_tokens": account["--rollout-max-response-len"] or account["--rollout-max-context-len"]}
     if own_function(account, "--rollout-function-path"):
         for name in ("--over-sampling-batch-size", "--partial-rollout", "--dynamic-sampling-filter-path"):
             account.judge(name, Verdict.MAPPED, "on `args`, for the rollout function")
         if asynchronous:
             why = "`rollout.function`. It is called between updates, and not a round ahead as in train_async.py"
-            account.judge("--rollout-function-path", Verdict.HINT, why)
-        return keys | {"rollout.max_off_policy_steps": _ANY_STALENESS if bound is None else bound}
+            account.differ("--rollout-function-path", why)
+        return {"rollout.max_off_policy_steps": _ANY_STALENESS if bound is None else bound}
     if (spare := (account["--over-sampling-batch-size"] or size) - size) < 0:
         account.problems.append(f"--over-sampling-batch-size is below --rollout-batch-size {size}. Raise it.")
     ahead = asynchronous and bound != 0
@@ -143,7 +111,7 @@ def _pacing_keys(account: Account, asynchronous: bool) -> dict[str, Any]:
     elif not (ahead and bound):
         account.judge("--max-weight-staleness", Verdict.NOT_NEEDED, "no group is generated ahead")
         bound = int(ahead)
-    return keys | {
+    return {
         "rollout.mode": "async" if ahead else "sync",
         "rollout.target_lag": 1 if ahead else None,
         "rollout.max_off_policy_steps": bound,
@@ -175,12 +143,14 @@ def _plugin_keys(account: Account) -> dict[str, Any]:
     return {key: name for key, name in keys.items() if name}
 
 
-def _reward_keys(account: Account) -> dict[str, Any]:
+def _reward_keys(account: Account, sets: list[dict[str, Any]]) -> dict[str, Any]:
     kind, url = account["--rm-type"] or "", account["--rm-url"] or ""
     if SECRET_IN_URL.search(url):
         account.problems.append(
             "--rm-url holds a password or a key, which would be saved with the run. Use --custom-rm-path."
         )
+    if is_only_distilled(account) and not (kind or sets):
+        return {}
     if account["--custom-rm-path"]:
         account.judge("--rm-type", Verdict.MAPPED, "on `args`, for the custom reward")
     elif kind and (problem := type_problem(kind, url, account["--reward-key"])):
@@ -200,29 +170,6 @@ def _has_readers_of_rewards(account: Account) -> bool:
     return bool(others or (keep and not is_built_in(keep, FILTER)))
 
 
-def _eval_keys(account: Account) -> dict[str, Any]:
-    words = account["--eval-prompt-data"] or []
-    if not account["--eval-interval"]:
-        return {}
-    for name in ("input", "label"):
-        if account[f"--eval-{name}-key"] != account[f"--{name}-key"]:
-            account.judge(f"--eval-{name}-key", Verdict.UNSUPPORTED, f"every file is read by `--{name}-key`")
-    words = ["aime", *words] if len(words) == 1 else words  # slime's name for a lone set.
-    if len(words) % 2:
-        account.problems.append("--eval-prompt-data takes pairs of a name and a path. Complete the last one.")
-    sources = {
-        name: _source(account, "--eval-prompt-data", path) for name, path in zip(words[::2], words[1::2], strict=False)
-    }
-    keys: dict[str, Any] = {
-        "eval.path": {name: each if isinstance(each, str) else {"path": each} for name, each in sources.items()},
-        "eval.function": own_function(account, "--eval-function-path") and f"{PLUGINS}:evaluate",
-    }
-    for name in ("temperature", "top-p", "top-k"):
-        own = account[f"--eval-{name}"]
-        keys[f"eval.{name.replace('-', '_')}"] = account[f"--rollout-{name}"] if own is None else own
-    return keys
-
-
 def _tracking_keys(account: Account) -> dict[str, Any]:
     if not account["--use-wandb"] or account["--wandb-mode"] == "disabled":
         return {}
@@ -230,23 +177,16 @@ def _tracking_keys(account: Account) -> dict[str, Any]:
     return {"tracking.wandb_project": project, "tracking.wandb_offline": account["--wandb-mode"] == "offline"}
 
 
-def _source(account: Account, name: str, text: str) -> Any:
-    if "@[" not in text:
-        return text
-    if not (found := re.fullmatch(r"(.*)@\[ *(-?\d+)? *: *(-?\d+)? *\]", text)):
-        account.problems.append(f"{name} {text}: write a slice of rows as path@[start:stop].")
-        return text
-    return {"path": found[1], "rows": [end and int(end) for end in found.groups()[1:]]}
-
-
-def _plugin_args(account: Account, keys: dict[str, Any]) -> dict[str, Any]:
+def _plugin_args(account: Account, keys: dict[str, Any], sets: list[dict[str, Any]]) -> dict[str, Any]:
     """What plug-ins cannot read back from a key. So an override of that key reaches them too."""
     values = {}
     for name, flag in all_flags().items():
         is_set = name in account.given or (name in FLAGS and flag.key in keys)
-        is_private = flag.secret or name in ("--set", "--wandb-host")
+        is_private = flag.secret or name in ("--set", "--explain", "--wandb-host")
         if is_set and not is_private and (keys.get(flag.key or "") != account[name] or name == "--num-epoch"):
             values[flag.dest] = account[name]
+    if sets and account["--eval-config"]:
+        values["eval_datasets"] = sets
     if folders := _plugin_folders(account):
         values["python_path"] = folders
     if account.is_mapped("--custom-config-path"):  # Not its contents, which may hold a tool's key.

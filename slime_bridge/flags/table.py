@@ -1,90 +1,61 @@
 """Every flag of slime's that the bridge knows, with slime's default. `upstream` adds Megatron's and SGLang's."""
 
-from typing import Any
-
-from slime_bridge.flags.flag import Flag, Verdict, count, json_object, number
+from slime_bridge.flags.architecture import SHAPE_FLAGS
+from slime_bridge.flags.flag import (
+    KERNEL,
+    Flag,
+    Verdict,
+    count,
+    each_of,
+    hint,
+    json_object,
+    mapped,
+    needless,
+    number,
+    same,
+    unsupported,
+)
+from slime_bridge.flags.harmless import HARMLESS_FLAGS
 
 FILTER = "rollout.filter_hub.dynamic_sampling_filters.check_reward_nonzero_std"
 DEFAULT_ROLLOUT = "rollout.sglang_rollout.generate_rollout"
 SFT_ROLLOUT = "rollout.sft_rollout.generate_rollout"
 FRESH_START = ["--no-load-optim", "--finetune"]
+_PARTS_OF_SAVES = ["--no-save-optim", "--no-save-rng", "--no-load-rng"]
 _ESTIMATORS = ["grpo", "gspo", "cispo", "reinforce_plus_plus", "reinforce_plus_plus_baseline", "ppo"]
-_LACKING = "miles lacks this way to save time or memory, and learns the same without it"
-_KERNEL = "it only chooses a kernel"
-
-
-def same(name: str, kind: Any, key: str, default: Any = None, **more: Any) -> Flag:
-    return Flag(name, kind, Verdict.MAPPED, f"`{key}`", default, key, **more)
-
-
-def mapped(name: str, kind: Any, note: str, default: Any = None, **more: Any) -> Flag:
-    return Flag(name, kind, Verdict.MAPPED, note, default, **more)
-
-
-def shape(name: str, kind: Any = int, **more: Any) -> Flag:
-    return Flag(name, kind, Verdict.CHECKED, "against the model's own config, at launch", **more)
-
-
-def needless(name: str, kind: Any, why: str, default: Any = None, **more: Any) -> Flag:
-    return Flag(name, kind, Verdict.NOT_NEEDED, why, default, **more)
-
-
-def hint(name: str, kind: Any, why: str = _LACKING, default: Any = None, **more: Any) -> Flag:
-    return Flag(name, kind, Verdict.HINT, why, default, **more)
-
-
-def unsupported(name: str, kind: Any, why: str) -> Flag:
-    return Flag(name, kind, Verdict.UNSUPPORTED, why, many=kind is not bool)
-
 
 AREAS: dict[str, list[Flag]] = {
     "Model": [
         same("--hf-checkpoint", str, "model.path"),
-        needless(
-            "--ref-load",
-            str,
-            "no converted checkpoint is read. Training and the reference model start from `--hf-checkpoint`",
-        ),
+        mapped("--ref-load", str, "`model.path`: see [starting weights](#starting-weights)"),
         mapped("--load", str, "resumes the run in this folder, if it holds one"),
         mapped("--save", str, "`run.dir`"),
         same("--save-interval", count, "checkpoint.every"),
+        same("--save-retain-interval", count, "checkpoint.keep_every"),
+        same("--async-save", bool, "checkpoint.background"),
         mapped("--save-hf", str, "a hook that exports there at each `--save-interval`, and at the end"),
         *(needless(name, bool, "it is refused if there is a run to resume") for name in FRESH_START),
-        *(hint(name, bool, "a checkpoint is saved and loaded whole") for name in ["--no-save-optim", "--no-load-rng"]),
+        *(hint(name, bool, "a checkpoint is saved and loaded whole") for name in _PARTS_OF_SAVES),
         needless("--ckpt-format", str, "miles has one format"),
         mapped("--bf16", bool, "`model.dtype=bfloat16`"),
         needless("--train-backend", str, "Megatron-Core always trains", "megatron", only=["megatron"]),
         needless("--megatron-to-hf-mode", str, "miles maps the weights itself"),
         unsupported("--ref-update-interval", int, "the reference model stays the starting model"),
-        unsupported("--lora-rank", int, "miles has no LoRA"),
+        unsupported("--enable-mtp-training", bool, "MTP layers are not trained, and an export copies them"),
     ],
-    "Shape": [
-        *map(shape, ["--num-layers", "--hidden-size", "--ffn-hidden-size", "--num-attention-heads", "--kv-channels"]),
-        *map(shape, ["--num-query-groups", "--vocab-size", "--num-experts", "--moe-ffn-hidden-size"]),
-        shape("--moe-router-topk"),
-        *(shape(name, number) for name in ["--norm-epsilon", "--rotary-base", "--rotary-percent"]),
-        shape("--rotary-scaling-factor", number),
-        *(shape(name, str) for name in ["--normalization", "--position-embedding-type", "--moe-router-score-function"]),
-        shape("--moe-layer-freq", str, many=True),
-        *(shape(name, bool) for name in ["--group-query-attention", "--swiglu", "--use-rotary-position-embeddings"]),
-        *(shape(name, bool) for name in ["--disable-bias-linear", "--add-qkv-bias", "--qk-layernorm"]),
-        *(shape(name, bool) for name in ["--untie-embeddings-and-output-weights", "--use-rope-scaling"]),
-        shape("--moe-router-pre-softmax", bool),
-        *(
-            needless(name, int, "the context is the model's own")
-            for name in ["--seq-length", "--max-position-embeddings"]
-        ),
-        needless("--make-vocab-size-divisible-by", int, "miles pads the vocabulary as the layout needs"),
-        *(needless(name, str, _KERNEL) for name in ["--moe-token-dispatcher-type", "--moe-router-dtype"]),
-        *(needless(name, bool, _KERNEL) for name in ["--moe-grouped-gemm", "--moe-permute-fusion", "--no-rope-fusion"]),
-        needless("--moe-aux-loss-coeff", number, "there is no balancing loss", 0.0, only=[0]),
-        needless(
-            "--moe-router-load-balancing-type",
-            str,
-            "there is no balancing loss",
-            only=["none", "aux_loss", "seq_aux_loss"],
-        ),
-        needless("--moe-token-drop-policy", str, "no token is dropped"),
+    "Shape": SHAPE_FLAGS,
+    "LoRA": [
+        mapped("--lora-rank", int, "`lora.rank`", 0),
+        mapped("--lora-alpha", number, "`lora.alpha`", 16),
+        mapped("--target-modules", str, "`lora.targets`, in PEFT's or Megatron's names", many=True),
+        same("--lora-adapter-path", str, "lora.path"),
+        needless("--lora-dropout", number, "an adapter has no dropout", 0.0, only=[0]),
+    ],
+    "Distillation": [
+        mapped("--use-opd", bool, "adds the teacher's term to each advantage"),
+        mapped("--opd-type", str, "the trainer runs the teacher in either case", only=["megatron", "sglang"]),
+        mapped("--opd-teacher-load", str, "`algorithm.teacher`, found as for `--ref-load`"),
+        same("--opd-kl-coef", number, "algorithm.teacher_coef", 1.0),
     ],
     "Devices": [
         mapped("--actor-num-nodes", count, "`placement.trainer_devices` is the nodes times their GPUs", 1),
@@ -93,6 +64,15 @@ AREAS: dict[str, list[Flag]] = {
         mapped("--rollout-num-gpus", count, "`placement.rollout_devices`"),
         same("--rollout-num-gpus-per-engine", count, "engine.tp", 1),
         mapped("--colocate", bool, "`placement.mode=colocate`, which offloads what does not fit. Without it, `split`"),
+        *each_of(
+            mapped, {"--no-offload-train": bool, "--no-offload-rollout": bool}, "together, `placement.offload=never`"
+        ),
+        *each_of(
+            needless,
+            dict.fromkeys(["--offload", "--offload-train", "--offload-rollout"], bool),
+            "what does not fit on a shared device is offloaded",
+        ),
+        mapped("--train-env-vars", json_object, "set at launch, for all workers. `run.env` has the names", secret=True),
         needless("--use-fault-tolerance", bool, "dead engines and ranks are always restarted"),
     ],
     "Data": [
@@ -105,7 +85,8 @@ AREAS: dict[str, list[Flag]] = {
         same("--apply-chat-template-kwargs", json_object, "data.chat_template_args"),
         same("--rollout-shuffle", bool, "data.shuffle"),
         same("--rollout-max-prompt-len", count, "data.max_prompt_tokens"),
-        unsupported("--multimodal-keys", str, "miles takes text only"),
+        mapped("--multimodal-keys", json_object, "`data.image_key`, and without LoRA `model.vision=trained`"),
+        needless("--loss-mask-type", str, "the assistant's turns are found from the chat template"),
     ],
     "Rollout": [
         same("--num-rollout", count, "run.steps"),
@@ -113,7 +94,7 @@ AREAS: dict[str, list[Flag]] = {
         same("--rollout-batch-size", count, "rollout.prompts_per_step"),
         same("--n-samples-per-prompt", count, "rollout.samples_per_prompt", 1),
         same("--rollout-max-response-len", count, "rollout.max_new_tokens"),
-        mapped("--rollout-max-context-len", count, "a bound on prompt and reply in each call"),
+        mapped("--rollout-max-context-len", count, "`data.max_prompt_tokens` is this less 1. It cuts no reply"),
         same("--rollout-temperature", number, "rollout.temperature", 1.0),
         same("--rollout-top-p", number, "rollout.top_p", 1.0),
         same("--rollout-top-k", int, "rollout.top_k", -1),
@@ -129,10 +110,10 @@ AREAS: dict[str, list[Flag]] = {
     ],
     "Batch": [
         mapped("--global-batch-size", count, "`algorithm.minibatches` is a round's samples over this"),
+        mapped("--micro-batch-size", count, "times the data-parallel size, the default `--global-batch-size`", 1),
         mapped("--num-steps-per-rollout", count, "`algorithm.minibatches`"),
         needless("--use-dynamic-batch-size", bool, "micro-batches are always filled by tokens"),
         mapped("--max-tokens-per-gpu", count, "`trainer.max_tokens_per_microbatch` is this times `trainer.cp`"),
-        needless("--micro-batch-size", count, "micro-batches are filled by tokens, and give the same update", 1),
         needless("--log-probs-max-tokens-per-gpu", count, "every pass uses the same micro-batches"),
         needless("--balance-data", bool, "the ranks are always balanced"),
     ],
@@ -169,6 +150,7 @@ AREAS: dict[str, list[Flag]] = {
         same("--lr", number, "optim.lr", 1e-6),
         same("--critic-lr", number, "optim.critic_lr"),
         same("--lr-decay-style", str, "optim.schedule", "linear", only=["constant", "linear", "cosine"]),
+        mapped("--lr-decay-iters", count, "`optim.decay_steps` is this over the updates in a round"),
         same("--min-lr", number, "optim.min_lr", 0.0),
         same("--lr-warmup-fraction", number, "optim.warmup_share"),
         mapped("--lr-warmup-iters", int, "`optim.warmup_steps` is this over the updates in a round", 0),
@@ -202,11 +184,11 @@ AREAS: dict[str, list[Flag]] = {
     ],
     "Numerics": [
         *(
-            needless(name, number, "there is no dropout", 0.0, only=[0])
+            needless(name, number, "there is no dropout", 0.1, only=[0])
             for name in ["--attention-dropout", "--hidden-dropout"]
         ),
         needless("--accumulate-allreduce-grads-in-fp32", bool, "gradients are always added up in float32"),
-        needless("--use-flash-attn", bool, _KERNEL),
+        needless("--use-flash-attn", bool, KERNEL),
         needless("--attention-softmax-in-fp32", bool, "the attention kernel does that itself"),
         hint(
             "--attention-backend",
@@ -214,9 +196,10 @@ AREAS: dict[str, list[Flag]] = {
             "the trainer has attention of its own, for shared prefixes: see `trainer.attention`",
         ),
         mapped("--update-weight-buffer-size", count, "`weights.bucket_mib`", 512 * 2**20),
-        hint(
+        Flag(
             "--deterministic-mode",
             bool,
+            Verdict.DIFFERS,
             "a run on a CPU repeats exactly, and on a GPU miles does not choose kernels that would",
         ),
     ],
@@ -245,16 +228,19 @@ AREAS: dict[str, list[Flag]] = {
     "Evaluation": [
         same("--eval-interval", count, "eval.every"),
         mapped("--eval-prompt-data", str, "`eval.path`", many=True),
+        mapped("--eval-config", str, "`eval.path`: see [evaluation sets](#evaluation-sets)"),
+        mapped("--eval-max-prompt-len", count, "`eval.max_prompt_tokens`"),
+        mapped("--eval-max-context-len", count, "on `args`, for plug-ins"),
         same("--n-samples-per-eval-prompt", count, "eval.samples_per_prompt", 1),
         same("--eval-max-response-len", count, "eval.max_new_tokens"),
         same("--eval-temperature", number, "eval.temperature"),
         same("--eval-top-p", number, "eval.top_p"),
         same("--eval-top-k", int, "eval.top_k"),
-        *(needless(f"--eval-{name}-key", str, "only if it is the same as in training") for name in ("input", "label")),
+        *(mapped(f"--eval-{name}-key", str, "each set's own field") for name in ("input", "label", "tool")),
         hint("--skip-eval-before-train", bool, "the starting model is always evaluated"),
     ],
     "Engine": [
-        mapped("--sglang-context-length", count, "as `--rollout-max-context-len`"),
+        mapped("--sglang-context-length", count, "a bound on prompt and reply in each call"),
         mapped("--sglang-server-concurrency", count, "for each engine, the size of `GenerateState.semaphore`", 512),
         *(
             needless(name, kind, "the bridge serves `/generate` on a free port of loopback")
@@ -269,6 +255,7 @@ AREAS: dict[str, list[Flag]] = {
             for name in ["--sglang-enable-ep-moe", "--sglang-enable-deepep-moe"]
         ),
     ],
+    "Housekeeping": HARMLESS_FLAGS,
     "Other": [
         mapped("--use-wandb", bool, "turns `--wandb-project` on"),
         *(mapped(name, str, "`tracking.wandb_project`", optional=True) for name in ["--wandb-project", "--wandb-team"]),
@@ -281,6 +268,7 @@ AREAS: dict[str, list[Flag]] = {
         hint("--log-passrate", bool, "only evaluations report pass@k"),
         hint("--distributed-timeout-minutes", count, "see `run.timeout_s`"),
         same("--use-tensorboard", bool, "tracking.tensorboard"),
+        mapped("--explain", bool, "the bridge's own: prints a line for each flag"),
         mapped("--set", str, "the bridge's own: `--set KEY=VALUE ...` sets any key of miles", many=True),
     ],
 }

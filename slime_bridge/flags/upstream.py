@@ -12,8 +12,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from slime_bridge.flags.flag import Flag, Verdict, number
-from slime_bridge.flags.table import FLAGS, hint, needless
+from slime_bridge.flags.flag import Flag, Verdict, hint, needless, number
+from slime_bridge.flags.table import FLAGS
 
 _MEGATRON_FILES = [
     "model_parallel_config.py",
@@ -32,6 +32,7 @@ _ONLY_SPEED = re.compile(
 _RENAMED = {"cuda-graph-bs": "cuda-graph-bs-decode", "cuda-graph-max-bs": "cuda-graph-max-bs-decode"}
 _ONE_ENGINE = "an engine is split by `--rollout-num-gpus-per-engine` alone"
 _SET_BY_MILES = "miles sets it for each engine"
+_OWN_ADAPTERS = "miles gives the engines the adapter in a way of its own"
 _NOT_PASSED = {
     **dict.fromkeys(["dp_size", "pp_size", "attn_dp_size", "enable_dp_attention", "enable_dp_lm_head"], _ONE_ENGINE),
     **dict.fromkeys(["tp_size", "moe_dense_tp_size"], _ONE_ENGINE),
@@ -72,8 +73,8 @@ def sglang_flags() -> Iterator[Flag]:
         for name in names:
             key = f"engine.args.{field}"
             flag = Flag(f"--sglang-{name[2:]}", reads, Verdict.MAPPED, f"`{key}`", default, key, many=many)
-            if field in _NOT_PASSED:
-                flag = replace(flag, verdict=Verdict.HINT, note=_NOT_PASSED[field], key=None)
+            if why := _NOT_PASSED.get(field, _OWN_ADAPTERS if "lora" in field else ""):
+                flag = replace(flag, verdict=Verdict.HINT, note=why, key=None)
             flags[name[2:]] = replace(flag, secret=field.endswith(("api_key", "password")))
     yield from flags.values()
     yield from (replace(flags[new], name=f"--sglang-{old}") for old, new in _RENAMED.items())

@@ -57,6 +57,19 @@ def test_an_object_label_is_tried_as_json(plan, label):
     assert f"{json.dumps(label)!r} -> 1.0" in output
 
 
+@pytest.mark.parametrize(
+    ("limit", "dropped", "key"), [("null", 2, "data"), (300, 1, "eval"), (0, 0, None)], ids=["same", "own", "none"]
+)
+def test_evaluation_prompts_may_have_a_limit_of_their_own(plan, limit, dropped, key):
+    rows = [{"prompt": "t4 " * length, "label": "x"} for length in (5, 200, 400)]
+    output = plan(
+        f"data.path=a.jsonl eval.path=a.jsonl data.max_prompt_tokens=50 eval.max_prompt_tokens={limit}", a=rows
+    )
+    assert "1 training prompts, and 2 left out" in output
+    warning = f"eval.path (eval): {dropped} prompts are too long, and are left out. See {key}.max_prompt_tokens"
+    assert warning in output if dropped else "eval.path (eval)" not in output
+
+
 def test_a_device_with_less_room_refuses_and_does_not_keep_other_prompts(plan, monkeypatch):
     data = [{"prompt": "t4 " * length, "label": "x"} for length in (5, 200, 600)]
     kept = "2 training prompts, and 1 left out"

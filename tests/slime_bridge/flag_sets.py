@@ -3,7 +3,7 @@
 _QWEN3 = """
     --swiglu --num-attention-heads 32 --group-query-attention --use-rotary-position-embeddings --disable-bias-linear
     --normalization RMSNorm --norm-epsilon 1e-6 --rotary-base 1000000 --vocab-size 151936 --kv-channels 128
-    --qk-layernorm --ref-load /models/torch_dist --load /nowhere/out --save /nowhere/out --save-interval 20
+    --qk-layernorm --load /nowhere/out --save /nowhere/out --save-interval 20
     --actor-num-nodes 1 --actor-num-gpus-per-node 8 --rollout-shuffle --pipeline-model-parallel-size 1
     --context-parallel-size 1 --expert-tensor-parallel-size 1 --sequence-parallel --recompute-granularity full
     --recompute-method uniform --recompute-num-layers 1 --use-dynamic-batch-size --optimizer adam --weight-decay 0.1
@@ -12,6 +12,7 @@ _QWEN3 = """
 """
 _4B = """
     --hf-checkpoint Qwen/Qwen3-4B --num-layers 36 --hidden-size 2560 --ffn-hidden-size 9728 --num-query-groups 8
+    --ref-load /models/Qwen3-4B_torch_dist
     --expert-model-parallel-size 1 --max-tokens-per-gpu 9216
 """
 _RL = """

@@ -18,13 +18,21 @@ from miles.data.template import BARE_TEMPLATE
 from miles.errors import Problems
 from miles.trainer.layout import data_parallel_size
 from slime_bridge.flags.checkpoints import prepare_resume
-from slime_bridge.flags.flag import Verdict
+from slime_bridge.flags.flag import Verdict, json_object
 from slime_bridge.flags.parse import parse
 from slime_bridge.flags.recipe import _BARE_TEMPLATE
 from slime_bridge.flags.reference import flag_table
 from slime_bridge.flags.table import FLAGS
 from slime_bridge.launch import job_cluster
+from tests.slime_bridge.conftest import BASE
 from tests.slime_bridge.flag_sets import FLAG_SETS
+
+EVAL = "--eval-interval 5 --eval-prompt-data a x"
+SERVED_TEACHER = (
+    "--use-opd --opd-type sglang --rm-url http://localhost:1/generate "
+    "--custom-rm-path slime.rollout.on_policy_distillation.reward_func "
+    "--custom-reward-post-process-path slime.rollout.on_policy_distillation.post_process_rewards"
+)
 
 
 def valid(recipe):
@@ -45,18 +53,14 @@ def verdict(report, flag):
 
 @pytest.mark.parametrize("name", FLAG_SETS)
 def test_a_full_size_script_converts_and_every_flag_is_accounted_for(convert, name):
-    recipe, report = convert(base=FLAG_SETS[name], command="convert_async" if name == "SFT" else "convert")
+    recipe, report = convert("--explain", base=FLAG_SETS[name], command="convert_async" if name == "SFT" else "convert")
     config = valid(recipe)
     flags = {word for word in FLAG_SETS[name].split() if word.startswith("--")}
-    assert {line[12:].split()[0] for line in report.splitlines()} == flags
+    assert {line[12:].split()[0] for line in report.splitlines()} == flags | {"--explain"}
     assert config.placement.trainer_devices == 8 and config.trainer.recompute
     assert data_parallel_size(config.trainer, 8) % config.trainer.ep == 0
     if name == "Qwen3-30B-A3B":
-        assert (config.trainer.tp, config.trainer.ep, verdict(report, "--expert-model-parallel-size")) == (
-            4,
-            2,
-            "warning",
-        )
+        assert (config.trainer.tp, config.trainer.ep) == (4, 2) and "trainer.ep=2" in report
         assert config.engine.args == {"cuda_graph_bs_decode": [1, 2, 4, 8, 16, 24, 32], "mem_fraction_static": 0.7}
     if name == "SFT":
         assert (config.algorithm.name, config.data.epochs, config.data.apply_chat_template) == ("sft", 3, True)
@@ -75,6 +79,40 @@ def test_a_full_size_script_converts_and_every_flag_is_accounted_for(convert, na
         ),
         ("--rollout-num-gpus 12", {"placement.mode": "overlap", "placement.rollout_devices": 12}),
         ("--global-batch-size=2 --lr-warmup-iters 9", {"algorithm.minibatches": 4, "optim.warmup_steps": 3}),
+        ("--tensor-model-parallel-size 2", {"algorithm.minibatches": 2}),
+        ("--actor-num-gpus-per-node 1 --micro-batch-size 2", {"algorithm.minibatches": 4}),
+        ("--actor-num-gpus-per-node 1 --num-steps-per-rollout 2", {"algorithm.minibatches": 2}),
+        ("--global-batch-size 2 --lr-decay-iters 40", {"optim.decay_steps": 10}),
+        ("--lr-decay-style constant --lr-decay-iters 40", {"optim.decay_steps": None}),
+        (
+            "--rollout-max-context-len 5",
+            {"data.max_prompt_tokens": 4, "rollout.max_new_tokens": 6, "rollout.generate": None},
+        ),
+        (f"{EVAL} --rollout-max-prompt-len 9", {"data.max_prompt_tokens": 9, "eval.max_prompt_tokens": 0}),
+        (f"{EVAL} --eval-max-prompt-len 9", {"data.max_prompt_tokens": None, "eval.max_prompt_tokens": 9}),
+        (f"{EVAL} --eval-input-key q", {"eval.path": {"a": {"path": "x", "prompt_key": "q"}}}),
+        ("--lora-rank 0 --lora-alpha 8", {"lora.rank": None, "lora.alpha": None, "data.image_key": None}),
+        (
+            "--lora-rank 4 --target-modules 'linear_fc1, q_proj'",
+            {"lora.alpha": 16, "lora.targets": ["gate_proj", "up_proj", "q_proj"]},
+        ),
+        (
+            "--lora-adapter-path /a --target-modules q_proj",
+            {"lora.path": "/a", "lora.targets": None, "lora.alpha": None},
+        ),
+        ("""--lora-rank 4 --multimodal-keys '{"image": "a"}'""", {"data.image_key": "a", "model.vision": "frozen"}),
+        ("--opd-kl-coef 3 --opd-teacher-load /a", {"algorithm.teacher": None, "algorithm.teacher_coef": 1}),
+        (
+            f"{SERVED_TEACHER} --set algorithm.teacher=Qwen/Qwen3-32B",
+            {
+                "algorithm.name": "distill",
+                "reward.function": None,
+                "rollout.generate": None,
+                "algorithm.advantage": None,
+            },
+        ),
+        ("--no-offload-train", {"placement.offload": "auto"}),
+        ("--async-save --save /a --save-hf /b", {"checkpoint.background": False}),
         ("--lr 1 --lr 2 --rollout-top-k -1", {"optim.lr": 2, "rollout.top_k": -1}),
         ("--use-tis --tis-clip 3", {"algorithm.importance_bounds": [0, 3], "algorithm.importance_tokens": "all"}),
         ("--use-rollout-logprobs", {"algorithm.off_policy_correction": "clip"}),
@@ -125,37 +163,62 @@ def test_every_estimator_gives_a_valid_config_with_flags_that_it_does_not_use(co
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
-        ("--overlap-grad-reduce", "warning"),
-        ("--no-barrier-with-level-1-timing", "warning"),
-        ("--no-gradient-accumulation-fusion", "warning"),
+        ("--overlap-grad-reduce", "ignored"),
+        ("--no-barrier-with-level-1-timing", "ignored"),
+        ("--no-gradient-accumulation-fusion", "ignored"),
         ("--max-weight-staleness 4", "not needed"),
         ("--use-rollout-routing-replay --custom-rm-path a.b", "mapped"),
-        ("--sglang-enable-dp-attention", "warning"),
+        ("--sglang-enable-dp-attention", "ignored"),
         ("--init-method-std 0.02", "not needed"),
         ("--gamma 0.9", "not needed"),
         ("--eval-temperature 0.5", "not needed"),
         ("--custom-rm-path no_such_module.f", "mapped"),
         ("--num-layers 123456", "checked"),
+        ("--update-weight-mode delta", "ignored"),
+        ("--rollout-top-p 0.9", "differs"),
+        ("--rollout-top-p 0.9 --rollout-top-k 50", "mapped"),
     ],
 )
 def test_the_report_says_what_became_of_a_flag(convert, flags, expected):
-    assert verdict(convert(flags)[1], flags.split()[0]) == expected
+    assert verdict(convert(f"{flags} --explain")[1], flags.split()[0]) == expected
+
+
+def test_errors_come_first_then_changes_of_meaning_and_then_one_line(convert):
+    flags = "--lr 1 --sequence-parallel --dump-details a --hidden-dropout 0 --use-opd --actor-num-gpus-per-node 3"
+    error, batch, dropout, rest = convert(flags, status=2)[1].splitlines()
+    assert error.startswith("--use-opd needs the teacher's weights") and "Remove" not in error
+    assert batch.split()[:3] == ["differs", "no", "--global-batch-size"]
+    assert dropout.split()[:3] == ["differs", "no", "--attention-dropout"] and "0.1" in dropout
+    assert rest.startswith("accepted") and "changes nothing that is learned (--dump-details)" in rest
+
+
+def test_a_limit_on_the_context_leaves_room_for_a_reply_in_the_models(convert, tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "qwen3", "max_position_embeddings": 1008}')
+    flags = f"--hf-checkpoint {tmp_path} --rollout-max-context-len 1008"
+    recipe, report = convert(f"{flags} --rollout-max-response-len 300")
+    assert recipe["data"]["max_prompt_tokens"] == 700 and "prompts over 700 tokens are left out" in report
+    recipe, report = convert(flags, base=BASE.replace("--rollout-max-response-len 6", ""))
+    assert recipe["rollout"]["max_new_tokens"] == 500 and "a reply ends after 500 tokens" in report
 
 
 def test_all_mistakes_are_named_together(convert):
     mistakes = {
         "--rollout_top_p 0.9": "Did you mean --rollout-top-p?",
         "--sglang-mem-fraction 0.7": "--sglang-mem-fraction is not a known flag",
-        "--moe-z-loss-coeff 0.1": "--moe-z-loss-coeff 0.1 is not supported",
-        "--moe-expert-capacity-factor 1": "--moe-expert-capacity-factor 1.0 is not supported",
+        "--moe-z-loss-coeff 0.1": "--moe-z-loss-coeff 0.1, --moe-expert-capacity-factor 1.0, --fp16 are not supported",
+        "--moe-expert-capacity-factor 1": "--moe-expert-capacity-factor",
         "--moe-aux-loss-coeff 0.01": "--moe-aux-loss-coeff 0.01 is not supported",
         "--hidden-dropout 0.1": "--hidden-dropout 0.1 is not supported",
-        "--fp16": "--fp16 is not supported",
-        "--optimizer muon": "--optimizer muon is not supported: use adam",
+        "--fp16": "--fp16",
+        "--optimizer muon": "--optimizer muon is not supported: it is always AdamW",
         "--update-weights-interval 2": "--update-weights-interval 2 is not supported",
         "--debug-train-only": "--debug-train-only is not supported",
         "--rm-type ifbench": "--rm-type ifbench is not supported",
         "--global-batch-size 3": "does not divide a round's 8 samples",
+        "--lora-dropout 0.1": "--lora-dropout 0.1 is not supported",
+        "--moe-router-bias-update-rate 1e-3": "the router's bias stays as it is",
+        "--spec my.layers make": "--spec my.layers make is not supported",
+        '--multimodal-keys {"video":"v"}': "miles takes only images",
         "--lr nan": "--lr 'nan' must be a finite number",
         "--save": "--save has no value",
         "--colocate true": "--colocate takes no value",
@@ -171,6 +234,8 @@ def test_all_mistakes_are_named_together(convert):
 def test_no_secret_reaches_the_recipe_or_the_report(convert):
     assert "hunter2" not in str(convert("--use-wandb --wandb-key hunter2 --sglang-api-key hunter2"))
     assert "hunter2" not in str(convert("--sglang-ssl-keyfile-password hunter2"))
+    for variables, status in (('{"TOKEN": "hunter2"}', 0), ("{TOKEN: hunter2}", 2)):
+        assert "hunter2" not in str(convert(["--explain", "--train-env-vars", variables], status))
     for url in ("http://me:hunter2@localhost", "http://localhost/a?api_key=hunter2"):
         assert "hunter2" not in str(convert(f"--rm-type remote_rm --rm-url {url}", status=2))
 
@@ -180,21 +245,11 @@ def test_a_custom_config_replaces_flags_and_its_other_keys_stay_out_of_the_recip
     (path := tmp_path / "own.yaml").write_text(
         "lr: 1e-4\r\nuse_tis: false\r\nname: é\r\ngrpo_std_normalization: false\r\n", encoding
     )
-    recipe, report = convert(f"--lr 1 --use-tis --custom-config-path {path}")
+    recipe, report = convert(f"--explain --lr 1 --use-tis --custom-config-path {path}")
     assert (recipe["optim"]["lr"], recipe["algorithm"]["off_policy_correction"]) == (1e-4, "none")
     assert (
         recipe["algorithm"]["name"] == "dr_grpo" and "for plug-ins alone: 'name'" in report and "é" not in str(recipe)
     )
-
-
-def test_slimes_own_checkpoint_is_refused_with_the_way_to_export_it(convert, tmp_path):
-    (tmp_path / "iter_0000019").mkdir()
-    errors = convert(f"--load {tmp_path}", status=2)[1]
-    assert f"convert_torch_dist_to_hf.py --input-dir {tmp_path}/iter_0000019" in errors
-    recipe, report = convert(f"--ref-load {tmp_path} --load {tmp_path}")
-    assert recipe["model"]["path"] == "/nowhere/model" and "start from --hf-checkpoint" in report
-    (tmp_path / "config.json").touch(), (tmp_path / "model.safetensors").touch()
-    assert convert(f"--ref-load {tmp_path}")[0]["model"]["path"] == str(tmp_path)
 
 
 def test_a_run_in_load_goes_on_in_save_from_its_newest_checkpoint(tmp_path):
@@ -230,10 +285,10 @@ def test_only_a_heads_own_address_is_joined():
 def test_every_flag_in_the_table_parses():
     for flag in FLAGS.values():
         words = (
-            [] if flag.kind is bool else [str(flag.only[0]) if flag.only else "{}" if "kwargs" in flag.name else "1"]
+            [] if flag.kind is bool else [str(flag.only[0]) if flag.only else "{}" if flag.kind is json_object else "1"]
         )
         account = parse([flag.name, *words])
-        assert not account.problems and account.verdicts[flag.name][0] in (flag.verdict, Verdict.HINT)
+        assert not account.problems and account.verdicts[flag.name][0] in (flag.verdict, Verdict.DIFFERS)
 
 
 def test_the_docs_end_with_the_table():

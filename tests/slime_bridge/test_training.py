@@ -36,7 +36,7 @@ def small(tmp_path_factory):
     )
     rows = [{"prompt": f"{a}+ {b}", "label": str(a + b)} for a, b in [(1, 1), (1, 2), (2, 1)] * 4]
     (data := folder / "sums.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return model, data, [*TINY.split(), "--hf-checkpoint", model, "--prompt-data", data]
+    return model, data, [*TINY.split(), "--hf-checkpoint", model, "--ref-load", model, "--prompt-data", data]
 
 
 def run(command, status=0, cwd=None, **env):
@@ -71,7 +71,7 @@ def test_the_example_trains_as_a_ray_job_and_its_recipe_gives_the_same_weights(s
         output = run(script, SAVE=str(tmp_path / "bridged"), **job)
         plain = [sys.executable, "-m", "miles", "train", "recipe.yaml", f"cluster.address={job['RAY_ADDRESS']}"]
         run(plain, cwd=tmp_path, RAY_AUTH_TOKEN=job["RAY_AUTH_TOKEN"])
-    assert "start from --hf-checkpoint" in output.stderr
+    assert " checked against the model" in output.stderr and "differs" not in output.stderr
     assert output.stderr.count("Warning") == output.stderr.count("are also in the training data") == 1
     bridged = Run.of(tmp_path / "bridged")
     assert job["RAY_ADDRESS"] in (bridged.folder / "config.yaml").read_text()
@@ -124,6 +124,7 @@ def test_train_async_generates_a_round_ahead_for_a_plug_in_with_a_client_of_its_
     command += f"""
         --input-key prompt --label-key label --rollout-batch-size 2 --n-samples-per-prompt 4 --num-rollout 4 --lr 1e-3
         --rollout-max-response-len 3 --actor-num-gpus-per-node 1 --rollout-num-gpus 1 --use-rollout-logprobs
+        --global-batch-size 8
         --custom-generate-function-path {THEIRS}.over_http --custom-rm-path {THEIRS}.reward
     """.split()
     run(command)

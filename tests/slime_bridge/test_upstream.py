@@ -13,9 +13,7 @@ from miles.devices.host import Host
 from miles.devices.sglang_cpu import PLATFORM
 from miles.launch.request import read_request
 from miles.plan.plan import make_plan
-from slime_bridge.flags.parse import parse
 from slime_bridge.flags.upstream import sglang_flags
-from slime_bridge.shape import shape_problems
 from tests.config.test_recipes import GIB
 from tests.slime_bridge.flag_sets import FLAG_SETS
 from tests.support.models import write_tokenizer
@@ -36,26 +34,6 @@ def test_the_flags_read_from_sglangs_source_are_those_of_its_parser():
     theirs = {f"--sglang-{name[2:]}": nargs == 0 for name, nargs in json.loads(output.splitlines()[-1]).items()}
     older = {"--sglang-cuda-graph-bs": False, "--sglang-cuda-graph-max-bs": False}
     assert {flag.name: flag.kind is bool for flag in sglang_flags()} == theirs | older
-
-
-@pytest.mark.parametrize(
-    ("name", "flags", "wrong"),
-    [
-        ("Qwen3-4B", "", []),
-        ("Qwen3-30B-A3B", "", []),
-        ("Qwen3-30B-A3B", "--moe-layer-freq [1]*48", []),
-        ("Qwen3-30B-A3B", "--moe-layer-freq ([0]*1+[1]*47) --num-experts 64", ["--moe-layer-freq", "--num-experts"]),
-        (
-            "Qwen3-4B",
-            "--rotary-base 5000000 --add-qkv-bias --num-experts 8",
-            ["--rotary-base", "--add-qkv-bias", "--num-experts"],
-        ),
-    ],
-)
-def test_shape_flags_are_checked_against_the_model(tmp_path, name, flags, wrong):
-    (tmp_path / "config.json").write_text(json.dumps(CONFIGS[name]))
-    problems = shape_problems(parse(f"{FLAG_SETS[name]} {flags}".split()), str(tmp_path))
-    assert [problem.split()[0] for problem in problems] == wrong
 
 
 @pytest.mark.parametrize(

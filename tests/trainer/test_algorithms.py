@@ -274,6 +274,7 @@ def test_every_model_is_in_the_estimate_and_moves_with_the_offload(ranks, spec):
             {"schedule": "linear", "warmup_steps": 0, "warmup_share": 0.2, "min_lr": 2e-4, "critic_lr": 1e-3},
             [1 / 3, 2 / 3, 1, 0.9, 0.8],
         ),
+        ({"schedule": "linear", "decay_steps": 4, "min_lr": 2e-4, "critic_lr": 1e-3}, [1 / 3, 2 / 3, 1, 0.6, 0.2]),
         ({"schedule": "cosine"}, [1 / 3, 2 / 3, 1, (1 + math.cos(math.pi / 8)) / 2, (1 + math.cos(math.pi / 4)) / 2]),
     ],
 )

@@ -122,8 +122,9 @@ def _schedule(optimizer: Any, spec: TrainerSpec) -> OptimizerParamScheduler:
     """It also sets each group's weight decay, which is how norms and biases are spared."""
     lr, decay = spec.optim.lr, spec.optim.weight_decay
     assert lr is not None
-    warmup = max(spec.optim.warmup_steps, round(spec.optim.warmup_share * spec.total_steps))
-    steps = max(warmup + 1, spec.total_steps)
+    length = spec.optim.decay_steps or spec.total_steps
+    warmup = max(spec.optim.warmup_steps, round(spec.optim.warmup_share * length))
+    steps = max(warmup + 1, length)
     return OptimizerParamScheduler(
         optimizer,
         init_lr=lr / (warmup + 1),  # A rate of 0 would waste the first batch.

@@ -1,0 +1,10 @@
+MODEL_ARGS=(
+    --num-layers 32 --hidden-size 4096 --ffn-hidden-size 14336
+    --num-attention-heads 32 --group-query-attention --num-query-groups 8
+    --normalization RMSNorm --norm-epsilon 1e-5 --vocab-size 32000
+    --position-embedding-type rope --rotary-base 1000000
+    --swiglu --disable-bias-linear --untie-embeddings-and-output-weights
+    --num-experts 8 --moe-router-topk 2
+    --moe-token-dispatcher-type alltoall --moe-grouped-gemm --moe-permute-fusion
+    --moe-router-dtype fp32 --moe-aux-loss-coeff 0
+)

@@ -1,0 +1,1 @@
+source "$HERE/models/Qwen2.5-3B.sh"

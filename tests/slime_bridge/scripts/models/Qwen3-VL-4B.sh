@@ -1,0 +1,2 @@
+MODEL_ARGS_ROTARY_BASE=5000000
+source "$HERE/models/Qwen3-4B.sh"
