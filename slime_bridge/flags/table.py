@@ -19,6 +19,7 @@ from slime_bridge.flags.harmless import HARMLESS_FLAGS
 
 FILTER = "rollout.filter_hub.dynamic_sampling_filters.check_reward_nonzero_std"
 DEFAULT_ROLLOUT = "rollout.sglang_rollout.generate_rollout"
+ASYNC_ROLLOUT = "rollout.fully_async_rollout.generate_rollout_fully_async"
 SFT_ROLLOUT = "rollout.sft_rollout.generate_rollout"
 FRESH_START = ["--no-load-optim", "--finetune"]
 _PARTS_OF_SAVES = ["--no-save-optim", "--no-save-rng", "--no-load-rng"]

@@ -45,8 +45,8 @@ def _args(config_json: str) -> SimpleNamespace:
     args = namespace(values | given)
     # A key that names a flag has become that flag's value, unless the file was missing when the recipe was made.
     args.custom_config = {name: value for name, value in custom.items() if name not in values | given}
-    limits = [args.rollout_max_context_len, args.sglang_context_length]
-    args.rollout_max_context_len = min(filter(None, limits), default=None)
+    args.rollout_max_prompt_len = config["data"]["max_prompt_tokens"]
+    args.eval_datasets = [SimpleNamespace(**each) for each in given.get("eval_datasets", [])]
     args.rollout_num_gpus = config["placement"]["rollout_devices"]
     args.rollout_max_response_len = config["rollout"]["max_new_tokens"]
     args.eval_interval = args.eval_interval if config["eval"]["path"] else None
@@ -54,6 +54,8 @@ def _args(config_json: str) -> SimpleNamespace:
     args.over_sampling_batch_size = args.over_sampling_batch_size or args.rollout_batch_size
     args.global_batch_size = args.rollout_batch_size * args.n_samples_per_prompt // config["algorithm"]["minibatches"]
     args.grpo_std_normalization, args.rollout_global_dataset = not args.disable_grpo_std_normalization, True
+    args.rewards_normalization, args.ci_test = not args.disable_rewards_normalization, getattr(args, "ci_test", False)
+    args.eval_max_context_len = args.eval_max_context_len or args.rollout_max_context_len
     vars(args).update(args.custom_config)
     return args
 

@@ -51,8 +51,11 @@ CASES = {
 EXPECTED = {
     "dense": {"algorithm.name": "grpo", "rollout.max_new_tokens": 8192},
     "moe": {
-        "checkpoint.keep": 1, "checkpoint.keep_every": 100, "checkpoint.background": True,
-        "run.env": ["PYTORCH_CUDA_ALLOC_CONF"], "engine.args": {},
+        "checkpoint.keep": 1,
+        "checkpoint.keep_every": 100,
+        "checkpoint.background": True,
+        "run.env": ["PYTORCH_CUDA_ALLOC_CONF"],
+        "engine.args": {},
     },
     "lora": {"lora.rank": 32, "lora.alpha": 32, "lora.targets": None, "placement.offload": "never", "engine.args": {}},
     "distill": {"algorithm.name": "grpo", "algorithm.teacher_coef": 0.5},
