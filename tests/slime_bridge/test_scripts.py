@@ -114,7 +114,8 @@ def test_a_script_converts_at_its_models_real_shape(convert, published, tmp_path
     config = valid(recipe)
     assert {key: value(config, key) for key in EXPECTED[script]} == EXPECTED[script]
     assert config.model.path == str(folder) and " checked against the model" in report
-    assert [line.split()[0] for line in report.splitlines()] == ["differs"] * (script == "evaluation") + ["accepted"]
+    differing = {"evaluation": ["--rollout-top-p"], "gpt-oss-20b": ["--ref-load"]}  # That model is quantized.
+    assert [line.split()[1] for line in report.splitlines()[:-1]] == differing.get(script, differing.get(model, []))
 
 
 @pytest.mark.parametrize("model", PUBLISHED)
