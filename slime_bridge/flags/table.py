@@ -269,6 +269,7 @@ AREAS: dict[str, list[Flag]] = {
         hint("--log-passrate", bool, "only evaluations report pass@k"),
         hint("--distributed-timeout-minutes", count, "see `run.timeout_s`"),
         same("--use-tensorboard", bool, "tracking.tensorboard"),
+        mapped("--ci-test", bool, "on `args`, for plug-ins"),
         mapped("--explain", bool, "the bridge's own: prints a line for each flag"),
         mapped("--set", str, "the bridge's own: `--set KEY=VALUE ...` sets any key of miles", many=True),
     ],

@@ -54,7 +54,7 @@ def _args(config_json: str) -> SimpleNamespace:
     args.over_sampling_batch_size = args.over_sampling_batch_size or args.rollout_batch_size
     args.global_batch_size = args.rollout_batch_size * args.n_samples_per_prompt // config["algorithm"]["minibatches"]
     args.grpo_std_normalization, args.rollout_global_dataset = not args.disable_grpo_std_normalization, True
-    args.rewards_normalization, args.ci_test = not args.disable_rewards_normalization, getattr(args, "ci_test", False)
+    args.rewards_normalization = not args.disable_rewards_normalization
     args.eval_max_context_len = args.eval_max_context_len or args.rollout_max_context_len
     vars(args).update(args.custom_config)
     return args
