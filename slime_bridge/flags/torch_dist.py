@@ -56,7 +56,7 @@ def _pieces(checkpoint: Path) -> dict[str, Any]:
         places = _Unpickler(file).load().storage_data
     found, projections = {}, {}
     for index, place in places.items():
-        name, offset = index.fqn.removeprefix("language_model."), getattr(index, "offset", None) or ()
+        name, offset = index.fqn.removeprefix("language_model."), list(getattr(index, "offset", None) or ())
         if any(offset[-2:]):
             continue
         if name == _EMBEDDING:
@@ -71,7 +71,7 @@ def _pieces(checkpoint: Path) -> dict[str, Any]:
 def _stored_tensors(model: Path) -> dict[str, tuple[Path, str]]:
     from safetensors import safe_open
 
-    found = {}
+    found: dict[str, tuple[Path, str]] = {}
     for path in model.glob("*.safetensors"):
         with safe_open(path, "pt") as file:
             found |= {

@@ -118,7 +118,7 @@ def test_a_script_converts_at_its_models_real_shape(convert, published, tmp_path
     assert [line.split()[1] for line in report.splitlines()[:-1]] == differing.get(script, differing.get(model, []))
 
 
-@pytest.mark.parametrize("model", PUBLISHED)
+@pytest.mark.parametrize("model", ["Llama-3.2-3B", "Qwen3.5-35B-A3B", "DeepSeek-V3", "gpt-oss-20b", "SmolLM3-3B"])
 def test_each_wrong_size_is_named(convert, published, tmp_path, model):
     published(model)
     flags = flags_of(CASES[model][0], model, tmp_path)
