@@ -26,9 +26,21 @@ def concurrency(args: Any) -> int:
     )
 
 
-def sampling_params(args: Any, evaluation: bool) -> dict[str, Any]:
+def set_settings(args: Any, source: str | None) -> dict[str, Any]:
+    """What `--eval-config` gives the set of this name. A sample for training has no source."""
+    return next((vars(each) for each in getattr(args, "eval_datasets", ()) if each.name == source), {})
+
+
+def metadata_of(args: Any, sample: miles.Sample) -> dict[str, Any]:
+    """With what its evaluation set adds."""
+    own = set_settings(args, sample.source)
+    reward = {"rm_type": own["rm_type"]} if "rm_type" in own else {}
+    return {**sample.metadata, **reward, **own.get("metadata_overrides", {})}
+
+
+def sampling_params(args: Any, evaluation: bool, source: str | None = None) -> dict[str, Any]:
     def setting(name: str) -> Any:
-        own = getattr(args, f"eval_{name}") if evaluation else None
+        own = set_settings(args, source).get(name, getattr(args, f"eval_{name}")) if evaluation else None
         return getattr(args, f"rollout_{name}") if own is None else own
 
     return {name: setting(name) for name in ("temperature", "top_p", "top_k")} | {

@@ -47,7 +47,7 @@ def _make_batch(args: Any, source: Any) -> RolloutFnTrainOutput:
 def _evaluate(args: Any, source: Any) -> RolloutFnEvalOutput:
     """A list of samples counts once, with the mean of its rewards."""
     name, groups = source.whole_set()
-    played = run(_play(args, groups, sampling_params(args, True), True))
+    played = run(_play(args, groups, sampling_params(args, True, name), True))
     episodes, key = [flat(item) for group in played for item in group], args.eval_reward_key or args.reward_key
 
     def reward(samples: list[Sample]) -> float | None:

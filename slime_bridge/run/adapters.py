@@ -27,11 +27,11 @@ def generate_adapter(args: Any, function: Plugin | None) -> Plugin:
 
     async def generate(sample: miles.Sample, context: miles.RolloutContext) -> list[miles.Sample]:
         theirs = to_theirs(args, sample, context.evaluation)
-        params = copy.deepcopy(helpers.sampling_params(args, context.evaluation))
+        params = copy.deepcopy(helpers.sampling_params(args, context.evaluation, sample.source))
         theirs.tokens = [] if function else list(sample.prompt_ids)
         scope = Scope(context, params["max_new_tokens"])
         async with turns:
-            with ROUTE.serving(context, args.rollout_max_context_len):
+            with ROUTE.serving(context, args.sglang_context_length):
                 result = await ROUTE.run(scope, lambda: play(args, theirs, params, context.evaluation))
                 samples = result if isinstance(result, list) else [result]
                 episode = Episode(samples, samples is result, context.evaluation)
@@ -65,7 +65,11 @@ def group_reward_adapter(args: Any, _: Plugin | None) -> Plugin:
 
 
 def built_in_adapter(args: Any, _: None) -> Plugin:
-    return lambda sample: score_of(args, built_in(args, sample))
+    def built_in_reward(sample: miles.Sample) -> Any:
+        theirs = Sample(response=sample.response, label=sample.label, metadata=helpers.metadata_of(args, sample))
+        return score_of(args, built_in(args, theirs))
+
+    return built_in_reward
 
 
 def filter_adapter(args: Any, function: Plugin) -> Plugin:

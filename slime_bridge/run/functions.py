@@ -192,7 +192,7 @@ def rollout_adapter(args: Any, function: Callable[..., Any]) -> Callable[..., An
         if not progress:
             hooks.begin_progress_batch(step - 1, context.prompts_per_step, 0)
         ROUTE.begin_round(step - 1)
-        with ROUTE.serving(context, args.rollout_max_context_len):
+        with ROUTE.serving(context, args.sglang_context_length):
             output = await in_thread(lambda: call(source, step - 1, False, **progress))
             groups = source.take_back(_batch(output))
         for _ in [] if progress else groups:
@@ -211,7 +211,7 @@ def evaluation_adapter(args: Any, function: Callable[..., Any]) -> Callable[...,
     ) -> list[miles.Group]:
         if version not in latest or source.gave_whole_set:
             source.begin(name, groups)
-            with ROUTE.serving(context, args.rollout_max_context_len):
+            with ROUTE.serving(context, args.sglang_context_length):
                 output = await in_thread(
                     lambda: call(source, version, True, **_progress(function, miles.RolloutHooks()))
                 )

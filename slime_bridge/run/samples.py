@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import miles
-from slime_bridge.dialect.helpers import load_tokenizer
+from slime_bridge.dialect.helpers import load_tokenizer, metadata_of, set_settings
 from slime_bridge.dialect.types import Sample
 from slime_bridge.run.calls import Call, CallFailed, CallLog, Images, Sampled, find_by_text, find_sampled
 from slime_bridge.run.images import as_pillow, read_images, with_parts, with_placeholders
@@ -88,8 +88,9 @@ def follow_masks(args: Any, samples: Iterable[miles.Sample]) -> None:
 
 def to_theirs(args: Any, ours: miles.Sample, evaluation: bool = False) -> Sample:
     size = args.n_samples_per_eval_prompt if evaluation else args.n_samples_per_prompt
+    size = set_settings(args, ours.source).get("n_samples_per_eval_prompt", size)
     index = ours.group * size + ours.index
-    prompt, label, metadata = copy.deepcopy((_prompt(args, ours), ours.label, ours.metadata))
+    prompt, label, metadata = copy.deepcopy((_prompt(args, ours), ours.label, metadata_of(args, ours)))
     theirs = Sample(ours.group, index, prompt=prompt, label=label, metadata=metadata, session_id=str(index))
     if ours.images:
         theirs.multimodal_inputs = {"images": list(map(as_pillow, ours.images)), "videos": None}
