@@ -1,7 +1,7 @@
 """Tells whether a Megatron checkpoint in the `torch_dist` format was converted from a Hugging Face folder.
 
-It compares a piece of the embedding, and of the last attention's output projection, which fine-tuning also changes
-under a frozen embedding. Converting renames those two and does not rearrange them.
+It compares a piece of the embedding, and of three kinds of projection in the last layer that has each. A merged adapter
+may have changed only one of them. Converting renames these pieces and does not rearrange them.
 """
 
 import io
@@ -12,7 +12,12 @@ from types import SimpleNamespace
 from typing import Any
 
 _EMBEDDING = "embedding.word_embeddings.weight"
-_PROJECTION = re.compile(r"decoder\.layers\.(?:(\d+)\.)?self_attention\.linear_proj\.weight")
+_IN_LAYER = re.compile(r"decoder\.layers\.(?:(\d+)\.)?(.+)\.weight")
+_PROJECTIONS = {
+    "self_attention.linear_proj": "self_attn.o_proj",
+    "self_attention.linear_qkv": "self_attn.q_proj",
+    "mlp.linear_fc2": "mlp.down_proj",
+}
 _TEXT_MODEL = re.compile(r"(model\.|language_model\.|text_model\.)+")
 _ROWS = 4096
 
@@ -54,18 +59,18 @@ def _pieces(checkpoint: Path) -> dict[str, Any]:
     """By Hugging Face's name, where a piece that starts in the tensor's corner is stored."""
     with (checkpoint / ".metadata").open("rb") as file:
         places = _Unpickler(file).load().storage_data
-    found, projections = {}, {}
+    found = {}
+    projections: dict[str, dict[int, Any]] = {}
     for index, place in places.items():
         name, offset = index.fqn.removeprefix("language_model."), list(getattr(index, "offset", None) or ())
         if any(offset[-2:]):
             continue
         if name == _EMBEDDING:
             found["embed_tokens.weight"] = place
-        elif match := _PROJECTION.fullmatch(name):  # Equal layers are stacked in one tensor.
-            projections[int(match[1] or offset[0])] = place
-    if projections:
-        found[f"layers.{max(projections)}.self_attn.o_proj.weight"] = projections[max(projections)]
-    return found
+        elif (match := _IN_LAYER.fullmatch(name)) and match[2] in _PROJECTIONS:
+            layer = int(match[1] or offset[0])  # Equal layers are stacked in one tensor.
+            projections.setdefault(_PROJECTIONS[match[2]], {})[layer] = place
+    return found | {f"layers.{max(each)}.{name}.weight": each[max(each)] for name, each in projections.items()}
 
 
 def _stored_tensors(model: Path) -> dict[str, tuple[Path, str]]:
@@ -88,7 +93,8 @@ def _agrees(checkpoint: Path, place: Any, path: Path, name: str) -> bool | None:
     with (checkpoint / place.relative_path).open("rb") as file:
         file.seek(place.offset)
         piece = torch.load(io.BytesIO(file.read(place.length)), map_location="cpu", weights_only=True)
-    piece = piece.flatten(0, -2)[:_ROWS]
+    # Megatron interleaves queries with keys and values, so only their first row is in the same place for every model.
+    piece = piece.flatten(0, -2)[: 1 if ".q_proj." in name else _ROWS]
     with safe_open(path, "pt") as stored:
         tensor = stored.get_slice(name)
         if tensor.get_dtype().startswith("F8"):

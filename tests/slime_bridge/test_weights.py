@@ -6,7 +6,7 @@ import pickle
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from tests.slime_bridge.published import PUBLISHED
 from tests.support.models import saved_tensors
@@ -14,6 +14,7 @@ from tests.support.models import saved_tensors
 TRACKER = "latest_checkpointed_iteration.txt"
 EMBEDDING = "model.embed_tokens.weight"
 PROJECTIONS = [f"model.layers.{layer}.self_attn.o_proj.weight" for layer in range(2)]
+QUERIES, DOWN = "model.layers.1.self_attn.q_proj.weight", "model.layers.1.mlp.down_proj.weight"
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
@@ -23,6 +24,9 @@ def write_conversion(model, folder):
     own = {name: each.bfloat16() for name, each in saved_tensors(model).items()}
     tensors = {"embedding.word_embeddings.weight": torch.nn.functional.pad(own[EMBEDDING], (0, 0, 0, 64))}
     tensors |= {f"decoder.layers.{i}.self_attention.linear_proj.weight": own[x] for i, x in enumerate(PROJECTIONS)}
+    fused = torch.cat([own[QUERIES][:2], own[EMBEDDING]])  # Other rows follow the first group's queries.
+    tensors["decoder.layers.1.self_attention.linear_qkv.weight"] = fused
+    tensors["decoder.layers.1.mlp.linear_fc2.weight"] = own[DOWN]
     dcp.save(tensors, checkpoint_id=folder / "release", no_dist=True)
     (folder / TRACKER).write_text("release")
     return folder
@@ -33,6 +37,7 @@ def write_weights(folder, change=0.0, dtype=torch.float32, **config):
     (folder / "config.json").write_text(json.dumps(PUBLISHED["Qwen3-4B"] | config))
     numbers = torch.arange(64.0).view(8, 8)
     tensors = {name: (numbers * (i + 1) + change * i).to(dtype) for i, name in enumerate(PROJECTIONS)}
+    tensors |= {QUERIES: (numbers + 1).to(dtype), DOWN: (numbers + 2).to(dtype)}
     save_file(tensors | {EMBEDDING: -numbers}, folder / "model.safetensors")
     return folder
 
@@ -59,6 +64,14 @@ def test_a_conversion_stands_only_for_the_model_that_it_was_made_from(start, bas
     errors = start(write_conversion(tuned, tmp_path / "base_torch_dist"), 2)
     assert f"were not found in {base}" in errors and f"--input-dir {tmp_path}/base_torch_dist/release" in errors
     assert start(write_conversion(tuned, tmp_path / "tuned_torch_dist")) == start(tuned) == str(tuned)
+
+
+@pytest.mark.parametrize("name", [QUERIES, DOWN])
+def test_a_conversion_with_an_adapter_merged_into_one_kind_of_projection_is_not_its_base(start, tmp_path, name):
+    file = write_weights(tmp_path / "merged") / "model.safetensors"
+    tensors = {key: each.clone() for key, each in load_file(file).items()}
+    save_file(tensors | {name: tensors[name] + 1}, file)
+    assert "were not found" in start(write_conversion(file.parent, tmp_path / "converted"), 2)
 
 
 @pytest.mark.slow
