@@ -9,7 +9,7 @@ from miles import ConfigError
 from slime_bridge.flags.flag import Verdict
 from slime_bridge.flags.parse import Account
 from slime_bridge.flags.table import FRESH_START
-from slime_bridge.flags.weights import export_advice, is_hugging_face, is_slimes, resolved
+from slime_bridge.flags.weights import export_advice, is_hugging_face, is_slimes, is_trained, resolved
 
 _ORIGIN = "copied_from"  # A link, by which the same command line resumes the copy.
 
@@ -18,7 +18,7 @@ def folder_keys(account: Account, model: str | None) -> dict[str, Any]:
     reference, load, save = (account[name] for name in ("--ref-load", "--load", "--save"))
     if not load:
         pass
-    elif any(_same(load, other) for other in (model, reference)):
+    elif _same(load, reference) or (_same(load, model) and not is_trained(resolved(load))):
         account.judge("--load", Verdict.NOT_NEEDED, "it is the starting model")
     elif is_slimes(resolved(load)):
         account.problems.append(

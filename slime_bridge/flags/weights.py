@@ -39,6 +39,9 @@ def find_weights(account: Account, name: str) -> str | None:
 
 def _find(name: str, given: str, named: str) -> tuple[str, str]:
     folder = resolved(given)
+    fix = f"{export_advice(folder, named)}\nThen give {name} NEW."
+    if is_trained(folder):  # Megatron reads these even if a Hugging Face model is in the same folder.
+        raise ConfigError(f"{name} {given} holds weights that slime trained, which miles cannot read. {fix}")
     if given == named or folder == resolved(named):
         return named, "it is `--hf-checkpoint`"
     if is_hugging_face(folder):
@@ -60,9 +63,6 @@ def _find(name: str, given: str, named: str) -> tuple[str, str]:
         )
     if not is_slimes(folder):
         raise ConfigError(f"{name} {given} holds no model. Give a Hugging Face folder, with its config.json.")
-    fix = f"{export_advice(folder, named)}\nThen give {name} NEW."
-    if _newest(folder).name != "release":
-        raise ConfigError(f"{name} {given} holds weights that slime trained, which miles cannot read. {fix}")
     if found := next((each for each in [*origins, named] if has_same_weights(_newest(folder), resolved(each))), None):
         return found, f"it is a conversion of {found}, which is read in its place"
     raise ConfigError(
@@ -88,6 +88,10 @@ def is_hugging_face(folder: Path) -> bool:
 
 def is_slimes(folder: Path) -> bool:
     return any(any(folder.glob(name)) for name in (_TRACKER, "iter_[0-9]*", "*.distcp"))
+
+
+def is_trained(folder: Path) -> bool:
+    return is_slimes(folder) and _newest(folder).name != "release"
 
 
 def _newest(folder: Path) -> Path:

@@ -116,6 +116,13 @@ def test_weights_that_slime_trained_are_refused_with_the_way_to_export_them(conv
     assert f"convert_torch_dist_to_hf.py --input-dir {tmp_path}/iter_0000019 " in errors
 
 
+@pytest.mark.parametrize("flag", ["--ref-load", "--load"])
+def test_a_model_in_the_same_folder_does_not_hide_weights_that_slime_trained(convert, base, flag):
+    (base / "iter_0000019").mkdir()
+    (base / TRACKER).write_text("19")
+    assert f"--input-dir {base}/iter_0000019 " in convert(f"--hf-checkpoint {base} {flag} {base}", status=2)[1]
+
+
 def test_a_missing_folder_is_taken_only_for_a_conversion_that_is_named_after_its_model(start, base, tmp_path):
     assert start("/nowhere/Base_torch_dist/") == start(base) == str(base)
     for name in ("base_slime", "sft_torch_dist", "elsewhere/base"):
