@@ -1,5 +1,6 @@
 """Finds, for a flag that names one of slime's checkpoints, the Hugging Face folder with the same weights."""
 
+import json
 import re
 from pathlib import Path
 
@@ -20,7 +21,20 @@ def starting_model(account: Account) -> str | None:
     model = find_weights(account, "--ref-load") or named
     if model != named:
         account.judge("--hf-checkpoint", Verdict.NOT_NEEDED, f"{model} has the config and the tokenizer too")
+        if is_hugging_face(resolved(named)) and _chat_template(named) != _chat_template(model):
+            why = f"slime takes its chat template, and miles that of {model}, which is another. Copy it there"
+            account.differ("--hf-checkpoint", why)
     return model
+
+
+def _chat_template(model: str) -> object:
+    folder = resolved(model)
+    if (path := folder / "chat_template.jinja").is_file():
+        return path.read_text("utf-8", "replace")
+    try:
+        return json.loads((folder / "tokenizer_config.json").read_bytes())["chat_template"]
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
 
 
 def find_weights(account: Account, name: str) -> str | None:
@@ -30,10 +44,11 @@ def find_weights(account: Account, name: str) -> str | None:
     except ConfigError as error:
         account.problems += error.problems
         return None
-    account.judge(name, Verdict.MAPPED, why)
-    config = resolved(model) / "config.json"
-    if resolved(model) != resolved(account[name]) and config.is_file() and b'"quant_method"' in config.read_bytes():
-        account.differ(name, f"the weights are those of {model}, dequantized. For unquantized ones, give their folder")
+    is_stand_in, config = resolved(model) != resolved(account[name]), resolved(model) / "config.json"
+    is_guess = is_stand_in and not resolved(account[name]).exists()
+    account.judge(name, Verdict.DIFFERS if is_guess else Verdict.MAPPED, why)
+    if is_stand_in and config.is_file() and b'"quant_method"' in config.read_bytes():
+        account.differ(name, f"{why}, dequantized. For unquantized weights, give their folder")
     return model
 
 
@@ -52,7 +67,7 @@ def _find(name: str, given: str, named: str) -> tuple[str, str]:
     if not folder.exists():
         origins += [named] * (Path(named).name.casefold() == stem.casefold())
         if origins and stem != Path(given).name:
-            return origins[0], f"there is no such conversion, and none is needed: the weights are {origins[0]}"
+            return origins[0], f"there is no such folder. Going by its name, the weights are those of {origins[0]}"
         raise ConfigError(
             f"{name} {given} does not exist. Give the Hugging Face folder with the weights that it means."
         )

@@ -114,8 +114,9 @@ def test_a_script_converts_at_its_models_real_shape(convert, published, tmp_path
     config = valid(recipe)
     assert {key: value(config, key) for key in EXPECTED[script]} == EXPECTED[script]
     assert config.model.path == str(folder) and " checked against the model" in report
-    differing = {"evaluation": ["--rollout-top-p"], "gpt-oss-20b": ["--ref-load"]}  # That model is quantized.
-    assert [line.split()[1] for line in report.splitlines()[:-1]] == differing.get(script, differing.get(model, []))
+    differing = [] if script in ("lora", "images") else ["--ref-load"]  # No conversion has been written.
+    differing += {"evaluation": ["--rollout-top-p"], "distill": ["--opd-teacher-load"]}.get(script, [])
+    assert [line.split()[1] for line in report.splitlines()[:-1]] == differing
 
 
 @pytest.mark.parametrize("model", ["Llama-3.2-3B", "Qwen3.5-35B-A3B", "DeepSeek-V3", "gpt-oss-20b", "SmolLM3-3B"])
@@ -156,7 +157,7 @@ def test_a_family_that_miles_lacks_is_said_once(convert, published, tmp_path):
     [line] = convert(flags, base="", status=2)[1].splitlines()
     assert line.startswith("--hf-checkpoint") and "the model_type glm_moe_dsa is not supported" in line
     (tmp_path / "DeepSeek-V3" / "config.json").unlink()
-    unknown, refused, _ = convert(flags, base="", status=2)[1].splitlines()
+    unknown, refused, _weights, _rest = convert(flags, base="", status=2)[1].splitlines()
     assert unknown.startswith("4 flags are not known") and "docs/models.md" in unknown and "are not supp" in refused
 
 

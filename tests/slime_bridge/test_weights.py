@@ -129,6 +129,21 @@ def test_a_missing_folder_is_taken_only_for_a_conversion_that_is_named_after_its
         assert "does not exist" in start(tmp_path / name, 2)
 
 
+def test_a_guess_at_the_weights_is_a_change_of_meaning(convert, base, tmp_path):
+    flags = f"--hf-checkpoint {base} --ref-load {tmp_path}/base_torch_dist"
+    assert f"Going by its name, the weights are those of {base}" in convert(flags)[1]
+    write_conversion(base, tmp_path / "base_torch_dist")
+    assert "--ref-load" not in convert(flags)[1]
+
+
+def test_another_chat_template_beside_the_weights_is_a_change_of_meaning(convert, base, tmp_path):
+    flags = f"--hf-checkpoint {base} --ref-load {write_weights(tmp_path / 'tuned')}"
+    (base / "tokenizer_config.json").write_text('{"chat_template": "a"}')
+    for template, is_said in (("a", False), ("b", True)):
+        (tmp_path / "tuned" / "chat_template.jinja").write_text(template)
+        assert ("chat template" in convert(flags)[1]) == is_said
+
+
 class _Touches:
     def __init__(self, path):
         self.path = path
