@@ -155,7 +155,9 @@ def _reward_keys(account: Account, sets: list[dict[str, Any]]) -> dict[str, Any]
         account.problems.append(
             "--rm-url holds a password or a key, which would be saved with the run. Use --custom-rm-path."
         )
-    if is_only_distilled(account) and not (kind or sets):
+    if is_only_distilled(account) and not kind:
+        if sets:
+            account.problems.append("--eval-interval needs a reward, and the teacher gives none. Add --rm-type.")
         return {}
     if account["--custom-rm-path"]:
         account.judge("--rm-type", Verdict.MAPPED, "on `args`, for the custom reward")

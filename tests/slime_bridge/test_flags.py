@@ -192,6 +192,12 @@ def test_errors_come_first_then_changes_of_meaning_and_then_one_line(convert):
     assert rest.startswith("accepted") and "changes nothing that is learned (--dump-details)" in rest
 
 
+def test_a_distillation_that_is_evaluated_needs_a_reward_before_it_starts(convert):
+    flags = f"{SERVED_TEACHER} {EVAL} --set algorithm.teacher=Qwen/Qwen3-32B"
+    assert "Add --rm-type" in convert(flags, status=2)[1]
+    assert valid(convert(f"{flags} --rm-type math")[0]).algorithm.name == "distill"
+
+
 def test_a_limit_on_the_context_leaves_room_for_a_reply_in_the_models(convert, tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "qwen3", "max_position_embeddings": 1008}')
     flags = f"--hf-checkpoint {tmp_path} --rollout-max-context-len 1008"
