@@ -78,7 +78,7 @@ def flag_values(model: dict[str, Any]) -> dict[str, Any]:
     if model["dense"]:
         values["ffn-hidden-size"] = model["dense"]["units"]
     if model["mtp_layers"]:
-        values["mtp-num-layers"] = model["mtp_layers"]
+        values["mtp-num-layers"] = model["mtp_layers"], 0  # A script may leave them out.
     values |= _attention(model) | _positions(model) | _delta_net(model) | _experts(model)
     return {f"--{name}": value for name, value in values.items()}
 

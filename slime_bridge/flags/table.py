@@ -42,7 +42,7 @@ AREAS: dict[str, list[Flag]] = {
         needless("--train-backend", str, "Megatron-Core always trains", "megatron", only=["megatron"]),
         needless("--megatron-to-hf-mode", str, "miles maps the weights itself"),
         unsupported("--ref-update-interval", int, "the reference model stays the starting model"),
-        unsupported("--enable-mtp-training", bool, "MTP layers are not trained, and an export copies them"),
+        Flag("--enable-mtp-training", bool, Verdict.DIFFERS, "MTP layers are not trained, and an export copies them"),
     ],
     "Shape": SHAPE_FLAGS,
     "LoRA": [
@@ -255,6 +255,7 @@ AREAS: dict[str, list[Flag]] = {
             hint(name, bool, "SGLang has dropped it: see its `--ep-size` and `--moe-a2a-backend`")
             for name in ["--sglang-enable-ep-moe", "--sglang-enable-deepep-moe"]
         ),
+        hint("--sglang-mamba-scheduler-strategy", str, "SGLang has dropped it: see its `--mamba-radix-cache-strategy`"),
     ],
     "Housekeeping": HARMLESS_FLAGS,
     "Other": [

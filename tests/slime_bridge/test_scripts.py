@@ -150,6 +150,14 @@ def test_a_part_that_the_model_lacks_is_named(convert, published, model, flag):
     assert convert(f"--hf-checkpoint {published(model)} {flag}", status=2)[1].startswith(f"{flag} does not match")
 
 
+def test_a_script_may_leave_out_the_models_mtp_layers(convert, published):
+    (folder := published("GLM-4.7-Flash")).joinpath("config.json").write_text(
+        json.dumps(PUBLISHED["GLM-4.7-Flash"] | {"num_nextn_predict_layers": 1})
+    )
+    convert(f"--hf-checkpoint {folder} --mtp-num-layers 0")
+    assert "which has 1" in convert(f"--hf-checkpoint {folder} --mtp-num-layers 2", status=2)[1]
+
+
 def test_a_family_that_miles_lacks_is_said_once(convert, published, tmp_path):
     (published("DeepSeek-V3") / "config.json").write_text('{"model_type": "glm_moe_dsa"}')
     strange = ["--dsa-indexer-topk", "2048", "--rotary-interleaved", *(f"--hyper-{word}" for word in "abcd")]
