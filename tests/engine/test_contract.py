@@ -54,7 +54,8 @@ def test_the_inference_key_reaches_no_control_route(stack, route):
 
 def test_keys_are_in_no_log_and_on_no_command_line(stack):
     keys, log = stack.engine.client._keys, stack.engine.log.read_text()
-    commands = " ".join(word for child in psutil.Process().children(recursive=True) for word in child.cmdline())
+    commands = str([child.as_dict(["cmdline"]) for child in psutil.Process().children(recursive=True)])
+    assert "sglang" in commands
     assert "'admin_api_key': '<key>'" in log
     assert not any(key in text for key in (keys.admin, keys.inference) for text in (log, commands))
 

@@ -1,3 +1,4 @@
+import copy
 import importlib.util
 import json
 import pickle
@@ -61,8 +62,9 @@ def test_sglang_has_each_family_in_the_module_that_it_names(family):
 
 @pytest.mark.parametrize("family", sorted(set(FAMILIES) - {"kimi_k2"}))
 def test_defaults_are_those_of_transformers(family):
-    full = json.loads(AutoConfig.for_model(family).to_json_string(use_diff=False))
-    assert parse(family) == parse(family, **full)
+    least = {"text_config": {}} if family == "idefics3" else {}
+    full = json.loads(AutoConfig.for_model(family, **copy.deepcopy(least)).to_json_string(use_diff=False))
+    assert parse(family, **least) == parse(family, **full)
 
 
 @pytest.mark.parametrize("family", sorted(set(FAMILIES) - {"kimi_k2"}))

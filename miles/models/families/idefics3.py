@@ -65,7 +65,9 @@ def tower(config: HfConfig, processor: HfConfig, most_pixels: int) -> Tower:
 
 
 def config_problems(config: HfConfig) -> Iterator[str]:
-    if (kind := config.get("model_type", "llama")) != "llama":
+    if (kind := config.get("model_type", "llama")) == "idefics3":
+        yield "has no text_config. Use the config.json that the model was published with."
+    elif kind != "llama":
         yield f"has a text model of the type {kind}. Use a model with llama."
     yield from llama.config_problems(config)
 

@@ -71,9 +71,8 @@ def test_a_generate_function_posts_images_and_each_sample_is_trained_on_those_th
 def test_an_image_that_the_model_was_not_shown_is_never_trained_without(play):
     with pytest.raises(miles.MilesError, match="was not shown"):
         play(f"--apply-chat-template {generate('with_aliases')}")
-    run = play(f"--apply-chat-template {generate('posts_only_the_first_image')}")
-    outcomes = {entry["group"]: entry["outcome"] for entry in run.batch.ledger_entries}
-    assert [outcomes[number] for number in range(4)] == ["trained", "trained", "failed", "trained"]
+    with pytest.raises(miles.MilesError, match="but not the image"):
+        play(f"--apply-chat-template {generate('posts_only_the_first_image')}")
 
 
 def test_image_data_is_bytes_and_no_string_is_opened_or_fetched(tmp_path):
