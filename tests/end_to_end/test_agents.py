@@ -82,6 +82,7 @@ def assert_trained_on_its_traces(run, calls=None):
     assert not list(run.folder.glob("sandboxes/*"))
 
 
+@pytest.mark.slow
 def test_the_official_clients_are_trained(chat, tmp_path):
     (tmp_path / "either.py").write_text(EITHER)
     more = {

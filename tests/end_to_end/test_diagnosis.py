@@ -33,6 +33,7 @@ def groups_of(run, step):
     return [list(rows) for _, rows in itertools.groupby(run.samples(step), lambda row: row["group"])]
 
 
+@pytest.mark.slow
 def test_a_length_term_that_trains_on_junk_is_shown_and_named(task, tmp_path):
     run = train(tmp_path / "run", settings(task, "wrong_less_its_length", 12, {"rollout.max_new_tokens": 24}))
     assert_names(run, "The reward varies only with length")

@@ -63,9 +63,8 @@ def test_every_hook_that_begins_ends(survivor):
     assert sum(call[3] for call in batches) + sum(call[0] == "bump" for call in survivor.calls) == 8 * len(batches)
 
 
-@pytest.mark.parametrize(
-    "mode", ["colocate", pytest.param("overlap", marks=pytest.mark.slow), pytest.param("split", marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["colocate", "overlap", "split"])
 def test_async_with_slow_prompts_survives_a_kill_and_equals_plain_training(task, tmp_path, mode):
     model = write_model(tmp_path / "model")
     settings = (

@@ -38,6 +38,7 @@ def options(server):
     return SETTINGS | {"judge_url": server["JUDGE_URL"], "judge_key": server["JUDGE_KEY"]}
 
 
+@pytest.mark.slow
 def test_a_run_trains_on_the_judges_grades_and_saves_them_but_not_its_key(task, server, tmp_path):
     own = SETTINGS | {"judge_url": "${oc.env:JUDGE_URL}", "judge_key": server["JUDGE_KEY"], "judge_args.temperature": 1}
     small = {"run.steps": 1, "rollout.prompts_per_step": 2, "rollout.samples_per_prompt": 8}

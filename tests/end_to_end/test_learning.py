@@ -79,6 +79,7 @@ def test_evaluation_runs_first_periodically_and_last_on_the_version_that_it_name
     assert watched.metrics[-1]["eval/eval/reward"] > watched.metrics[0]["eval/eval/reward"] + 0.5
 
 
+@pytest.mark.slow
 def test_a_replay_makes_the_same_updates_with_no_engine(watched, tmp_path):
     command = (
         "train",

@@ -8,6 +8,8 @@ import yaml
 from tests.support.runs import Run, miles, read_lines
 from tests.support.sources import write_mixture
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def mixture(tmp_path_factory, task):
@@ -72,7 +74,6 @@ def test_each_source_is_evaluated_apart(mixture, prefix, source, count, scale):
     assert {key: mixture.steps[-1][f"eval/{prefix}/{key}"] for key in figures_of(own)} == figures_of(own)
 
 
-@pytest.mark.slow
 def test_a_renamed_mixture_is_evaluated_and_resumed(mixture, tmp_path):
     original = mixture.folder.parent
     project = original.rename(tmp_path / "renamed")

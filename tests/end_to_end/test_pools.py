@@ -62,6 +62,7 @@ def assert_gone(processes, files_before):
     wait_until(lambda: not shared_files() - files_before, "shared memory and scratch to go", 30)
 
 
+@pytest.mark.slow
 def test_a_sweep_shares_one_device_and_outlives_a_killed_job(settings, pool, gate, tmp_path):
     settings |= {"eval.path": settings["data.path"], "eval.every": 4, "pool.devices": 1}
     before = shared_files()

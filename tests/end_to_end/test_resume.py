@@ -124,6 +124,7 @@ def test_export_gives_the_checkpoints_weights_and_overwrites_nothing(runs, tmp_p
     assert main(["export", str(broken.folder), str(tmp_path / "out")]) == 2
 
 
+@pytest.mark.slow
 def test_a_fork_starts_a_new_run_from_a_checkpoints_weights(runs, settings, tmp_path):
     whole, _ = runs
     changes = {

@@ -73,6 +73,7 @@ def assert_resumed_once(job, folder, settings):
     return run
 
 
+@pytest.mark.slow
 def test_a_job_on_two_nodes_saves_on_a_signal_is_requeued_and_completes(slurm, folder, settings):
     more = {"slurm.nodes": 2, "placement.mode": "split", "data.system_prompt": ODD_TEXT}
     more |= {"slurm.args.comment": '"a \\"b\\" #c"'}

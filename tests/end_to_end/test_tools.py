@@ -3,6 +3,7 @@
 import json
 import statistics
 
+import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
@@ -42,6 +43,7 @@ def write_calling_model(folder):
     return folder
 
 
+@pytest.mark.slow
 def test_a_run_calls_its_tools_in_training_and_evaluation_and_notices_when_they_change(tmp_path):
     (tools := tmp_path / "tools.py").write_text(PLUGINS)
     (reward := tmp_path / "reward.py").write_text(PLUGINS)

@@ -39,6 +39,7 @@ def runs(task, tmp_path_factory):
     assert (scripts / "setup-ran").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODES)
 def test_a_script_trains_its_recipe(runs, name):
     run = runs[name].finish()

@@ -62,6 +62,7 @@ def ray_job(log):
             head.terminate()
 
 
+@pytest.mark.slow
 def test_the_example_trains_as_a_ray_job_and_its_recipe_gives_the_same_weights(small, tmp_path):
     model, data, flags = small
     script = ["bash", ROOT / "examples/slime/run.sh", *flags, "--eval-prompt-data", "sums", f"{data}@[:3]"]
