@@ -15,6 +15,7 @@ TRACKER = "latest_checkpointed_iteration.txt"
 EMBEDDING = "model.embed_tokens.weight"
 PROJECTIONS = [f"model.layers.{layer}.self_attn.o_proj.weight" for layer in range(2)]
 QUERIES, DOWN = "model.layers.1.self_attn.q_proj.weight", "model.layers.1.mlp.down_proj.weight"
+VALUES, EXPERT = "model.layers.1.self_attn.v_proj.weight", "model.layers.1.mlp.experts.0.down_proj.weight"
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
@@ -24,9 +25,11 @@ def write_conversion(model, folder):
     own = {name: each.bfloat16() for name, each in saved_tensors(model).items()}
     tensors = {"embedding.word_embeddings.weight": torch.nn.functional.pad(own[EMBEDDING], (0, 0, 0, 64))}
     tensors |= {f"decoder.layers.{i}.self_attention.linear_proj.weight": own[x] for i, x in enumerate(PROJECTIONS)}
-    fused = torch.cat([own[QUERIES][:2], own[EMBEDDING]])  # Other rows follow the first group's queries.
+    fused = torch.cat([own[QUERIES][:2], own[EMBEDDING], own[VALUES][-2:]])  # Groups of queries, keys and values.
     tensors["decoder.layers.1.self_attention.linear_qkv.weight"] = fused
     tensors["decoder.layers.1.mlp.linear_fc2.weight"] = own[DOWN]
+    if EXPERT in own:
+        tensors["decoder.layers.1.mlp.experts.experts.linear_fc2.weight"] = torch.stack([own[EXPERT], own[DOWN]])
     dcp.save(tensors, checkpoint_id=folder / "release", no_dist=True)
     (folder / TRACKER).write_text("release")
     return folder
@@ -37,7 +40,7 @@ def write_weights(folder, change=0.0, dtype=torch.float32, **config):
     (folder / "config.json").write_text(json.dumps(PUBLISHED["Qwen3-4B"] | config))
     numbers = torch.arange(64.0).view(8, 8)
     tensors = {name: (numbers * (i + 1) + change * i).to(dtype) for i, name in enumerate(PROJECTIONS)}
-    tensors |= {QUERIES: (numbers + 1).to(dtype), DOWN: (numbers + 2).to(dtype)}
+    tensors |= {name: (numbers + i).to(dtype) for i, name in enumerate([QUERIES, DOWN, VALUES, EXPERT], 1)}
     save_file(tensors | {EMBEDDING: -numbers}, folder / "model.safetensors")
     return folder
 
@@ -66,7 +69,7 @@ def test_a_conversion_stands_only_for_the_model_that_it_was_made_from(start, bas
     assert start(write_conversion(tuned, tmp_path / "tuned_torch_dist")) == start(tuned) == str(tuned)
 
 
-@pytest.mark.parametrize("name", [QUERIES, DOWN])
+@pytest.mark.parametrize("name", [QUERIES, DOWN, VALUES, EXPERT])
 def test_a_conversion_with_an_adapter_merged_into_one_kind_of_projection_is_not_its_base(start, tmp_path, name):
     file = write_weights(tmp_path / "merged") / "model.safetensors"
     tensors = {key: each.clone() for key, each in load_file(file).items()}
@@ -90,6 +93,20 @@ def test_a_conversion_that_megatron_wrote_with_stacked_layers_is_compared(start,
                     for rank, half in enumerate(own[each].chunk(2, 1))
                 ]
             }
+            key, rows = key.replace("linear_proj", "linear_qkv"), torch.cat([own[QUERIES], own[VALUES]]).chunk(2)
+            pieces[key] = [
+                ShardedTensor.from_rank_offsets(key, half.clone(), (0, i, 2), (1, rank, 2), prepend_axis_num=1)
+                for i in range(2)
+                for rank, half in enumerate(rows)
+            ]
+            key = "decoder.layers.mlp.experts.experts.linear_fc2.weight"
+            pieces[key] = [
+                ShardedTensor.from_rank_offsets(
+                    key, own[EXPERT] + expert, (0, i, 2), (1, expert, 2), prepend_axis_num=2
+                )
+                for i in range(2)
+                for expert in range(2)
+            ]
             state = mcore_to_pyt_state_dict(pieces, False)
             dcp.save(
                 state, checkpoint_id=tmp_path / name / "release", planner=MCoreSavePlanner(flatten_state_dict=False)
