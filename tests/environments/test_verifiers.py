@@ -55,6 +55,8 @@ def listed(config, home):
         ("finished", 1, "", None),
         ("finished", 1, '{"reward": 1}', None),
         ("finished", 0, '{"reward": 1}\n{"reward": 0}', None),
+        ("timeout", None, "", None),
+        ("max_turns", 1, "", 0),
         ("context_overflow", 1, "", 0),
         ("context_overflow", 0, '{"reward": -1}', -1),
     ],
