@@ -1,7 +1,4 @@
-"""Every family, placement and kind of parallelism gives the update of plain transformers, and the engines serve it.
-
-The cases that are not marked slow cover each placement, each transport, engine TP, and a dense and an expert model.
-"""
+"""Every family, placement and kind of parallelism gives the update of plain transformers, and the engines serve it."""
 
 import pytest
 import torch
@@ -38,7 +35,6 @@ CASES = [
         "qwen3_moe",
         {},
         f"trainer.ep=2 placement.mode=overlap placement.offload=always rollout.generate={OWN_WAYS}",
-        slow=False,
     ),
     case(
         "llama3-split-pp2-tied",

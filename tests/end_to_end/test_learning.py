@@ -147,6 +147,7 @@ def test_the_saved_config_is_resolved(watched):
     assert "token" not in saved["reward"]
 
 
+@pytest.mark.slow
 def test_eval_scores_a_run_as_the_run_did(watched, tmp_path):
     import json
 

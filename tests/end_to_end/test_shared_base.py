@@ -52,6 +52,7 @@ class Adapters:
             self.job(letter).assert_each_prompt_once()
 
 
+@pytest.mark.slow
 def test_adapters_are_batched_together_and_none_waits_for_one_that_hangs_or_fails(task, tmp_path):
     adapters, before = Adapters(task, tmp_path, "abc"), shared_files()
     adapters.script("a-1.hold", "b-1.hold", "b-2.hold", "c-3.fail")

@@ -57,6 +57,7 @@ def settings(task, tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_the_script_for_several_nodes_trains_on_one_host_and_generates_on_the_other(cluster, settings, tmp_path):
     """The engine is killed once, so the weights cross by broadcast, through the shared folder, and by a new group."""
     more = {"placement.mode": "split", "run.env": "[PASSED_ON]", "rollout.hooks": f"{PLUGINS}:Gate"}
@@ -76,6 +77,7 @@ def test_the_script_for_several_nodes_trains_on_one_host_and_generates_on_the_ot
     assert all(map(is_running, cluster.nodes.values()))
 
 
+@pytest.mark.slow
 def test_a_plugin_that_another_node_cannot_import_is_refused_before_any_worker(cluster, settings, tmp_path):
     (tmp_path / "only_here.py").write_text("def reward(sample):\n    return 0\n")
     more = {"placement.mode": "split", "reward.function": "only_here:reward"}

@@ -89,6 +89,7 @@ def test_the_loss_is_that_of_transformers_and_takes_no_engine(run, settings):
     assert "and 0 engines" in run.output and not list((run.folder / "logs").glob("engine*"))
 
 
+@pytest.mark.slow
 def test_the_training_is_the_same_to_the_bit(run, settings, tmp_path):
     assert_same_training(run, train(tmp_path / "run", settings | {"eval.path": "null"}))
 
@@ -102,6 +103,7 @@ def test_the_checkpoint_with_the_lowest_loss_is_kept_and_a_fall_is_called_better
     assert f"Held-out loss (eval), step 0 to 4: {losses[0]:.3f} -> {losses[4]:.3f}, better by" in run.output
 
 
+@pytest.mark.slow
 def test_eval_gives_the_runs_loss_and_saves_what_it_scored_but_no_secret(run, settings, tmp_path):
     scores, folder = scores_of(run.folder, IN_PROCESS, "reward.token=sk-a-token", cwd=tmp_path / "first")
     assert scores["eval/eval/loss"] == pytest.approx(run.metrics[-1]["eval/eval/loss"])

@@ -17,7 +17,7 @@ from tests.support.scripts import ROOT
 # The cases that share a process, and their marks.
 GROUPS = {
     ("dense", "experts", "divided", "every term", "GLM-4.7-Flash", "gpt-oss-20b", "Gemma 3"): [],
-    ("Qwen3.5-4B",): [needs_fla],
+    ("Qwen3.5-4B",): [needs_fla, pytest.mark.slow],
     ("Qwen3.5-35B-A3B", "divided delta nets", "many chains", "long prompt", "OLMo 3"): [needs_fla, pytest.mark.slow],
 }
 CASES = [pytest.param(case, marks=marks) for cases, marks in GROUPS.items() for case in cases]
