@@ -12,7 +12,7 @@ from miles.algorithms.plugins import plugin_advantages
 from miles.errors import MilesError
 from miles.image import Image
 from miles.models import ModelSpec
-from miles.models.vision.places import Placed, has_empty_place, place
+from miles.models.vision.places import Placed, place
 from miles.sample import COLUMNS, Group, Sample
 from miles.trainer.datum import UNROUTED, Datum, Distributions, StepBatch
 from miles.trainer.trie import Array
@@ -123,14 +123,10 @@ class Batcher:
         return Datum(ids, is_scored, arrays, experts, distributions, images)
 
     def _placed(self, sample: Sample, ids: Array) -> list[Placed]:
-        tower = self.model.tower
         try:
-            placed = place(tower, ids, sample.images)
+            return place(self.model.tower, ids, sample.images, sample.prompt_ids)
         except ValueError as error:
             raise MilesError(f"{_name(sample)} cannot be trained. {error}") from None
-        if tower and has_empty_place(tower, sample.prompt_ids, placed):
-            raise MilesError(f"{_name(sample)} has an image's tokens in its prompt, but not the image. Set its images.")
-        return placed
 
     def _probe(self, groups: Sequence[Group], version: int) -> list[Datum]:
         """To measure the gap to the engine, the start of one reply: on-policy if there is one, and cheap to compute."""

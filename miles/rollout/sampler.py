@@ -17,7 +17,7 @@ from miles.data import Tokenizer, reply_text
 from miles.engine.request import Request, RequestRefused, Route, Sampling
 from miles.engine.router import Generator
 from miles.errors import MilesError
-from miles.models.vision.places import has_empty_place, place
+from miles.models.vision.places import place
 from miles.models.vision.tower import Tower
 from miles.rewards import Grader
 from miles.rollout.checks import check_sample
@@ -192,11 +192,9 @@ class Sampler:
     async def _fetch(self, request: Request, sample: Sample) -> None:
         if not request.is_complete():
             try:
-                request.images = tuple(place(self.tower, request.prompt_ids, sample.images))
+                request.images = tuple(place(self.tower, request.prompt_ids, sample.images, sample.prompt_ids))
             except ValueError as error:
                 raise MilesError(f"A sample of row {sample.row} cannot be played. {error}") from None
-            if self.tower and has_empty_place(self.tower, sample.prompt_ids, request.images):
-                raise MilesError("A sample has an image's tokens in its prompt, but not the image. Set its images.")
             request.wants_routing = self.keeps_routing and not self.evaluation
             is_plain = (
                 request.sampling.temperature == self.sampling.temperature and not request.sampling.cuts_vocabulary

@@ -36,16 +36,19 @@ def expanded(tower: Tower, text: str, size_of: Callable[[str], Size | None]) -> 
     return MARK.sub(lambda mark: tower.sizing.text(size) if (size := size_of(mark[0])) else mark[0], text)
 
 
-def place(tower: Tower | None, ids: Sequence[int] | Array, images: Sequence[Image]) -> list[Placed]:
+def place(
+    tower: Tower | None, ids: Sequence[int] | Array, images: Sequence[Image], prompt_ids: Sequence[int]
+) -> list[Placed]:
     """Each image takes the next runs of pads that are exactly as long as its tiles. Raises ValueError without them.
 
-    Any other pad, such as one that the model sampled, is a token like the rest.
+    Any other pad, such as one that the model sampled, is a token like the rest. A run of them that is left
+    over in `prompt_ids` was made for an image that is not there, and raises too.
     """
-    if not images:
-        return []
     if not tower:
-        raise ValueError(CANNOT_SEE)
-    runs, placed = iter(_runs(ids, tower.pad_id)), []
+        if images:
+            raise ValueError(CANNOT_SEE)
+        return []
+    runs, placed = iter(_runs(ids, tower.pad_id) if images else ()), []
     for number, image in enumerate(images, 1):
         grid = tower.sizing.grid(image.size)
         starts = [next((start for start, count in runs if count == grid.run), -1) for _ in range(grid.tiles)]
@@ -55,13 +58,10 @@ def place(tower: Tower | None, ids: Sequence[int] | Array, images: Sequence[Imag
                 "Keep the prompt's ids, and add an image with context.append_image."
             )
         placed.append(Placed(image, grid, tuple(starts)))
-    return placed
-
-
-def has_empty_place(tower: Tower, ids: Sequence[int], placed: Sequence[Placed]) -> bool:
-    """Whether the ids were made for an image that is not there."""
     taken = {start for each in placed for start in each.starts}
-    return any(count >= _NO_ACCIDENT and start not in taken for start, count in _runs(ids, tower.pad_id))
+    if any(count >= _NO_ACCIDENT and start not in taken for start, count in _runs(prompt_ids, tower.pad_id)):
+        raise ValueError("It has an image's tokens in its prompt, but not the image. Set its images.")
+    return placed
 
 
 def positions(length: int, placed: Sequence[Placed]) -> Array:
