@@ -9,8 +9,8 @@ from miles.config.schema import Config, EvalConfig
 from miles.data.template import unused_variables
 from miles.plan.fit import Fit
 from miles.plan.inputs import Prompts
-from miles.plan.memory import prompt_limit
 from miles.plan.plan import Plan
+from miles.plan.tokens import prompt_limit
 
 _SAMPLING_KEYS = ("top_p", "top_k", "samples_per_prompt", "pass_part", "pass_threshold")
 

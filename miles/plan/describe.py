@@ -18,8 +18,8 @@ from miles.models import ModelSpec
 from miles.plan.fit import Fit, as_overrides
 from miles.plan.hardware import Hardware, HardwarePlan
 from miles.plan.lora import why_merged
-from miles.plan.memory import typical_prompt
 from miles.plan.plan import Plan
+from miles.plan.tokens import typical_prompt
 from miles.rewards.by_source import for_set, for_source
 from miles.rewards.grader import Grader, NoReward
 from miles.rollout.batches import group_of

@@ -19,9 +19,9 @@ from miles.data.tasks import PROBLEM_FIELD
 from miles.environments.openenv import row_problem
 from miles.errors import ConfigError, Problems
 from miles.models import ModelSpec
-from miles.plan.memory import default_longest_prompt, prompt_limit
 from miles.plan.sources import entries_by_set, evaluation_sets, key_of_set
 from miles.plan.tasks import leave_out_unrunnable
+from miles.plan.tokens import default_longest_prompt, prompt_limit
 from miles.plan.validation import evaluates_replies, is_scored_by_loss
 from miles.rewards.by_source import for_set, for_source, has_own_reward
 from miles.rewards.grader import Grader, NoReward

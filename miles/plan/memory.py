@@ -5,49 +5,25 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass
 
-from miles.algorithms.catalog import algorithm_of, roles_of
+from miles.algorithms.catalog import roles_of
 from miles.cluster.placement import Placement
 from miles.config.schema import Config
 from miles.devices.engine_options import PREFILL_TOKENS
 from miles.errors import ConfigError
 from miles.models import ModelSpec
+from miles.plan.assumed import ASSUMED
 from miles.plan.lora import why_merged
-from miles.rollout.evaluation import eval_settings
-from miles.rollout.pacing import batches_ahead
-from miles.rollout.sampler import INPUT_MARGIN
+from miles.plan.tokens import needs_together, token_needs
 from miles.tracking.console import size
 from miles.trainer import Layout, TrainerMemory, checkpoint_bytes
 from miles.trainer.spec import DTYPE_BYTES
 from miles.weights.buckets import bucket_limit
 
 _GIB = 1 << 30
-_TYPICAL_PROMPT = 512
-_SMALLEST_MICROBATCH = 256
 _FEWEST_RUNNING = 16  # That recurrent states are wanted for: an evaluation may have more samples than a step.
 _NCCL_GROUP = _GIB // 2  # Assumed: the buffers of one communicator on each of its GPUs.
-
-
-@dataclass(frozen=True)
-class _Defaults:
-    """What a plan assumes of a kind of device.
-
-    The overheads are a process's imports on a CPU, and its context, kernels and graphs on a GPU.
-    """
-
-    microbatch: int
-    longest_prompt: int
-    max_running: int
-    states_per_request: int  # SGLang 0.5.23 runs one request for so many slots of recurrent state.
-    trainer_overhead: float
-    engine_overhead: float
-
-
-_DEFAULTS = {
-    "cpu": _Defaults(1536, 8192, 128, 3, 0.7 * _GIB, 1.0 * _GIB),
-    "cuda": _Defaults(16384, 32768, 256, 5, 2.0 * _GIB, 4.0 * _GIB),
-}
 
 
 class DoesNotFit(ConfigError):
@@ -147,23 +123,6 @@ class _Sizes:
             yield free - generating - awake * self.engine_weights, awake
 
 
-@dataclass(frozen=True)
-class _Tokens:
-    """A run's needs in tokens: the least that it can do with, and what it would use."""
-
-    context: int
-    allowed_sample: int
-    least_cache: int
-    per_sample: int  # In the cache.
-    running: int  # The requests that `wanted_cache` is for.
-    least_microbatch: int
-    wanted_microbatch: int
-
-    @property
-    def wanted_cache(self) -> int:
-        return max(self.context, self.running * self.per_sample)
-
-
 def plan_memory(
     config: Config,
     model: ModelSpec,
@@ -204,14 +163,14 @@ def _plan(
     adapters: int,
 ) -> MemoryPlan:
     """With the first of `options` that leaves room enough. The engines hold so many `adapters` beside their weights."""
-    defaults = _DEFAULTS[config.run.device]
+    defaults = ASSUMED[config.run.device]
     sizes, needs = (
         _sizes(config, model, placement, trainer, adapters),
-        _tokens(config, model, placement, for_the_longest),
+        token_needs(config, model, placement, for_the_longest),
     )
     if company:
-        needs = _together(
-            [_tokens(each, model, placement, for_the_longest) for each in company.configs], company.slots, defaults
+        needs = needs_together(
+            [token_needs(each, model, placement, for_the_longest) for each in company.configs], company.slots, defaults
         )
     host = _host_bytes(placement, sizes)
     overhead = defaults.trainer_overhead + _collective_bytes(config, placement, layout)
@@ -266,29 +225,6 @@ def _plan(
     )
 
 
-def default_longest_prompt(config: Config) -> int | None:
-    """Fixed, so that the same prompts are kept whatever the device, the layout or the evaluation."""
-    return None if _is_open_ended(config) else max(each.longest_prompt for each in _DEFAULTS.values())
-
-
-def prompt_limit(config: Config, is_evaluation: bool) -> tuple[str, int | None]:
-    """The key that limits the prompts of `eval.path` or of `data.path`, and its limit."""
-    if is_evaluation and config.eval.max_prompt_tokens is not None:
-        return "eval.max_prompt_tokens", config.eval.max_prompt_tokens or None
-    return "data.max_prompt_tokens", config.data.max_prompt_tokens
-
-
-def typical_prompt(config: Config, model: ModelSpec) -> int:
-    """Its tokens are assumed, because the plan comes before the data. A model that sees gets one largest image."""
-    typical = _TYPICAL_PROMPT + (model.tower.sizing.most_tokens if model.tower else 0)
-    return min(config.data.max_prompt_tokens or typical, typical)
-
-
-def _is_open_ended(config: Config) -> bool:
-    rollout = config.rollout
-    return bool(rollout.generate or rollout.tools or rollout.function or config.agent.is_set or config.openenv.url)
-
-
 def _sizes(config: Config, model: ModelSpec, placement: Placement, trainer: TrainerMemory, adapters: int) -> _Sizes:
     tp, width = placement.engine_tp, DTYPE_BYTES[config.model.dtype or ""]
     whole, adapter = model.num_parameters * width, model.num_adapter_parameters * width
@@ -299,44 +235,6 @@ def _sizes(config: Config, model: ModelSpec, placement: Placement, trainer: Trai
     held = (whole - tower) // tp + tower + 2 * adapters * adapter
     per_token = max(1, model.cache_per_token(tp) * width)
     return _Sizes(trainer, held, per_token, model.state_bytes(tp, width), bucket, sent * max(1, adapters))
-
-
-def _tokens(config: Config, model: ModelSpec, placement: Placement, for_the_longest: bool) -> _Tokens:
-    defaults, rollout, limit = _DEFAULTS[config.run.device], config.rollout, config.data.max_prompt_tokens
-    limits = [limit, prompt_limit(config, bool(config.eval.path))[1]]
-    prompt, longest_prompt = typical_prompt(config, model), max(each or defaults.longest_prompt for each in limits)
-    budgets = [each.max_new_tokens or 0 for each in eval_settings(config.eval, rollout.max_new_tokens).values()]
-    after_prompt = max([rollout.max_new_tokens, *budgets]) + INPUT_MARGIN
-    is_open_ended = _is_open_ended(config) or not placement.engines
-    context = model.context_length if is_open_ended else min(model.context_length, longest_prompt + after_prompt)
-    groups = (1 + batches_ahead(rollout)) * rollout.prompts_per_step + rollout.over_sampling
-    samples = groups * rollout.samples_per_prompt
-    running = min(defaults.max_running, math.ceil(samples / max(1, len(placement.engines))))
-    per_sample = min(context, rollout.max_new_tokens + prompt // rollout.samples_per_prompt)
-    chosen = config.trainer.max_tokens_per_microbatch
-    allowed = typical = min(context, prompt + rollout.max_new_tokens)
-    if config.run.device == "cuda" and placement.trainer:  # A CPU can borrow from the system for a rare long one.
-        if algorithm_of(config.algorithm).supervised:
-            allowed = min(model.context_length, max(each or model.context_length for each in limits))
-        else:
-            allowed = context if _is_open_ended(config) else min(context, (limit or prompt) + rollout.max_new_tokens)
-    # A sample longer than a micro-batch runs alone, so there must be room for one.
-    least_microbatch = max(chosen or _SMALLEST_MICROBATCH, allowed if for_the_longest else min(allowed, typical))
-    return _Tokens(
-        context=context,
-        allowed_sample=allowed,
-        least_cache=min(context, max(each or prompt for each in limits) + after_prompt),
-        per_sample=per_sample,
-        running=running,
-        least_microbatch=least_microbatch,
-        wanted_microbatch=max(least_microbatch, chosen or defaults.microbatch),
-    )
-
-
-def _together(each: Sequence[_Tokens], slots: int, defaults: _Defaults) -> _Tokens:
-    """Any `slots` of them may generate at once. They train in turn."""
-    most = _Tokens(*map(max, zip(*map(astuple, each), strict=True)))
-    return replace(most, running=min(defaults.max_running, most.running * slots))
 
 
 def _ranks_by_node(placement: Placement) -> list[int]:
@@ -370,7 +268,7 @@ def _collective_bytes(config: Config, placement: Placement, layout: Layout) -> i
 
 def _engine_reserve(device_bytes: int, tp: int) -> float:
     """What SGLang 0.5.23's own rule leaves beside the weights and the cache, with our options."""
-    mib = 512 + 1.5 * PREFILL_TOKENS + 128 * tp + 2 * _DEFAULTS["cuda"].max_running
+    mib = 512 + 1.5 * PREFILL_TOKENS + 128 * tp + 2 * ASSUMED["cuda"].max_running
     return max(mib * 2**20, 10 * _GIB * (device_bytes > 60 * _GIB))
 
 
@@ -380,7 +278,7 @@ def _neighbours(config: Config) -> int:
 
 
 def _spaces(config: Config, placement: Placement, host: Sequence[int], trainer_overhead: float) -> set[_Space]:
-    on_gpu, defaults, trainer = config.run.device == "cuda", _DEFAULTS[config.run.device], set(placement.trainer)
+    on_gpu, defaults, trainer = config.run.device == "cuda", ASSUMED[config.run.device], set(placement.trainer)
     engines, tp = {each for devices in placement.engines for each in devices}, placement.engine_tp
     engine_overhead = defaults.engine_overhead + _NCCL_GROUP * (on_gpu and tp > 1)
     spaces = set()

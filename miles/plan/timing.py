@@ -8,7 +8,8 @@ from miles.devices.cards import Card
 from miles.models import ModelSpec
 from miles.models.feed_forwards import Experts
 from miles.models.mixers import DeltaNet, Mixer
-from miles.plan.memory import MemoryPlan, typical_prompt
+from miles.plan.memory import MemoryPlan
+from miles.plan.tokens import typical_prompt
 from miles.trainer import Layout, TrainerMemory
 from miles.trainer.layout import data_parallel_size
 from miles.trainer.spec import DTYPE_BYTES

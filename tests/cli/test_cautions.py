@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from miles.cli import main
-from miles.plan import memory
+from miles.plan.assumed import ASSUMED
 from tests.support.runs import words
 
 
@@ -74,6 +74,6 @@ def test_a_device_with_less_room_refuses_and_does_not_keep_other_prompts(plan, m
     data = [{"prompt": "t4 " * length, "label": "x"} for length in (5, 200, 600)]
     kept = "2 training prompts, and 1 left out"
     assert kept in plan("data.path=data.jsonl", data=data)
-    monkeypatch.setitem(memory._DEFAULTS, "cpu", replace(memory._DEFAULTS["cpu"], longest_prompt=100))
+    monkeypatch.setitem(ASSUMED, "cpu", replace(ASSUMED["cpu"], longest_prompt=100))
     assert "1 prompts are over the 102 tokens" in plan("data.path=data.jsonl", status=2)
     assert kept in plan("data.path=data.jsonl data.max_prompt_tokens=300")
