@@ -19,7 +19,6 @@ HARMLESS_FLAGS: list[Flag] = [
     *each_of(needless, {"--enable-experimental": bool, "--use-mcore-models": bool}, "it only unlocks code in Megatron"),
     needless("--check-weight-update-equal", bool, "the engines' weights are always proven"),
     hint("--no-check-for-nan-in-loss-and-grad", bool, "a gradient that is not finite is never applied"),
-    hint("--update-weight-mode", str, "each sync sends all that is trained", "full", only=["full", "delta"]),
     *each_of(
         hint,
         {

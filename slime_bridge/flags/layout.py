@@ -71,6 +71,7 @@ def _trainer_keys(account: Account) -> dict[str, Any]:
         "trainer.ep": _expert_parallel_size(account, tp),
         "trainer.recompute": bool(account["--recompute-granularity"]),
         "weights.bucket_mib": account["--update-weight-buffer-size"] / 2**20,
+        "weights.transport": "delta" if account["--update-weight-mode"] == "delta" else None,
     }
 
 

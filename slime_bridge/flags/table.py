@@ -197,6 +197,7 @@ AREAS: dict[str, list[Flag]] = {
             "the trainer has attention of its own, for shared prefixes: see `trainer.attention`",
         ),
         mapped("--update-weight-buffer-size", count, "`weights.bucket_mib`", 512 * 2**20),
+        mapped("--update-weight-mode", str, "`delta` is `weights.transport=delta`", "full", only=["full", "delta"]),
         Flag(
             "--deterministic-mode",
             bool,

@@ -1,29 +1,46 @@
 """Tells whether a Megatron checkpoint in the `torch_dist` format was converted from a Hugging Face folder.
 
-It compares a piece of the embedding, and of several kinds of projection in the last layer that has each. A merged
-adapter may have changed only one of them. Converting renames these pieces and does not rearrange them.
+Converting renames, fuses, splits and transposes tensors, each family in its own way, and changes no value. So the two
+are compared part by part, such as a layer or the tower, by how often each value occurs in that part.
 """
 
 import io
 import pickle
 import re
+from collections import defaultdict
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
-_EMBEDDING = "embedding.word_embeddings.weight"
-_IN_LAYER = re.compile(r"decoder\.layers\.(?:(\d+)\.)?(.+)\.weight")
-_EXPERT = "mlp.experts.0.down_proj"  # A model that publishes its experts fused has none, and they are not compared.
-_QUERIES, _VALUES = "self_attn.q_proj", "self_attn.v_proj"
-_PROJECTIONS = {
-    "self_attention.linear_proj": "self_attn.o_proj",
-    "self_attention.linear_qkv": _QUERIES,
-    "mlp.linear_fc2": "mlp.down_proj",
-    "mlp.experts.experts.linear_fc2": _EXPERT,
-    "mlp.experts.experts.0.linear_fc2": _EXPERT,
+_EMBEDDING, _HEAD, _NORM, _TOWER = "embed_tokens", "lm_head", "norm", "tower"
+_OUTSIDE_LAYERS = {
+    "embedding.word_embeddings.weight": _EMBEDDING,
+    "output_layer.weight": _HEAD,
+    "decoder.final_layernorm.weight": _NORM,
 }
-_TEXT_MODEL = re.compile(r"(model\.|language_model\.|text_model\.)+")
-_ROWS = 4096
+_MEGATRON_LAYER = re.compile(r"decoder\.layers\.(\d+)?")
+_PUBLISHED_PART = re.compile(rf"(?:model\.|language_model\.|text_model\.)*(layers\.\d+|{_EMBEDDING}|{_HEAD}|{_NORM})\.")
+_NOT_COMPARED = re.compile(r"(^|\.)(mtp|optimizer|_extra_state|inv_freq|position_ids)\b")  # A run reads none of these.
+_UNQUANTIZED = ("F32", "F16", "BF16")
+_THREADS, _VALUES_AT_ONCE = 8, 2**20
+
+
+class _Piece(NamedTuple):
+    """Where a conversion stores a part of a tensor, and the row at which that part starts."""
+
+    place: Any
+    first_row: int
+
+
+class _Tensor(NamedTuple):
+    """A tensor of a Hugging Face folder."""
+
+    file: Path
+    name: str
+    shape: list[int]
+    is_quantized: bool
 
 
 class _Record(SimpleNamespace):
@@ -46,70 +63,83 @@ class _Unpickler(pickle.Unpickler):
 
 
 def has_same_weights(checkpoint: Path, model: Path) -> bool:
-    """False too if either cannot be read. Of an FP8 model, only the embedding is compared."""
+    """False too if either cannot be read. A part that the model holds quantized cannot be compared."""
     if not ((checkpoint / ".metadata").is_file() and any(model.glob("*.safetensors"))):
         return False
     from safetensors import SafetensorError
 
+    threads = ThreadPoolExecutor(_THREADS)
     try:
-        stored = _stored_tensors(model)
-        results = [
-            _agrees(checkpoint, place, *stored[name])
-            for name, place in _pieces(checkpoint).items()
-            if name in stored or _EXPERT not in name
-        ]
+        converted, published = _converted_parts(checkpoint), _published_parts(model)
+        published[_HEAD] = published[_HEAD] or published[_EMBEDDING]  # They are tied.
+        parts = [part for part in converted if not any(each.is_quantized for each in published[part])]
+        agreements = threads.map(lambda part: _agrees(checkpoint, part, converted[part], published[part]), parts)
+        return bool(parts) and all(agreements)
     except (OSError, EOFError, KeyError, AttributeError, RuntimeError, pickle.UnpicklingError, SafetensorError):
         return False
-    return True in results and False not in results
+    finally:
+        threads.shutdown(cancel_futures=True)
 
 
-def _pieces(checkpoint: Path) -> dict[str, Any]:
-    """By Hugging Face's name, where the tensor's first piece is stored, or for values its last."""
+def _converted_parts(checkpoint: Path) -> dict[str, list[_Piece]]:
     with (checkpoint / ".metadata").open("rb") as file:
         places = _Unpickler(file).load().storage_data
-    found = {}
-    projections: dict[str, dict[tuple[int, int], Any]] = {}  # By the layer and the first row.
+    parts = defaultdict(list)
     for index, place in places.items():
-        name, offset = index.fqn.removeprefix("language_model."), list(getattr(index, "offset", None) or ())
-        if name == _EMBEDDING and not any(offset):
-            found["embed_tokens.weight"] = place
-        elif (match := _IN_LAYER.fullmatch(name)) and (kind := _PROJECTIONS.get(match[2])):
-            layer = int(match[1] or offset.pop(0))  # Equal layers are stacked in one tensor, and so are experts.
-            if not any(offset):
-                projections.setdefault(kind, {})[layer, 0] = place
-            if kind == _QUERIES:
-                projections.setdefault(_VALUES, {})[layer, offset[0]] = place
-    return found | {f"layers.{max(each)[0]}.{name}.weight": each[max(each)] for name, each in projections.items()}
+        name, offset = index.fqn.removeprefix("language_model."), getattr(index, "offset", None)
+        if not offset or _NOT_COMPARED.search(name):  # What is no tensor has no offset.
+            continue
+        layer = _MEGATRON_LAYER.match(name)  # Equal layers are stacked in one tensor, with no number in its name.
+        part = f"layers.{layer[1] or offset[0]}" if layer else _OUTSIDE_LAYERS.get(name, _TOWER)
+        parts[part].append(_Piece(place, offset[0]))
+    return parts
 
 
-def _stored_tensors(model: Path) -> dict[str, tuple[Path, str]]:
+def _published_parts(model: Path) -> defaultdict[str, list[_Tensor]]:
     from safetensors import safe_open
 
-    found: dict[str, tuple[Path, str]] = {}
-    for path in model.glob("*.safetensors"):
+    index = model / "model.safetensors.index.json"
+    listed = index.read_text() if index.is_file() else None  # Mistral's folders hold the model twice.
+    parts = defaultdict(list)
+    for path in (path for path in model.glob("*.safetensors") if listed is None or f'"{path.name}"' in listed):
         with safe_open(path, "pt") as file:
-            found |= {
-                name[start.end() :]: (path, name) for name in list(file.keys()) if (start := _TEXT_MODEL.match(name))
-            }
-    return found
+            for name in (name for name in list(file.keys()) if not _NOT_COMPARED.search(name)):
+                part, stored = _PUBLISHED_PART.match(name), file.get_slice(name)
+                tensor = _Tensor(path, name, stored.get_shape(), stored.get_dtype() not in _UNQUANTIZED)
+                parts[part[1] if part else _TOWER].append(tensor)
+    return parts
 
 
-def _agrees(checkpoint: Path, place: Any, path: Path, name: str) -> bool | None:
-    """None for a quantized tensor."""
+def _agrees(checkpoint: Path, part: str, pieces: list[_Piece], tensors: list[_Tensor]) -> bool:
+    if not tensors:
+        return False
+    rows = tensors[0].shape[0] if part in (_EMBEDDING, _HEAD) else None  # Megatron pads the vocabulary.
+    converted = _value_counts(_read_piece(checkpoint, piece, rows) for piece in pieces)
+    return bool(converted.equal(_value_counts(map(_read_tensor, tensors))))
+
+
+def _read_piece(checkpoint: Path, piece: _Piece, rows: int | None) -> Any:
     import torch
+
+    with (checkpoint / piece.place.relative_path).open("rb") as file:
+        file.seek(piece.place.offset)
+        values = torch.load(io.BytesIO(file.read(piece.place.length)), map_location="cpu", weights_only=True)
+    return values if rows is None else values[: max(rows - piece.first_row, 0)]
+
+
+def _read_tensor(tensor: _Tensor) -> Any:
     from safetensors import safe_open
 
-    with (checkpoint / place.relative_path).open("rb") as file:
-        file.seek(place.offset)
-        piece = torch.load(io.BytesIO(file.read(place.length)), map_location="cpu", weights_only=True)
-    piece = piece.flatten(0, -2)
-    with safe_open(path, "pt") as stored:
-        tensor = stored.get_slice(name)
-        if tensor.get_dtype().startswith("F8"):
-            return None
-        rows, columns = map(min, piece.shape, tensor.get_shape())  # Megatron pads the vocabulary.
-        # It interleaves queries, keys and values, so only the first and the last row have one place in every model.
-        if _VALUES in name:
-            return bool(torch.equal(tensor[tensor.get_shape()[0] - 1 :].to(piece.dtype), piece[-1:]))
-        rows = min(rows, 1 if _QUERIES in name else _ROWS)
-        return bool(torch.equal(tensor[:rows, :columns].to(piece.dtype), piece[:rows, :columns]))
+    with safe_open(tensor.file, "pt") as file:
+        return file.get_tensor(tensor.name)
+
+
+def _value_counts(tensors: Iterable[Any]) -> Any:
+    """How often each value of bfloat16 occurs. Zero is left out, since padding and a missing bias add it."""
+    import torch
+
+    counts = torch.zeros(2**16, dtype=torch.int64)
+    for tensor in tensors:
+        for values in tensor.detach().flatten().split(_VALUES_AT_ONCE):
+            counts += torch.bincount(values.bfloat16().view(torch.uint16).int(), minlength=2**16)
+    return counts[1:]

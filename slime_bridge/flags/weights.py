@@ -48,7 +48,7 @@ def find_weights(account: Account, name: str) -> str | None:
     is_guess = is_stand_in and not resolved(account[name]).exists()
     account.judge(name, Verdict.DIFFERS if is_guess else Verdict.MAPPED, why)
     if is_stand_in and config.is_file() and b'"quant_method"' in config.read_bytes():
-        account.differ(name, f"{why}, dequantized. For unquantized weights, give their folder")
+        account.differ(name, f"{why}, dequantized and with its layers unchecked. For other weights, give their folder")
     return model
 
 

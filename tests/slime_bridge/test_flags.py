@@ -174,7 +174,7 @@ def test_every_estimator_gives_a_valid_config_with_flags_that_it_does_not_use(co
         ("--eval-temperature 0.5", "not needed"),
         ("--custom-rm-path no_such_module.f", "mapped"),
         ("--num-layers 123456", "checked"),
-        ("--update-weight-mode delta", "ignored"),
+        ("--update-weight-mode delta", "mapped"),
         ("--sglang-mamba-scheduler-strategy extra_buffer", "ignored"),
         ("--enable-mtp-training --mtp-loss-scaling-factor 0.2", "differs"),
         ("--rollout-top-p 0.9", "differs"),

@@ -6,42 +6,58 @@ import pickle
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 from tests.slime_bridge.published import PUBLISHED
 from tests.support.models import saved_tensors
 
 TRACKER = "latest_checkpointed_iteration.txt"
-EMBEDDING = "model.embed_tokens.weight"
-PROJECTIONS = [f"model.layers.{layer}.self_attn.o_proj.weight" for layer in range(2)]
-QUERIES, DOWN = "model.layers.1.self_attn.q_proj.weight", "model.layers.1.mlp.down_proj.weight"
-VALUES, EXPERT = "model.layers.1.self_attn.v_proj.weight", "model.layers.1.mlp.experts.0.down_proj.weight"
+EMBEDDING, NORM, TOWER = "model.embed_tokens.weight", "model.norm.weight", "model.visual.blocks.0.attn.qkv.weight"
+QKV = [f"self_attn.{each}_proj.weight" for each in "qkv"]
+OUTPUT, EXPERTS, BIAS = "self_attn.o_proj.weight", "mlp.experts.gate_up_proj", "mlp.gate.e_score_correction_bias"
+SHAPES = {EMBEDDING: (8, 8), NORM: (8,), TOWER: (8, 8), "mtp.fc.weight": (8, 8)} | {
+    f"model.layers.{layer}.{name}": shape
+    for layer in range(2)
+    for name, shape in (dict.fromkeys([*QKV, OUTPUT], (8, 8)) | {EXPERTS: (2, 8, 8), BIAS: (2,)}).items()
+}
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
 
+def megatrons_layer(own, layer):
+    """Groups of queries, keys and values in one tensor, and transposed experts."""
+    own = {name.removeprefix(f"model.layers.{layer}."): each for name, each in own.items()}
+    return {
+        "self_attention.linear_qkv.weight": torch.cat([own[each].view(2, 4, 8) for each in QKV], 1).flatten(0, 1),
+        "self_attention.linear_proj.weight": own[OUTPUT],
+        "mlp.experts.experts.linear_fc1.weight": own[EXPERTS].mT.contiguous(),
+        "mlp.router.expert_bias": own[BIAS],
+    }
+
+
 def write_conversion(model, folder):
-    """In bfloat16, with a padded vocabulary, and with Megatron's names for layers that differ."""
+    """In bfloat16, with a padded vocabulary, a tied head, no MTP, and Megatron's names for layers that differ."""
     own = {name: each.bfloat16() for name, each in saved_tensors(model).items()}
-    tensors = {"embedding.word_embeddings.weight": torch.nn.functional.pad(own[EMBEDDING], (0, 0, 0, 64))}
-    tensors |= {f"decoder.layers.{i}.self_attention.linear_proj.weight": own[x] for i, x in enumerate(PROJECTIONS)}
-    fused = torch.cat([own[QUERIES][:2], own[EMBEDDING], own[VALUES][-2:]])  # Groups of queries, keys and values.
-    tensors["decoder.layers.1.self_attention.linear_qkv.weight"] = fused
-    tensors["decoder.layers.1.mlp.linear_fc2.weight"] = own[DOWN]
-    if EXPERT in own:
-        tensors["decoder.layers.1.mlp.experts.experts.linear_fc2.weight"] = torch.stack([own[EXPERT], own[DOWN]])
+    padded = torch.nn.functional.pad(own[EMBEDDING], (0, 0, 0, 64), value=1)
+    text = {"embedding.word_embeddings.weight": padded, "output_layer.weight": padded.clone()}
+    text |= {f"decoder.layers.{i}.{name}": each for i in range(2) for name, each in megatrons_layer(own, i).items()}
+    text |= {"decoder.final_layernorm.weight": own[NORM], "decoder.final_layernorm._extra_state": None}
+    tensors = {"language_model": text, "vision_model.decoder.layers.0.linear_qkv.weight": own[TOWER]}
     dcp.save(tensors, checkpoint_id=folder / "release", no_dist=True)
     (folder / TRACKER).write_text("release")
     return folder
 
 
-def write_weights(folder, change=0.0, dtype=torch.float32, **config):
+def write_weights(folder, changed=None, dtype=torch.float32, **config):
+    """`changed` names a tensor whose last value differs from the base's. `dtype` is that of the layers."""
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(PUBLISHED["Qwen3-4B"] | config))
-    numbers = torch.arange(64.0).view(8, 8)
-    tensors = {name: (numbers * (i + 1) + change * i).to(dtype) for i, name in enumerate(PROJECTIONS)}
-    tensors |= {name: (numbers + i).to(dtype) for i, name in enumerate([QUERIES, DOWN, VALUES, EXPERT], 1)}
-    save_file(tensors | {EMBEDDING: -numbers}, folder / "model.safetensors")
+    generator = torch.Generator().manual_seed(0)
+    tensors = {name: torch.randn(shape, generator=generator) for name, shape in SHAPES.items()}
+    if changed:
+        tensors[changed].view(-1)[-1] *= 1.01
+    tensors |= {name: each.to(dtype) for name, each in tensors.items() if ".layers." in name}
+    save_file(tensors, folder / "model.safetensors")
     return folder
 
 
@@ -63,18 +79,23 @@ def start(convert, base):
 
 def test_a_conversion_stands_only_for_the_model_that_it_was_made_from(start, base, tmp_path):
     assert start(write_conversion(base, tmp_path / "any_name")) == str(base)
-    tuned = write_weights(tmp_path / "tuned", change=1)  # With the same embedding.
+    tuned = write_weights(tmp_path / "tuned", NORM)
     errors = start(write_conversion(tuned, tmp_path / "base_torch_dist"), 2)
     assert f"were not found in {base}" in errors and f"--input-dir {tmp_path}/base_torch_dist/release" in errors
     assert start(write_conversion(tuned, tmp_path / "tuned_torch_dist")) == start(tuned) == str(tuned)
 
 
-@pytest.mark.parametrize("name", [QUERIES, DOWN, VALUES, EXPERT])
-def test_a_conversion_with_an_adapter_merged_into_one_kind_of_projection_is_not_its_base(start, tmp_path, name):
-    file = write_weights(tmp_path / "merged") / "model.safetensors"
-    tensors = {key: each.clone() for key, each in load_file(file).items()}
-    save_file(tensors | {name: tensors[name] + 1}, file)
-    assert "were not found" in start(write_conversion(file.parent, tmp_path / "converted"), 2)
+@pytest.mark.parametrize("name", [EMBEDDING, TOWER, *(f"model.layers.0.{each}" for each in (QKV[1], EXPERTS, BIAS))])
+def test_a_conversion_that_differs_in_one_value_of_any_tensor_is_not_its_base(start, tmp_path, name):
+    assert "were not found" in start(write_conversion(write_weights(tmp_path / "tuned", name), tmp_path / "new"), 2)
+
+
+def test_a_file_that_the_models_index_does_not_list_is_not_compared(start, base, tmp_path):
+    converted = write_conversion(base, tmp_path / "converted")
+    save_file({"layers.0.attention.wq.weight": torch.ones(8, 8)}, base / "consolidated.safetensors")
+    index = {"weight_map": dict.fromkeys(SHAPES, "model.safetensors")}
+    (base / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert start(converted) == str(base)
 
 
 @pytest.mark.slow
@@ -82,31 +103,24 @@ def test_a_conversion_that_megatron_wrote_with_stacked_layers_is_compared(start,
     from megatron.core.dist_checkpointing import ShardedTensor
     from megatron.core.dist_checkpointing.strategies.torch import MCoreSavePlanner, mcore_to_pyt_state_dict
 
+    def halves(key, tensor, *stacked):
+        """As two tensor-parallel ranks hold it."""
+        axes = len(stacked)
+        return [
+            ShardedTensor.from_rank_offsets(key, half.clone(), *stacked, (axes, rank, 2), prepend_axis_num=axes)
+            for rank, half in enumerate(tensor.chunk(2))
+        ]
+
+    tuned = write_weights(tmp_path / "tuned", f"model.layers.0.{EXPERTS}")
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     try:
-        for name, model in {"same": base, "other": write_weights(tmp_path / "tuned", change=1)}.items():
-            own, key = saved_tensors(model), "decoder.layers.self_attention.linear_proj.weight"
-            pieces = {  # As two tensor-parallel ranks hold them.
-                key: [
-                    ShardedTensor.from_rank_offsets(key, half.clone(), (0, i, 2), (2, rank, 2), prepend_axis_num=1)
-                    for i, each in enumerate(PROJECTIONS)
-                    for rank, half in enumerate(own[each].chunk(2, 1))
-                ]
-            }
-            key, rows = key.replace("linear_proj", "linear_qkv"), torch.cat([own[QUERIES], own[VALUES]]).chunk(2)
-            pieces[key] = [
-                ShardedTensor.from_rank_offsets(key, half.clone(), (0, i, 2), (1, rank, 2), prepend_axis_num=1)
-                for i in range(2)
-                for rank, half in enumerate(rows)
-            ]
-            key = "decoder.layers.mlp.experts.experts.linear_fc2.weight"
-            pieces[key] = [
-                ShardedTensor.from_rank_offsets(
-                    key, own[EXPERT] + expert, (0, i, 2), (1, expert, 2), prepend_axis_num=2
-                )
-                for i in range(2)
-                for expert in range(2)
-            ]
+        for name, model in {"same": base, "other": tuned}.items():
+            own, key = saved_tensors(model), "embedding.word_embeddings.weight"
+            pieces = {key: halves(key, torch.nn.functional.pad(own[EMBEDDING], (0, 0, 0, 4), value=1))}
+            for layer in range(2):
+                for inner, tensor in megatrons_layer(own, layer).items():
+                    key = f"decoder.layers.{inner}"
+                    pieces.setdefault(key, []).extend(halves(key, tensor, (0, layer, 2)))
             state = mcore_to_pyt_state_dict(pieces, False)
             dcp.save(
                 state, checkpoint_id=tmp_path / name / "release", planner=MCoreSavePlanner(flatten_state_dict=False)
