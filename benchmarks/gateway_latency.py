@@ -17,7 +17,8 @@ import aiohttp
 from transformers import AutoTokenizer
 
 import miles
-from miles.agents.gateway.server import Gateway, Session
+from miles.agents.gateway.server import Gateway
+from miles.agents.gateway.session import Session
 from miles.chat.codec import Chat
 from miles.rollout.sampler import Episode
 from tests.support.chat import Script, tool_call

@@ -1,20 +1,24 @@
-"""One Ray actor that stands in for every trainer rank, relay and engine of a cluster, and computes nothing.
+"""One Ray actor that stands in for every trainer rank, relay, depot and engine of a cluster, and computes nothing.
 
 The driver reaches it as it would the real ones: through Ray's calls and object store, and through HTTP.
 """
 
 import asyncio
-import json
 import os
 import threading
 import time
 from pathlib import Path
 
 import numpy as np
+import ray
 from aiohttp import web
+from msgspec.structs import replace
 
 from miles.cluster.base import Cluster
 from miles.cluster.relay import FAN_OUT
+from miles.data.tokenizer import load_tokenizer, turn_text
+from miles.engine.depot import LIMITS, Sorter
+from miles.engine.pieces import Unpacker, framed
 
 VARIANTS = 61  # Distinct replies. A prime, so that no two of a group are the same.
 
@@ -23,6 +27,9 @@ class SimulatedCluster(Cluster):
     def __init__(self, placement, handle):
         super().__init__(placement)
         self._handle = handle
+
+    def address(self, device):
+        return "127.0.0.1"
 
     def gpu_id(self, device):
         return str(device.index)
@@ -40,23 +47,33 @@ class Everyone:
     None starts before all `samples` of the step have been asked for, and all end together: the driver's worst case.
     """
 
-    def __init__(self, text, samples, reply_tokens, interval):
+    def __init__(self, model, text, samples, reply_tokens, interval):
+        tokenizer = load_tokenizer(model)
         self._samples, self._asked, self._version = samples, 0, "unconfirmed"
-        self._replies = [_pieces(text[101 * n :][:reply_tokens], interval) for n in range(VARIANTS)]
+        self._replies = [_pieces(text[101 * n :][:reply_tokens], interval, tokenizer) for n in range(VARIANTS)]
+        self._stored = [_through_a_depot(each, reply_tokens) for each in self._replies]
         self._ready = threading.Event()
         threading.Thread(target=asyncio.run, args=[self._serve()], daemon=True).start()
         self._ready.wait()
 
     def train(self, batch):
-        datums = [datum for micro_batch in batch.updates[0] for datum in micro_batch.datums]
-        assert not any(each.ids.flags.writeable for each in datums), "the tokens are a copy, and not Ray's memory"
         return batch.metrics | {"train/skipped": 0}
 
     def call_all(self, method, args, kwargs):
         return [getattr(self, method.__name__)(*args, **kwargs) for _ in range(FAN_OUT)]
 
+    def call_each(self, method, stored, kwargs):
+        results = {each: getattr(self, method.__name__)(ray.get(each), **kwargs) for each in set(stored)}
+        return [results[each] for each in stored]
+
+    def format(self, samples):
+        return dict.fromkeys(samples, 1)
+
+    def port(self):
+        return self._port
+
     def launch(self, *_):
-        return self._url
+        return f"http://127.0.0.1:{self._port}"
 
     def is_running(self):
         return True
@@ -77,22 +94,27 @@ class Everyone:
     def nothing(self, *_, **__):
         pass
 
-    start = prepare_host_copy = onload = load = offload_optimizer = finish_sync = save_model = nothing
+    start = prepare_host_copy = onload = load = offload_optimizer = finish_sync = save_model = forget = write = nothing
 
     async def _serve(self):
         app = web.Application(client_max_size=1 << 30)
-        app.add_routes([web.post("/generate", self._generate), web.route("*", "/{route}", self._control)])
+        app.add_routes([web.post("/generate", self._generate), web.post("/controls", self._controls)])
+        app.add_routes([web.get("/{route}", self._info)])
         runner = web.AppRunner(app, access_log=None)
         await runner.setup()
         await web.TCPSite(runner, "127.0.0.1", 0, backlog=4096).start()
-        self._url, self._all_asked = f"http://127.0.0.1:{runner.addresses[0][1]}", asyncio.Event()
+        self._port, self._all_asked = runner.addresses[0][1], asyncio.Event()
         self._ready.set()
         await asyncio.Event().wait()
 
-    async def _control(self, request):
-        body = await request.json() if request.can_read_body else {}
-        self._version = body.get("weight_version") or self._version
+    async def _info(self, _):
         return web.json_response({"weight_version": self._version, "max_total_num_tokens": 1 << 20})
+
+    async def _controls(self, request):
+        calls = await request.json()
+        for _, _, body, _ in calls:
+            self._version = body.get("weight_version") or self._version
+        return web.json_response([[200, '{"success": true}', True]] * len(calls))
 
     async def _generate(self, request):
         body = await request.json()
@@ -104,27 +126,32 @@ class Everyone:
             self._asked, self._all_asked = 0, asyncio.Event()
             everyone.set()
         await everyone.wait()
-        response, version = web.StreamResponse(), self._version.encode()
+        response, count = web.StreamResponse(), len(body["rid"])
         await response.prepare(request)
-        for pieces in zip(*(self._replies[(first + n) % VARIANTS] for n in range(len(body["rid"]))), strict=True):
-            await response.write(
-                b"".join(
-                    b'%b,"weight_version":"%b"},"index":%d}\n\n' % (piece, version, n) for n, piece in enumerate(pieces)
-                )
-            )
+        replies = self._stored if LIMITS in body else self._replies
+        for own in zip(*(replies[(first + n) % VARIANTS] for n in range(count)), strict=True):
+            pieces = [replace(piece, index=n, versions=[self._version]) for n, piece in enumerate(own) if piece]
+            ends = pieces and pieces[0].reason
+            await response.write(b"".join(framed([each]) for each in pieces) if ends else framed(pieces))
         return response
 
 
-def _pieces(ids, interval):
-    """A reply's lines as SGLang streams them, but for their last two fields."""
-    lines = []
+def _through_a_depot(pieces, limit):
+    """For each piece, what reaches the driver, or None."""
+    sorter = Sorter(["name"], [limit], {})
+    return [next(iter(sorter.passed([piece])), None) for piece in pieces]
+
+
+def _pieces(ids, interval, tokenizer):
+    """A reply as a server packs it."""
+    unpacker, pieces = Unpacker((), lambda whole: turn_text(tokenizer, whole, ())), []
     for start in range(0, len(ids), interval):
         own, is_last = ids[start : start + interval], start + interval >= len(ids)
         meta = {
+            "weight_version": "",
             "finish_reason": {"type": "length", "length": len(ids)} if is_last else None,
             "completion_tokens": start + len(own),
             "output_token_logprobs": [[float(np.float32(-1 / (3 + token % 997))), token, None] for token in own],
         }
-        piece = {"text": "word" * len(own), "output_ids": own, "meta_info": meta}
-        lines.append(b"data: " + json.dumps(piece, separators=(",", ":")).encode().removesuffix(b"}}"))
-    return lines
+        pieces.append(unpacker.piece({"index": 0, "output_ids": own, "meta_info": meta}))
+    return pieces

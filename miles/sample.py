@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 from miles.draws import Draws
 from miles.image import Image
 from miles.secrecy import masked
+from miles.stored import Stored
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -39,6 +40,7 @@ class Column(Generic[T]):
     """A field of a sample that has an entry for each token. It reads as a list, and until then may be kept as an array.
 
     A token takes 17 bytes in arrays and about 96 in lists, and most samples are never read by a plug-in.
+    In a large job it may be `Stored` in a depot, and is then fetched when it is first read.
     """
 
     def __set_name__(self, owner: type, name: str) -> None:
@@ -50,10 +52,10 @@ class Column(Generic[T]):
     def __get__(self, sample: "Sample | None", owner: type | None = None) -> list[T]:
         if sample is None:  # The dataclass asks for the default.
             return cast(list[T], _NO_TOKENS)
-        stored = vars(sample)
-        if type(stored[self._name]) is array:  # All at once, so that they line up while tokens still arrive.
-            stored |= {name: stored[name].tolist() for name in COLUMNS if type(stored[name]) is array}
-        return cast(list[T], stored[self._name])
+        held = vars(sample)
+        if type(held[self._name]) in (array, Stored):  # All at once, so that they line up while tokens still arrive.
+            held |= {name: values.tolist() for name, values in columns_of(sample).items() if type(values) is array}
+        return cast(list[T], held[self._name])
 
 
 @dataclass
@@ -117,12 +119,17 @@ class Sample:
         """A copy of one of COLUMNS as a NumPy array, which makes no list."""
         import numpy as np  # `import miles` stays quick.
 
-        values = vars(self)[name]
+        if type(values := vars(self)[name]) is Stored:
+            values = _without_fetching(values).get(name) or columns_of(self)[name]
         return np.array(values, None if len(values) else COLUMNS[name])
 
     def fail(self, error: str) -> None:
         """Leaves the sample out of training."""
         self.status, self.error, self.reward, self.penalized = Status.FAILED, masked(str(error)), None, False
+
+
+_UNCHANGING = frozenset((type(None), bool, int, float, str, Status))
+_SAVED = [each.name for each in fields(Sample) if each.name not in (*_NOT_SAVED, *COLUMNS)]
 
 
 @dataclass
@@ -142,8 +149,47 @@ class Group:
     @property
     def oldest_version(self) -> int | None:
         """The oldest weights that any trainable token was sampled from."""
-        columns = (sample.column("weight_versions") for sample in self.usable)
-        return min((int(sampled.min()) for each in columns if len(sampled := each[each >= 0])), default=None)
+        return min((each for each in map(_oldest_version, self.usable) if each is not None), default=None)
+
+
+def _oldest_version(sample: Sample) -> int | None:
+    if stored := stored_reply(sample):
+        return stored.version
+    versions = sample.column("weight_versions")
+    return int(sampled.min()) if len(sampled := versions[versions >= 0]) else None
+
+
+def stored_reply(sample: Sample) -> Stored | None:
+    """If all of its columns are still in a depot."""
+    held = vars(sample)
+    reply = held["response_ids"]
+    is_whole = type(reply) is Stored and reply is held["logprobs"] is held["loss_mask"] is held["weight_versions"]
+    return reply if is_whole and not reply.tokens else None
+
+
+def columns_of(sample: Sample) -> dict[str, Any]:
+    """Its own arrays or lists. Those in a depot are fetched, and stay with it."""
+    held = vars(sample)
+    if away := [name for name in COLUMNS if type(held[name]) is Stored]:
+        ids, logprobs = (reply := held[away[0]]).read()
+        found = {"response_ids": ids, "logprobs": logprobs} | _without_fetching(reply)
+        held |= {name: found[name] for name in away}
+    return {name: held[name] for name in COLUMNS}
+
+
+def _without_fetching(reply: Stored) -> dict[str, Any]:
+    return {"loss_mask": array("b", [1]) * len(reply), "weight_versions": array("i", [reply.version]) * len(reply)}
+
+
+def reply_length(sample: Sample) -> int:
+    """Without making a list."""
+    return len(vars(sample)["response_ids"])
+
+
+def scored_tokens(sample: Sample) -> int:
+    if type(mask := vars(sample)["loss_mask"]) is Stored:
+        return len(mask)
+    return len(mask) - (mask.tobytes() if type(mask) is array and mask.itemsize == 1 else list(mask)).count(0)
 
 
 def broke_reward(sample: Sample) -> bool:
@@ -165,17 +211,20 @@ def pack(sample: Sample) -> None:
 
 
 def copy_of(sample: Sample) -> Sample:
-    """A deep copy, without a call for each of the prompt's ids."""
-    return copy.deepcopy(sample, {id(sample.prompt_ids): list(sample.prompt_ids)})
+    """A deep copy, without a call for each of the prompt's ids, or for a field that holds nothing to copy."""
+    twin = copy.copy(sample)
+    memo = {id(sample): twin, id(sample.prompt_ids): list(sample.prompt_ids)}
+    for name, value in vars(sample).items():
+        if (kind := type(value)) not in _UNCHANGING:
+            vars(twin)[name] = kind() if kind in (list, dict) and not value else copy.deepcopy(value, memo)
+    return twin
 
 
-def sample_to_json(sample: Sample) -> dict[str, Any]:
-    """Its fields, and no attribute that a plug-in has added. The columns are copies, and images only named."""
-    stored, names = vars(sample), (each.name for each in fields(Sample) if each.name not in _NOT_SAVED)
-    values = {name: list(stored[name]) if name in COLUMNS else stored[name] for name in names}
-    values = {name: value for name, value in values.items() if name not in _SAVED_IF_SET or value}
-    values |= {"images": [each.file_name for each in sample.images]} if sample.images else {}
-    return values | ({"draws": [each.to_json() for each in sample.draws]} if sample.draws else {})
+def sample_fields(sample: Sample) -> dict[str, Any]:
+    """What is saved of it beside its columns and draws: no attribute that a plug-in has added, and images by name."""
+    stored = vars(sample)
+    values = {name: stored[name] for name in _SAVED if name not in _SAVED_IF_SET or stored[name]}
+    return values | ({"images": [each.file_name for each in sample.images]} if sample.images else {})
 
 
 def group_from_json(data: Mapping[str, Any], image_named: Callable[[str], Image] | None = None) -> Group:

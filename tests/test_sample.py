@@ -8,7 +8,7 @@ from array import array
 
 import pytest
 
-from miles.rundir.journal import sample_lines
+from miles.rundir.sample_file import sample_lines
 from miles.sample import COLUMNS, Group, Sample, group_from_json, pack
 
 

@@ -13,7 +13,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from miles.agents.gateway.server import Gateway, Session
+from miles.agents.gateway.server import Gateway
+from miles.agents.gateway.session import Session
 from miles.agents.gateway.trace import Trace
 from miles.agents.gateway.trace_folder import FOLDER, TraceFolder
 from miles.agents.host import RunnerHost, allow_all_descriptors
@@ -122,10 +123,7 @@ class Agent:
                 ended = await self._run(call, session, setting, sample)
                 if session.fatal:
                     raise session.fatal
-                if not session.trace.calls and not session.failure:
-                    session.failure = _why_no_call(session, ended)
-                if session.gave_up and ended.status and not ended.cut:
-                    session.failure = session.failure or "The agent gave up waiting for a reply. Raise its own timeout."
+                session.failure = session.failure or _why_not_scored(session, ended)
                 if setting.task and not session.failure:
                     rewards, tests = await self._sandboxes.test(attempt, call, setting.task)
         except SandboxFailure as failure:
@@ -196,6 +194,16 @@ def as_input(prompt: str | Messages, images: Sequence[Image] = ()) -> str:
         return message | {"content": parts} if urls.keys() & pieces else message
 
     return json.dumps(list(map(with_parts, messages)) if urls else messages)
+
+
+def _why_not_scored(session: Session, ended: Exit) -> str | None:
+    if not session.trace.calls:
+        return _why_no_call(session, ended)
+    if session.unserved:
+        return f"The gateway could not serve the agent's last call: {session.unserved}"
+    if session.gave_up and ended.status and not ended.cut:
+        return "The agent gave up waiting for a reply. Raise its own timeout."
+    return None
 
 
 def _why_no_call(session: Session, ended: Exit) -> str:

@@ -15,7 +15,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from miles.agents.runner import Runner
-from miles.agents.sandbox.base import SandboxFailure
+from miles.agents.sandbox.base import Outage, SandboxFailure
 from miles.cluster.guard import STOP_SIGNALS
 from miles.plugins import share_config
 
@@ -76,7 +76,7 @@ class RunnerHost:
         if order.method == "__init__":
             self._answer(order, self._add, order.attempt)
         elif order.attempt not in self._runners:
-            self._results.put((order.number, SandboxFailure("The attempt's runner is gone.")))
+            self._results.put((order.number, Outage("The attempt's runner is gone.")))
         elif order.method in ("time_out", "cancel"):  # These do not wait for their turn.
             self._answer(order, getattr(self._runners[order.attempt][0], order.method))
         else:
@@ -102,9 +102,9 @@ class RunnerHost:
         try:
             result = method(*first, *order.args)
         except SandboxFailure as failure:
-            result = SandboxFailure(str(failure))
+            result = (Outage if isinstance(failure, Outage) else SandboxFailure)(str(failure))
         except (Exception, SystemExit):
-            result = SandboxFailure(traceback.format_exc().rstrip())
+            result = Outage(traceback.format_exc().rstrip())
         self._results.put((order.number, result))
 
 

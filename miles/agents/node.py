@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from miles.agents.host import Identity, Order, RunnerHost
-from miles.agents.sandbox.base import SandboxFailure
+from miles.agents.sandbox.base import Outage, SandboxFailure
 from miles.cluster.handle import WorkerHandle
 from miles.errors import MilesError
 from miles.plugins import shared_config
@@ -61,7 +61,7 @@ class Node:
                 results = await handle.call(RunnerHost.exchange, orders, _WAIT_S)
             except MilesError as error:
                 await self._kill()
-                results, self._orders = [(number, SandboxFailure(str(error))) for number in self._waiting], []
+                results, self._orders = [(number, Outage(str(error))) for number in self._waiting], []
             for number, value in results:
                 if (result := self._waiting.pop(number, None)) and not result.done():
                     (result.set_exception if isinstance(value, SandboxFailure) else result.set_result)(value)

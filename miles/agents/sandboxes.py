@@ -11,7 +11,7 @@ from typing import Any
 from miles.agents.node import Node
 from miles.agents.program import Program, Setting
 from miles.agents.runner import FIND, TASK_PROGRAMS, Exit, Runner, ended_tests
-from miles.agents.sandbox.base import SandboxFailure, SandboxSpec
+from miles.agents.sandbox.base import Outage, SandboxFailure, SandboxSpec
 from miles.agents.sandbox.kinds import FIXES
 from miles.agents.sandbox.limits import OPTIONS
 from miles.agents.sandbox.markers import LEFT_BEHIND, Markers, Record
@@ -128,7 +128,7 @@ class Sandboxes:
             for each, programs in needs.items():
                 await self.in_time("tried", call(Runner.require, programs, each))
         except SandboxFailure as failure:
-            if environment and environment.is_tasks_image:
+            if environment and environment.is_tasks_image and not isinstance(failure, Outage):
                 raise Unrunnable(str(failure)) from None
             raise
 
@@ -156,7 +156,9 @@ class Sandboxes:
                 )
             except SandboxFailure as failure:
                 problem = f"does not work on {node.identity.host}: {failure}"
-                break
+                is_of_one_image = isinstance(failure, Outage) and (setting.image or setting.build)
+                if not is_of_one_image:
+                    break
         raise ConfigError(f"agent.sandbox={kind} {problem}\n{FIXES.get(kind, '')}".strip())
 
     async def _try_with(self, node: Node, setting: Setting) -> None:
@@ -186,7 +188,7 @@ class Sandboxes:
         try:
             return await asyncio.wait_for(work, limit + extra_s)
         except TimeoutError:
-            raise SandboxFailure(f"The sandbox was not {done} in agent.sandbox_timeout_s={limit:g}.") from None
+            raise Outage(f"The sandbox was not {done} in agent.sandbox_timeout_s={limit:g}.") from None
 
 
 def _needs(setting: Setting) -> Needs:

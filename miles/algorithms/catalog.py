@@ -44,6 +44,13 @@ class Algorithm:
         return bool(self.discounted or self.config.whiten or self.config.kl_reward_coef)
 
     @property
+    def needs_whole_batch(self) -> str | None:
+        """The key because of which no group can be trained on before all of the step's are known."""
+        config = self.config
+        needs = {"minibatches": config.minibatches > 1, "whiten": config.whiten, "importance": config.importance}
+        return next((f"algorithm.{key}" for key, is_set in needs.items() if is_set), None)
+
+    @property
     def needs_every_trajectory(self) -> bool:
         """Whether a trajectory with no advantage can still have a gradient."""
         config = self.config

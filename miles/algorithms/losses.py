@@ -6,7 +6,7 @@ such as `advantages`, and whatever the step has found, such as `reference`.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -74,6 +74,8 @@ def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float)
 
 class PolicyLoss:
     """The sum of `weights * (importance * objective - entropy_coef * entropy + kl_loss_coef * KL)`, and its metrics."""
+
+    weighted: Collection[str] = ("loss", "objective")
 
     def __init__(self, objective: Objective, config: AlgorithmConfig, is_sampled: bool) -> None:
         self._objective, self._config, self._is_sampled = objective, config, is_sampled
@@ -146,6 +148,7 @@ class CriticLoss:
 
     clip: float
     sums: Sequence[str] = ("loss", "tokens", "value")
+    weighted: Collection[str] = ("loss",)
     needs_entropy: bool = False
 
     def __call__(self, values: Tensor, arrays: Arrays) -> Arrays:

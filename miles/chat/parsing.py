@@ -32,7 +32,7 @@ class Parts(NamedTuple):
 class ReplyParser:
     """The parsers for a template's thinking and tool calls, or those that `engine.args` names.
 
-    Calls are parsed by SGLang, whose import takes seconds. So await `load_parsers` before a reply that may have any.
+    SGLang parses some calls, and its import takes seconds. So await `load_parsers` before a reply that may have any.
     """
 
     def __init__(self, template: str, engine_args: Mapping[str, Any]) -> None:

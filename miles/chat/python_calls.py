@@ -36,6 +36,16 @@ def read_calls(reply: str) -> Iterator[tuple[str, dict[str, Any]]]:
         raise ValueError("a call is not whole")
 
 
+def literal_at(text: str, start: int) -> tuple[Any, int]:
+    """The dict or list that starts there, and where it ends."""
+    depth = 0
+    for found in _STRING_OR_PUNCTUATION.finditer(text, start):
+        depth += (found[0] in "([{") - (found[0] in ")]}")
+        if not depth:
+            return _literal(text[start : found.end()]), found.end()
+    raise ValueError("a value is not whole")
+
+
 def _literal(text: str) -> Any:
     """The template writes JSON, and the model may write Python."""
     try:

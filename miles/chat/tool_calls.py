@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from miles.chat import glm_calls, harmony, python_calls
+from miles.chat import glm_calls, harmony, json_calls, python_calls
 from miles.chat.turn import ToolCall
 from miles.data.forms import Tools, function_of
 
@@ -40,9 +40,6 @@ _EXAMPLES = {
         ("deepseekv31", 'NAME<｜tool▁sep｜>{"PARAMETER": "VALUE"}'),
     ]
 }
-# SGLang 0.5.23's parsers want exactly this white space beside their markers. Models such as Mistral-Nemo write none.
-_IN_TAGS = (re.compile(r"(?<=<tool_call>)\s*(?=\{)|(?<=\})\s*(?=</tool_call>)"), "\n")
-_SPACING = {"mistral": (re.compile(r"(?<=\[TOOL_CALLS\])\s*(?=\[\s*\{)"), " "), "qwen": _IN_TAGS, "qwen25": _IN_TAGS}
 # What opens and closes each call. SGLang 0.5.23 skips a bad one among others, and gives half of one that is not closed.
 _DEEPSEEK_CALL = "<｜tool▁call▁begin｜>", "<｜tool▁call▁end｜>"
 _AROUND_A_CALL = {
@@ -111,15 +108,14 @@ def json_call(name: str, arguments: str, tools: Tools) -> ToolCall | None:
 
 
 def _parse(parser: str, reply: str, tools: Tools) -> tuple[str, list[tuple[Any, Any]]]:
-    from sglang.srt.function_call.function_call_parser import FunctionCallParser
-
     if parser == _PYTHON_CALLS:
         return "", list(python_calls.read_calls(reply))
     if parser in ("glm45", "glm47"):
         return glm_calls.read_calls(reply, _by_name(tools))
-    if parser in _SPACING:
-        place, space = _SPACING[parser]
-        reply = place.sub(space, reply)
+    if parser in json_calls.NOTATIONS:
+        return json_calls.read_calls(reply, json_calls.NOTATIONS[parser])
+    from sglang.srt.function_call.function_call_parser import FunctionCallParser
+
     rest, found = FunctionCallParser(checked_schemas(tools), parser).parse_non_stream(reply)
     return rest, [(call.name, json.loads(call.parameters)) for call in found]
 

@@ -16,7 +16,10 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Turn:
-    """What the model wrote in one turn. `finish` is `stop`, `tool_calls`, `length` or `context_overflow`."""
+    """What the model wrote in one turn.
+
+    `finish` is `stop`, `tool_calls` or `length`. With `context_overflow` or `template_refusal`, nothing was sampled.
+    """
 
     text: str
     thinking: str

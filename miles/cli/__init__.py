@@ -32,7 +32,12 @@ def main(argv: Sequence[str] | None = None) -> int:
             name, help=module.__doc__, description=module.__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
         )
         module.add_arguments(command)
-    arguments = parser.parse_args(argv)
+    arguments, rest = parser.parse_known_args(argv)
+    # argparse allows no option in the middle of a list of words, and leaves those after it.
+    if rest and (not hasattr(arguments, "words") or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest:
+        arguments.words += rest
     collect_garbage_rarely()
     return exit_status(lambda: _COMMANDS[arguments.command].run(arguments))
 

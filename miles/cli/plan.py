@@ -9,10 +9,8 @@ from miles.tracking.console import write
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser, "RECIPE", "a packaged recipe or a YAML file")
     parser.usage = f"{parser.usage} [--on GPUS]"
-    # It takes the words after it, because argparse allows no option in the middle of a list of words.
     parser.add_argument(
         "--on",
-        nargs="+",
         metavar="GPUS",
         help="plan for other hardware, from the model's config alone: 8xH100, 4x8xH100 for four nodes, or 2x48GiB",
     )
@@ -21,5 +19,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from miles.launch.preview import preview
 
-    hardware, *words = arguments.on or [None]
-    preview(*split_words(arguments.words + words), hardware, write)
+    preview(*split_words(arguments.words), arguments.on, write)

@@ -11,8 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser, "RECIPE", "a packaged recipe, a YAML file, or a run to resume")
     parser.usage = f"{parser.usage} [--dry-run]"
     modes = parser.add_mutually_exclusive_group()
-    # It takes the words that follow it, which argparse would refuse once it has seen some.
-    modes.add_argument("--dry-run", nargs="*", metavar="", help="print the batch script, and submit nothing")
+    modes.add_argument("--dry-run", action="store_true", help="print the batch script, and submit nothing")
     modes.add_argument("--task", action="store_true", help="be one node's task of a job, as the batch script asks")
 
 
@@ -22,11 +21,11 @@ def run(arguments: argparse.Namespace) -> None:
     from miles.launch.request import read_request
     from miles.launch.slurm import submit, task
 
-    words = [*arguments.words, *(arguments.dry_run or [])]
+    words = arguments.words
     with logging_to_terminal():
         if arguments.task:
             task.run(read_request(*split_words(words)), words)
-        elif arguments.dry_run is None:
+        elif not arguments.dry_run:
             submit.submit(read_request(*split_words(words)), words)
         else:
             write(submit.preview(read_request(*split_words(words)), words))

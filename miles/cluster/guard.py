@@ -44,11 +44,18 @@ def outlasting_signals() -> Iterator[None]:
 class Guarded:
     """A command that runs under a guard, as its owner sees it. `scratch` is the command's temporary folder."""
 
-    def __init__(self, command: Sequence[str], scratch: Path, env: Mapping[str, str], output: IO[Any] | int) -> None:
+    def __init__(
+        self,
+        command: Sequence[str],
+        scratch: Path,
+        env: Mapping[str, str],
+        output: IO[Any] | int,
+        stdin: int = subprocess.DEVNULL,
+    ) -> None:
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-m", "miles.cluster.guard", str(os.getpid()), str(scratch), *command],
             env={**env, "TMPDIR": str(scratch)},
-            stdin=subprocess.DEVNULL,
+            stdin=stdin,
             stdout=output,
             stderr=subprocess.STDOUT,
             start_new_session=True,  # The terminal's Ctrl-C is for the driver alone.
@@ -73,12 +80,16 @@ def die_with_parent() -> None:
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
+def adopt_orphans() -> None:
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
 def _prepare_child(blocked: Iterable[int]) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
     die_with_parent()
 
 
-def _reap() -> dict[int, int]:
+def reap() -> dict[int, int]:
     """The exit codes of the children that have ended, by process id."""
     ended = {}
     with contextlib.suppress(ChildProcessError):
@@ -87,7 +98,7 @@ def _reap() -> dict[int, int]:
     return ended
 
 
-def _kill_descendants() -> None:
+def kill_descendants() -> None:
     patience = time.monotonic() + _JANITOR_S
     while descendants := psutil.Process().children(recursive=True):
         for process in descendants:
@@ -96,14 +107,14 @@ def _kill_descendants() -> None:
                 if time.monotonic() > patience or not any(name in command for name in _JANITORS):
                     process.kill()
         time.sleep(0.02)
-        _reap()
+        reap()
 
 
 def _guard(owner: int, scratch: str, command: list[str]) -> int:
     watched = {signal.SIGTERM, signal.SIGCHLD}
     # What was blocked at its start stays blocked, but for the owner's own request.
     blocked = signal.pthread_sigmask(signal.SIG_BLOCK, watched)
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    adopt_orphans()
     try:
         child = subprocess.Popen(command, preexec_fn=functools.partial(_prepare_child, blocked), process_group=0)
         while os.getppid() == owner:
@@ -112,11 +123,11 @@ def _guard(owner: int, scratch: str, command: list[str]) -> int:
                 if received.si_pid != owner and signal.SIGTERM in blocked:
                     continue
                 break
-            if (code := _reap().get(child.pid)) is not None:
+            if (code := reap().get(child.pid)) is not None:
                 return code if code >= 0 else 128 - code
         return 0
     finally:
-        _kill_descendants()
+        kill_descendants()
         shutil.rmtree(scratch, ignore_errors=True)
 
 

@@ -1,7 +1,8 @@
 """One Ray node that makes no outward request: `python -m miles.cluster.node --help`.
 
 `ray start` and `ray.init` also start an API server, which asks the cloud metadata addresses where it runs and reports
-to Ray's makers even with statistics off, and a client server on a fixed port. This starts neither.
+to Ray's makers even with statistics off, and a client server on a fixed port. This starts neither, and no agent that
+exports metrics.
 """
 
 import argparse
@@ -37,6 +38,13 @@ QUIET = {
 }
 # Ray reads its token once in a process, so all of a driver's private clusters share one.
 PRIVATE_AUTH = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+# Ray 2.61's raylet insists on an agent for the dashboard, and waits for its ports unless they are -1.
+_NO_DASHBOARD_AGENT = [
+    "--dashboard_agent_command=sleep infinity",
+    "--dashboard_agent_listen_port=-1",
+    "--metrics-agent-port=-1",
+    "--metrics_export_port=-1",
+]
 _SAVE_S, _POLL_S = 300.0, 0.2
 _PRIVATE_STORE_BYTES = 8 << 30  # A batch takes 10 bytes a token there. Pages are taken only as they are used.
 
@@ -60,6 +68,7 @@ def reach(address: str) -> str:
 
 
 def _serve(arguments: argparse.Namespace) -> None:
+    from ray._private import services
     from ray._private.node import Node
     from ray._private.parameter import RayParams
 
@@ -69,6 +78,13 @@ def _serve(arguments: argparse.Namespace) -> None:
         def start_api_server(self, **_: Any) -> None:
             pass
 
+    start = services.start_ray_process
+
+    def start_process(command: list[str], kind: str, **options: Any) -> Any:
+        """Of two equal flags, the raylet takes the last."""
+        return start(command + _NO_DASHBOARD_AGENT * (kind == "raylet"), kind, **options)
+
+    services.start_ray_process = start_process
     scratch, host = Path(tempfile.gettempdir()), describe_host(resolve_device(arguments.device))
     if arguments.join:
         _wait_for_head(arguments.join, arguments.timeout_s)
@@ -84,7 +100,6 @@ def _serve(arguments: argparse.Namespace) -> None:
         include_dashboard=False,
         include_log_monitor=False,
         no_monitor=True,
-        dashboard_agent_listen_port=0,
     )
     node = QuietNode(settings, head=not arguments.join, shutdown_at_exit=False, spawn_reaper=False)
     (scratch / "pending").write_text(node.gcs_address)

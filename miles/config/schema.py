@@ -173,13 +173,15 @@ class WeightsConfig:
 
     transport: str = option(
         "auto",
-        "`auto` shares memory on a shared device and broadcasts apart.",
-        choices=["auto", "disk"],
+        "To engines that are apart, `broadcast` sends all weights and `delta` those that changed. `auto` takes "
+        "`delta` in bfloat16 between nodes without RDMA. A shared device shares memory, except with `disk`.",
+        choices=["auto", "broadcast", "delta", "disk"],
         may_change=True,
     )
     bucket_mib: float | None = option(
         None,
-        "Weights sent at a time: by default a 32nd of the model, from 256 to 2048. A larger tensor goes alone.",
+        "Weights sent at a time: by default a 32nd of the model, from 256 to 2048, and all of it on one shared "
+        "CPU device. A larger tensor goes alone.",
         above=0,
         may_change=True,
     )
@@ -190,7 +192,8 @@ class WeightsConfig:
     )
     verify_every: int = option(
         20,
-        "Steps between checksums, besides the first sync and a restart. 0 is none, for an engine that quantizes.",
+        "Steps between checksums, besides the first sync, the first delta and a restart. 0 is none, and no deltas, "
+        "for an engine that quantizes.",
         at_least=0,
         may_change=True,
     )

@@ -121,6 +121,13 @@ class TrainerConfig:
         choices=["auto", "flash2", "sdpa"],
         may_change=True,
     )
+    early_start: str = option(
+        "auto",
+        "In sync mode, train on finished groups while the rest generate. `eager` takes them as they come, and "
+        "`repeatable` in an order that timing does not change. `auto` is `eager` on a GPU and `repeatable` on a CPU.",
+        choices=["auto", "eager", "repeatable", "never"],
+        may_change=True,
+    )
     max_logprob_diff: float | None = option(
         None,
         "Raise the alarm when `train/on_policy_logprob_abs_diff` is above this. "

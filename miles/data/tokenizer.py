@@ -32,7 +32,7 @@ def load_tokenizer(folder: Path, **options: Any) -> Tokenizer:
 
     In transformers 5.19 such a class takes only the file's vocabulary, and splits text by its own family's rules.
     """
-    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+    import transformers  # Its AutoTokenizer imports torch, which takes seconds, so it is named only where needed.
 
     # Cleaning up would take the space out of " ." and " 's".
     options = {"local_files_only": True, "trust_remote_code": False, "clean_up_tokenization_spaces": False} | options
@@ -43,10 +43,10 @@ def load_tokenizer(folder: Path, **options: Any) -> Tokenizer:
         )
     try:
         if not (folder / TOKENIZER_FILE).is_file():
-            return AutoTokenizer.from_pretrained(folder, **options)
-        tokenizer = PreTrainedTokenizerFast.from_pretrained(folder, **options)
+            return transformers.AutoTokenizer.from_pretrained(folder, **options)
+        tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder, **options)
         if unnamed := [name for name in _NAMED_TOKENS if name not in tokenizer.init_kwargs]:
-            by_class, vocabulary = AutoTokenizer.from_pretrained(folder, **options), tokenizer.get_vocab()
+            by_class, vocabulary = transformers.AutoTokenizer.from_pretrained(folder, **options), tokenizer.get_vocab()
             defaults = {name: getattr(by_class, name) for name in unnamed}
             tokenizer.add_special_tokens({name: token for name, token in defaults.items() if token in vocabulary})
         return tokenizer
@@ -79,6 +79,12 @@ def reply_text(tokenizer: Tokenizer, ids: Sequence[int]) -> str:
     if (is_hidden := _hidden_table(tokenizer)) is None:
         return str(tokenizer.decode(shown, skip_special_tokens=True))
     return str(tokenizer.decode(shown[~is_hidden.take(shown, mode="clip")]))
+
+
+def turn_text(tokenizer: Tokenizer, ids: Any, end_ids: Sequence[int]) -> str:
+    """A reply's text, without the token that has ended it."""
+    has_end = len(ids) > 0 and ids[-1] in end_ids
+    return reply_text(tokenizer, ids[: len(ids) - has_end])
 
 
 @functools.lru_cache(maxsize=8)

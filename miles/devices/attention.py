@@ -23,49 +23,16 @@ class MaskedKernel:
 
     block_size: int
 
-    def forward(self, inputs: Sequence[Tensor], visible: Tensor, scale: float | None) -> tuple[Tensor, Tensor | None]:
-        """The result, and what `backward` wants kept besides."""
-        return _sdpa(inputs, visible, scale), None
+    def forward(self, inputs: Sequence[Tensor], visible: Tensor, scale: float | None) -> Tensor:
+        return _sdpa(inputs, visible, scale)
 
     def backward(
-        self,
-        grad: Tensor,
-        inputs: Sequence[Tensor],
-        visible: Tensor,
-        scale: float | None,
-        result: Tensor,
-        kept: Tensor | None,
+        self, grad: Tensor, inputs: Sequence[Tensor], visible: Tensor, scale: float | None
     ) -> Sequence[Tensor]:
         inputs = [x.detach().requires_grad_() for x in inputs]
         with torch.enable_grad():
             result = _sdpa(inputs, visible, scale)
         return torch.autograd.grad(result, inputs, grad)
-
-
-class CpuKernel(MaskedKernel):
-    """The two operators behind SDPA on a CPU. With each row's log-sum-exp kept, nothing runs twice."""
-
-    def forward(self, inputs: Sequence[Tensor], visible: Tensor, scale: float | None) -> tuple[Tensor, Tensor | None]:
-        mask = _additive(visible, inputs[0].dtype)
-        result, normalizer = _aten._scaled_dot_product_flash_attention_for_cpu(*inputs[:3], attn_mask=mask, scale=scale)
-        for sinks in inputs[3:]:
-            normalizer = _add_sinks(result, normalizer, sinks)
-        return result, normalizer
-
-    def backward(
-        self,
-        grad: Tensor,
-        inputs: Sequence[Tensor],
-        visible: Tensor,
-        scale: float | None,
-        result: Tensor,
-        kept: Tensor | None,
-    ) -> Sequence[Tensor]:
-        assert kept is not None
-        grads = _aten._scaled_dot_product_flash_attention_for_cpu_backward(
-            grad, *inputs[:3], result, kept, 0.0, False, attn_mask=_additive(visible, grad.dtype), scale=scale
-        )
-        return *grads, *(_sinks_grad(grad, result, kept, sinks) for sinks in inputs[3:])
 
 
 @dataclass(frozen=True)
@@ -127,7 +94,7 @@ class FlashKernel(VarlenKernel):
             *inputs[:3], *_causal(offsets), False, **options
         )
         for sinks in inputs[3:]:  # The normalizer is [heads, tokens].
-            normalizer = _add_sinks(result.transpose(0, 1), normalizer, sinks)
+            normalizer = add_sinks(result.transpose(0, 1), normalizer, sinks)
         return result, [normalizer, *random]
 
     def backward(
@@ -144,7 +111,7 @@ class FlashKernel(VarlenKernel):
             grad, *inputs[:3], result, normalizer, *_causal(offsets), *random, **options
         )
         by_head = grad.transpose(0, 1), result.transpose(0, 1)
-        return *grads, *(_sinks_grad(*by_head, normalizer, sinks) for sinks in inputs[3:])
+        return *grads, *(sinks_grad(*by_head, normalizer, sinks) for sinks in inputs[3:])
 
 
 def _causal(offsets: Offsets) -> tuple[Tensor, Tensor, int, int, float, bool]:
@@ -166,7 +133,7 @@ def _sdpa(inputs: Sequence[Tensor], visible: Tensor, scale: float | None) -> Ten
     return F.scaled_dot_product_attention(query, key, value, visible, scale=scale)
 
 
-def _add_sinks(result: Tensor, normalizer: Tensor, sinks: Tensor) -> Tensor:
+def add_sinks(result: Tensor, normalizer: Tensor, sinks: Tensor) -> Tensor:
     """Shrinks the result in place, and gives each row's log-sum-exp with its sink.
 
     Given both of those, a backward pass that knows nothing of sinks is right for the query, key and value.
@@ -175,7 +142,7 @@ def _add_sinks(result: Tensor, normalizer: Tensor, sinks: Tensor) -> Tensor:
     return torch.logaddexp(normalizer, sinks[..., None], out=torch.empty_like(normalizer))
 
 
-def _sinks_grad(grad: Tensor, result: Tensor, normalizer: Tensor, sinks: Tensor) -> Tensor:
+def sinks_grad(grad: Tensor, result: Tensor, normalizer: Tensor, sinks: Tensor) -> Tensor:
     return -((sinks[..., None] - normalizer).exp_() * (grad.float() * result).sum(-1)).sum(-1)
 
 

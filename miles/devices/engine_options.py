@@ -49,6 +49,7 @@ def engine_environment(device: str, releases_memory: bool) -> dict[str, str]:
     return {
         "SGLANG_MEMORY_SAVER_CUDA_GRAPH": str(int(releases_memory)),
         "SGLANG_ENABLE_JIT_DEEPGEMM": "0",  # For FP8 only.
+        "SGLANG_OPT_FUSE_SWIGLU_INTERLEAVED": "0",  # It reorders the experts' rows, where a delta would miss them.
         "FLASHINFER_NO_DOWNLOAD": os.environ.get("FLASHINFER_NO_DOWNLOAD", "1"),
         # SGLang runs ninja by name, and preloads a memory saver that cannot find the CUDA runtime's wheel.
         "PATH": _extended("PATH", os.path.dirname(sys.executable)),

@@ -40,6 +40,7 @@ class Host:
     lacks_to_train: str = ""
     lacks_to_generate: str = ""
     has_unusable_rdma: bool = False
+    uses_tcp: bool = False  # For collectives with other nodes.
 
 
 def resolve_device(device: str) -> str:
@@ -62,7 +63,7 @@ def describe_host(device: str) -> Host:
         socket.gethostname(), len(os.sched_getaffinity(0)), _free_host_bytes(), shutil.disk_usage("/dev/shm").free
     )
     if device != "cuda":
-        return host
+        return replace(host, uses_tcp=True)
     gpus = _visible_gpus(os.environ.get("CUDA_VISIBLE_DEVICES"))
     least, name = min(gpus)
     return replace(
@@ -73,6 +74,7 @@ def describe_host(device: str) -> Host:
         lacks_to_train=toolchain.lacks_to_train(),
         lacks_to_generate=toolchain.lacks_to_generate(),
         has_unusable_rdma=toolchain.has_unusable_rdma(),
+        uses_tcp=not toolchain.has_usable_rdma(),
     )
 
 
@@ -102,8 +104,11 @@ def _visible_gpus(visible: str | None) -> list[tuple[int, str]]:
 
 
 def collect_garbage_rarely() -> None:
-    """Importing torch makes millions of lasting objects, and Python would spend a third of that time scanning them."""
-    gc.set_threshold(100_000, 50, 100)
+    """Importing torch makes millions of lasting objects, and Python would spend a third of that time scanning them.
+
+    Young objects are still scanned often, which is cheap: each closed connection and each saved tensor leaves a cycle.
+    """
+    gc.set_threshold(2000, 100, 100)
 
 
 def address_towards(peer: str) -> str:
@@ -129,6 +134,8 @@ def worker_environment(device: str, gpu_ids: list[str], threads: int) -> dict[st
             "OMP_NUM_THREADS": str(threads),
             "MKL_NUM_THREADS": str(threads),
             "GOMP_SPINCOUNT": os.environ.get("GOMP_SPINCOUNT", _SPINS),
+            # torch would keep a stack trace of each of the last 2,000 collectives, which only NCCL reports on a hang.
+            "TORCH_FR_BUFFER_SIZE": os.environ.get("TORCH_FR_BUFFER_SIZE", "0"),
         }
     return {
         "CUDA_VISIBLE_DEVICES": ",".join(gpu_ids),

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from miles.devices import megatron_cpu
-from miles.devices.attention import CpuKernel, FlashKernel, MaskedKernel
+from miles.devices.attention import FlashKernel, MaskedKernel
+from miles.devices.cpu_attention import CpuKernel
 from miles.devices.delta_check import DeltaUse, choose_delta_kernel
 from miles.devices.flash import AttentionUse, choose_flash
 from miles.devices.kernels.plain import Kernels
@@ -85,7 +86,7 @@ class Cpu(Device):
         self._libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
     def kernels(self, dtype: str, uses: Sequence[Use], attention: str = "auto") -> Kernels:
-        return Kernels(CpuKernel(128))
+        return Kernels(CpuKernel())
 
     def synchronize(self) -> None:
         pass

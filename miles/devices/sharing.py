@@ -4,8 +4,6 @@ import base64
 import functools
 import io
 import subprocess
-from collections.abc import Iterator
-from contextlib import contextmanager
 from multiprocessing.reduction import ForkingPickler
 from typing import IO, Any
 
@@ -13,7 +11,6 @@ import torch
 from torch.multiprocessing import reductions
 
 _DEVICE_ARGUMENT = 6  # Of torch's rebuild_cuda_tensor.
-_mapped: dict[int, torch.UntypedStorage] = {}
 
 
 def shared_buffer(nbytes: int, device: torch.device) -> torch.Tensor:
@@ -48,24 +45,6 @@ def allow_readings(shared: torch.Tensor, count: int) -> None:
     storage = shared.untyped_storage()
     for _ in range(count):
         storage._shared_incref()
-
-
-@contextmanager
-def on_half_the_threads() -> Iterator[None]:
-    """A sender and its reader copy at the same time, on the same cores. More threads would wait for each other."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(max(1, threads // 2))
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
-
-
-def keep_mapped(received: torch.Tensor) -> None:
-    """A sender's host buffers last. torch finds a mapping that is still held, whose pages need no new faults."""
-    if received.is_cpu:
-        storage = received.untyped_storage()
-        _mapped[storage.data_ptr()] = storage
 
 
 def finish_queued_work() -> None:

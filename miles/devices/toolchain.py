@@ -35,9 +35,12 @@ def lacks_to_generate() -> str:
 
 def has_unusable_rdma() -> bool:
     """Whether the node has InfiniBand or RoCE adapters that NCCL cannot open, in which case it takes TCP in silence."""
+    return bool(glob.glob("/sys/class/infiniband/*")) and not has_usable_rdma()
+
+
+def has_usable_rdma() -> bool:
     has_provider = glob.glob("/etc/libibverbs.d/*.driver")
-    is_usable = _loads("libibverbs.so.1") and has_provider and glob.glob("/dev/infiniband/uverbs*")
-    return bool(glob.glob("/sys/class/infiniband/*")) and not is_usable
+    return bool(_loads("libibverbs.so.1") and has_provider and glob.glob("/dev/infiniband/uverbs*"))
 
 
 def _nvcc_version() -> int:

@@ -1,12 +1,16 @@
 """The routes of SGLang 0.5.23 that miles uses."""
 
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterator, Sequence
+import json
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import aiohttp
 import msgspec
 
+from miles.engine.depot import ENGINE_KEY, ENGINE_URL, LIMITS, Control
+from miles.engine.depot_client import DepotClient
+from miles.engine.pieces import REPLY_STARTS, Piece, read_frames
 from miles.engine.request import Attempt, Prefix, RequestRefused, image_parameters
 from miles.engine.worker import Keys
 from miles.errors import MilesError, WorkerUnreachable
@@ -21,16 +25,16 @@ class EngineLost(WorkerUnreachable):
 
 
 class EngineClient:
-    """An HTTP client for one SGLang server."""
+    """An HTTP client for one SGLang server. In a large job, control calls and whole replies go by way of a depot."""
 
-    def __init__(self, name: str, url: str, keys: Keys, timeout_s: float) -> None:
-        self.url = url
+    def __init__(
+        self, name: str, url: str, keys: Keys, timeout_s: float, depot: DepotClient[Any] | None = None
+    ) -> None:
+        self.url, self.depot = url, depot
         self._name, self._keys, self._timeout_s = name, keys, timeout_s
         # aiohttp ignores proxy variables. It must not reuse connections, which the server closes after 5 idle seconds.
         connector = aiohttp.TCPConnector(limit=0, force_close=True)
-        self._session = aiohttp.ClientSession(
-            url, connector=connector, read_bufsize=_READ_BYTES, json_serialize=_to_json
-        )
+        self._session = aiohttp.ClientSession(connector=connector, read_bufsize=_READ_BYTES, json_serialize=_to_json)
 
     async def close(self) -> None:
         await self._session.close()
@@ -40,7 +44,17 @@ class EngineClient:
         return dict(await self._call("GET", route, self._keys.inference, None))
 
     async def control(self, route: str, **body: Any) -> Any:
-        return await self._call("POST", route, self._keys.admin, body)
+        if not self.depot:
+            return await self._call("POST", route, self._keys.admin, body)
+        with self._lost_on_failure(route):
+            call = Control(self.url + route, self._keys.admin, msgspec.Raw(_to_json(body)), self._timeout_s)
+            if (answer := await self.depot.control(call)).text == TimeoutError.__name__ and not answer.status:
+                raise TimeoutError
+        if not answer.status:
+            raise EngineLost(f"{self._name} dropped {route} ({answer.text}).")
+        if answer.status >= 400:
+            raise MilesError(f"{self._name} answered {route} with {answer.status}: {answer.text}")
+        return json.loads(answer.text) if answer.is_json else answer.text
 
     async def prefill(self, prompts: Sequence[Prefix], rids: Sequence[str], urgent: bool, key: str | None) -> None:
         """Puts prompts in the prefix cache. Equal prompts that arrive together would each be computed in full."""
@@ -48,29 +62,28 @@ class EngineClient:
         body = {"input_ids": [ids for ids, _ in prompts], "rid": rids, "priority": int(urgent), "extra_key": key}
         await self._call("POST", "/generate", self._keys.inference, body | {"sampling_params": parameters}, timed=False)
 
-    async def stream(
-        self, attempts: Sequence[Attempt], urgent: bool
-    ) -> AsyncGenerator[tuple[Attempt, dict[str, Any]], None]:
+    async def stream(self, attempts: Sequence[Attempt], urgent: bool) -> AsyncGenerator[list[Piece], None]:
         """As one batch, which reaches the scheduler whole. How requests are batched then does not depend on timing."""
-        headers = _authorized(self._keys.inference)
-        body = generate_body(attempts, urgent)
-        with self._lost_on_failure("/generate"):
-            async with self._session.post("/generate", json=body, headers=headers, timeout=_NO_LIMIT) as response:
+        url, headers, body = self.url, _authorized(self._keys.inference), generate_body(attempts, urgent)
+        limits = [attempt.request.stored_up_to for attempt in attempts]
+        if depot := self.depot if any(limits) else None:
+            url, body = depot.url, body | {LIMITS: limits}
+            headers = depot.address.headers | {ENGINE_URL: self.url, ENGINE_KEY: self._keys.inference}
+        with self._lost_on_failure("/generate", depot):
+            async with self._session.post(f"{url}/generate", json=body, headers=headers, timeout=_NO_LIMIT) as response:
                 if not response.ok:
                     error = EngineLost if response.status >= 500 else RequestRefused
                     raise error(f"{self._name} refused a request: {await response.text()}")
-                async for line in read_lines(response.content.iter_any()):
-                    if line.startswith(b"data: {"):
-                        chunk = msgspec.json.decode(line[6:])
-                        if "error" in chunk:
-                            raise RequestRefused(f"{self._name} refused a request: {chunk['error']['message']}")
-                        yield attempts[chunk["index"]], chunk
+                async for frame in read_frames(response.content.readexactly):
+                    if isinstance(frame, str):
+                        raise RequestRefused(f"{self._name} refused a request: {frame}")
+                    yield frame
 
     async def _call(self, method: str, route: str, key: str, body: Any, timed: bool = True) -> Any:
         timeout = aiohttp.ClientTimeout(total=self._timeout_s) if timed else _NO_LIMIT
         with self._lost_on_failure(route):
             async with self._session.request(
-                method, route, json=body, headers=_authorized(key), timeout=timeout
+                method, self.url + route, json=body, headers=_authorized(key), timeout=timeout
             ) as reply:
                 if not reply.ok:
                     error = RequestRefused if route == "/generate" else MilesError
@@ -78,7 +91,7 @@ class EngineClient:
                 return await reply.json() if reply.content_type == "application/json" else await reply.text()
 
     @contextmanager
-    def _lost_on_failure(self, route: str) -> Iterator[None]:
+    def _lost_on_failure(self, route: str, depot: DepotClient[Any] | None = None) -> Iterator[None]:
         if self._session.closed:
             raise EngineLost(f"{self._name} has been stopped.")
         try:
@@ -88,18 +101,9 @@ class EngineClient:
                 f"{self._name} did not answer {route} within engine.timeout_s={self._timeout_s:g}."
             ) from None
         except aiohttp.ClientError as error:
+            if depot and not self._session.closed:
+                raise depot.address.lost(type(error).__name__) from None
             raise EngineLost(f"{self._name} dropped {route} ({type(error).__name__}).") from None
-
-
-async def read_lines(pieces: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
-    """A reply's routed experts are one line of many MiB. aiohttp's reader limits it, and copies it for each piece."""
-    begun: list[bytes] = []
-    async for piece in pieces:
-        *ends, rest = piece.split(b"\n")
-        for end in ends:
-            yield b"".join([*begun, end])
-            begun = []
-        begun.append(rest)
 
 
 def generate_body(attempts: Sequence[Attempt], urgent: bool) -> dict[str, Any]:
@@ -113,6 +117,7 @@ def generate_body(attempts: Sequence[Attempt], urgent: bool) -> dict[str, Any]:
         "return_routed_experts": any(attempt.request.wants_routing for attempt in attempts),
         "return_sampling_mask": [attempt.request.wants_supports for attempt in attempts],
         "stream": True,
+        REPLY_STARTS: [len(each.request.prompt_ids) if each.request.wants_text else None for each in attempts],
     }
 
 

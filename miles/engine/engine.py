@@ -10,17 +10,20 @@ from collections.abc import Awaitable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from miles.cluster.base import Cluster
 from miles.cluster.handle import R, WorkerHandle, gather
 from miles.devices.engine_options import cache_tags
 from miles.devices.host import worker_environment
 from miles.engine.client import EngineClient, EngineLost
+from miles.engine.depot_client import DepotClient
 from miles.engine.launch import EngineSpec
 from miles.engine.worker import EngineWorker, Keys
 from miles.errors import MilesError, WorkerUnreachable
 
-_POLL_S = 0.1
+_POLL_S = 0.05
+_END_S = 8.0  # For a killed server's processes to go. After that, its workers are killed too.
 _LOG_TAIL = 25
 _SLOWER_RANKS_S = 3.0  # Only its first rank answers a release.
 _MEASURABLE_BYTES = 32 << 20  # Less than this is lost in the allocator's noise.
@@ -54,11 +57,13 @@ class Engine:
         self.alive = False
         self.version: int | None = None
         self.starts = 0
+        self.depot: DepotClient[Any] | None = None  # In a large job.
         self._cluster = cluster
         self._workers: list[WorkerHandle[EngineWorker]] = []
+        self._keys, self._url = Keys(secrets.token_hex(24), secrets.token_hex(24)), ""
         self._client: EngineClient | None = None
         self._released: set[str] = set()
-        self._paused = False
+        self._paused = self._is_updating = False
         self._cache_bytes = 0
 
     @property
@@ -69,10 +74,14 @@ class Engine:
 
     async def start(self) -> None:
         """Returns once the server answers. It has no confirmed version yet."""
+        self._is_updating = False
         self.starts += 1
         self._released, self._paused, self.version = set(), False, None
-        keys = Keys(secrets.token_hex(24), secrets.token_hex(24))
-        self._client = EngineClient(self.name, await self._launch(keys), keys, self.setup.timeout_s)
+        if self._workers:
+            await _on_workers(worker.call(EngineWorker.restart_server) for worker in self._workers)
+        else:
+            self._url = await self._launch(self._keys)
+        self._client = EngineClient(self.name, self._url, self._keys, self.setup.timeout_s, self.depot)
         deadline = time.monotonic() + self.setup.timeout_s
         while not await self._answers():
             if not await self.is_running():
@@ -89,13 +98,15 @@ class Engine:
             )
         self._cache_bytes = tokens * self.setup.cache_bytes_per_token + self.setup.state_bytes
 
-    async def stop(self) -> None:
+    async def stop(self, *, for_good: bool = False) -> None:
+        """Ends the server, which frees its devices. Workers that can start it again stay, unless it is `for_good`."""
         self.alive, self.version = False, None
         client, self._client = self._client, None
         if client:
             await client.close()
-        await gather(worker.kill() for worker in self._workers)
-        self._workers = []
+        if for_good or not await self._end_server():
+            await gather(worker.kill() for worker in self._workers)
+            self._workers = []
 
     async def is_running(self) -> bool:
         try:
@@ -112,6 +123,17 @@ class Engine:
         if self._paused:
             await self.client.control("/continue_generation", torch_empty_cache=False)
             self._paused = False
+
+    async def begin_update(self) -> None:
+        """Buckets load only between this and `end_update`. A sync that failed may have left an update open."""
+        if not self._is_updating:
+            self._is_updating = True
+            await self.client.control("/begin_weight_update")
+
+    async def end_update(self) -> None:
+        if self._is_updating:
+            self._is_updating = False
+            await self.client.control("/end_weight_update")
 
     async def release(self, *, weights: bool, to_lend: bool = False) -> None:
         """Frees the caches, and perhaps the weights. SGLang answers 200 even if it frees nothing, so measure."""
@@ -164,6 +186,13 @@ class Engine:
             worker.call(EngineWorker.launch, len(parts), rank, meeting) for rank, worker in enumerate(self._workers)
         )
         return (await _on_workers(launches))[0]
+
+    async def _end_server(self) -> bool:
+        try:
+            async with asyncio.timeout(_END_S + 1):
+                return all(await gather(worker.call(EngineWorker.end_server, _END_S) for worker in self._workers))
+        except (TimeoutError, MilesError):
+            return False
 
     async def _answers(self) -> bool:
         try:

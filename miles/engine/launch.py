@@ -15,6 +15,8 @@ from miles.engine.sglang_hooks import ADAPTER_VARIABLE, MODEL_VARIABLE, PIXELS_V
 from miles.models import ModelSpec
 
 SERVER = [sys.executable, "-P", "-m", "miles.engine.server"]
+# Unless the user sets them. Otherwise SGLang 0.5.23 outlives a dead scheduler by 5 s, or by 65 s if it has others.
+QUICK_EXIT = {"SGLANG_PYSPY_DUMP_BEFORE_CRASH": "0", "SGLANG_CUDA_COREDUMP_BEFORE_CRASH": "0"}
 _CHECK_S = 600
 # With these, SGLang 0.5.23 may choose experts inside a kernel, and then reports zeros as its routing.
 _HIDE_ROUTING = "auto", "triton_kernel", "flashinfer_trtllm"

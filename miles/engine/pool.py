@@ -18,6 +18,7 @@ from miles.errors import MilesError, WorkerUnreachable
 log = logging.getLogger(__name__)
 
 _WATCH_S = 1.0
+_PROBES_PER_S = 8  # Of all engines together. One that has work shows its death at once, by its broken streams.
 
 Restore = Callable[[Engine], Awaitable[None]]
 
@@ -71,7 +72,7 @@ class EnginePool:
         for engine in self.engines:
             engine.alive = False
         await gather(queue.cancel() for queue in self.router.queues)
-        await gather(engine.stop() for engine in self.engines)
+        await gather(engine.stop(for_good=True) for engine in self.engines)
 
     async def each(self, engines: Iterable[Engine], work: Callable[[Engine], Awaitable[object]]) -> None:
         """Does something on those engines that are alive. One that dies meanwhile is replaced, and is no error."""
@@ -207,7 +208,7 @@ class EnginePool:
         engine = queue.engine
         while True:
             with suppress(TimeoutError):
-                async with asyncio.timeout(_WATCH_S):
+                async with asyncio.timeout(max(_WATCH_S, len(self.engines) / _PROBES_PER_S)):
                     return await self._lost[engine].get()
             if not await engine.is_running():
                 self.lose(engine, EngineLost(f"{engine.name} has exited."))
@@ -224,5 +225,5 @@ class EnginePool:
             except EngineLost as error:
                 return error
         self.restarts += 1
-        log.info("%s serves again, %.0f s after it was lost.", engine.name, time.monotonic() - began)
+        log.info("%s serves again, %.1f s after it was lost.", engine.name, time.monotonic() - began)
         return None

@@ -21,6 +21,11 @@ def _new_rid() -> str:
     return f"{next(_numbers):012x}"  # Of one length, because SGLang aborts by prefix.
 
 
+def oldest_in_flight(queues: Sequence["EngineQueue"]) -> str:
+    """No request with a lower id will bring another token."""
+    return min((attempt.rid for queue in queues for attempt in queue.attempts.values()), default=_new_rid())
+
+
 def shared_prefixes(requests: Sequence[Request]) -> list[list[Prefix]]:
     """What to prefill, in rounds, so that a batch computes nothing twice: its system prompt, then its groups'.
 
@@ -122,12 +127,17 @@ class EngineQueue:
             self.last_heard = time.monotonic()
 
     async def _stream(self, attempts: list[Attempt], urgent: bool) -> None:
-        async with contextlib.aclosing(self.engine.client.stream(attempts, urgent)) as chunks:
-            async for attempt, chunk in chunks:
+        client = self.engine.client
+        async with contextlib.aclosing(client.stream(attempts, urgent)) as frames:
+            async for pieces in frames:
                 self.last_heard = time.monotonic()
-                if attempt.receive(chunk):
-                    self.has_replied = True
-                    self._leave([attempt], None)
+                for piece in pieces:
+                    attempt = attempts[piece.index]
+                    if piece.receipt and client.depot and not attempt.request.done.done():
+                        attempt.request.stored = client.depot.stored(attempt.rid, attempt.version, piece.receipt)
+                    if attempt.receive(piece):
+                        self.has_replied = True
+                        self._leave([attempt], None)
         if self._still_here(attempts):
             raise EngineLost(f"{self.engine.name} ended a stream before its replies.")
 

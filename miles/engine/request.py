@@ -2,8 +2,6 @@
 
 import asyncio
 import base64
-import itertools
-import math
 from array import array
 from collections.abc import MutableSequence, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from miles.draws import Draws
+from miles.engine.pieces import Piece
 from miles.engine.slots import Slot
 from miles.errors import MilesError
 from miles.models.vision.places import Placed
 from miles.routing import Routing
-from miles.sample import COLUMNS
+from miles.stored import Stored
 
 # SGLang 0.5.23 tells a token's support only under a top-k. So top-p alone draws from at most this many ids.
 LARGEST_NUCLEUS = 2048
@@ -87,6 +86,10 @@ class Request:
     logprobs: MutableSequence[float] = field(default_factory=list)
     versions: MutableSequence[int] = field(default_factory=list)
     images: tuple[Placed, ...] = ()
+    wants_text: bool = False
+    text: str | None = None  # Of all `ids`, if the engine has decoded them.
+    may_be_stored: bool = False
+    stored: Stored | None = None  # In place of its tokens, if a depot has kept them all.
     wants_routing: bool = False
     routing: Routing | None = None
     draws: list[Draws] | None = None  # Grows too, if it is given.
@@ -98,7 +101,13 @@ class Request:
 
     @property
     def remaining(self) -> int:
-        return self.sampling.max_new_tokens - len(self.ids)
+        return self.sampling.max_new_tokens - len(self.stored or self.ids)
+
+    @property
+    def stored_up_to(self) -> int | None:
+        """How long a reply a depot may keep for it: only one that is nothing but ids and log-probabilities."""
+        has_more = len(self.ids) or self.images or self.wants_routing or self.draws is not None
+        return self.sampling.max_new_tokens if self.may_be_stored and not has_more else None
 
     @property
     def wants_supports(self) -> bool:
@@ -145,67 +154,62 @@ class Attempt:
     request: Request
     rid: str
     version: int
-    received: int = 0
 
     @property
     def cache_key(self) -> str | None:
         return self.request.slot.key_at(self.version) if self.request.slot else None
 
-    def receive(self, chunk: dict[str, Any]) -> bool:
-        """Takes one streamed piece. Returns whether the stay is over."""
-        request, meta = self.request, chunk["meta_info"]
-        reason = meta["finish_reason"] or {}
-        served = {meta["weight_version"], *(span["version"] for span in meta.get("weight_versions", ()))}
-        if served != {str(self.version)}:
-            raise MilesError(f"An engine confirmed at version {self.version} sampled from {', '.join(sorted(served))}.")
-        ids, entries = chunk["output_ids"], meta.get("output_token_logprobs", [])
-        if self.received + len(ids) == meta["completion_tokens"] and ids == [entry[1] for entry in entries]:
-            logprobs = [math.nan if entry[0] is None else entry[0] for entry in entries]  # JSON has no NaN.
-            if request.draws is not None and ids and not request.done.done():
-                request.draws.append(self._draws(ids, logprobs, meta))
-            self._keep(ids, logprobs)
-            if request.wants_routing and meta.get("routed_experts"):
-                self._keep_routing(meta["routed_experts"], meta["prompt_tokens"] + meta["completion_tokens"] - 1)
-        elif reason.get("type") != "abort":  # SGLang 0.5.23 repeats the last token of a request aborted in its queue.
+    def receive(self, piece: Piece) -> bool:
+        """Returns whether the stay is over."""
+        request = self.request
+        if piece.versions != [str(self.version)]:
+            raise MilesError(f"An engine confirmed at version {self.version} sampled from {', '.join(piece.versions)}.")
+        if piece.is_misaligned:
             raise MilesError(f"An engine's tokens and log-probabilities do not line up in request {self.rid}.")
+        if piece.ids and not request.done.done():  # Whoever gave up on it has moved on.
+            self._keep(piece)
+        if piece.routing and request.wants_routing:
+            self._keep_routing(*piece.routing)
+        if not (reason := piece.reason):
+            return False
+        if piece.text and piece.text[0] == len(request.stored or request.ids):
+            request.text = piece.text[1]
         if reason.get("status_code") or reason.get("matched") == "NaN happened":
             request.finish(RequestRefused(f"The engine gave up: {reason.get('message') or reason.get('matched')}"))
-        elif reason.get("type") == "length" and request.remaining:
+        elif reason["type"] == "length" and request.remaining:
             request.finish(
                 RequestRefused("The engine's cache is too small for this reply. Raise engine.args.max_total_tokens.")
             )
-        elif reason:
-            request.stopped = reason["type"] == "stop"
+        else:
+            ends_in_stop = piece.receipt is not None and piece.receipt.last_id in request.sampling.stop_token_ids
+            request.stopped = reason["type"] == "stop" or ends_in_stop
             if request.is_complete():
                 request.finish()
-        return bool(reason)
+        return True
 
-    def _draws(self, ids: list[int], logprobs: list[float], meta: dict[str, Any]) -> Draws:
+    def _keep(self, piece: Piece) -> None:
+        request = self.request
+        ids, logprobs = array("i", piece.ids), array("d", piece.logprobs)
+        if request.draws is not None:
+            request.draws.append(self._draws(ids, logprobs, piece))
+        if len(ids) > (room := request.remaining):
+            del ids[room:], logprobs[room:]
+        version = request.slot.version_at(self.version) if request.slot else self.version
+        request.ids.extend(ids)
+        request.logprobs.extend(logprobs)
+        request.versions.extend(array("i", [version]) * len(ids))
+
+    def _draws(self, ids: Sequence[int], logprobs: Sequence[float], piece: Piece) -> Draws:
         request, sampling = self.request, self.request.sampling
         plain = len(request.prompt_ids) + len(request.ids), 1.0 if sampling.is_greedy else sampling.temperature
         if not request.wants_supports:
             return Draws.of(*plain, ids, logprobs)
-        supports, within = (meta.get(f"output_token_sampling_{name}") or [] for name in ("mask", "logprobs"))
-        if not len(ids) == len(supports) == len(within):
+        draws = Draws.of(*plain, ids, logprobs, *piece.supports or ())
+        if not len(ids) == len(draws.sizes) == len(draws.support_logprobs):
             raise MilesError(f"An engine's tokens and sampling masks do not line up in request {self.rid}.")
-        return Draws.of(*plain, ids, logprobs, map(len, supports), itertools.chain(*supports), within)
+        return draws
 
-    def _keep_routing(self, encoded: str, rows: int) -> None:
-        """It comes with a stay's last piece, aborted or not, and has a row for every token but the last.
-
-        It replaces an earlier stay's, because the newest tokens were sampled after the input was routed again.
-        """
-        request = self.request
-        tokens = np.array(request.all_ids(), np.int32)[:rows]
-        experts = np.frombuffer(base64.b64decode(encoded), np.int32).reshape(rows, -1)[: len(tokens)]
-        request.routing = Routing(tokens, experts.astype(np.int16))
-
-    def _keep(self, ids: list[int], logprobs: list[float]) -> None:
-        request = self.request
-        self.received += len(ids)
-        room = 0 if request.done.done() else request.remaining  # Whoever gave up on it has moved on.
-        # An array takes another array several times as fast as it takes a list.
-        request.ids.extend(array(COLUMNS["response_ids"], ids[:room]))
-        request.logprobs.extend(array(COLUMNS["logprobs"], logprobs[:room]))
-        version = request.slot.version_at(self.version) if request.slot else self.version
-        request.versions.extend(array(COLUMNS["weight_versions"], [version]) * min(room, len(ids)))
+    def _keep_routing(self, rows: int, experts: bytes) -> None:
+        """It replaces an earlier stay's, because the newest tokens were sampled after the input was routed again."""
+        tokens = np.array(self.request.all_ids(), np.int32)[:rows]
+        self.request.routing = Routing(tokens, np.frombuffer(experts, np.int16).reshape(rows, -1)[: len(tokens)])

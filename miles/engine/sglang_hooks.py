@@ -16,7 +16,9 @@ MODEL_VARIABLE = "MILES_ENGINE_MODEL"  # The model's own folder.
 ADAPTER_VARIABLE = "MILES_ENGINE_ADAPTER"  # Its scale and modules, as JSON, or nothing.
 PIXELS_VARIABLE = "MILES_ENGINE_PIXELS"  # The most in an image, if it is to see. Otherwise 0.
 SLOTS_VARIABLE = "MILES_ENGINE_SLOTS"  # For how many adapters, if jobs share the engine. Otherwise 0.
+DELTA_GAPS = "delta.gaps"  # The last name in a bucket that is a delta.
 _MOST_BATCHED = 1 << 16  # Tokens in a pass, beside those of one longest request.
+_WATCH_S = 0.05
 _RUNNER = "sglang.srt.model_executor.model_runner_components"
 
 
@@ -41,8 +43,7 @@ def register() -> None:
     from sglang.srt.plugins.hook_registry import HookType, plugin_hook
 
     from miles.devices.checksum import checksum
-    from miles.devices.sharing import finish_queued_work, keep_mapped, on_half_the_threads
-    from miles.engine import adapt
+    from miles.engine import adapt, streaming
     from miles.engine.adapter import Gates
     from miles.engine.derived import derived_tensors
     from miles.engine.images import take_images
@@ -70,6 +71,10 @@ def register() -> None:
         if tower := served_model().tower:
             take_images(request, tower)
         return original(scheduler, request, *arguments, **options)
+
+    @plugin_hook("sglang.srt.entrypoints.http_server.serve_generate_request", HookType.AROUND)
+    async def in_pieces(original: Any, batch: Any, request: Any) -> Any:
+        return await streaming.serve(original, batch, request, served_model().folder)
 
     @plugin_hook(f"{_RUNNER}.load_model_utils.resolve_sliding_window_size", HookType.AROUND)
     def window_of_backend(original: Any, module: Any, model_config: Any) -> int | None:
@@ -103,6 +108,11 @@ def register() -> None:
         gc.freeze()
         gc.set_threshold(5000, 10, 10)  # With the imports frozen, a collection is cheap. Requests leave cycles.
 
+    @plugin_hook("sglang.srt.utils.watchdog.SubprocessWatchdog.__init__", HookType.AFTER)
+    def watch_closely(_: None, watchdog: Any, *__: Any, **___: Any) -> None:
+        """The server would look for a dead scheduler once a second."""
+        watchdog._interval = _WATCH_S
+
     @plugin_hook("sglang.srt.utils.hf_transformers.tokenizer._fix_v5_tokenizer_components", HookType.AFTER)
     def decode_as_the_file_says(_: None, tokenizer: Any, folder: str, *__: Any) -> None:
         """Stop strings are sought in decoded text. SGLang 0.5.23 restores a decoder only with the pre-tokenizer."""
@@ -111,12 +121,42 @@ def register() -> None:
         if os.path.isfile(file := os.path.join(folder, "tokenizer.json")) and hasattr(tokenizer, "backend_tokenizer"):
             tokenizer.backend_tokenizer.decoder = Tokenizer.from_file(file).decoder
 
-    @plugin_hook(f"{_RUNNER}.weight_updater.WeightUpdater._update_weights_from_flattened_bucket", HookType.AROUND)
+    _register_updates(has_slots=bool(slots))
+
+
+def _register_updates(has_slots: bool) -> None:
+    from sglang.srt.plugins.hook_registry import HookType, plugin_hook
+
+    from miles.devices.sharing import finish_queued_work
+    from miles.engine.copies import Copies
+    from miles.engine.patch import patching
+
+    updater = f"{_RUNNER}.weight_updater"
+    published_tensors = functools.cache(lambda: served_model().tensors())
+    known_copies: dict[tuple[Any, ...], Copies] = {}
+
+    @plugin_hook(f"{updater}._unsupported_derived_weight_cache_error", HookType.AROUND)
+    @functools.cache
+    def once_for_each_model(original: Any, module: Any) -> Any:
+        """It walks all modules twice for each bucket, for an answer that is fixed at the start."""
+        return original(module)
+
+    @plugin_hook(f"{updater}.WeightUpdater._update_weights_from_flattened_bucket", HookType.AROUND)
     def copy_bucket(original: Any, self: Any, flattened_tensor_bucket_dict: dict[str, Any]) -> Any:
         """The sender reuses its buffer once the first rank has answered, so every rank must be done with it."""
-        with on_half_the_threads():
-            result = original(self, flattened_tensor_bucket_dict)
+        flat, metadata = flattened_tensor_bucket_dict["flattened_tensor"], flattened_tensor_bucket_dict["metadata"]
+        key = self.get_model(), flat.data_ptr(), *(each.name for each in metadata)
+        if copies := known_copies.get(key):
+            copies.repeat()
+        result = original(self, {"flattened_tensor": flat, "metadata": copies.rest if copies else metadata})
         finish_queued_work()
-        if not slots:  # Those buffers go with their jobs.
-            keep_mapped(flattened_tensor_bucket_dict["flattened_tensor"])
+        if flat.is_cpu and not (has_slots or copies):  # Slots' buffers go with their jobs, and a GPU's with each sync.
+            known_copies[key] = Copies(self.get_model(), published_tensors(), flat, metadata)
         return result
+
+    @plugin_hook(f"{updater}.WeightUpdater.load_weights_from_distributed", HookType.AROUND)
+    def load_delta(original: Any, self: Any, named_tensors: list[tuple[str, Any]]) -> Any:
+        if named_tensors[-1][0] != DELTA_GAPS:
+            return original(self, named_tensors)
+        with patching(self.get_model(), published_tensors(), named_tensors) as expanded:
+            return original(self, expanded)

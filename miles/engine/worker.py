@@ -3,17 +3,17 @@
 import contextlib
 import os
 import socket
-import subprocess
 import tempfile
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from miles.cluster.fork_server import ForkServer
 from miles.cluster.guard import Guarded, outlasting_signals
 from miles.devices.host import allocator_environment, resident_bytes, socket_environment
 from miles.engine.folder import link_model
-from miles.engine.launch import SERVER, EngineSpec, as_flags, server_environment, server_options
+from miles.engine.launch import QUICK_EXIT, SERVER, EngineSpec, as_flags, server_environment, server_options
 from miles.engine.server import KEY_VARIABLES
 from miles.secrecy import masked
 
@@ -31,7 +31,7 @@ class EngineWorker:
 
     def __init__(self, spec: EngineSpec, keys: Keys, host: str, log: Path, env: Mapping[str, str]) -> None:
         self._spec, self._keys, self._host, self._log, self._env = spec, keys, host, log, env
-        self._server: Guarded | None = None
+        self._server: ForkServer | None = None
         self._reserved: list[socket.socket] = []
 
     def reserve_port(self) -> int:
@@ -49,7 +49,13 @@ class EngineWorker:
             self._spec.model, self._spec.dtype, scratch / "model", with_weights=self._spec.reads_weights
         )
         options = server_options(self._spec, folder) | {"host": self._host, "port": port}
-        env = {**os.environ, **socket_environment(self._host), **self._env, **server_environment(self._spec)}
+        env = {
+            **QUICK_EXIT,
+            **os.environ,
+            **socket_environment(self._host),
+            **self._env,
+            **server_environment(self._spec),
+        }
         env |= allocator_environment(env)
         env |= dict(zip(KEY_VARIABLES.values(), (self._keys.inference, self._keys.admin), strict=True))
         env["SGLANG_HOST_IP"] = self._host  # Otherwise it looks for a route to a public address.
@@ -58,17 +64,26 @@ class EngineWorker:
         else:  # torch's TCP store would listen on every interface.
             env["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{scratch}/store"
         with outlasting_signals():
-            self._server = Guarded([*SERVER, *as_flags(options)], scratch, env, subprocess.PIPE)
-        self._copier = threading.Thread(target=self._copy_log, args=[self._server], daemon=True)
+            self._server = ForkServer([*SERVER, *as_flags(options)], scratch, env)
+        self._copier = threading.Thread(target=self._copy_log, args=[self._server.guarded], daemon=True)
         self._copier.start()
         return f"http://{self._host}:{port}"
+
+    def end_server(self, timeout_s: float) -> bool:
+        """True if its processes are gone in time, and `restart_server` can follow."""
+        return self._server is not None and self._server.end_run(timeout_s)
+
+    def restart_server(self) -> None:
+        """With the same options, port and keys. It returns at once."""
+        assert self._server
+        self._server.start_run()
 
     def is_running(self) -> bool:
         return self._server is not None and self._server.is_running()
 
     def resident_bytes(self) -> int:
         assert self._server
-        return resident_bytes(self._spec.device, self._server.pids(), self._env.get("CUDA_VISIBLE_DEVICES"))
+        return resident_bytes(self._spec.device, self._server.guarded.pids(), self._env.get("CUDA_VISIBLE_DEVICES"))
 
     def close(self) -> None:
         if self._server:

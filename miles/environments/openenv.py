@@ -32,6 +32,7 @@ log = logging.getLogger(__name__)
 _RESET_FIELD = "reset"
 _FORMS = {"observe": "def observe(observation)", "act": "def act(reply)"}
 _INVALID = "invalid_action"
+_NO_TURN = ("context_overflow", "template_refusal")
 _REMEMBERED_OPENINGS = 10_000
 
 
@@ -113,7 +114,7 @@ class OpenEnv:
             ending = self._invalid(sample, str(failure))
         sample.prompt = opening  # Not before: the text of a prompt, unlike a server's, may spell control tokens.
         sample.ending = ending
-        sample.status = Status.TRUNCATED if ending in ("max_turns", "context_overflow") else sample.status
+        sample.status = Status.TRUNCATED if ending in ("max_turns", *_NO_TURN) else sample.status
         sample.metadata["openenv"] = {"actions": moves.actions, "rewards": moves.rewards, "done": moves.done}
         score = moves.score(self._config.reward)
         if ending == _INVALID and self._config.invalid_reward is not None:
@@ -128,7 +129,7 @@ class OpenEnv:
         """Returns the episode's ending."""
         for turns_left in reversed(range(self._config.max_turns)):
             turn = await context.turn(sample)
-            if turn.finish == "context_overflow":
+            if turn.finish in _NO_TURN:
                 if not moves.actions:
                     raise SessionFailure("The first observation does not fit the model's context.")
                 return turn.finish

@@ -8,18 +8,22 @@ from pathlib import Path
 
 from miles.algorithms.datums import Batcher
 from miles.errors import BracketError, MilesError
+from miles.job.packer import Packer
 from miles.job.workers import Workers
 from miles.plan.memory import Offload
 from miles.rollout.batches import Batch
 from miles.rundir.journal import Journal
 from miles.sample import Group
+from miles.stored import DepotLost
 from miles.trainer import TrainerSpec, pack
 from miles.trainer.group import RankGroup, TrainerLost
+from miles.trainer.micro_batch import RankBatch
 from miles.weights.sender import SendingWorker
 
 log = logging.getLogger(__name__)
 
 _DEFAULT_MAX_GAP = {"float32": 1e-3, "bfloat16": 0.1}
+_TURNS_TO_CALL = 16  # Of the event loop, in which calls leave for the ranks. Packing then holds it.
 _UNWIND_S = 60.0  # After an error on one rank, the others may be stuck in a collective.
 
 
@@ -29,6 +33,7 @@ class Trainer:
     def __init__(self, devices: "Devices") -> None:
         self._devices = devices
         self.is_held = True
+        self._packer: Packer | None = None
 
     @property
     def _ranks(self) -> RankGroup[SendingWorker]:
@@ -39,18 +44,27 @@ class Trainer:
     async def load(self, checkpoint: Path | None, *, weights_only: bool) -> None:
         await self._ranks.all(SendingWorker.load, checkpoint, weights_only=weights_only)
 
+    async def accumulate(self, step: int, groups: Sequence[Group]) -> None:
+        """Adds up the gradient of some of a step's groups. It changes no weight, and `train` does the rest."""
+        with self._devices.stopwatch.phase("train"):
+            await self._add(self._packer_of(step).early(groups))
+
     async def train(self, batch: Batch) -> None:
-        ranks, devices = self._ranks, self._devices
+        ranks, devices, packer = self._ranks, self._devices, self._packer_of(batch.step)
+        self._packer = None
         with devices.stopwatch.phase("train"):
-            parts = pack(devices.batcher(batch.groups, batch.step - 1), devices.spec, len(ranks))
+            parts = await self._pack_rest(packer, batch.groups)
             devices.step = None
-            staging = asyncio.create_task(devices.journal.stage_samples(batch))
+            staging = asyncio.create_task(devices.journal.stage_samples(batch, devices.workers.depots))
             try:  # If the samples cannot be written, the step still counts, so that it can be saved.
-                metrics = (await ranks.each(SendingWorker.train, parts))[0]
+                metrics = (await ranks.each(SendingWorker.train, parts))[0] | packer.metrics
                 devices.journal.record |= metrics | {"train/logprob_alarm": int(_raises_alarm(metrics, devices.spec))}
                 devices.journal.add_batch(batch)
                 devices.step = batch.step
                 await staging
+            except DepotLost:  # But a restart can do the step again, with its samples.
+                devices.step = None
+                raise
             finally:
                 staging.cancel()
                 await asyncio.gather(staging, return_exceptions=True)
@@ -75,7 +89,26 @@ class Trainer:
         if devices.offload.trainer:  # Makes room for the engine's weights.
             await ranks.all(SendingWorker.offload_optimizer)
         with devices.stopwatch.phase("sync"):
-            await devices.workers.publish(version)
+            devices.journal.record["weights/sent_bytes"] = await devices.workers.publish(version)
+
+    def _packer_of(self, step: int) -> Packer:
+        self._packer = self._packer or Packer(self._devices.batcher, self._devices.spec, len(self._ranks), step - 1)
+        return self._packer
+
+    async def _add(self, parts: Sequence[RankBatch] | None) -> None:
+        if parts:
+            await self._ranks.each(SendingWorker.train, parts)
+
+    async def _pack_rest(self, packer: Packer, groups: Sequence[Group]) -> list[RankBatch]:
+        if not (head := packer.head(groups)):
+            return packer.last(groups)
+        adding = asyncio.create_task(self._add(packer.early(head)))
+        try:
+            for _ in range(_TURNS_TO_CALL):
+                await asyncio.sleep(0)
+            return packer.last(groups)
+        finally:
+            await adding
 
 
 class Devices:

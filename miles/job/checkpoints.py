@@ -5,7 +5,7 @@ import logging
 import shutil
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 from typing import Any
@@ -38,12 +38,6 @@ def _is_nth(step: int, every: int | None) -> bool:
     return bool(step and every and step % every == 0)
 
 
-async def _off_the_loop(work: Callable[..., None], *args: Any) -> None:
-    """Not on the loop's own threads, which plug-ins may have filled."""
-    with ThreadPoolExecutor(1) as thread:
-        await asyncio.wrap_future(thread.submit(work, *args))
-
-
 class Checkpoints:
     """A job's saves. `last_step` is the newest that it has begun, and `has_failed` whether that one failed."""
 
@@ -57,6 +51,8 @@ class Checkpoints:
         self._cost_s = _ASSUMED_LATENCY_S + self._bytes / _ASSUMED_BYTES_PER_S
         self._last_time = time.monotonic()
         self._unfinished: Path | None = None
+        # One for all saves: glibc gives each new thread another heap, which stays as large as it has been.
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoints")
 
     def due(self, step: int) -> bool:
         every, waited = self._config.checkpoint.every, time.monotonic() - self._last_time
@@ -104,11 +100,11 @@ class Checkpoints:
                 if background and not all(await self._devices.ranks.all(SendingWorker.finish_save, block)):
                     return
                 self._devices.journal.sync()
-                await _off_the_loop(seal, partial_name(path))
-                await _off_the_loop(commit_folder, path)
+                await self._off_the_loop(seal, partial_name(path))
+                await self._off_the_loop(commit_folder, path)
             self._unfinished = None
             log.info("Saved %s", path)
-            await _off_the_loop(self._prune)
+            await self._off_the_loop(self._prune)
 
     def _exports_at(self, step: int) -> list[Path]:
         paths = [self._directory.export(step)] if _is_nth(step, self._config.checkpoint.export_every) else []
@@ -120,14 +116,24 @@ class Checkpoints:
             async with self._writing(path):
                 await trainer.export_hf(start_folder(path))
                 with explaining_disk_errors(path):
-                    await _off_the_loop(adapt_chat_files, partial_name(path), self._devices.spec.model, self._config)
+                    await self._off_the_loop(
+                        adapt_chat_files, partial_name(path), self._devices.spec.model, self._config
+                    )
                 if is_result:
                     self._directory.note(hf_step=None)
-                await _off_the_loop(commit_folder, path)
+                await self._off_the_loop(commit_folder, path)
             if is_result:
-                await _off_the_loop(lambda: self._directory.note(hf_step=step, hf_digest=weights_digest(path)))
+                await self._off_the_loop(lambda: self._directory.note(hf_step=step, hf_digest=weights_digest(path)))
             else:
                 log.info("Exported %s", path)
+
+    async def _off_the_loop(self, work: Callable[..., None], *args: Any) -> None:
+        """Not on the loop's own threads, which plug-ins may have filled. A cancellation waits for the work."""
+        done = self._thread.submit(work, *args)
+        try:
+            await asyncio.wrap_future(done)
+        finally:
+            wait([done])
 
     def _prune(self) -> None:
         steps = self._directory.checkpoint_steps()

@@ -5,7 +5,7 @@ import logging
 import math
 import os
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -13,14 +13,15 @@ from typing import Any
 
 from miles.cluster.base import Cluster
 from miles.cluster.connect import hold_devices
-from miles.cluster.handle import W
-from miles.cluster.placement import Placement
-from miles.cluster.relay import FAN_OUT, Relay
+from miles.cluster.handle import W, WorkerHandle
+from miles.cluster.placement import Device, Placement
+from miles.cluster.relay import Relay, in_shares
 from miles.config.schema import Config
 from miles.data import PromptOrder
 from miles.data.order import Drawn
 from miles.data.template import chat_template
 from miles.devices.host import trainer_environment
+from miles.engine.depot_client import DepotClient
 from miles.engine.engine import Engine, EngineSetup
 from miles.engine.pool import EnginePool
 from miles.engine.request import Sampling
@@ -33,6 +34,7 @@ from miles.rollout.replay import replayed
 from miles.rollout.sampler import Sampler
 from miles.rollout.variance import Passing
 from miles.rundir.chat_files import end_ids
+from miles.rundir.sample_file import SampleWriter, Writers
 from miles.sharing.joining import join_pool
 from miles.trainer.group import Ranks
 from miles.trainer.worker import TrainerWorker
@@ -89,6 +91,7 @@ def make_sampler(plan: Plan, router: Generator) -> Sampler:
         chat=plan.chat,
         tools=plan.plugins.tools,
         tower=plan.model.tower,
+        stores_replies=rollout.mode == "sync",  # An async run's checkpoints need the tokens of replies in flight.
     )
 
 
@@ -120,14 +123,28 @@ def spawn_trainer(plan: Plan, cluster: Cluster, make: Callable[[int, int], W], l
         name = f"trainer-{rank}"
         handles.append(cluster.spawn(name, create, device, env, logs / f"{name}.log", plan.config.run.timeout_s))
     relays = []
-    if len(handles) > FAN_OUT and not cluster.pool:  # A pool's handles hold this driver's link to it.
-        for first in range(0, len(handles), FAN_OUT):
-            name, relay = f"relay-{first // FAN_OUT}", functools.partial(Relay, handles[first : first + FAN_OUT])
+    if len(shares := in_shares(handles)) > 1 and not cluster.pool:  # A pool's handles hold this driver's link to it.
+        for number, (share, [device, *_]) in enumerate(zip(shares, in_shares(devices), strict=True)):
+            name, relay = f"relay-{number}", functools.partial(Relay, share)
             # A rank's own deadline comes first, and names it.
-            relays.append(
-                cluster.spawn(name, relay, devices[first], {}, logs / f"{name}.log", 2 * plan.config.run.timeout_s)
-            )
+            relays.append(cluster.spawn(name, relay, device, {}, logs / f"{name}.log", 2 * plan.config.run.timeout_s))
     return Ranks(handles, relays)
+
+
+def spawn_depots(plan: Plan, cluster: Cluster, engines: Sequence[Engine], logs: Path) -> Writers:
+    """Gives each engine the one near it. A small job has none, since its driver has the time."""
+    shares, depots = in_shares(plan.placement.devices), []
+
+    def spawn(name: str, device: Device, key: str) -> WorkerHandle[SampleWriter]:
+        create = functools.partial(SampleWriter, cluster.address(device), key)
+        return cluster.spawn(name, create, device, {}, logs / f"{name}.log", plan.config.run.timeout_s)
+
+    for number, devices in enumerate(shares if len(shares) > 1 and not cluster.pool else ()):
+        depots.append(DepotClient(functools.partial(spawn, f"depot-{number}", devices[0]), cluster.address(devices[0])))
+    nearest = {device: depot for devices, depot in zip(shares, depots, strict=False) for device in devices}
+    for engine in engines:
+        engine.depot = nearest.get(engine.devices[0])
+    return depots
 
 
 async def start_trainer(ranks: Ranks[Any], scratch: Path) -> None:

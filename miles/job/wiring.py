@@ -4,11 +4,12 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
 from typing import Any
 
 from miles.cluster.signals import Stop
 from miles.errors import Interrupted
+from miles.job.arrival import Arrival
 from miles.job.bracket import Devices
 from miles.job.checkpoints import Checkpoints
 from miles.job.evaluation import Evaluation
@@ -20,6 +21,7 @@ from miles.plan.plan import Plan
 from miles.resume.changes import rewind_changes
 from miles.resume.rosters import drawn_before
 from miles.rollout.batches import Batch
+from miles.rollout.early import EarlyParts
 from miles.rollout.hooks import AllHooks
 from miles.rollout.progress import Progress
 from miles.rundir.directory import RunDirectory
@@ -87,8 +89,27 @@ class Job:
             self.stop.check()
             yield step
 
+    @asynccontextmanager
+    async def arriving(self, step: int) -> AsyncIterator[Arrival]:
+        """Around a step. It begins once there is something to train on."""
+        dispatcher, rule = self.source.dispatcher, self.plan.early_start
+        early = EarlyParts(rule, dispatcher, step, self.workers.is_out_of_the_way) if rule else None
+        with ExitStack() as stack:
+
+            def begin(batch: Batch) -> None:
+                stack.enter_context(self.step(batch))
+                if step < self.plan.config.run.steps:
+                    stack.callback(asyncio.create_task(self.source.prepare()).cancel)
+
+            arrival = Arrival(self.next_batch(step), early, dispatcher.pace.groups_per_step, self.stopwatch, begin)
+            try:
+                await arrival.wait()
+                yield arrival
+            finally:
+                await arrival.close()
+
     async def next_batch(self, step: int) -> Batch:
-        with self.stopwatch.phase("rollout"), self.lease.generating():
+        with self.lease.generating():
             batch = await self.stop.within_grace(self.source.next_batch(step))
         if self.stop.reached_others.is_set():
             self.stop.check()
@@ -96,7 +117,7 @@ class Job:
 
     @contextmanager
     def step(self, batch: Batch) -> Iterator[None]:
-        """Around a step's bracket: its metrics, and the hooks."""
+        """From a whole batch until its bracket has closed: the step's metrics, and the hooks."""
         self.journal.begin_step(batch)
         with self.hooks.training(batch.step, batch.groups, self.journal.record):
             yield

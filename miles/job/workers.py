@@ -7,11 +7,13 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 
 from miles.cluster.base import Cluster
 from miles.cluster.handle import gather
+from miles.engine.queue import oldest_in_flight
 from miles.engine.router import Generator
-from miles.job.parts import announce_start, make_pool, spawn_trainer, start_trainer
+from miles.job.parts import announce_start, make_pool, spawn_depots, spawn_trainer, start_trainer
 from miles.plan.memory import Offload
 from miles.plan.plan import Plan
 from miles.rundir.directory import RunDirectory
+from miles.rundir.sample_file import Writers
 from miles.sharing.lease import Lease, make_lease
 from miles.tracking.stopwatch import Stopwatch
 from miles.trainer.group import RankGroup, Ranks
@@ -19,6 +21,7 @@ from miles.weights.buckets import plan_buckets
 from miles.weights.host_copy import HostCopy
 from miles.weights.publisher import Publisher
 from miles.weights.sender import SendingWorker
+from miles.weights.transports import default_bucket_mib
 from miles.weights.weight_set import WeightSet
 
 
@@ -28,6 +31,7 @@ class Workers(abc.ABC):
     ranks: RankGroup[SendingWorker]
     router: Generator
     lease: Lease
+    depots: Writers = ()
 
     def __init__(self, plan: Plan, directory: RunDirectory) -> None:
         self.spec, self.stopwatch = plan.trainer_spec(directory.scratch), Stopwatch()
@@ -47,8 +51,8 @@ class Workers(abc.ABC):
     async def stop(self) -> None: ...
 
     @abc.abstractmethod
-    async def publish(self, version: int) -> None:
-        """Inside the bracket."""
+    async def publish(self, version: int) -> int:
+        """Inside the bracket. Gives the bytes that were sent."""
 
     @abc.abstractmethod
     async def flush_caches(self) -> None:
@@ -57,6 +61,10 @@ class Workers(abc.ABC):
     def engines_asleep(self, offload: Offload) -> AbstractAsyncContextManager[None]:
         """Inside the lease: those that are in the trainer's way."""
         return nullcontext()
+
+    def is_out_of_the_way(self) -> bool:
+        """Whether the engines on the trainer's devices have no request."""
+        return True
 
     async def stop_engines(self) -> None:
         """The job will ask for no more tokens."""
@@ -73,9 +81,13 @@ class OwnWorkers(Workers):
         config, self._plan = plan.config, plan
         self.pool = pool = make_pool(plan, cluster, directory.logs)
         weights = WeightSet.of(plan.engine_spec.model, self.spec.dtype)
-        buckets = plan_buckets(weights, config.weights.bucket_mib, len(plan.placement.trainer))
+        mib = config.weights.bucket_mib or default_bucket_mib(
+            config.weights.transport, self.spec.device, plan.placement
+        )
+        buckets = plan_buckets(weights, mib, len(plan.placement.trainer))
         make = functools.partial(SendingWorker, self.spec, buckets=buckets)
         self.ranks, self.router = spawn_trainer(plan, cluster, make, directory.logs), pool.router
+        self.depots = spawn_depots(plan, cluster, pool.engines, directory.logs)
         self.host_copy = HostCopy(self.ranks, weights, buckets, directory.scratch)
         self.publisher = Publisher(config.weights, cluster, self.ranks, pool)
         self.lease = make_lease(cluster, pool, self.publisher.reload, self.stopwatch, config.pool.timeout_s)
@@ -89,13 +101,16 @@ class OwnWorkers(Workers):
 
     async def start(self) -> None:
         announce_start(self._plan.placement)
-        await gather([self._start_trainer(), self.pool.start(self.publisher.restore)])
+        await gather([self._start_trainer(), self._start_engines()])
 
     async def stop(self) -> None:
         await gather([self.pool.stop(), self.ranks.stop()])
+        await gather(depot.stop() for depot in self.depots)
 
-    async def publish(self, version: int) -> None:
-        await self.publisher.publish(self.host_copy, version, step=version)
+    async def publish(self, version: int) -> int:
+        sent = await self.publisher.publish(self.host_copy, version, step=version)
+        await gather(depot.tidy(oldest_in_flight(self.pool.router.queues)) for depot in self.depots)
+        return sent
 
     async def flush_caches(self) -> None:
         await self.pool.flush_caches()
@@ -103,8 +118,15 @@ class OwnWorkers(Workers):
     def engines_asleep(self, offload: Offload) -> AbstractAsyncContextManager[None]:
         return self.pool.asleep(cache=offload.cache, weights=offload.engine_weights)
 
+    def is_out_of_the_way(self) -> bool:
+        return not any(queue.attempts for queue in self.pool.router.queues if queue.engine.shared)
+
     async def stop_engines(self) -> None:
         await self.pool.stop()
+
+    async def _start_engines(self) -> None:
+        await gather(depot.start() for depot in self.depots)
+        await self.pool.start(self.publisher.restore)
 
     async def _start_trainer(self) -> None:
         await start_trainer(self.ranks, self.spec.scratch)

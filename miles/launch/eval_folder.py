@@ -13,11 +13,13 @@ from miles.config.saving import saved_values
 from miles.files import new_folder, write_parts, write_text
 from miles.job.evaluation import describe_evaluation
 from miles.job.validation import Result
+from miles.objects.expiry import hold_objects
 from miles.plan.plan import Plan
 from miles.plan.versions import installed_versions
 from miles.resume.identity import weights_digest
-from miles.rundir.journal import sample_lines, write_images
+from miles.rundir.journal import write_images
 from miles.rundir.row_scores import SCORES, write_row_scores
+from miles.rundir.sample_file import sample_lines
 from miles.rundir.state import read_state
 from miles.tracking.masking import mask_config
 
@@ -38,6 +40,7 @@ class EvalFolder:
         stand_ins = (f"${{oc.env:MILES_HIDDEN_{number}}}" for number in itertools.count(1))
         values = mask_config(saved_values(config), lambda text: text if "${oc.env:" in text else next(stand_ins))
         write_text(self.path / "config.yaml", OmegaConf.to_yaml(values))
+        hold_objects(self.path)
         adapter = config.lora.path
         model = {
             "path": config.model.path,

@@ -59,7 +59,7 @@ class _Subject:
 def _find_subject(source: str | None, overrides: Sequence[str], scratch: Path) -> _Subject:
     is_folder = source and Path(source).expanduser().is_dir()
     request = read_request(None if is_folder else source, overrides)
-    named = {override.partition("=")[0] for override in overrides}
+    named = {override.partition("=")[0].lstrip("+") for override in overrides}
     folder = source if is_folder else request.config.run.dir if "run.dir" in named else None
     if folder and "model.path" in named:
         raise ConfigError(f"model.path and {folder} each name a model to score. Give one of them.")

@@ -22,6 +22,7 @@ from miles.job.wiring import Job
 from miles.job.workers import OwnWorkers, Workers
 from miles.launch.planning import planned
 from miles.launch.request import Recipe, read_request
+from miles.objects.expiry import hold_objects
 from miles.plan.describe import describe_layout
 from miles.plan.fit import as_overrides
 from miles.plan.plan import Plan
@@ -34,6 +35,7 @@ from miles.rundir.journal import read_records
 from miles.rundir.state import read_state
 from miles.rundir.summary import how_to_resume, resume_command, summarize
 from miles.shared_base.client import Client, SharedWorkers, joining_sweep
+from miles.stored import DepotLost
 from miles.tracking.console import logging_to_file, logging_to_terminal, size
 from miles.tracking.diagnosis import warn_of_findings
 from miles.tracking.scores import BASELINE, EVAL, sets_in
@@ -79,6 +81,7 @@ async def _train(config: Config, problems: Problems, name: str, began: float, ba
             directory.check_can_go_on(config.run.steps)
             _find_whole_checkpoint(directory)
             adopt(directory, plan)
+            hold_objects(directory.path)
             with logging_to_file(directory.logs / "driver.log"):
                 await _run_and_explain(plan, directory, began, sweep)
             summarize(directory)
@@ -153,7 +156,7 @@ async def _run_with_restarts(
         except DamagedCheckpoint as error:
             _fall_back(directory, error)
             _find_whole_checkpoint(directory)
-        except TrainerLost as error:
+        except (TrainerLost, DepotLost) as error:
             if stop.signal:
                 raise MilesError(f"{error}\nThe run was stopping on {stop.signal}, and could not save.") from None
             step = directory.last_step

@@ -153,7 +153,8 @@ class LatentAttention(_Mixer):
             yield plain("self_attn.q_proj.weight", f"{own}.linear_q.weight", queries, hidden, split=0)
         yield norm_weight("self_attn.kv_a_layernorm", f"{own}.kv_layernorm", self.latent_rank)
         expanded, values = self.heads * (self.plain_dim + self.value_dim), self.heads * self.value_dim
-        yield plain("self_attn.kv_b_proj.weight", f"{own}.linear_kv.weight", expanded, self.latent_rank, split=0)
+        up = plain("self_attn.kv_b_proj.weight", f"{own}.linear_kv.weight", expanded, self.latent_rank, split=0)
+        yield up._replace(has_derived=True)
         yield plain("self_attn.o_proj.weight", f"{own}.linear_proj.weight", hidden, values, split=1)
 
 

@@ -34,6 +34,7 @@ class Weight(NamedTuple):
     place: Place | None = None
     float32: bool = False  # Whatever the model's type.
     with_next: bool = False  # SGLang loads it only together with the weight after it.
+    has_derived: bool = False  # A matrix from which SGLang computes other tensors as it loads it.
 
     @property
     def size(self) -> int:
@@ -65,6 +66,11 @@ class HfTensor(NamedTuple):
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def is_only_copied(self) -> bool:
+        """Whether SGLang is known to compute nothing from it as it loads it. From some vectors, it does."""
+        return len(self.shape) > 1 and not self.weights[0].has_derived
 
     def dtype(self, of_model: str) -> str:
         return "float32" if self.weights[0].float32 else of_model

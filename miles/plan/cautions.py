@@ -7,10 +7,12 @@ import numpy as np
 from miles.algorithms.checks import idle_clipping
 from miles.config.schema import Config, EvalConfig
 from miles.data.template import unused_variables
+from miles.plan.early_start import why_not_early
 from miles.plan.fit import Fit
 from miles.plan.inputs import Prompts
 from miles.plan.plan import Plan
 from miles.plan.tokens import prompt_limit
+from miles.weights.transports.delta import why_no_delta
 
 _SAMPLING_KEYS = ("top_p", "top_k", "samples_per_prompt", "pass_part", "pass_threshold")
 
@@ -22,6 +24,10 @@ def input_cautions(plan: Plan) -> Iterator[str]:
         yield idle
     if (plan.config.reward.rubric or plan.config.reward.judge_url) and not plan.grader.has_judge:
         yield "reward.rubric and reward.judge_url have no effect, since no reward is `judge`. See reward.function."
+    start = plan.config.trainer.early_start
+    if plan.trains and start in ("eager", "repeatable") and (why := why_not_early(plan.config, plan.fit, plan.plugins)):
+        yield f"trainer.early_start={start} has no effect: {why}."
+    yield from _delta_cautions(plan)
     yield from _prompt_cautions(plan.config, plan.prompts)
     yield from _loss_cautions(plan)
 
@@ -40,6 +46,19 @@ def fit_cautions(fit: Fit) -> Iterator[str]:
             f"{memory.longest_sample:,}. A longer one may end the run. "
             "To be safe, lower data.max_prompt_tokens, leave the layout to the plan, or use more GPUs."
         )
+
+
+def _delta_cautions(plan: Plan) -> Iterator[str]:
+    weights, placement = plan.config.weights, plan.placement
+    if weights.transport != "delta" or not placement.trainer:
+        return
+    spec = plan.engine_spec
+    if all(map(placement.is_shared, range(len(placement.engines)))):
+        yield "weights.transport=delta has no effect, since no engine is apart from the trainer. See placement.mode."
+    elif reason := why_no_delta(weights, spec.args, spec.model.adapter is not None):
+        yield f"weights.transport=delta has no effect: {reason}."
+    elif spec.dtype == "float32":
+        yield "weights.transport=delta saves little in float32, where nearly every weight changes. See model.dtype."
 
 
 def _prompt_cautions(config: Config, prompts: Prompts) -> Iterator[str]:

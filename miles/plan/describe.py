@@ -15,6 +15,7 @@ from miles.data import PromptSet
 from miles.devices.host import AMPLE_BYTES
 from miles.errors import ConfigError
 from miles.models import ModelSpec
+from miles.plan.early_start import describe_start
 from miles.plan.fit import Fit, as_overrides
 from miles.plan.hardware import Hardware, HardwarePlan
 from miles.plan.lora import why_merged
@@ -28,7 +29,7 @@ from miles.tracking.console import size
 from miles.trainer import checkpoint_bytes
 from miles.trainer.layout import data_parallel_size
 from miles.trainer.spec import DTYPE_BYTES
-from miles.weights.transports import choose_transport
+from miles.weights.transports import choose_transport, usable_setting
 
 _SHOWN_CHARACTERS = 2000
 _SHOWN_DEVICES = 16
@@ -193,9 +194,14 @@ def _devices(plan: Plan | HardwarePlan) -> Iterator[str]:
     yield describe_layout(plan)
     if plan.fit.chosen:
         yield f"chosen by the plan: {as_overrides(plan.fit.chosen)}"
+    reason = None
     if plan.model.adapter and placement.engines:
         reason = why_merged(plan.model, config, plan.fit.memory.offload.engine_weights)
         yield f"the engines get merged weights: {reason}" if reason else "the engines get the adapter alone"
+    if isinstance(plan, Plan) and placement.engines and config.placement.mode != "colocate":
+        yield describe_start(config, plan.fit, plan.plugins)
+    sends_adapter = bool(plan.model.adapter) and not reason
+    setting = usable_setting(config.weights, config.model.dtype or "", config.engine.args, sends_adapter)
     devices = placement.devices
     shown = devices if len(devices) <= _SHOWN_DEVICES else [*devices[:2], *devices[-2:]]
     for device in shown:
@@ -205,7 +211,7 @@ def _devices(plan: Plan | HardwarePlan) -> Iterator[str]:
         for index, own in enumerate(placement.engines):
             if device in own:
                 sleeps = "sleeps while training" if placement.is_shared(index) else "stays awake"
-                transport = choose_transport(config.weights.transport, placement, index)
+                transport = choose_transport(setting, placement, index)
                 users.append(f"engine {index} ({sleeps}; weights by {transport.name})")
         yield f"{placement.nodes[device.node].address} {config.run.device}:{device.index}  {' + '.join(users)}"
 

@@ -154,16 +154,13 @@ def read_prompts(
         return load_any(max_prompt_tokens=longest, supervised=True, **where)
 
     problems, prompts, held_out, sets = Problems(), None, None, []
-    if supervised or (config.eval.holdout and is_scored_by_loss(config, is_held_out=True)):
-        with problems.collect():
+    with problems.collect():
+        if supervised or (config.eval.holdout and is_scored_by_loss(config, is_held_out=True)):
             prompts = read_with_replies()
-            if config.eval.holdout:
-                prompts, held_out = prompts.split_holdout(config.eval.holdout, held_before)
-    elif training or config.eval.holdout:
-        with problems.collect():
+        elif training or config.eval.holdout:
             prompts = read(None, "rollout.max_new_tokens", config.rollout.max_new_tokens)
-            if config.eval.holdout:
-                prompts, held_out = prompts.split_holdout(config.eval.holdout, held_before)
+        if prompts is not None and config.eval.holdout:
+            prompts, held_out = prompts.split_holdout(config.eval.holdout, held_before)
     parts = held_out.by_source() if held_out else {}
     held = {name: parts[source] for name, source in held_out_sets(named_sets(config.eval.path), parts).items()}
     for name, settings in evaluation_sets(config).items():

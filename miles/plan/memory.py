@@ -20,6 +20,7 @@ from miles.tracking.console import size
 from miles.trainer import Layout, TrainerMemory, checkpoint_bytes
 from miles.trainer.spec import DTYPE_BYTES
 from miles.weights.buckets import bucket_limit
+from miles.weights.transports import Delta, choose_transport, usable_setting
 
 _GIB = 1 << 30
 _FEWEST_RUNNING = 16  # That recurrent states are wanted for: an evaluation may have more samples than a step.
@@ -105,6 +106,7 @@ class _Sizes:
     state_slot: int
     bucket: int
     host_copy: int  # Over all ranks.
+    delta: int  # A bucket, if deltas are sent.
 
     def phases(self, spaces: Iterable[_Space], offload: Offload, tokens: int) -> Iterator[tuple[float, int]]:
         """For training, syncing and generating in each space: the bytes left for caches, and how many there are."""
@@ -112,11 +114,12 @@ class _Sizes:
         for space in spaces:
             awake, caches = space.apart + space.shared, space.apart + space.shared * (not offload.cache)
             # SGLang receives a broadcast in one bucket, and then cuts another out of it.
-            free = space.free - space.apart * (space.reserve + 2 * self.bucket)
+            # With a delta, there are also the delta, its indices, and the old values of the parameters.
+            free = space.free - space.apart * (space.reserve + 2 * self.bucket + 2 * self.delta)
             training = space.ranks * (trainer.state + trainer.activations(tokens))
             training += self.engine_weights * (space.apart + space.shared * (not offload.engine_weights))
-            # Two slots, and the pieces that a bucket is gathered from.
-            syncing = 3 * self.bucket + (trainer.parameters if offload.trainer else trainer.state)
+            # Two slots, and the pieces that a bucket is gathered from. Two deltas, each of half a bucket.
+            syncing = 3 * self.bucket + self.delta + (trainer.parameters if offload.trainer else trainer.state)
             generating = space.ranks * trainer.state * (not offload.trainer) + space.shared * space.reserve
             yield free - training, caches
             yield free - space.ranks * syncing - awake * self.engine_weights, caches
@@ -234,7 +237,10 @@ def _sizes(config: Config, model: ModelSpec, placement: Placement, trainer: Trai
     tower = model.tower.num_parameters * width if model.tower else 0  # Whole on each rank.
     held = (whole - tower) // tp + tower + 2 * adapters * adapter
     per_token = max(1, model.cache_per_token(tp) * width)
-    return _Sizes(trainer, held, per_token, model.state_bytes(tp, width), bucket, sent * max(1, adapters))
+    setting = usable_setting(config.weights, config.model.dtype or "", config.engine.args, bool(adapters))
+    last = len(placement.engines) - 1  # It is the farthest from the trainer.
+    delta = bucket if placement.trainer and last >= 0 and choose_transport(setting, placement, last) is Delta else 0
+    return _Sizes(trainer, held, per_token, model.state_bytes(tp, width), bucket, sent * max(1, adapters), delta)
 
 
 def _ranks_by_node(placement: Placement) -> list[int]:

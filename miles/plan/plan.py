@@ -27,6 +27,7 @@ from miles.errors import Problems
 from miles.models import ModelSpec, fetch_model, find_model, serving_problems
 from miles.models.folder import with_checked_weights
 from miles.plan.defaults import resolved, with_epochs_as_steps
+from miles.plan.early_start import early_start
 from miles.plan.fit import Fit, fit_model, place
 from miles.plan.graders import make_graders
 from miles.plan.inputs import Prompts, check_sources, read_prompts
@@ -38,6 +39,7 @@ from miles.plan.versions import version_problems
 from miles.plan.vision import seeing_model, seeing_teacher
 from miles.plugins import share_config
 from miles.rewards import Grader
+from miles.rollout.early import EarlyStart
 from miles.rollout.part_filter import part_filter
 from miles.rollout.plugins import RolloutPlugins, load_rollout_plugins
 from miles.rollout.replay import replay_problems
@@ -107,6 +109,10 @@ class Plan:
         if not self.trains:
             return scoring_roles()
         return roles_of(self.config.algorithm, self.teacher, self.config.optim.critic_lr)
+
+    @property
+    def early_start(self) -> EarlyStart | None:
+        return early_start(self.config, self.fit, self.plugins)
 
     @property
     def batcher(self) -> Batcher:

@@ -166,6 +166,12 @@ def compared_run(run: RunConfig) -> RunDirectory | None:
     return RunDirectory(run.dir) if run.dir else None
 
 
+def settled_recipe(run: RunConfig, directory: RunDirectory) -> dict[str, Any]:
+    """What `directory` has saved. For a branch of it that is not made yet, that is as it was at the step."""
+    branch = Branch.asked_for(run)
+    return branch.recipe() if branch and branch.parent.path == directory.path else directory.saved_recipe()
+
+
 def check_not_half_made(directory: RunDirectory) -> None:
     """A plain resume would lack the overrides of the command that was cut short."""
     if (origin := _read_origin(directory)) and not directory.config.exists():

@@ -11,7 +11,7 @@ from miles.config.schema import Config
 from miles.errors import ConfigError
 from miles.files import json_lines, stream_records, write_text
 from miles.plan.plan import Plan
-from miles.resume.branch import Branch
+from miles.resume.branch import Branch, settled_recipe
 from miles.resume.differences import Difference, Verdict, compare
 from miles.resume.identity import Identity, format_1_digests, identify, identify_settings
 from miles.resume.rosters import held_out_before, save_rosters
@@ -27,7 +27,7 @@ _MODEL_KEYS = ("model.", "lora.")  # What a checkpoint's numbers and the KL refe
 
 def resumed_config(directory: RunDirectory, config: Config) -> Config:
     """With what the run settled at its start: the template's date, and the commits of the model and the data."""
-    saved = directory.saved_recipe()
+    saved = settled_recipe(config.run, directory)
     pins = saved.get("data.revisions")
     is_same_model = saved.get("model.path") == saved_values(config)["model"]["path"]
     return config.updated(

@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 import functools
 import os
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, TypeVar
 
 from miles.config.entries import GYM_ITEM
 from miles.config.inputs import RewardConfig
@@ -26,6 +26,8 @@ from miles.secrecy import masked
 _TIMED_OUT = "timed_out"
 _LONGEST_NOTE = 20_000  # Characters. Each checkpoint holds the notes of the groups that wait.
 _SLICES = 10  # Of a deadline. While another plug-in blocks the driver, a waiting call loses only one.
+
+T = TypeVar("T")
 
 
 class Grader:
@@ -110,7 +112,7 @@ class Grader:
 
     async def _score(self, samples: list[Sample], is_last_chance: bool) -> None:
         pending = [s for s in samples if s.status is not Status.FAILED and s.reward is None]
-        results = list(zip(pending, await asyncio.gather(*map(self._score_alone, pending)), strict=True))
+        results = list(zip(pending, await _together(list(map(self._score_alone, pending))), strict=True))
         left = [
             (sample, own)
             for sample, own in results
@@ -159,7 +161,7 @@ class Grader:
         except RewardFailure as failure:
             sample.fail(str(failure))
             return []
-        results = await asyncio.gather(*(self._score_term(term, sample) for term in terms))
+        results = await _together([self._score_term(term, sample) for term in terms])
         return list(zip(terms, results, strict=True))
 
     async def _score_term(self, term: Term, sample: Sample) -> Result:
@@ -221,6 +223,11 @@ class NoReward(Grader):
 
     async def score(self, samples: list[Sample]) -> None:
         penalize(samples)
+
+
+async def _together(calls: Sequence[Awaitable[T]]) -> list[T]:
+    """Most often there is one, and a task for it would cost more than the rest of its way through the driver."""
+    return [await calls[0]] if len(calls) == 1 else await asyncio.gather(*calls)
 
 
 async def _call_async(

@@ -92,10 +92,6 @@ class WorkerPool:
             self._idle.put_nowait("was not called, because the run is stopping.")
 
     async def call(self, name: str, argument: Any) -> Any:
-        try:
-            request = frame((name, argument))
-        except Exception as error:  # Pickling raises whatever the object's own methods do.
-            raise RewardFailure(f"cannot be sent this sample ({error}). Keep plain data in its metadata.") from None
         self._waiting += 1
         self._wanted.set()
         try:
@@ -104,6 +100,11 @@ class WorkerPool:
             self._waiting -= 1
         if isinstance(worker, str):
             raise RewardFailure(worker)
+        try:
+            request = frame((name, argument))  # Only now, so that waiting calls hold no copies.
+        except Exception as error:  # Pickling raises whatever the object's own methods do.
+            self._idle.put_nowait(worker)
+            raise RewardFailure(f"cannot be sent this sample ({error}). Keep plain data in its metadata.") from None
         # A cancelled caller leaves the call to finish, which is cheaper than a new worker.
         result = await asyncio.shield(self._spawn(self._run(worker, request)))
         if isinstance(result, RewardFailure):

@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from miles.stored import DepotLost
+
 
 class Score(dict[str, float]):
     """Holds "reward", and the parts to log. `notes` is the text that came with them."""
@@ -83,7 +85,7 @@ def raised(error: BaseException) -> RewardFailure:
     frames = error.__traceback__
     while frames and Path(frames.tb_frame.f_code.co_filename).parent == Path(__file__).parent:
         frames = frames.tb_next
-    kind = RewardFailure if _found_no_server(error) else RewardError
+    kind = RewardFailure if _found_no_server(error) or isinstance(error, DepotLost) else RewardError
     return kind("raised:\n" + "".join(traceback.format_exception(type(error), error, frames)).rstrip())
 
 

@@ -1,9 +1,11 @@
 """A grading process. It runs rewards on its main thread, where signals such as a grader's alarm work."""
 
 import asyncio
+import copyreg
 import fcntl
 import functools
 import inspect
+import io
 import os
 import pickle
 import signal
@@ -17,13 +19,17 @@ from miles.plugins import load_plugin, share_config
 from miles.rewards import builtin
 from miles.rewards.scores import Result, raised, to_results
 from miles.sample import Sample
+from miles.stored import Stored
 
 HEADER = struct.Struct("!Q")
 
 
 def frame(message: Any) -> bytes:
-    body = pickle.dumps(message)
-    return HEADER.pack(len(body)) + body
+    """A stored reply goes as its ticket, and is fetched only if the reward reads its tokens."""
+    pickler = pickle.Pickler(body := io.BytesIO())
+    pickler.dispatch_table = copyreg.dispatch_table | {Stored: Stored.by_ticket}
+    pickler.dump(message)
+    return HEADER.pack(body.tell()) + body.getbuffer()
 
 
 def main() -> None:

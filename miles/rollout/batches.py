@@ -1,5 +1,6 @@
 """A run's source of batches: the rollout function, held to the promises whoever wrote it."""
 
+import asyncio
 import collections
 import logging
 from dataclasses import dataclass
@@ -64,10 +65,11 @@ class BatchSource:
     ) -> None:
         self._config, self._sampler, self._function, self._hooks = config, sampler, plugins.function, hooks
         self._needs_variance, self._passing = needs_variance, passing or Passing()
+        self._order, self._prepared = order, dict[int, Group]()
         size, lag = config.prompts_per_step, batches_ahead(config)
         self.dispatcher = Dispatcher(
             Pace(size, total_steps, lag, config.max_off_policy_steps, config.over_sampling),
-            lambda number: group_of(number, order.at(number), config.samples_per_prompt),
+            lambda number: self._prepared.pop(number, None) or self._make_group(number),
             self._play,
             plugins.keep,
             config.max_dropped_groups or _DROPPED_BATCHES * max(size, 4),
@@ -108,6 +110,20 @@ class BatchSource:
         self._warn_if_flat(groups, metrics)
         written = [{key: value for key, value in entry.items() if key != TALLY} for entry in entries]
         return Batch(step, groups, written, metrics)
+
+    async def prepare(self) -> None:
+        """Makes the next batch's groups while the trainer works, so that no engine waits for their tokenizing."""
+        first = self.dispatcher.cursor
+        for number in range(first, first + self._config.prompts_per_step):
+            if number >= self.dispatcher.cursor and number not in self._prepared:
+                try:
+                    self._prepared[number] = self._make_group(number)
+                except Exception:  # It is raised again in the step that needs this prompt.
+                    return
+                await asyncio.sleep(0)
+
+    def _make_group(self, number: int) -> Group:
+        return group_of(number, self._order.at(number), self._config.samples_per_prompt)
 
     async def _play(self, group: Group) -> None:
         await self._sampler.play(group)

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from miles.chat.codec import OTHER_TEMPLATE, Answer, Chat, Question, trimmed
+from miles.chat.codec import OTHER_TEMPLATE, Answer, Chat, Question, Refusal, trimmed
 from miles.chat.parsing import load_parsers
 from miles.chat.tool_calls import tries_a_call
 from miles.chat.turn import Transcript, Turn
@@ -35,18 +35,19 @@ async def take_turn(
     is_prefill = not held.ends and sample.messages[-1]["role"] == "assistant"
     question = Question(_as_sampled(sample.messages, held), sample.tool_schemas, stop=stop, continues=is_prefill)
     sample.attached = known = sample.attached | {image.mark: image for image in sample.images}
-    parts = await asyncio.to_thread(chat.render, question, _added(sample))
+    if (parts := await asyncio.to_thread(_rendered, chat, question, _added(sample), held)) is None:
+        return _no_turn(sample, "template_refusal")
 
     text, ids = "".join(parts), sample.prompt_ids + sample.response_ids
     ends = tuple(end for end in held.ends if text.startswith(held.text[: end[0]]))
     characters, tokens = ends[-1] if ends else (0, 0)
     if len(text) - characters > _LONGEST_TOKEN * sampler.max_input:
-        return _overflow(sample)
+        return _no_turn(sample, "context_overflow")
     if known and not chat.tower:
         raise MilesError(f"An episode or a tool gave an image. {CANNOT_SEE}")
     new = await asyncio.to_thread(chat.tokens, _after(parts, characters), known, ids[tokens - 1] if tokens else None)
     if len(context := ids[:tokens] + new) > sampler.max_input:
-        return _overflow(sample)
+        return _no_turn(sample, "context_overflow")
     earlier = held.earlier
     if tokens == len(ids) and tokens:
         sample.append_context(new)
@@ -102,6 +103,21 @@ def _checked_chat(chat: Chat | None, sample: Sample) -> Chat:
     return chat
 
 
+def _rendered(chat: Chat, question: Question, as_text: set[int], held: Transcript) -> list[str] | None:
+    """None if the template refuses the model's last reply. Raises if it refuses what the episode has added."""
+    try:
+        return chat.render(question, as_text)
+    except Refusal:
+        last = max(held.replies, default=None)
+        if last is None or question.messages[last : last + 1] != [held.replies[last]]:
+            raise
+        try:
+            chat.render(replace(question, messages=question.messages[: last + 1]), as_text)
+        except Refusal:
+            return None
+        raise
+
+
 def _added(sample: Sample) -> set[int]:
     """The positions of the messages whose text stays text: all but the system's and those of the record."""
     given = as_messages(sample.prompt)
@@ -126,9 +142,9 @@ def _begin_context(sample: Sample, ids: list[int]) -> None:
     vars(sample).update({name: [] for name in COLUMNS})
 
 
-def _overflow(sample: Sample) -> Turn:
-    sample.status, sample.ending = Status.TRUNCATED, "context_overflow"
-    return Turn("", "", [], sample.ending)
+def _no_turn(sample: Sample, ending: str) -> Turn:
+    sample.status, sample.ending = Status.TRUNCATED, ending
+    return Turn("", "", [], ending)
 
 
 def _numbered(answer: Answer, sample: Sample) -> Answer:

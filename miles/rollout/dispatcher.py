@@ -57,12 +57,13 @@ class Dispatcher:
         self._entries: list[dict[str, Any]] = []  # Since the last batch. A checkpoint has them, so none is lost.
         self._taken: list[dict[str, Any]] = []  # Those of the last batch, which may yet fail to be trained.
         self._make_group, self.play, self._keep, self._max_dropped = make_group, play, keep, max_dropped
-        self._cursor = 0
+        self.cursor = 0  # The number of the next new group.
         self._step = 1  # The one whose batch is taken next.
         self._served = -1  # The version that the gate was last opened for.
         self._waiting: list[Group] = []  # Unfinished in a checkpoint, and not yet started again.
         self._lent: dict[int, Group] = {}  # In flight, here or in a plug-in's rollout function.
         self._running: _ByVersion[asyncio.Task[None]] = _ByVersion()  # As old as the version served at its start.
+        self._numbers: dict[asyncio.Task[None], int] = {}  # Of the running groups.
         self._finished: dict[int, Group] = {}
         self._versions: _ByVersion[int] = _ByVersion()  # Of the finished groups, by number.
         self._dropped_in_a_row = 0
@@ -73,8 +74,8 @@ class Dispatcher:
         if self._waiting:
             group = self._waiting.pop(0)
         else:
-            group = self._make_group(self._cursor)
-            self._cursor += 1
+            group = self._make_group(self.cursor)
+            self.cursor += 1
         self._lent[group.number] = group
         return group
 
@@ -131,6 +132,17 @@ class Dispatcher:
         numbers = sorted(self._finished, key=lambda number: (self._versions.of[number], number))
         return [self._finished[number] for number in numbers[:count]]
 
+    def first_in_line(self, step: int) -> tuple[list[Group], list[Group]]:
+        """The finished and the running groups that no other can keep out of a step's batch, in sync mode."""
+        line = [
+            (version, number) for number, version in self._versions.of.items() if self.pace.last_step(version) >= step
+        ]
+        # One that started long ago may still be fresh, if it had no token then.
+        line += [(version, self._numbers[task]) for task, version in self._running.of.items()]
+        numbers = [number for _, number in sorted(line)[: self.pace.groups_per_step]]
+        finished = [self._finished[number] for number in numbers if number in self._finished]
+        return finished, [self._lent[number] for number in numbers if number not in self._finished]
+
     async def changed(self) -> None:
         self._changed.clear()
         await self._changed.wait()
@@ -146,7 +158,7 @@ class Dispatcher:
     def state(self) -> dict[str, Any]:
         unfinished = sorted([*self._waiting, *self._lent.values()], key=lambda group: group.number)
         return {
-            "cursor": self._cursor,
+            "cursor": self.cursor,
             "step": self._step,
             "unfinished": [save_group(group) for group in unfinished],
             "finished": [save_group(group) for group in self._finished.values()],
@@ -155,7 +167,7 @@ class Dispatcher:
 
     def restore(self, state: dict[str, Any], *, afresh: bool = False) -> None:
         """`afresh` is for a run that has changed: nothing that was generated, scored or dropped before counts."""
-        self._cursor, self._step = state["cursor"], state["step"]
+        self.cursor, self._step = state["cursor"], state["step"]
         self._entries, self._versions = [] if afresh else list(state["unwritten"]), _ByVersion()
         numbers = [group["number"] for group in state["unfinished"] + state["finished"]]
         numbers += [entry["group"] for entry in state["unwritten"] if afresh]
@@ -185,10 +197,12 @@ class Dispatcher:
             group = self.lend()
             task = asyncio.ensure_future(self.play(group))
             self._running.add(task, self._oldest(group))
+            self._numbers[task] = group.number
             task.add_done_callback(functools.partial(self._on_done, group))
 
     def _on_done(self, group: Group, task: asyncio.Task[None]) -> None:
         self._running.discard(task)
+        del self._numbers[task]
         self._changed.set()
         if task.cancelled() and self._served < 0:
             return

@@ -8,7 +8,7 @@ import numpy as np
 from miles.chat.codec import Chat, Question, trimmed
 from miles.data.forms import THINK
 from miles.data.messages import as_messages
-from miles.sample import Messages, Sample, Status
+from miles.sample import Messages, Sample, Status, stored_reply
 
 
 def lacks_replies(sample: Sample) -> bool:
@@ -21,20 +21,26 @@ def lacks_replies(sample: Sample) -> bool:
 def add_replies(sample: Sample, chat: Chat | None, text_of: Callable[[Any], str], end_ids: tuple[int, ...]) -> None:
     """Each run of sampled tokens becomes an assistant's message, and what lies between them a tool's."""
     sample.messages = messages = list(sample.messages or map(dict, as_messages(sample.prompt)))
-    ids, is_own = sample.column("response_ids"), sample.column("weight_versions") >= 0
+    stored = stored_reply(sample)
+    is_own = np.ones(len(stored), np.bool_) if stored else sample.column("weight_versions") >= 0
     ends_in_reply = bool(messages) and messages[-1].get("role") == "assistant"
     if not is_own.any():  # A record for supervised training, or a reply that a plug-in has made up.
         messages += [] if ends_in_reply else [{"role": "assistant", "content": sample.response}]
         return
+
+    def ids(start: int, end: int) -> list[int]:
+        """Only when they are needed, since they may be in a depot."""
+        return sample.column("response_ids")[start:end].tolist() if end > start else []
+
     edges = [] if is_own.all() else (np.flatnonzero(np.diff(is_own)) + 1).tolist()
-    for start, end in zip([0, *edges], [*edges, len(ids)], strict=True):
-        text = text_of(ids[start:end]) if edges or not sample.response else sample.response
+    for start, end in zip([0, *edges], [*edges, len(is_own)], strict=True):
+        text = text_of(ids(start, end)) if edges or not sample.response else sample.response
         if not is_own[start]:
             messages.append({"role": "tool", "content": text})
             continue
-        context, reply = sample.prompt_ids + ids[:start].tolist(), {"role": "assistant", "content": text}
+        context, reply = sample.prompt_ids + ids(0, start), {"role": "assistant", "content": text}
         if chat and sample.tool_schemas:
-            question, own = Question([], sample.tool_schemas), ids[start:end].tolist()
+            question, own = Question([], sample.tool_schemas), ids(start, end)
             reply = chat.decode(question, context, own, ended=own[-1] in end_ids, cut=False).message
         elif chat:
             reply = chat.read(text, context).message

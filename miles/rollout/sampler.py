@@ -1,5 +1,6 @@
 """Plays a group's episodes on the engines, and has them scored."""
 
+import functools
 import hashlib
 import traceback
 from array import array
@@ -13,7 +14,7 @@ import numpy as np
 from miles.chat.codec import Chat
 from miles.chat.parsing import load_parsers
 from miles.cluster.handle import gather
-from miles.data import Tokenizer, reply_text
+from miles.data.tokenizer import Tokenizer, turn_text
 from miles.engine.request import Request, RequestRefused, Route, Sampling
 from miles.engine.router import Generator
 from miles.errors import MilesError
@@ -25,12 +26,13 @@ from miles.rollout.conversation import unfolded
 from miles.rollout.draw_log import DrawLog
 from miles.rollout.messages import add_replies, lacks_replies
 from miles.rollout.tools import Tool
-from miles.rollout.turns import last_turn
+from miles.rollout.turns import PROMPT_END, last_turn
 from miles.sample import COLUMNS, Group, Sample, Status, claim_samples, copy_of, pack
 
 # SGLang 0.5.23 takes no input within this many tokens of its context, and ends a reply this many short of it.
 INPUT_MARGIN, OUTPUT_MARGIN = 8, 2
 _STREAMED = ("response_ids", "logprobs", "weight_versions")
+_remembered_text = functools.lru_cache(4096)(turn_text)
 
 
 @dataclass
@@ -64,6 +66,7 @@ class Sampler:
     chat: Chat | None = None  # None if prompts go to the model as they are.
     tools: Mapping[str, Tool] = field(default_factory=dict)
     tower: Tower | None = None
+    stores_replies: bool = False  # Whether a single turn's tokens may stay in a depot, if the job has any.
 
     @property
     def max_input(self) -> int:
@@ -139,15 +142,18 @@ class Sampler:
         request = self._request(episode, sample.prompt_ids, None, ())
         # Tokens arrive straight in the sample, where a checkpoint finds them.
         ids, logprobs, versions = (array(COLUMNS[name], sample.column(name).tolist()) for name in _STREAMED)
-        request.ids, request.logprobs, request.versions = ids, logprobs, versions
+        request.ids, request.logprobs, request.versions, request.wants_text = ids, logprobs, versions, True
         sample.response_ids, sample.logprobs, sample.weight_versions = ids, logprobs, versions
+        request.may_be_stored = self.stores_replies and not self.evaluation
         try:
             await self._fetch(request, sample)
         finally:  # Again, because a plug-in that read them meanwhile has left lists.
             sample.response_ids, sample.logprobs, sample.weight_versions = ids, logprobs, versions
             sample.loss_mask = array(COLUMNS["loss_mask"], (np.array(versions) >= 0).tobytes())
+        if request.stored:
+            vars(sample).update(dict.fromkeys(COLUMNS, request.stored))
         self._conclude(sample, request)
-        sample.last_turn = last_turn(sample, self._text, is_untouched=True)
+        sample.last_turn = last_turn(sample, self._known_text, is_untouched=True)
         return [sample]
 
     async def _with_plugin(self, episode: Episode, sample: Sample) -> list[Sample]:
@@ -217,8 +223,14 @@ class Sampler:
 
     def _conclude(self, sample: Sample, request: Request) -> None:
         sample.status = Status.COMPLETED if request.stopped else Status.TRUNCATED
-        sample.response = self._text(sample.column("response_ids"))
+        sample.response = self._text(sample.column("response_ids")) if request.text is None else request.text
+
+    def _known_text(self, ids: Any) -> str:
+        """For the end of a prompt, which is the same throughout a group, and often throughout a run."""
+        is_short = len(ids) <= PROMPT_END
+        return (
+            _remembered_text(self.tokenizer, tuple(ids), self.sampling.stop_token_ids) if is_short else self._text(ids)
+        )
 
     def _text(self, ids: Any) -> str:
-        ends_in_stop = len(ids) > 0 and ids[-1] in self.sampling.stop_token_ids
-        return reply_text(self.tokenizer, ids[: len(ids) - ends_in_stop])
+        return turn_text(self.tokenizer, ids, self.sampling.stop_token_ids)

@@ -2,6 +2,7 @@
 
 import base64
 import datetime
+from array import array
 from collections.abc import Callable, Mapping
 from dataclasses import fields
 from decimal import Decimal
@@ -14,12 +15,14 @@ import numpy as np
 
 from miles.image import Image
 from miles.routing import Routing
-from miles.sample import COLUMNS, Group, Sample, group_from_json, sample_to_json
+from miles.sample import COLUMNS, Group, Sample, columns_of, group_from_json, sample_fields
 from miles.secrecy import masked, revealed
+from miles.stored import DepotLost
 
 _TYPE = "__type__"
 _FIELDS = {each.name for each in fields(Sample)}
-_AS_THEY_ARE = {*COLUMNS, "prompt_ids", "status", "error", "draws"}
+_TOKENS = COLUMNS | {"prompt_ids": "i"}
+_AS_THEY_ARE = {*_TOKENS, "status", "error", "draws"}
 _FROM_TEXT: dict[type, Callable[[str], Any]] = {
     **{kind: kind for kind in (Decimal, Fraction, PosixPath, UUID, complex)},
     datetime.date: datetime.date.fromisoformat,
@@ -28,16 +31,16 @@ _DECODERS: dict[str, Callable[[Any], Any]] = {
     **{kind.__name__: decode for kind, decode in _FROM_TEXT.items()},
     **{kind.__name__: kind for kind in (tuple, set, frozenset, dict)},
     "bytes": base64.b64decode,
-    "scalar": lambda array: array[()],
+    "scalar": lambda held: held[()],
     "secret": revealed,
 }
 
 
 def save_group(group: Group) -> dict[str, Any]:
-    """One that holds an object of another type is saved without its samples, and a resume plays it again."""
+    """One that holds an object of another type, or has lost its tokens, is saved empty. A resume plays it again."""
     try:
         saved = {"number": group.number, "samples": list(map(_save_sample, group.samples))}
-    except (TypeError, RecursionError):
+    except (TypeError, RecursionError, DepotLost):
         return {"number": group.number, "samples": None}
     images = {each.file_name: np.frombuffer(each.data, np.uint8) for x in group.samples for each in x.images}
     return saved | {"images": images} if images else saved
@@ -47,7 +50,7 @@ def restore_group(saved: Mapping[str, Any]) -> Group | None:
     if saved["samples"] is None:
         return None
     samples = [
-        {name: value if name in _AS_THEY_ARE else _decoded(value) for name, value in each.items()}
+        {name: _as_lists(value) if name in _AS_THEY_ARE else _decoded(value) for name, value in each.items()}
         for each in saved["samples"]
     ]
     extras = [(each.pop("routing", None), each.pop("added", {})) for each in samples]
@@ -64,12 +67,36 @@ def _save_sample(sample: Sample) -> dict[str, Any]:
         raise TypeError(type(sample))
     if sample.transcript and sample.transcript.earlier:  # Its earlier contexts are not samples yet.
         raise TypeError(type(sample.transcript))
-    values = sample_to_json(sample)
+    values = sample_fields(sample)
+    values |= {
+        name: _as_array(own, _TOKENS[name])
+        for name, own in (columns_of(sample) | {"prompt_ids": sample.prompt_ids}).items()
+    }
+    if sample.draws:
+        values["draws"] = [
+            {name: np.array(value) if isinstance(value, array) else value for name, value in vars(each).items()}
+            for each in sample.draws
+        ]
     if sample.routing is not None:
         values["routing"] = [sample.routing.tokens, sample.routing.experts]
     if added := {name: value for name, value in vars(sample).items() if name not in _FIELDS}:
         values["added"] = added
     return {name: value if name in _AS_THEY_ARE else _encoded(value) for name, value in values.items()}
+
+
+def _as_array(values: Any, kind: str) -> Any:
+    """A copy. As JSON, a large job's tokens would keep its devices waiting for a minute."""
+    try:
+        return np.array(array(kind, values))
+    except (TypeError, OverflowError):  # A plug-in has put something unusual there.
+        return list(values)
+
+
+def _as_lists(value: Any) -> Any:
+    """Of one of the fields that are saved as they are."""
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        return [{name: _as_lists(item) for name, item in each.items()} for each in value]
+    return value.tolist() if isinstance(value, np.ndarray) else value
 
 
 def _encoded(value: Any) -> Any:

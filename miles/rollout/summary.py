@@ -10,7 +10,7 @@ import numpy as np
 
 from miles.rollout.episode_figures import episode_figures, episode_tally
 from miles.rollout.variance import is_varied, length_direction
-from miles.sample import Group, Sample, Status
+from miles.sample import Group, Sample, Status, scored_tokens, stored_reply
 
 
 class Tally(TypedDict):
@@ -47,7 +47,7 @@ def tally(group: Group) -> Tally:
     return Tally(
         rewards=trajectory_rewards(group) if any(sample.reward is not None for sample in group.usable) else [],
         parts=trajectory_parts(group),
-        lengths=[sum(map(_trained_tokens, pieces)) for pieces in found],
+        lengths=[sum(map(scored_tokens, pieces)) for pieces in found],
         truncated=[any(sample.status is Status.TRUNCATED for sample in pieces) for pieces in found],
         episodes=list(filter(None, map(episode_tally, found))),
         length_direction=_length_direction(trajectory_rewards(group), found),
@@ -99,7 +99,7 @@ def staleness(group: Group, step: int) -> int:
 def batch_metrics(groups: Sequence[Group], step: int) -> dict[str, float]:
     stalenesses = [staleness(group, step) for group in groups]
     return {
-        "rollout/response_tokens": sum(_trained_tokens(sample) for group in groups for sample in group.samples),
+        "rollout/response_tokens": sum(scored_tokens(sample) for group in groups for sample in group.samples),
         "rollout/staleness_max": max(stalenesses),
         "rollout/staleness_mean": statistics.fmean(stalenesses),
     }
@@ -115,19 +115,23 @@ def _parts(pieces: Sequence[Sample]) -> dict[str, float]:
     return {name: statistics.fmean(s.reward_parts[name] for s in pieces if name in s.reward_parts) for name in names}
 
 
-def _trained_tokens(sample: Sample) -> int:
-    return int(np.count_nonzero(sample.column("loss_mask")))
-
-
 def _length_direction(rewards: Sequence[float], found: Sequence[Sequence[Sample]]) -> int:
     """A length term may count tokens, characters or words."""
-    measures = (_trained_tokens, lambda sample: len(sample.response), lambda sample: len(sample.response.split()))
+    measures = (scored_tokens, lambda sample: len(sample.response), lambda sample: _words(sample.response))
     lengths = ([sum(map(measure, pieces)) for pieces in found] for measure in measures)
     return next(filter(None, (length_direction(rewards, each) for each in lengths)), 0) if is_varied(rewards) else 0
 
 
+def _words(text: str) -> int:
+    """Ten times as fast as splitting a long reply."""
+    is_space = np.frombuffer(f" {text}".encode(errors="replace"), np.uint8) <= ord(" ")
+    return int(np.count_nonzero(is_space[:-1] > is_space[1:]))
+
+
 def _surprise(sample: Sample) -> float:
     """A group that a plug-in discards is not checked, so its columns may differ in length."""
+    if stored := stored_reply(sample):
+        return stored.surprise
     logprobs, mask = sample.column("logprobs"), sample.column("loss_mask")
     return -float(logprobs[np.flatnonzero(mask[: len(logprobs)])].sum())
 

@@ -19,7 +19,7 @@ async def use_tools(sample: Sample, context: RolloutContext, max_turns: int) -> 
         except Refusal:
             if not sample.transcript:
                 raise
-            return _cut(sample, "template_refusal")  # Llama 3's takes one call in a turn. The reply is still scored.
+            return _cut(sample, "template_refusal")  # Of a tool's result, which the reply asked for.
         if sample.status is Status.TRUNCATED or not (turn.tool_calls or turn.has_bad_call):
             break
         if not turns_left:

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from miles.rewards.answers import THINKING_OPENERS, open_thinking
-from miles.sample import Sample
+from miles.sample import Sample, stored_reply
 
-_PROMPT_END = 16  # Tokens in which a template may open the thinking.
+PROMPT_END = 16  # Tokens in which a template may open the thinking.
 
 
 def last_turn(sample: Sample, text_of: Callable[[Any], str], is_untouched: bool = False) -> str:
@@ -17,10 +17,10 @@ def last_turn(sample: Sample, text_of: Callable[[Any], str], is_untouched: bool 
 
     A plug-in that has put something other than the transcript in `response` has chosen what is graded, and that stays.
     """
-    opened, response = _opened_by(text_of(sample.prompt_ids[-_PROMPT_END:])), sample.response
-    ids, is_own = sample.column("response_ids"), sample.column("weight_versions") >= 0
-    if is_untouched and is_own.all():
+    opened, response = _opened_by(text_of(sample.prompt_ids[-PROMPT_END:])), sample.response
+    if is_untouched and (stored_reply(sample) or (sample.column("weight_versions") >= 0).all()):
         return opened + response
+    ids, is_own = sample.column("response_ids"), sample.column("weight_versions") >= 0
     is_own |= sample.column("loss_mask") != 0
     edges = np.flatnonzero(np.diff(is_own, prepend=False, append=False)).tolist()
     texts = [text_of(ids[start:end]) for start, end in itertools.pairwise([0, *edges, len(ids)])]

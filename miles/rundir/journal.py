@@ -2,20 +2,16 @@
 
 import asyncio
 import itertools
-import json
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
-
-import msgspec
 
 from miles.files import (
     commit_file,
     explaining_disk_errors,
     json_lines,
     partial_name,
-    start_file,
     stream_records,
     sync,
     write_parts,
@@ -24,8 +20,8 @@ from miles.files import (
 from miles.image import IMAGES
 from miles.rollout.batches import Batch
 from miles.rundir.row_scores import SCORES, evaluation_file, write_row_scores
-from miles.sample import COLUMNS, Group, sample_to_json
-from miles.secrecy import masked
+from miles.rundir.sample_file import Writers, sample_lines, stage_samples
+from miles.sample import Group
 from miles.tracking.scores import BASELINE, EVAL, Scores
 from miles.tracking.uncertainty import RowScore
 
@@ -34,20 +30,6 @@ Record = dict[str, Any]
 
 def read_records(path: Path) -> list[Record]:
     return list(stream_records(path))
-
-
-def sample_lines(groups: Sequence[Group]) -> Iterator[bytes]:
-    """msgspec, which is several times as fast, writes the columns. It would refuse some of users' other values."""
-    last_pieces = {id(each) for group in groups for each in {sample.index: sample for sample in group.samples}.values()}
-    for sample in (sample for group in groups for sample in group.samples):
-        record = sample_to_json(sample)
-        messages, _ = record.pop("messages", None), record.pop("tool_schemas", None)
-        if sample.ending and id(sample) in last_pieces:  # A single turn's are only its prompt and its response.
-            record["messages"] = _shown(messages or [])
-        columns = msgspec.json.encode({name: record.pop(name) for name in COLUMNS}, enc_hook=lambda value: value.item())
-        record |= {name: _shown(record[name]) for name in ("response", "label", "metadata")}
-        record |= {"reward_notes": _shown(sample.reward_notes)} if sample.reward_notes else {}
-        yield b"%b, %b\n" % (json.dumps(record, default=str).encode()[:-1], columns[1:])
 
 
 def write_images(folder: Path, groups: Sequence[Group]) -> Iterator[None]:
@@ -59,15 +41,6 @@ def write_images(folder: Path, groups: Sequence[Group]) -> Iterator[None]:
                 partial_name(path).write_bytes(image.data)
                 partial_name(path).replace(path)
             yield
-
-
-def _shown(value: Any) -> Any:
-    """What JSON has no place for becomes text, and no text holds a secret."""
-    if value is None or isinstance(value, int | float):
-        return value
-    if isinstance(value, dict):
-        return {name if isinstance(name, str | int) else str(name): _shown(item) for name, item in value.items()}
-    return list(map(_shown, value)) if isinstance(value, list | tuple) else masked(str(value))
 
 
 class JournalListener:
@@ -121,15 +94,12 @@ class Journal:
         if self.record["step"] > step:
             self.record = self._before
 
-    async def stage_samples(self, batch: Batch) -> None:
-        """While the batch is trained. It gives way after each sample, because engines may be streaming."""
+    async def stage_samples(self, batch: Batch, writers: Writers) -> None:
+        """While the batch is trained."""
         if path := self._samples_file(batch):
             for _ in write_images(self._folder, batch.groups):
                 await asyncio.sleep(0)
-            with start_file(path) as file:
-                for line in sample_lines(batch.groups):
-                    file.write(line)
-                    await asyncio.sleep(0)
+            await stage_samples(path, batch.groups, writers)
 
     def add_batch(self, batch: Batch) -> None:
         """Once it is trained, and before its checkpoint, so that no checkpoint is ahead of the ledger."""

@@ -8,11 +8,11 @@ import numpy as np
 
 from miles.config.saving import escaped
 from miles.errors import ConfigError, DamagedCheckpoint, MilesError
-from miles.files import commit_file, file_digest, start_file, write_text
+from miles.files import commit_file, file_digest, partial_name, start_file, write_text
 from miles.rundir.directory import FORMAT, RunDirectory, check_format
 
 TRAINER_FOLDER = "trainer"
-_STATE, _ARRAYS, _FILES = "state.json", "arrays.npz", "files.json"
+_STATE, _ARRAYS, _FILES = "state.json", "arrays.bin", "files.json"
 _ARRAY = "__array__"
 
 
@@ -27,19 +27,23 @@ def find_checkpoint(path: str | Path, key: str) -> Path:
 
 
 def write_state(checkpoint: Path, state: dict[str, Any]) -> None:
-    arrays: list[np.ndarray] = []
+    """The arrays follow one another in one file, each as .npy has it. An archive would cost far more for each."""
+    with start_file(checkpoint / _ARRAYS) as file:
 
-    def plain(value: Any) -> Any:
-        if isinstance(value, np.ndarray):
-            arrays.append(value)
-            return {_ARRAY: f"arr_{len(arrays) - 1}"}
-        return value.item() if getattr(value, "shape", None) == () else str(value)
+        def plain(value: Any) -> Any:
+            if isinstance(value, np.ndarray):
+                offset = file.tell()
+                np.save(file, value, allow_pickle=False)
+                return {_ARRAY: offset}
+            return value.item() if getattr(value, "shape", None) == () else str(value)
 
-    write_text(checkpoint / _STATE, json.dumps({"format": FORMAT} | state, default=plain))
-    if arrays:
-        with start_file(checkpoint / _ARRAYS) as file:
-            np.savez(file, *arrays)
+        text = json.dumps({"format": FORMAT} | state, default=plain)
+        has_arrays = bool(file.tell())
+    if has_arrays:
         commit_file(checkpoint / _ARRAYS)
+    else:
+        partial_name(checkpoint / _ARRAYS).unlink()
+    write_text(checkpoint / _STATE, text)
 
 
 def seal(checkpoint: Path) -> None:
@@ -68,10 +72,15 @@ def read_state(checkpoint: Path) -> dict[str, Any]:
             raise DamagedCheckpoint.at(checkpoint / name, "is cut short" if is_cut else "is not as it was written")
     if not (checkpoint / _ARRAYS).exists():
         return state
-    with np.load(checkpoint / _ARRAYS, allow_pickle=False) as arrays:
-        return _read_json(
-            checkpoint / _STATE, object_hook=lambda each: arrays[each[_ARRAY]] if _ARRAY in each else each
-        )
+    with (checkpoint / _ARRAYS).open("rb") as file:
+
+        def with_array(each: dict[str, Any]) -> Any:
+            if _ARRAY not in each:
+                return each
+            file.seek(each[_ARRAY])
+            return np.load(file, allow_pickle=False)
+
+        return _read_json(checkpoint / _STATE, object_hook=with_array)
 
 
 def _mark(path: Path) -> list[Any]:

@@ -96,11 +96,11 @@ class Base:
             self._requests -= 1
             self.turns.changed()
 
-    async def publish(self, slot: Slot, version: int) -> None:
+    async def publish(self, slot: Slot, version: int) -> int:
         self._version += 1
         slot.add_version(version, since=self._version)
         try:
-            await self._publisher.publish(self._copies[slot], self._version, step=version)
+            return await self._publisher.publish(self._copies[slot], self._version, step=version)
         except Exception as error:  # It has left the engines without a version.
             self._end(TrainerLost(f"A sync to the shared engines failed: {error}"))
             raise

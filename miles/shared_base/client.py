@@ -118,10 +118,11 @@ class SharedWorkers(Workers):
         if not self._client.is_closed:
             await self._client.call("leave")
 
-    async def publish(self, version: int) -> None:
-        await self._client.call("publish", version)
+    async def publish(self, version: int) -> int:
+        sent = int(await self._client.call("publish", version))
         if self._hooks_error:
             raise self._hooks_error.pop()
+        return sent
 
     async def flush_caches(self) -> None:
         await self._client.call("forget_cache")
@@ -194,6 +195,7 @@ class _Router:
             getattr(request, name).extend(getattr(served, name)[known:])
         if request.draws is not None:
             request.draws += served.draws or []
+        request.text = served.text
         request.routing, request.stopped, request.route.engine = served.routing, served.stopped, served.route.engine
 
     def _add(self, change: int) -> None:

@@ -163,11 +163,12 @@ class _Session:
                 self._has_broken_trainer = not await self._base.survives_error()
             raise
 
-    async def publish(self, version: int) -> None:
+    async def publish(self, version: int) -> int:
         if not (self._slot and self._has_turn):
             raise BracketError("publish was called outside the job's turn.")
-        await self._base.unless_ended(self._base.publish(self._slot, version))
+        sent = await self._base.unless_ended(self._base.publish(self._slot, version))
         self._has_published = True
+        return sent
 
     @property
     def _has_turn(self) -> bool:

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from miles.models.vision.places import Placed
+from miles.stored import Ticket, Tokens
 from miles.trainer.trie import Array
 
 UNROUTED = -1
@@ -53,6 +54,39 @@ class Datum:
     def count(self) -> int:
         return int(np.count_nonzero(self.is_scored))
 
+    @property
+    def inputs(self) -> int:
+        return len(self.ids) - 1
+
+
+@dataclass(frozen=True)
+class StoredDatum:
+    """A datum whose scored tokens are a reply in a depot. A rank fetches them, and the driver packs without."""
+
+    ids: Array  # The prompt, and the reply's first few.
+    start: int  # Of the reply.
+    reply: Ticket
+    arrays: dict[str, Any]  # One value each, for all tokens.
+    logprobs_name: str  # Of the one that stands for the reply's log-probabilities.
+    experts = None
+    images = ()
+
+    @property
+    def count(self) -> int:
+        return self.reply.length
+
+    @property
+    def inputs(self) -> int:
+        return self.start + self.count - 1
+
+    def whole(self, tokens: Tokens) -> Datum:
+        ids = np.concatenate([self.ids[: self.start], tokens[0]])
+        arrays = self.arrays | {self.logprobs_name: np.array(tokens[1], np.float32)}
+        return Datum(ids, np.arange(len(ids)) >= self.start, arrays)
+
+
+AnyDatum = Datum | StoredDatum
+
 
 @dataclass(frozen=True)
 class StepBatch(Generic[T]):
@@ -62,3 +96,6 @@ class StepBatch(Generic[T]):
     lengths: Array  # The scored tokens of each trajectory, which is one datum or several in a row.
     has_gradient: bool  # If not, the datums are only measured. They then have no backward pass, and no `lengths`.
     metrics: dict[str, float]
+    # A step with one update may come in parts, whose gradients add up. Then the rest is of this part alone.
+    carried: float = 0.0  # The factor on what the parts before it have added up. 0 if there are none.
+    is_last: bool = True

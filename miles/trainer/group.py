@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any, Concatenate, Generic, TypeVar
 
 from miles.cluster.handle import P, R, W, WorkerHandle, gather
-from miles.cluster.relay import Relay
+from miles.cluster.relay import Relay, in_shares
 from miles.errors import WorkerError, WorkerUnreachable
 
 _NOTICE_DEATH_S = 1.0
@@ -41,7 +41,7 @@ class RankGroup(abc.ABC, Generic[W]):
 
 
 class Ranks(RankGroup[W]):
-    """Calls the trainer's workers together. If there are `relays`, they hold all of the handles, in order."""
+    """Calls the trainer's workers together. If there are `relays`, they hold the handles as `in_shares` has them."""
 
     def __init__(self, handles: Sequence[WorkerHandle[W]], relays: Sequence[WorkerHandle[Relay[W]]] = ()) -> None:
         self.handles, self._relays = list(handles), relays
@@ -61,8 +61,13 @@ class Ranks(RankGroup[W]):
         self._check_usable()
         distinct = {id(argument): argument for argument in arguments}
         stored = {key: self.handles[0].stored(argument) for key, argument in distinct.items()}
-        pairs = zip(self.handles, arguments, strict=True)
-        return await self.gather(handle.call(method, stored[id(argument)], **options) for handle, argument in pairs)
+        own = [stored[id(argument)] for argument in arguments]
+        if self._relays:
+            shares = zip(self._relays, in_shares(own), strict=True)
+            parts = await self.gather(relay.call(Relay.call_each, method, share, options) for relay, share in shares)
+            return [result for part in parts for result in part]
+        pairs = zip(self.handles, own, strict=True)
+        return await self.gather(handle.call(method, argument, **options) for handle, argument in pairs)
 
     async def one(self, rank: int, method: Callable[Concatenate[W, P], R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         self._check_usable()

@@ -1,13 +1,14 @@
 """What travels to a rank. The rank builds the trie, so that the driver does not."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from miles.image import Image
 from miles.models.vision.places import positions
-from miles.trainer.datum import UNROUTED, Datum, Distributions, StepBatch
+from miles.stored import fetch
+from miles.trainer.datum import UNROUTED, AnyDatum, Datum, Distributions, StepBatch, StoredDatum
 from miles.trainer.trie import Array, Trie, build_trie
 
 IMAGE_KEYS = 2**30  # Above every token's id.
@@ -84,7 +85,20 @@ Update = list[MicroBatch]  # A replica's part of one optimizer step.
 RankBatch = StepBatch[MicroBatch]
 
 
-def trie_keys(datum: Datum) -> Array:
+def fetched(batch: RankBatch) -> RankBatch:
+    """A batch as the driver packed it may hold stored datums. This one has their tokens."""
+    given: list[AnyDatum] = [datum for update in batch.updates for each in update for datum in each.datums]
+    if not (stored := [datum for datum in given if isinstance(datum, StoredDatum)]):
+        return batch
+    whole = {id(datum): datum.whole(own) for datum, own in zip(stored, fetch([d.reply for d in stored]), strict=True)}
+    updates = [
+        [replace(each, datums=[whole.get(id(datum), datum) for datum in each.datums]) for each in update]
+        for update in batch.updates
+    ]
+    return replace(batch, updates=updates)
+
+
+def trie_keys(datum: AnyDatum) -> Array:
     """The inputs in the low 32 bits. A digest of the experts above them keeps differently routed tokens apart.
 
     An image's tokens have its number, counted from IMAGE_KEYS, in place of the pad's id. So no two are ever merged.

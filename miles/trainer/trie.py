@@ -81,16 +81,23 @@ def trie_size(sequences: Sequence[Array], share: bool) -> int:
 
 
 def distribute(
-    sequences: Sequence[Array], share: bool, budget: int, ranks: int, stages: int, key_cost: float = 0.0
+    sequences: Sequence[Array],
+    share: bool,
+    budget: int,
+    ranks: int,
+    stages: int,
+    key_cost: float = 0.0,
+    whole_lengths: Sequence[int] = (),
 ) -> list[list[list[int]]]:
     """The indices of the sequences in each micro-batch of each rank. Every rank gets as many micro-batches.
 
     A micro-batch's trie has at most `budget` nodes, unless it is one longer path. The batch is cut finer if that
     is needed to give every rank, and every stage of its pipeline, something to do. A node costs 1, and `key_cost` for
     each node that it attends to. Ranks get equal costs, and so do micro-batches that run at the same time.
+    With `whole_lengths`, the sequences may be only their beginnings.
     """
     order, shared = _sort(sequences, share)
-    lengths = [len(sequences[index]) for index in order]
+    lengths = [whole_lengths[index] if whole_lengths else len(sequences[index]) for index in order]
     longest, total = max(lengths, default=0), sum(lengths) - sum(shared)
     limit = min(budget, longest + -(-(total - longest) // (ranks * stages)))
     runs = []

@@ -21,13 +21,17 @@ class Loss(Protocol):
     """From a model's outputs and a micro-batch's arrays to named sums. That of "loss" is minimised."""
 
     sums: Sequence[str]  # The names that are added up over tokens, micro-batches and ranks.
+    weighted: Collection[str]  # Those of them that are in proportion to the gradient.
     needs_entropy: bool  # As one more array, "entropy", which has a gradient.
 
     def __call__(self, outputs: Tensor, arrays: Arrays, /) -> Arrays: ...
 
 
 class Verbs(Protocol):
-    """The trainer during one step. Each tensor here covers the whole step, and is the same on every rank."""
+    """The trainer during one step. Each tensor here covers the whole step, and is the same on every rank.
+
+    If a step comes in parts, its function runs on each. Gradients and sums then add up, and the last part applies them.
+    """
 
     models: Collection[str]  # The names of `TrainerSpec.roles`.
     lengths: Tensor  # The batch's, on the device.

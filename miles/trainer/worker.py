@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from miles.errors import BracketError, MilesError
 from miles.tracking.optional import sinks_hidden
-from miles.trainer.micro_batch import RankBatch
+from miles.trainer.micro_batch import RankBatch, fetched
 from miles.trainer.spec import TrainerSpec
 
 if TYPE_CHECKING:
@@ -78,7 +78,7 @@ class TrainerWorker:
             "set trainer.recompute=true or optim.cpu_offload=true"
         )
         with self._explaining_out_of_memory("trained", fix):
-            return state.train(batch)
+            return state.train(fetched(batch))
 
     def losses(self, batch: RankBatch) -> list[float]:
         state = self._loaded("losses")

@@ -19,19 +19,23 @@ class Buffers:
     def __init__(self, buckets: Sequence[Bucket], rank: int, device: torch.device) -> None:
         self._buckets, self._device = buckets, device
         self.host = {i: shared_buffer(bucket.nbytes, _HOST) for i, bucket in enumerate(buckets) if bucket.owner == rank}
+        self._host_views = {index: views(buckets[index], flat) for index, flat in self.host.items()}
         self._slots: dict[int, torch.Tensor] = {}
 
     def outgoing(self, index: int) -> torch.Tensor:
-        """Where a bucket is gathered and sent from. A slot is free again once the bucket after it has been gathered."""
-        if index in self.host and self._device == _HOST:
-            return self.host[index]
+        """Where a bucket is gathered and sent from."""
+        return self.host[index] if index in self.host and self._device == _HOST else self.slot(index)
+
+    def slot(self, index: int) -> torch.Tensor:
+        """It is free again once the bucket after it has been gathered."""
         if index % 2 not in self._slots:
             self._slots[index % 2] = shared_buffer(max(bucket.nbytes for bucket in self._buckets), self._device)
         return self._slots[index % 2][: self._buckets[index].nbytes]
 
     def tensors(self, index: int, flat: torch.Tensor) -> dict[str, torch.Tensor]:
-        spans = self._buckets[index].spans()
-        return {name: flat[start:end].view(getattr(torch, kind)).view(shape) for name, shape, kind, start, end in spans}
+        if flat is not self.host.get(index):
+            return views(self._buckets[index], flat)
+        return self._host_views[index]
 
     def handle(self, index: int, flat: torch.Tensor) -> str:
         """The bucket in SGLang's `flattened_bucket` format."""
@@ -52,3 +56,8 @@ class Buffers:
         if self._device != _HOST:
             self._slots.clear()
             release_shared(self._device)
+
+
+def views(bucket: Bucket, flat: torch.Tensor) -> dict[str, torch.Tensor]:
+    spans = bucket.spans()
+    return {name: flat[start:end].view(getattr(torch, kind)).view(shape) for name, shape, kind, start, end in spans}

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from miles.engine.engine import Engine
+from miles.engine.sglang_hooks import DELTA_GAPS
 from miles.errors import MilesError
 from miles.weights.buckets import Bucket
 from miles.weights.proof import mismatches
@@ -16,34 +17,35 @@ class Delivery:
     def __init__(self, engine: Engine, weights: WeightSet, version: int) -> None:
         self.engine, self._weights, self._version = engine, weights, version
         self._missing = set(weights.names)
-        self._in_session = False
+        self.sent_bytes = 0
+        self.patched: set[str] = set()  # The names in the buckets that came as deltas.
         self._flushes = weights.slot is None  # A slot's cache keys name its version, and the others' still hold.
         engine.version = None
 
     async def load_bucket(self, route: str, bucket: Bucket, **source: Any) -> None:
         """`source` is what SGLang's route needs to find the bucket. The last one carries the version."""
         client = self.engine.client
-        if not self._in_session:
-            await client.control("/begin_weight_update")
-            self._in_session = True
+        await self.engine.begin_update()
         last = self._missing <= bucket.shapes.keys()
         version = str(self._version) if last else None
         await client.control(
             route, load_format="flattened_bucket", flush_cache=last and self._flushes, weight_version=version, **source
         )
         self._missing.difference_update(bucket.shapes)
+        self.sent_bytes += bucket.nbytes
+        self.patched.update(bucket.shapes if DELTA_GAPS in bucket.shapes else ())
 
     async def load_at_once(self, route: str, names: Iterable[str], **source: Any) -> None:
         """Through a route that is a whole update by itself."""
         await self.engine.client.control(route, weight_version=str(self._version), flush_cache=self._flushes, **source)
         self._missing.difference_update(names)
+        self.sent_bytes += self._weights.nbytes
 
     async def confirm(self, checksums: Mapping[str, int] | None) -> None:
         engine = self.engine
         if self._missing:
             raise MilesError(f"Version {self._version} reached {engine.name} without {_some(sorted(self._missing))}.")
-        if self._in_session:
-            await engine.client.control("/end_weight_update")
+        await engine.end_update()
         served = (await engine.client.info())["weight_version"]
         if served != str(self._version):
             raise MilesError(f"{engine.name} was sent version {self._version}, and reports {served}. See {engine.log}.")
@@ -54,6 +56,8 @@ class Delivery:
                     f"{engine.name} does not hold the weights of version {self._version}: it differs in "
                     f"{_some(wrong)}. "
                     "If engine.args makes it quantize or replicate weights, set weights.verify_every=0."
+                    + " Or, to send no deltas, set weights.transport=broadcast."
+                    * bool(self.patched)
                 )
         engine.version = self._version
 

@@ -14,7 +14,8 @@ from miles.weights.buckets import Bucket
 from miles.weights.delivery import Delivery
 from miles.weights.host_copy import HostCopy
 from miles.weights.sender import SendingWorker
-from miles.weights.transports import SharedMemory, Transport, choose_restorer, choose_transport
+from miles.weights.transports import SharedMemory, Transport, choose_restorer, choose_transport, usable_setting
+from miles.weights.transports.base import Staged
 
 _WAKES_IN_STOCK = 1000  # For each engine. After that many in one step, a wake waits for the trainer to answer.
 
@@ -27,6 +28,9 @@ class Publisher:
 
     def __init__(self, config: WeightsConfig, cluster: Cluster, ranks: Ranks[SendingWorker], pool: EnginePool) -> None:
         placement, setting = cluster.placement, config.transport
+        if pool.engines:
+            spec = pool.engines[0].setup.spec
+            setting = usable_setting(config, spec.dtype, spec.args, sends_adapter=spec.model.adapter is not None)
         self.version: int | None = None
         self._verify_every, self._pool, self._lends = config.verify_every, pool, cluster.pool is not None
         self._transports = {
@@ -37,15 +41,22 @@ class Publisher:
         # What the engines hold, with its checksums if its version is one that is checked.
         self._published: dict[HostCopy, dict[str, int] | None] = {}
         self._frozen_checksums = Counter[str]()
+        self._proven_patches: set[str] = set()  # The tensors whose first delta has been checksummed.
 
-    async def publish(self, copy: HostCopy, version: int, step: int) -> None:
-        """Inside the bracket. Engines apart from the trainer serve again at once, and the others when they wake."""
+    async def publish(self, copy: HostCopy, version: int, step: int) -> int:
+        """Inside the bracket. Engines apart from the trainer serve again at once, and the others when they wake.
+
+        Gives the bytes that were sent, over all engines.
+        """
         if not self._pool.engines:
             self.version = version
-            return
+            return 0
         pool, every, transports = self._pool, self._verify_every, self._transports
         async with pool.updates.held():
-            verify = bool(every) and (self.version is None or copy not in self._published or step % every == 0)
+            is_first = self.version is None or copy not in self._published  # Or the sync before has failed.
+            for engine, transport in transports.items():
+                transport.patches = transport.can_patch and not is_first and engine.version == self.version
+            verify = bool(every) and (is_first or step % every == 0)
             if verify and copy.weights.frozen and not self._frozen_checksums:
                 for part in await copy.ranks.all(SendingWorker.frozen_checksums):
                     self._frozen_checksums.update(part)
@@ -57,14 +68,18 @@ class Publisher:
             deliveries = {engine: Delivery(engine, copy.weights, version) for engine in engines}
             await self._stream(copy, deliveries)
             await pool.each(engines, lambda engine: transports[engine].finish(deliveries[engine], copy))
+            patched = {name for delivery in deliveries.values() for name in delivery.patched}
+            verify = verify or not patched <= self._proven_patches
             self._published[copy] = checksums = await self._checksums(copy) if verify else None
             await pool.each(engines, lambda engine: deliveries[engine].confirm(checksums))
             self.version = version
+            self._proven_patches.update(*(deliveries[engine].patched for engine in engines if engine.alive))
             await pool.open([engine for engine in engines if not engine.shared])
             if self._lends:
                 await self._prepare_for_wakes(copy)
             else:
                 copy.forget_folder()
+            return sum(delivery.sent_bytes for delivery in deliveries.values())
 
     async def withdraw(self, copy: HostCopy) -> None:
         """From now on, an engine that starts does not get this set."""
@@ -109,29 +124,32 @@ class Publisher:
 
     async def _stream(self, copy: HostCopy, deliveries: Mapping[Engine, Delivery]) -> None:
         """Gathers each bucket while the one before it is being sent."""
-        handles = await self._stage(copy, 0)
+        streamed = [engine for engine in deliveries if self._transports[engine].senders]
+        first: list[Awaitable[Any]] = [self._stage(copy, 0), self._pool.each(streamed, Engine.begin_update)]
+        staged, _ = await gather(first)
         for index, bucket in enumerate(copy.buckets):
             steps: list[Awaitable[Any]] = [
-                self._receive(deliveries, bucket, handles),
+                self._receive(deliveries, bucket, staged),
                 self._send_and_stage_next(copy, index, self._live),
             ]
-            _, handles = await gather(steps)
+            _, staged = await gather(steps)
             for engine, transport in self._transports.items():
                 if not engine.alive:
                     await transport.disconnect()
         await copy.ranks.all(SendingWorker.finish_sync)
 
-    async def _receive(self, deliveries: Mapping[Engine, Delivery], bucket: Bucket, handles: list[str | None]) -> None:
-        await self._pool.each(
-            deliveries, lambda each: self._transports[each].receive(deliveries[each], bucket, handles)
-        )
+    async def _receive(self, deliveries: Mapping[Engine, Delivery], bucket: Bucket, staged: Staged) -> None:
+        await self._pool.each(deliveries, lambda each: self._transports[each].receive(deliveries[each], bucket, staged))
 
-    async def _send_and_stage_next(self, copy: HostCopy, index: int, transports: list[Transport]) -> list[str | None]:
+    async def _send_and_stage_next(self, copy: HostCopy, index: int, transports: list[Transport]) -> Staged:
         await gather(call for transport in transports for call in transport.send(copy.ranks, index))
-        return await self._stage(copy, index + 1) if index + 1 < len(copy.buckets) else []
+        return await self._stage(copy, index + 1) if index + 1 < len(copy.buckets) else Staged(())
 
-    async def _stage(self, copy: HostCopy, index: int) -> list[str | None]:
+    async def _stage(self, copy: HostCopy, index: int) -> Staged:
         live = self._live
         senders = frozenset(rank for each in live for rank in each.senders)
         mapped = frozenset(rank for each in live if each.needs_handles for rank in each.senders)
-        return await copy.ranks.all(SendingWorker.stage, index, senders, mapped)
+        if not any(each.patches for each in live):
+            return Staged(await copy.ranks.all(SendingWorker.stage, index, senders, mapped))
+        answers = await copy.ranks.all(SendingWorker.stage_with_delta, index, senders, mapped)
+        return Staged([handle for handle, _ in answers], delta_bytes=answers[0][1])

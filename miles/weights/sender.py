@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
@@ -41,6 +40,7 @@ class SendingWorker(TrainerWorker):
         super().__init__(spec, rank, world_size)
         self._buckets = buckets
         self._made: Buffers | None = None
+        self._delta: Tensor | None = None  # Of the bucket that was staged last.
         self._channels: dict[str, Channel] = {}
 
     @property
@@ -59,24 +59,40 @@ class SendingWorker(TrainerWorker):
 
     def stage(self, index: int, senders: frozenset[int], mapped: frozenset[int]) -> str | None:
         """Gathers a bucket on the ranks that send or keep it. Gives a handle if an engine here is to map it."""
-        from miles.devices.sharing import on_half_the_threads
+        flat = self._gather_bucket(index, senders, self._buffers.outgoing)
+        return self._keep(index, flat, mapped)
 
+    def stage_with_delta(self, index: int, senders: frozenset[int], mapped: frozenset[int]) -> tuple[str | None, int]:
+        """As `stage`, and its owner compares it with the host copy. Also gives the delta's bytes, or 0 for no delta."""
+        from miles.weights.changes import encode, from_owner
+
+        bucket, old = self._buckets[index], self._buffers.host.get(index)
+        flat = self._gather_bucket(index, senders, self._buffers.outgoing if old is None else self._buffers.slot)
+        own = None if flat is None or old is None else encode(bucket, flat, old)
+        self._delta = from_owner(own, bucket.owner, self.device.torch_device)
+        return self._keep(index, flat, mapped), 0 if self._delta is None else len(self._delta)
+
+    def _gather_bucket(self, index: int, senders: frozenset[int], place: Callable[[int], "Tensor"]) -> "Tensor | None":
         self.require_bracket("weight export")
         buffers, names = self._buffers, [split_slot(name)[0] for name in self._buckets[index].shapes]
         for channel in self._channels.values():
             channel.wait(keep=1)
-        flat = buffers.outgoing(index) if self.rank in senders or index in buffers.host else None
-        with on_half_the_threads() if index else nullcontext():  # An engine is copying the bucket before.
-            self.gather(names, None if flat is None else list(buffers.tensors(index, flat).values()))
+        flat = place(index) if self.rank in senders or index in buffers.host else None
+        self.gather(names, None if flat is None else list(buffers.tensors(index, flat).values()))
+        return flat
+
+    def _keep(self, index: int, flat: "Tensor | None", mapped: frozenset[int]) -> str | None:
         if flat is None:
             return None
+        buffers = self._buffers
         handle = buffers.handle(index, flat) if self.rank in mapped else None  # It waits for the work queued so far.
         if index in buffers.host and flat is not buffers.host[index]:
             buffers.host[index].copy_(flat, non_blocking=True)
         return handle
 
-    def send(self, index: int, channel: str) -> None:
-        self._channels[channel].send(self._buffers.outgoing(index))
+    def send(self, index: int, channel: str, as_delta: bool = False) -> None:
+        delta = self._delta if as_delta else None
+        self._channels[channel].send(self._buffers.outgoing(index) if delta is None else delta)
 
     def finish_sync(self) -> None:
         from miles.devices.sharing import finish_queued_work
@@ -84,6 +100,7 @@ class SendingWorker(TrainerWorker):
         for channel in self._channels.values():
             channel.wait()
         finish_queued_work()  # The host copy is whole only now.
+        self._delta = None
         self._buffers.free_device_slots()
 
     def host_handles(self, readings: int) -> dict[int, str]:

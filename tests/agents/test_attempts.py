@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 from miles.agents.attempts import AttemptGrader
+from miles.chat.codec import Chat
 from miles.cli import main
 from miles.config.inputs import RewardConfig
 from miles.engine.request import RequestRefused
@@ -120,6 +121,7 @@ def test_an_attempt_is_one_trajectory_and_leaves_no_process(tmp_path, sandbox):
         (f"ask()\n{DAEMON}{HANG}", {"agent.timeout_s": 5}, "timeout", None),
         ("ask()\nwhile True: print('x' * 100000)", {}, "output_limit", None),
         ("json.loads(ask())", {}, "finished", 1),
+        ("ask(); ask([{'type': 'image_url', 'image_url': {'url': 'data:'}}])", {}, "refused", 1),
     ],
 )
 def test_what_the_agent_brings_on_itself_is_scored_and_not_retried(tmp_path, prompt, settings, ending, exit_status):
@@ -172,6 +174,25 @@ def test_a_failure_of_ours_is_retried_with_new_ids_and_never_scored(tmp_path):
     asyncio.run(failing())
     assert len(set(noted(tmp_path, "create"))) == 12
     assert noted(tmp_path, "create") == noted(tmp_path, "remove")
+
+
+def test_an_attempt_is_not_scored_if_the_gateway_cannot_serve_its_last_call(tmp_path, monkeypatch):
+    swallowing = "import contextlib\nask()\nwith contextlib.suppress(OSError): {}\n"
+    unknown_field = swallowing.format("history[-1]['novel'] = 1; ask()")
+    unknown_route = swallowing.format("os.environ['OPENAI_BASE_URL'] += '/novel'; ask()")
+    render = Chat.render
+    monkeypatch.setattr(Chat, "render", lambda self, asked: 1 / 0 if "Bug" in str(asked) else render(self, asked))
+    causes = {unknown_field: "novel is not", unknown_route: "POST /v1/novel", swallowing.format("ask('Bug')"): "Zero"}
+
+    async def refused():
+        async with playing(tmp_path, Script(), AGENT | {"agent.retries": 0}) as play:
+            for prompt, cause in causes.items():
+                [sample] = await play(prompt)
+                assert (sample.status, sample.reward) == (Status.FAILED, None) and cause in sample.error
+            recovered = await play(f"{unknown_field}history.clear(); ask()")
+            assert {(sample.status, sample.ending) for sample in recovered} == {(Status.COMPLETED, "finished")}
+
+    asyncio.run(refused())
 
 
 def test_an_agent_that_gives_up_on_sleeping_engines_is_not_scored(tmp_path):

@@ -7,6 +7,7 @@ import pytest
 
 from miles.chat.codec import Chat, Question
 from miles.chat.glm_calls import read_calls
+from miles.chat.tool_calls import split_calls
 from miles.sample import Sample
 from tests.agents.test_gateway import (
     HELLO,
@@ -116,12 +117,44 @@ def test_a_call_that_is_cut_off_or_names_another_tool_is_text(name):
         assert not answer.tool_calls and "Zür" in answer.text
 
 
-@pytest.mark.parametrize("name", ["qwen3.5", "glm-4.5", "deepseek-v3.1", "kimi-k2"])
+@pytest.mark.parametrize("name", ["qwen3.5", "qwen3-next", "glm-4.5", "deepseek-v3.1", "kimi-k2"])
 def test_a_bad_call_after_a_good_one_makes_the_reply_text(name):
     first, call = FORMATS[name].thinking + FORMATS[name].call, FORMATS[name].call.replace("Zürich", "Bern!")
     for second in call.partition("!")[0], call.replace("weather", "other"):
         answer = decoded(name, first + second)
         assert not answer.tool_calls and "Zürich" in answer.text and "Bern" in answer.text
+
+
+@pytest.mark.parametrize(
+    ("parser", "form"),
+    [
+        ("qwen", 'As {"name": 1} is. <tool_call>FIRST</tool_call>\n<tool_call>\nSECOND\n</tool_call>'),
+        ("llama3", "FIRST; SECOND"),
+        ("llama3", 'As {"name": 1} is. <|python_tag|>FIRST;SECOND'),
+        ("mistral", "[TOOL_CALLS][FIRST, SECOND]"),
+    ],
+)
+def test_a_call_in_json_is_never_dropped_beside_a_good_one(parser, form):
+    arguments = {"city": 'a <tool_call> {"name": 1}; {', "days": [{"name": "x"}, {"name": "y"}]}
+    good = json.dumps({"name": "weather", "arguments": arguments})
+    calls = split_calls(parser, form.replace("FIRST", good).replace("SECOND", good), TOOLS)[1]
+    assert [call.arguments for call in calls] == [arguments] * 2
+    for bad in good.replace("weather", "other"), '{"name": "weather", "arguments": {x}}', '{"tool": "weather"}', '{"na':
+        for first, second in (good, bad), (bad, good):
+            reply = form.replace("FIRST", first).replace("SECOND", second)
+            assert split_calls(parser, reply, TOOLS) == (reply, [])
+
+
+def test_llama_may_write_a_call_as_python_prints_it():
+    text, [call] = split_calls("llama3", "{'name': 'weather', 'parameters': {'days': None}}; Wait.", TOOLS)
+    assert (text, call.arguments) == ("Wait.", {"days": None})
+
+
+def test_a_call_of_mistrals_compact_form_is_never_dropped_beside_a_good_one():
+    good = '[TOOL_CALLS]weather[ARGS]{"days": 2}'
+    assert len(split_calls("mistral", good * 2, TOOLS)[1]) == 2
+    for reply in good + good[:-1], good.replace("weather", "other") + good:
+        assert split_calls("mistral", reply, TOOLS) == (reply, [])
 
 
 def test_a_thinking_tag_in_an_argument_is_text_when_thinking_is_off():

@@ -7,10 +7,13 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from miles.agents.sandbox import container
+from miles.agents.sandbox.outages import is_outage
 from miles.cli import main
 from miles.errors import ConfigError
 from tests.support.chat import ASK_IN_BASH, Script, play_once, playing, trace_of, until, write_task
@@ -175,6 +178,60 @@ def test_a_run_whose_only_task_does_not_start_is_an_error(tmp_path, settings, ca
     task = write_task(tmp_path / "task", "", **{"dockerfile": f"FROM {IMAGE}\n"} | BROKEN[cause])
     with pytest.raises(ConfigError, match=f"(?s)runs no task .*{tmp_path}/task: .*{cause}"):
         play_once(tmp_path, Script(), settings, task)
+
+
+@pytest.fixture
+def registry():
+    """A registry on loopback that answers every request for an image with its `status` and `code`."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200 if self.path == "/v2/" else server.status)
+            self.send_header("Content-Type", "application/json")
+            self.end_headers()
+            self.wfile.write(json.dumps({"errors": [{"code": server.code}]}).encode())
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "ending"), [(404, "MANIFEST_UNKNOWN", "unrunnable"), (507, "UNKNOWN", "failed")]
+)
+def test_only_a_registry_that_lacks_the_image_makes_a_task_unrunnable(
+    tmp_path, settings, registry, monkeypatch, status, code, ending
+):
+    registry.status, registry.code, address = status, code, f"127.0.0.1:{registry.server_port}"
+    (tmp_path / "registries.conf").write_text(f'[[registry]]\nlocation = "{address}"\ninsecure = true\n')
+    monkeypatch.setenv("CONTAINERS_REGISTRIES_CONF", str(tmp_path / "registries.conf"))
+    podman("tag", IMAGE, image := f"{address}/task")
+    task = write_task(tmp_path / "task", "", settings=f"environment.docker_image = '{image}'")
+
+    async def after_the_image_has_gone():
+        async with playing(tmp_path, Script(), settings | {"agent.retries": 2}, task) as play:
+            podman("untag", IMAGE, image)
+            return await play()
+
+    [sample] = asyncio.run(after_the_image_has_gone())
+    assert (sample.ending or sample.metadata["agent"]["ending"]) == ending and "pull` failed" in sample.error
+
+
+@pytest.mark.parametrize(
+    ("said", "is_ours"),
+    [
+        ("Error: creating build container: pinging container registry r.example: dial tcp: i/o timeout", True),
+        ("failed to resolve source metadata: 429 Too Many Requests", True),
+        ('building at STEP "RUN make": while running runtime: exit status 2', False),
+        ("reading manifest 9 in r.example/base: manifest unknown", False),
+    ],
+)
+def test_a_build_that_loses_its_registry_is_an_outage(said, is_ours):
+    assert is_outage("build", said) == is_ours
 
 
 @pytest.mark.slow

@@ -15,7 +15,8 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from miles.agents.gateway import anthropic_api, openai_api
 from miles.agents.gateway import server as gateway_module
-from miles.agents.gateway.server import MAX_BODY_BYTES, Gateway, Session
+from miles.agents.gateway.server import MAX_BODY_BYTES, Gateway
+from miles.agents.gateway.session import Session
 from miles.chat.codec import Chat, Question
 from miles.engine.request import RequestRefused
 from miles.rollout.sampler import Episode

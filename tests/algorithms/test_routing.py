@@ -4,7 +4,7 @@ import pickle
 import numpy as np
 
 from miles.routing import Routing
-from miles.rundir.journal import sample_lines
+from miles.rundir.sample_file import sample_lines
 from miles.sample import Group, Sample
 
 FIRST = Routing(np.array([5, 6, 7]), np.array([[1], [2], [3]]))

@@ -39,6 +39,12 @@ def test_a_recipe_is_accepted_on_its_nodes(plan, recipe, nodes):
     assert shown.count("trainer rank ") == 8 * nodes and ("of recurrent states" in shown) == ("qwen" in recipe)
 
 
+def test_overrides_may_follow_the_option(plan):
+    assert "more is needed" in plan("qwen3.5-9b-lora", "--on=1xH100", "lora.rank=null", status=2)
+    with pytest.raises(SystemExit):
+        plan("qwen3.5-9b-lora", "--on=1xH100", "--typo")
+
+
 def test_an_adapter_fits_one_gpu_where_the_whole_model_does_not(plan):
     assert "under an adapter of rank 16" in plan("qwen3.5-9b-lora", "--on", "1xH100")
     assert "more is needed" in plan("qwen3.5-9b-lora", "lora.rank=null", "--on", "1xH100", status=2)

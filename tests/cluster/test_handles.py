@@ -113,7 +113,8 @@ def test_a_worker_has_its_planned_threads_the_drivers_priority_and_no_expandable
     assert asyncio.run(ask()) == (1, os.nice(0), "")
 
 
-def test_relays_keep_order_and_errors_and_arrays_come_through_the_object_store(tmp_path):
+def test_relays_keep_order_and_errors_and_arrays_come_through_the_object_store(tmp_path, monkeypatch):
+    monkeypatch.setattr("miles.cluster.relay.FAN_OUT", 2)
     Worker = worker_class()
     placement = plan_placement(PlacementConfig(), 1, 1, [local_node("cpu")])
 

@@ -8,7 +8,7 @@ from miles import Group, Sample
 from miles.cli import main
 from miles.config.checks import common_problems
 from miles.launch.request import read_request
-from miles.rundir.journal import sample_lines
+from miles.rundir.sample_file import sample_lines
 from miles.secrecy import masked
 
 

@@ -189,6 +189,12 @@ def test_importing_loads_no_heavy_library():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
+def test_loading_a_usual_tokenizer_does_not_import_torch(tokenizer, tmp_path):
+    tokenizer.save_pretrained(tmp_path)
+    code = "import sys, miles; miles.load_tokenizer(sys.argv[1]); print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code, tmp_path], text=True) == "False\n"
+
+
 @pytest.mark.parametrize("rows", [[1, 3], [None, 2], [-2, None], [1, -1], [3, 99]])
 def test_rows_takes_a_slice_of_the_records(load, write, rows):
     file = write("".join(json.dumps({"prompt": "a", "label": i}) + "\n" for i in range(5)))

@@ -12,7 +12,11 @@ import pytest
 import yaml
 from huggingface_hub import constants
 
+import miles
+from miles.config.saving import saved_values
 from miles.errors import ConfigError
+from miles.rundir.directory import RunDirectory
+from miles.rundir.state import seal, write_state
 from tests.support.sources import start, texts
 
 OLD, NEW = "a" * 40, "b" * 40
@@ -112,6 +116,19 @@ def test_a_run_keeps_its_commit_when_the_hub_moves_on_and_when_it_is_away(hub, r
     assert start(tmp_path / "offline", recipe).config.data.revisions == {"org/sums": NEW}
     with pytest.raises(ConfigError, match=f"does not give its commit {'c' * 40}, and the cache has {NEW}"):
         start(tmp_path / "other", recipe, f"data.revisions={{org/sums: {'c' * 40}}}")
+
+
+def test_going_back_takes_the_commit_that_the_step_had(hub, recipe, tmp_path):
+    config, parent = start(tmp_path / "run", recipe).config, RunDirectory(tmp_path / "run")
+    (checkpoint := parent.checkpoint(1)).mkdir(parents=True)
+    write_state(checkpoint, {"step": 1, "config": saved_values(config), "facts": parent.facts})
+    seal(checkpoint)
+    hub.refs["main"] = NEW
+    moved = start(parent.path, None, "data.revisions={org/sums: main}", "run.allow_changes=true")
+    assert moved.config.data.revisions == {"org/sums": NEW}
+    for given in None, recipe:
+        shown = miles.plan(given, [f"run.branch_from={checkpoint}", "run.device=cpu"])
+        assert "t4 t8" in shown and OLD[:7] in shown and NEW[:7] not in shown
 
 
 def test_an_entry_may_name_its_own_revision(hub, recipe, tmp_path):

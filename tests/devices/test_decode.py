@@ -9,25 +9,24 @@ import torch.nn.functional as F
 from miles.devices.delta_rule import Bounds, DeltaKernel
 from miles.devices.sglang_cpu import delta_net, prefill
 from miles.devices.sglang_cpu.decode import DecodeAttention
-from miles.devices.sglang_cpu.narrow import columns, forward, multiply
+from miles.devices.sglang_cpu.dense import _gated, forward
+from miles.devices.sglang_cpu.linear import linear
 from tests.support.models import write_model
 from tests.support.reference import load_model
 
-pytestmark = pytest.mark.filterwarnings("ignore:Sparse CSR")
 
-
-@pytest.mark.parametrize(("heads", "kv_heads"), [(6, 2), (2, 2), (4, 1)])
-def test_attention_in_the_cache_equals_sdpa_on_each_request(heads, kv_heads):
+@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(6, 2, 8), (2, 2, 64), (4, 1, 21)])
+def test_attention_in_the_cache_equals_sdpa_on_each_request(heads, kv_heads, size):
     torch.manual_seed(0)
     lengths, slots = torch.tensor([1, 9, 4, 9]), torch.randperm(36).view(4, 9)
     slots[2:, :3] = slots[1, :3]  # A shared prefix.
-    keys, values = torch.full((2, 40, kv_heads, 8), torch.nan)  # Whatever a request does not own is poison.
+    keys, values = torch.full((2, 40, kv_heads, size), torch.nan)  # Whatever a request does not own is poison.
     owned = [own[:length] for own, length in zip(slots, lengths, strict=True)]
-    attend = DecodeAttention(slots, lengths, heads, keys)
+    attend = DecodeAttention(slots, lengths, heads)
     for _layer in range(2):
         for own in owned:
-            keys[own], values[own] = torch.randn(2, len(own), kv_heads, 8)
-        query = torch.randn(4, heads, 8)
+            keys[own], values[own] = torch.randn(2, len(own), kv_heads, size)
+        query = torch.randn(4, heads, size)
         plain = [
             F.scaled_dot_product_attention(
                 q[:, None], keys[own].transpose(0, 1), values[own].transpose(0, 1), scale=0.3, enable_gqa=True
@@ -53,7 +52,7 @@ def test_windows_and_sinks_equal_their_definition_in_decode_and_prefill(window, 
     sinks = torch.randn(4) if has_sinks else None
     seen = (slots[: last + 1] for last in range(9))
     plain = torch.stack([by_definition(q, keys[s], values[s], window, sinks) for q, s in zip(query, seen, strict=True)])
-    decode = DecodeAttention(slots.repeat(9, 1), torch.arange(1, 10), 4, keys, window)
+    decode = DecodeAttention(slots.repeat(9, 1), torch.arange(1, 10), 4, window)
     torch.testing.assert_close(decode(query, keys, values, 0.3, sinks), plain)
     for cached in 0, 5, 8:
         found = prefill.attend(query[cached:], keys, values, slots, 0.3, window, sinks)
@@ -82,20 +81,37 @@ def test_a_delta_net_that_prefills_and_then_decodes_equals_the_whole_sequence_at
     torch.testing.assert_close((torch.cat(found, 1).flatten(0, 1), states), (plain, last))
 
 
-def test_the_sparse_pattern_keeps_to_the_rules_that_torch_is_told_not_to_check():
-    pattern = DecodeAttention(
-        torch.tensor([[7, 2, 5], [7, 1, 0]]), torch.tensor([3, 2]), 4, torch.empty(8, 2, 8)
-    )._pattern
-    parts = pattern.crow_indices(), pattern.col_indices(), pattern.values()
-    assert torch.sparse_csr_tensor(*parts, pattern.shape, check_invariants=True)._nnz() == 4 * 5
-
-
-@pytest.mark.parametrize("count", [1, 8, 13, 24, 25, 32])
-def test_the_narrow_product_equals_a_linear_layer(count):
+@pytest.mark.parametrize("tokens", [1, 13, 16, 33, 130])
+@pytest.mark.parametrize(("outputs", "depth"), [(1, 1), (5, 12), (20, 7), (301, 70)])
+def test_the_linear_layer_for_few_tokens_equals_torchs(tokens, outputs, depth):
     torch.manual_seed(0)
-    weight, rows = torch.randn(20, 12), torch.randn(count, 12)
-    for x in (columns(rows), columns(rows).contiguous()):
-        torch.testing.assert_close(multiply(weight, x).T[:count], F.linear(rows, weight))
+    weight, rows = torch.randn(outputs, depth), torch.randn(tokens, 2 * depth)[:, :depth]
+    torch.testing.assert_close(linear(rows, weight), F.linear(rows.double(), weight.double()).float())
+
+
+def test_a_tokens_bits_in_that_layer_depend_neither_on_its_batch_nor_on_the_threads():
+    torch.manual_seed(0)
+    weight, rows, threads = torch.randn(500, 96), torch.randn(40, 96), torch.get_num_threads()
+    rows[0] = torch.nan
+    alone = torch.cat([linear(row[None], weight) for row in rows[1:]])
+    try:
+        for count in 1, 3:
+            torch.set_num_threads(count)
+            assert linear(rows, weight)[1:].equal(alone)
+    finally:
+        torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize("weight", [torch.ones(4, 3).T, torch.ones(3, 4).bfloat16(), torch.ones(3, 2)])
+def test_a_kernel_refuses_a_tensor_that_it_would_misread(weight):
+    with pytest.raises(AssertionError):
+        linear(torch.ones(2, 4), weight)
+
+
+def test_the_gate_equals_torchs_over_the_whole_range():
+    gate = torch.cat([torch.linspace(-100, 100, 4000), torch.tensor([-1e9, 3e38, 0, torch.nan])]).view(-1, 4)
+    found = _gated(torch.cat([gate, torch.ones_like(gate)], 1))
+    torch.testing.assert_close(found, F.silu(gate), rtol=1e-6, atol=1e-20, equal_nan=True)
 
 
 def as_in_sglang(model, length):
@@ -104,7 +120,8 @@ def as_in_sglang(model, length):
 
     def fused(*parts):
         bias = None if parts[0].bias is None else torch.cat([part.bias for part in parts])
-        return SimpleNamespace(weight=torch.cat([part.weight for part in parts]), bias=bias)
+        method = SimpleNamespace(apply=lambda layer, x, bias: F.linear(x, layer.weight, bias))
+        return SimpleNamespace(weight=torch.cat([part.weight for part in parts]), bias=bias, quant_method=method)
 
     def attend(query, key, value, batch):
         inputs = (x.transpose(0, 1) for x in (query.unflatten(1, (-1, size)), key, value))
@@ -114,6 +131,7 @@ def as_in_sglang(model, length):
     for layer in model.layers:
         own, mlp = layer.self_attn, layer.mlp
         own.qkv_proj, mlp.gate_up_proj = fused(own.q_proj, own.k_proj, own.v_proj), fused(mlp.gate_proj, mlp.up_proj)
+        own.o_proj.quant_method = mlp.down_proj.quant_method = own.qkv_proj.quant_method
         own.num_heads, own.num_kv_heads = config.num_attention_heads, config.num_key_value_heads
         own.rotary_emb = SimpleNamespace(cos_sin_cache=torch.cat([x[0, :, : size // 2] for x in (cos, sin)], -1))
         own.attn = SimpleNamespace(forward=attend)
@@ -121,9 +139,9 @@ def as_in_sglang(model, length):
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
-@pytest.mark.parametrize("length", [5, 27])
+@pytest.mark.parametrize("length", [5, 70])
 @torch.no_grad()
-def test_the_narrow_pass_equals_transformers(tmp_path, family, length):
+def test_the_dense_pass_equals_transformers(tmp_path, family, length):
     model = load_model(write_model(tmp_path, family)).model
     ids = torch.randint(64, (length,), generator=torch.Generator().manual_seed(0))
     plain = model(ids[None]).last_hidden_state[0]

@@ -21,6 +21,7 @@ from tests.support.pools import Sweep, family, pool_process, status
 from tests.support.runs import Run, is_running, miles, shared_files, train, wait_until, weights_of, words
 
 GATED = Path(__file__).parents[1] / "support" / "pool_plugins.py"
+EPS = 1e-6  # At its default, Adam magnifies the rounding in a gradient of 1e-9.
 
 
 @pytest.fixture
@@ -36,6 +37,7 @@ def settings(task, pool):
         "rollout.prompts_per_step": 4,
         "rollout.samples_per_prompt": 4,
         "rollout.max_new_tokens": 8,
+        "optim.eps": EPS,
         "run.steps": 4,
         "checkpoint.every": 2,
         "pool.name": pool,
@@ -89,7 +91,7 @@ def test_a_sweep_shares_one_device_and_outlives_a_killed_job(settings, pool, gat
     assert "raylet" not in sweep.output
     assert_gone(everyone, before)
     survivor.assert_each_prompt_once()
-    survivor.assert_equals_plain_training(settings["model.path"], float(other.removeprefix("optim.lr-")))
+    survivor.assert_equals_plain_training(settings["model.path"], float(other.removeprefix("optim.lr-")), eps=EPS)
     assert [record.get("eval/eval/weight_version") for record in survivor.metrics] == [0, None, None, None, 4]
     assert all(record["train/offloaded_bytes"] and "time/wait" in record for record in survivor.steps)
     written = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]
@@ -116,7 +118,7 @@ def test_a_later_job_joins_and_a_resumed_one_ends_with_the_weights_that_it_reach
             second.finish()
     assert not is_running(owner)
     torch.testing.assert_close(weights_of(first.folder / "hf"), weights_of(alone.folder / "hf"), rtol=0, atol=0)
-    second.assert_equals_plain_training(settings["model.path"], settings["optim.lr"])
+    second.assert_equals_plain_training(settings["model.path"], settings["optim.lr"], eps=EPS)
 
 
 @pytest.mark.slow
@@ -194,7 +196,7 @@ def test_a_pool_on_two_hosts_keeps_trainers_apart_and_clears_a_killed_job_off_bo
         Path(gate["GATE_FILE"]).touch()
         first.finish()
     assert not any(map(is_running, [*workers, owner])) and all(map(is_running, cluster.nodes.values()))
-    first.assert_equals_plain_training(settings["model.path"], settings["optim.lr"])
+    first.assert_equals_plain_training(settings["model.path"], settings["optim.lr"], eps=EPS)
 
 
 @pytest.mark.slow

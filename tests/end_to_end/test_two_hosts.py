@@ -1,47 +1,25 @@
 """A cluster of two hosts, each started by scripts/node.sh."""
 
 import os
-import secrets
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 
 import psutil
 import pytest
 
-from tests.support.hosts import HEAD, OTHER, host_environment, needs_hosts, two_hosts
+from tests.support.hosts import HEAD, OTHER, needs_hosts, two_nodes
 from tests.support.models import write_model
 from tests.support.pools import family
-from tests.support.runs import Run, is_running, shared_files
-from tests.support.scripts import copy_scripts, scaled_down, through
+from tests.support.runs import is_running, shared_files
+from tests.support.scripts import scaled_down
 from tests.support.tasks import PLUGINS
 
 pytestmark = needs_hosts
 
-JOIN = {"cluster.address": f"{HEAD}:6379", "cluster.nodes": 2}
-
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    """Runs `miles train`, or a script, on the head. The other node starts first, and each has one device."""
-    env, logs = {"RAY_AUTH_TOKEN": secrets.token_hex(16)}, tmp_path_factory.mktemp("nodes")
-    scripts = copy_scripts(logs)
-    with two_hosts() as hosts, ExitStack() as exits:
-        nodes = {}
-        for address, host in hosts.items():
-            command = [*host, "env", "--unset=MILES_VENV", scripts / "node.sh", f"--ip={address}"]
-            command += ["--device=cpu", "--cpu-devices=1", *[f"--join={HEAD}:6379"] * (address != HEAD)]
-            log = exits.enter_context((logs / address).open("w"))
-            nodes[address] = psutil.Popen(command, env=host_environment() | env, stdout=log, stderr=log, cwd=logs)
-            exits.callback(nodes[address].wait, 60)
-            exits.callback(lambda node: is_running(node) and node.terminate(), nodes[address])
-
-        def start(folder, settings, script=None, **more):
-            prefix = hosts[HEAD] + (through(scripts / script) if script else [])
-            return Run(folder, JOIN | settings, env | more, prefix=prefix)
-
-        start.nodes = nodes
+    with two_nodes(tmp_path_factory.mktemp("nodes")) as start:
         yield start
-        started = [child for node in filter(is_running, nodes.values()) for child in node.children(recursive=True)]
-    assert not any(map(is_running, started))
 
 
 @pytest.fixture
@@ -98,8 +76,14 @@ def test_a_node_that_never_arrives_and_a_wrong_token_are_named(cluster, settings
 
 @pytest.mark.slow
 def test_an_engine_and_a_trainer_that_each_span_both_hosts(cluster, settings, tmp_path):
-    with cluster(tmp_path / "run", settings | {"engine.tp": 2}) as run:
+    """The engine is killed once, so its parts meet again at the same port."""
+    settings |= {"engine.tp": 2, "rollout.hooks": f"{PLUGINS}:Gate"}
+    with cluster(tmp_path / "run", settings, GATE_STEP="2", GATE_FILE=str(tmp_path / "go")) as run:
+        run.until_step(2)
+        run.scheduler(0).kill()
+        (tmp_path / "go").touch()
         run.finish()
+    assert run.output.count("Starting it again") == 1 and "engine-0 serves again" in run.output
     run.assert_equals_plain_training(settings["model.path"], 1e-3, eps=1e-6)
 
 

@@ -12,9 +12,9 @@ import torch
 
 from miles import RolloutContext, Sample
 from miles.cluster.handle import gather
-from miles.engine.request import Attempt, RequestRefused
+from miles.engine.request import RequestRefused
 from miles.rollout.sampler import INPUT_MARGIN, OUTPUT_MARGIN
-from tests.support.stack import PROMPT, gap
+from tests.support.stack import PROMPT, gap, noting_cached_tokens
 
 CONTROL_ROUTES = [
     "/abort_request",
@@ -103,16 +103,10 @@ def test_a_stop_token_is_kept_and_ends_the_reply(stack):
 
 
 def test_a_groups_prompt_is_prefilled_once(stack, monkeypatch):
-    cached, receive = {}, Attempt.receive
-
-    def spy(attempt, chunk):
-        cached[attempt.rid] = chunk["meta_info"]["cached_tokens"]
-        return receive(attempt, chunk)
-
-    monkeypatch.setattr(Attempt, "receive", spy)
+    cached = noting_cached_tokens(monkeypatch)
     prompt = list(range(100, 160))
     stack.run(gather(stack.generate(2, seed=seed, prompt=prompt) for seed in range(4)))
-    assert list(cached.values()) == [len(prompt) - 1] * 4
+    assert cached == [len(prompt) - 1] * 4
 
 
 def test_an_abort_keeps_the_tokens_and_the_reply_goes_on_unchanged(stack):

@@ -18,9 +18,11 @@ from sglang.srt.environ import envs
 from sglang.srt.constants import GPU_MEMORY_ALL_TYPES
 from sglang.srt.managers.io_struct import GenerateReqInput
 from sglang.srt.sampling.sampling_params import SamplingParams
+from sglang.srt.entrypoints.api_contract import generate_contract_error
 from sglang.srt.server_args import ServerArgs
 from miles.devices.engine_options import cache_tags
 from miles.engine.client import generate_body
+from miles.engine.pieces import REPLY_STARTS
 from miles.engine.request import Attempt, Request, Sampling
 
 ServerArgs.add_cli_args(parser := argparse.ArgumentParser(allow_abbrev=False))
@@ -33,7 +35,8 @@ assert {*cache_tags("cuda"), "weights"} == set(GPU_MEMORY_ALL_TYPES)
 async def body():
     return generate_body([Attempt(Request([1, 2], Sampling(4, 0.7, 0.9, 5, (2,), ("x",)), 3, 99), "r", 0)], True)
 
-request = GenerateReqInput(**asyncio.run(body()))
+assert generate_contract_error(sent := asyncio.run(body())) is None
+request = GenerateReqInput(**{name: value for name, value in sent.items() if name != REPLY_STARTS})
 request.normalize_batch_and_arguments()
 SamplingParams(**request[0].sampling_params).verify(16)
 print(json.dumps(found))

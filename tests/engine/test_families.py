@@ -9,13 +9,12 @@ from transformers import AutoConfig
 from miles.cluster.handle import gather
 from miles.engine.adapt import backend_window
 from miles.engine.folder import link_model
-from miles.engine.request import Attempt
 from miles.models import read_model_spec, serving_problems
 from miles.models.families import FAMILIES
 from miles.models.folder import read_config, unquantized_config
 from tests.support.families import SHAPE, TINY
 from tests.support.models import write_model
-from tests.support.stack import gap, running_stack
+from tests.support.stack import gap, noting_cached_tokens, running_stack
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 PLAIN = {"rope_type": "default", "rope_theta": 1e4}
@@ -80,16 +79,11 @@ def test_only_tritons_window_counts_the_token_itself(tmp_path, backend, window):
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen3_5", "glm4_moe_lite", "gpt_oss", "olmo3"])
 def test_a_group_shares_a_long_prompt_and_gets_the_log_probabilities_of_transformers(tmp_path, monkeypatch, family):
-    cached, receive, prompt = [], Attempt.receive, [4 + (n * n) % 59 for n in range(200)]
-
-    def noting(attempt, chunk):
-        cached.append(chunk["meta_info"]["cached_tokens"])
-        return receive(attempt, chunk)
+    cached, prompt = noting_cached_tokens(monkeypatch), [4 + (n * n) % 59 for n in range(200)]
 
     async def group():
         return await gather(stack.generate(20, seed, prompt) for seed in range(4))
 
-    monkeypatch.setattr(Attempt, "receive", noting)
     with running_stack(tmp_path, write_model(tmp_path / "model", family)) as stack:
         requests, model = stack.run(group()), stack.run(stack.trainer_model())
     assert set(cached) == {len(prompt) - 1}

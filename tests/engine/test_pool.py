@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from miles.cluster.handle import gather
+from miles.engine.pieces import Unpacker
 from miles.engine.queue import shared_prefixes
 from miles.engine.request import Attempt, Request, Route, Sampling
 from miles.errors import MilesError
@@ -153,5 +154,6 @@ def test_equal_ids_with_other_images_share_only_the_text_before_those():
 async def test_a_log_probability_that_json_cannot_hold_is_kept_as_nan():
     attempt = Attempt(request(), "rid", 0)
     meta = {"finish_reason": None, "weight_version": "0", "completion_tokens": 1}
-    attempt.receive({"output_ids": [7], "meta_info": meta | {"output_token_logprobs": [[None, 7, None]]}})
+    meta["output_token_logprobs"] = [[None, 7, None]]
+    attempt.receive(Unpacker().piece({"index": 0, "output_ids": [7], "meta_info": meta}))
     assert attempt.request.ids == [7] and math.isnan(attempt.request.logprobs[0])

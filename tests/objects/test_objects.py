@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -19,6 +20,7 @@ from miles import given
 from miles.config.option import walk
 from miles.config.schema import Config
 from miles.objects.contents import Contents
+from miles.objects.expiry import KEPT_S
 from miles.objects.naming import with_names
 from miles.plugins import load_plugin, ship_plugin
 from tests.support.runs import contents_of, read_lines
@@ -267,3 +269,25 @@ def test_evaluate_takes_the_settings_that_train_took_and_scores_their_model(monk
     monkeypatch.setattr("miles.launch.evaluate.evaluate_model", lambda source, overrides: (source, overrides))
     source, overrides = miles.evaluate({"model.path": "model", "run.dir": "run"})
     assert source is None and [each.partition("=")[0] for each in overrides] == ["model.path"]
+
+
+def test_what_no_run_holds_is_removed_after_a_month(start, store, tmp_path):
+    def objects():
+        return {*store.glob("object_*"), *store.glob("rows-*")}
+
+    def files_of(name, limit):
+        before = objects()
+        start(run_dir=tmp_path / name, reward_function=scoring(limit), data_path=ROWS[limit:], run_allow_changes=True)
+        return objects() - before
+
+    changed = files_of("changed", 1) | files_of("changed", 2)
+    renamed, away, deleted = files_of("renamed", 3), files_of("disk/run", 4), files_of("deleted", 5)
+    (tmp_path / "renamed").rename(tmp_path / "best")
+    (tmp_path / "disk").rename(tmp_path / "elsewhere")
+    shutil.rmtree(tmp_path / "deleted")
+    files_of("other", 6)
+    assert len(deleted) == 3 and deleted <= objects()
+    for path in store.rglob("*"):
+        os.utime(path, (0, path.stat().st_mtime - KEPT_S - 1))
+    files_of("other", 6)
+    assert changed | renamed | away <= objects() and not deleted & objects()

@@ -4,7 +4,7 @@ import json
 
 from miles import Group, Sample
 from miles.rollout.saving import restore_group, save_group
-from miles.rundir.journal import sample_lines
+from miles.rundir.sample_file import sample_lines
 from miles.sample import group_from_json
 from miles.secrecy import hide
 from tests.rewards import test_remote
@@ -39,7 +39,7 @@ def test_a_long_note_keeps_its_ends_and_no_piece_of_a_secret():
 def test_notes_come_back_from_a_checkpoint_and_from_the_samples_file():
     hide({"sk-secret": "KEY"})
     group = Group(0, [Sample("q", reward_notes={"why": "Two\nlines, sk-secret, \ud800"}), Sample("q")])
-    assert restore_group(json.loads(json.dumps(save_group(group)))) == group
+    assert restore_group(save_group(group)) == group
     records = list(map(json.loads, sample_lines([group])))
     assert "reward_notes" not in records[1]
     again = group_from_json({"number": 0, "samples": records})

@@ -18,7 +18,7 @@ from miles.rewards.grader import NoReward
 from miles.rollout.checks import check_groups
 from miles.rollout.saving import restore_group, save_group
 from miles.rollout.summary import scored_metrics, tally
-from miles.rundir.journal import sample_lines
+from miles.rundir.sample_file import sample_lines
 from miles.sample import group_from_json
 from miles.secrecy import hide
 from tests.support.chat import END, Script, tool_call
@@ -262,3 +262,15 @@ def test_thinking_is_split_as_sglang_splits_it(parser, parts):
     reply = "<think>" + "".join(parts)
     theirs = ReasoningParser(parser, stream_reasoning=False).parse_non_stream(reply)
     assert split_at_tags(reply, parser) == tuple(each or "" for each in theirs)
+
+
+@pytest.mark.parametrize(
+    ("refused", "status", "ending"),
+    [("Hello.", Status.TRUNCATED, "template_refusal"), ("Sure?", Status.FAILED, None)],
+)
+def test_a_chat_that_the_template_refuses_is_scored_only_if_the_reply_is_the_cause(refused, status, ending):
+    script, rule = Script("Hello."), "{% for m in messages if m.content == 'X' %}{{ raise_exception('') }}{% endfor %}"
+    script.tokenizer.chat_template = rule.replace("X", refused) + script.tokenizer.chat_template
+    sampler, group = prepared(script, asking_again())
+    asyncio.run(sampler.play(group))
+    assert [(sample.status, sample.ending or None) for sample in group.samples] == [(status, ending)]

@@ -1,7 +1,7 @@
 """The real dispatcher and rollout function, with episodes that only wait."""
 
 import asyncio
-import json
+import pickle
 import random
 from collections import Counter
 
@@ -34,7 +34,7 @@ class World:
             self.pace, lambda n: Group(n, [Sample("", row=n)]), self.play, keep, self.max_dropped
         )
         if state:
-            self.dispatcher.restore(json.loads(state))
+            self.dispatcher.restore(pickle.loads(state))
 
     async def play(self, group):
         [sample] = group.samples
@@ -74,11 +74,11 @@ class World:
             if self.random.random() < crashes:  # The batch is not trained, and the run saves the step before.
                 await self.dispatcher.close()
                 self.dispatcher.take_back(step := step - 1)
-                self.version, saved = step, (step, json.dumps(self.dispatcher.state()))
+                self.version, saved = step, (step, pickle.dumps(self.dispatcher.state()))
                 self.ledger = [entry for entry in self.ledger if entry["step"] <= step]
                 self.restart(saved[1])
             elif self.random.random() < 0.5:
-                saved = step, json.dumps(self.dispatcher.state())
+                saved = step, pickle.dumps(self.dispatcher.state())
             if self.random.random() < crashes:
                 await self.dispatcher.close()
                 step = self.version = saved[0]
@@ -163,5 +163,5 @@ def test_a_producers_error_reaches_the_step_and_the_hooks_get_their_end():
 def test_a_saved_group_with_no_sampled_token_is_not_stale_after_a_resume():
     group = save_group(Group(20, [Sample("", status=Status.COMPLETED, reward=0.0)]))
     world = World(Pace(1, 100, lag=1, max_staleness=2))
-    world.restart(json.dumps({"cursor": 21, "step": 21, "unfinished": [], "finished": [group], "unwritten": []}))
+    world.restart(pickle.dumps({"cursor": 21, "step": 21, "unfinished": [], "finished": [group], "unwritten": []}))
     assert world.dispatcher.acceptable(21) == 1

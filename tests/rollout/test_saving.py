@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from miles import Group, Sample, Status
+from miles.draws import Draws
 from miles.rollout.dispatcher import Dispatcher
 from miles.rollout.pacing import Pace
 from miles.rollout.saving import save_group
@@ -33,6 +34,18 @@ def finished(**fields):
     sample = Sample("played", status=Status.COMPLETED, reward=1.0, **fields)
     sample.append_sampled([5], [-1.0], [0])
     return sample
+
+
+def test_no_token_is_written_as_json(tmp_path):
+    ids = list(range(1000, 9000))
+    sample = Sample(
+        "played", prompt_ids=ids, draws=[Draws.of(8000, 0.5, ids, [-0.1] * 8000, [1] * 8000, ids, [0] * 8000)]
+    )
+    sample.append_sampled(ids, [-0.1] * 8000, [3] * 8000)
+    sample.status, sample.reward = Status.COMPLETED, 1.0
+    back = resumed(sample, tmp_path)
+    assert back == sample and back.draws[0].to_json() == sample.draws[0].to_json()
+    assert type(back.prompt_ids[0]) is int and (tmp_path / "state.json").stat().st_size < 1000
 
 
 def test_values_keep_their_types(tmp_path):

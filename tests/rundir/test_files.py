@@ -65,21 +65,27 @@ def test_a_full_disk_fails_the_save_plainly_and_keeps_the_last_checkpoint(stack,
     assert {path: path.stat().st_size for path in folder.rglob("*")} == before
 
 
-def test_a_real_engine_that_is_killed_comes_back_with_the_current_weights(stack):
+@pytest.mark.parametrize("victim", ["scheduler", "server", pytest.param("fork server", marks=pytest.mark.slow)])
+def test_a_real_engine_that_is_killed_comes_back_with_the_current_weights(stack, victim):
     import psutil
 
     from tests.support.stack import gap
 
+    def processes():
+        children = psutil.Process().children(recursive=True)
+        scheduler = next(child for child in children if child.name().startswith("sglang::sched"))
+        return dict(zip(["scheduler", "server", "fork server"], [scheduler, *scheduler.parents()], strict=False))
+
     async def kill_and_finish():
         await stack.step()
         request, waiting = await stack.started(60, temperature=0.5)
-        next(
-            child for child in psutil.Process().children(recursive=True) if child.name().startswith("sglang::sched")
-        ).kill()
+        before[victim].kill()
         await waiting
         return request
 
-    starts = stack.engine.starts
+    starts, before = stack.engine.starts, processes()
     request = stack.run(kill_and_finish())
+    kept = [name for name, process in before.items() if process.is_running()]
+    assert kept == ["fork server"] * (victim != "fork server")
     assert stack.engine.starts == starts + 1 and set(request.versions) == {stack.job.trained}
     assert gap(stack.run(stack.trainer_model()), request) < 1e-4

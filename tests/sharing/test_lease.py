@@ -34,7 +34,7 @@ class Engine(FakeEngine):
         self.job.world.fill(self.index, self)
         await super().start()
 
-    async def stop(self):
+    async def stop(self, for_good=False):
         self.job.world.empty(self)
         await super().stop()
 

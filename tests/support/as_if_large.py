@@ -1,12 +1,20 @@
-"""Hooks whose import gives every rank a relay. It also imports Ray before miles does, as a user's code may."""
+"""Hooks whose import gives each rank a relay and each device a depot. It imports Ray first, as a user's code may."""
 
 import ray  # noqa: F401
 
 import miles
-from miles.job import parts
+from miles.cluster import relay
+from miles.sample import stored_reply
 
-parts.FAN_OUT = 1
+relay.FAN_OUT = 1
 
 
 class Hooks(miles.RolloutHooks):
     pass
+
+
+def noting_depots(group):
+    """A filter that keeps all. It marks the samples whose tokens have not reached the driver."""
+    for sample in group.samples:
+        sample.metadata["stored"] = stored_reply(sample) is not None
+    return True

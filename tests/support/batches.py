@@ -19,6 +19,7 @@ from miles.devices.attention import VarlenKernel
 from miles.devices.kernels.plain import Kernels
 from miles.devices.runtime import Cpu
 from miles.draws import Draws
+from miles.job.packer import Packer
 from miles.models import read_model_spec
 from miles.models.vision.reading import with_tower
 from miles.plan.lora import resolved_lora, with_adapter
@@ -36,6 +37,7 @@ class Spec(TrainerSpec):
     """With the driver's half of the algorithm, so that one argument describes a whole run."""
 
     batcher: Batcher
+    early: tuple = ()  # The groups of each early part, by their place in a step.
 
 
 def make_spec(
@@ -164,7 +166,12 @@ def loaded_worker(spec, rank, world_size, store_file, checkpoint=None, **options
 
 
 def train(worker, groups, version=0):
-    return worker.train(prepare_batch(groups, worker.spec, worker.world_size, version)[worker.rank])
+    spec, rank = worker.spec, worker.rank
+    packer = Packer(spec.batcher, spec, worker.world_size, version)
+    for numbers in spec.early:
+        if parts := packer.early([groups[number] for number in numbers]):
+            assert worker.train(parts[rank]) == {} and worker.is_untouched()
+    return worker.train(packer.last(groups)[rank]) | packer.metrics
 
 
 def weights(worker, bucket=1000):

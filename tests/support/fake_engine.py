@@ -1,17 +1,19 @@
 """An engine with no server, for faults that a real one does not have on demand."""
 
 import asyncio
+from collections import Counter
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
 
 from miles.engine.client import EngineLost
+from miles.engine.pieces import Unpacker
 from miles.engine.pool import EnginePool
 
 
 class FakeEngine:
     """Its own client too. The token at position N is 10 + N % 50, and `script` overrides that."""
 
-    url = "fake"
+    url, depot = "fake", None
 
     def __init__(self, index, shared=False, timeout_s=30, delay=0.001):
         self.index, self.name, self.shared, self.log = index, f"engine-{index}", shared, "engine.log"
@@ -27,7 +29,7 @@ class FakeEngine:
             raise EngineLost(f"{self.name} exited as it started.")
         self.running, self.ignores_aborts, self.delay = True, False, self.delay if self.starts == 1 else 0.001
 
-    async def stop(self):
+    async def stop(self, for_good=False):
         self.alive = self.running = False
 
     async def is_running(self):
@@ -48,7 +50,7 @@ class FakeEngine:
     async def stream(self, attempts, urgent):
         self.served += [attempt.request for attempt in attempts]
         self.active |= {attempt.rid for attempt in attempts}
-        left = list(attempts)
+        left, unpackers, counts = list(attempts), {each: Unpacker() for each in attempts}, Counter()
         while left:
             await asyncio.sleep(self.delay)
             if not self.running:
@@ -62,9 +64,11 @@ class FakeEngine:
                 if reason:
                     left.remove(attempt)
                 meta = {"finish_reason": reason and {"type": reason}, "weight_version": str(self.weights)}
-                meta |= {"completion_tokens": attempt.received + 1, "output_token_logprobs": [[-1.0, token, None]]}
+                counts[attempt] += 1
+                meta |= {"completion_tokens": counts[attempt], "output_token_logprobs": [[-1.0, token, None]]}
                 meta |= {"output_token_sampling_mask": [[token]], "output_token_sampling_logprobs": [0.0]}
-                yield attempt, {"output_ids": [token], "meta_info": meta}
+                chunk = {"index": attempts.index(attempt), "output_ids": [token], "meta_info": meta}
+                yield [unpackers[attempt].piece(chunk)]
 
 
 @asynccontextmanager

@@ -114,3 +114,13 @@ class Scripted(miles.RolloutHooks):
         assert not mark.with_suffix(".fail").exists(), "the script says so"
         while mark.with_suffix(".hold").exists():
             time.sleep(0.002)
+
+
+async def longest_waits(sample):
+    """In the step that HOLD_STEP names, a reply that was cut touches HOLD_FILE, and waits while that exists."""
+    if sample.status is miles.Status.TRUNCATED and str(sample.weight_versions[0] + 1) == os.environ.get("HOLD_STEP"):
+        if not os.path.exists(f"{os.environ['HOLD_FILE']}.done"):
+            Path(os.environ["HOLD_FILE"]).touch()
+        while os.path.exists(os.environ["HOLD_FILE"]):
+            await asyncio.sleep(0.02)
+    return varied(sample)

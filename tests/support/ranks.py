@@ -79,11 +79,15 @@ def _serve():
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     warnings.simplefilter("ignore")
+    from miles.devices import cpu_attention
     from miles.devices.runtime import open_device
 
     open_device("cpu")
     import miles.trainer.rank.state  # noqa: F401
 
+    for size in 8, 16, 32:  # The tiny models' heads. Each rank would build these again.
+        cpu_attention._forward.compiled(size=size)
+        cpu_attention._backward.compiled(size=size)
     gc.freeze()
     while sys.stdin.buffer.peek(1):
         pickle.dump(_run(*pickle.load(sys.stdin.buffer)), replies)

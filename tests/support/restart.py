@@ -8,9 +8,10 @@ from miles.engine.launch import SERVER
 
 class Hooks(miles.RolloutHooks):
     def after_training(self, step, metrics):
-        if step == 1:  # The server itself, which would take seconds to follow a killed scheduler.
+        if step == 1:
             commands = {each: command_of(each) for each in psutil.Process().children(recursive=True)}
-            servers = [each for each, command in commands.items() if command[1 : len(SERVER)] == SERVER[1:]]
+            ours = [each for each, command in commands.items() if command[1 : len(SERVER)] == SERVER[1:]]
+            servers = [each for each in ours if each.parent() in ours]  # The others are their fork servers.
             assert servers, commands
             min(servers, key=psutil.Process.create_time).kill()
 

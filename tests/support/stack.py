@@ -1,13 +1,16 @@
 """A job on the in-process backend, whose steps a test takes one at a time."""
 
 import asyncio
-from contextlib import AsyncExitStack, contextmanager
+from contextlib import AsyncExitStack, contextmanager, nullcontext
+from unittest import mock
 
 import torch
 
 from miles import loop
 from miles.cluster.connect import hold_devices
 from miles.cluster.signals import Stop
+from miles.engine.client import EngineClient, generate_body
+from miles.engine.pieces import REPLY_STARTS
 from miles.engine.request import Request, Sampling
 from miles.job.parts import make_sampler
 from miles.job.wiring import Job
@@ -55,7 +58,8 @@ class Stack:
         return request, waiting
 
     async def step(self, batch=None):
-        await loop.train_on(self.job, batch or await self.job.next_batch(self.job.trained + 1))
+        with mock.patch.object(self.job, "next_batch", mock.AsyncMock(return_value=batch)) if batch else nullcontext():
+            await loop.train_step(self.job, self.job.trained + 1)
         return self.job.journal.record
 
     async def trainer_model(self):
@@ -65,6 +69,22 @@ class Stack:
         async with self.job.devices.training() as trainer:
             await trainer.export_hf(folder)
         return load_model(folder)
+
+
+def noting_cached_tokens(monkeypatch):
+    """A list of what each request finds cached. Pieces do not tell, so SGLang's own answer to the same batch does."""
+    cached, stream = [], EngineClient.stream
+
+    async def noting(client, attempts, urgent):
+        body = generate_body(attempts, urgent) | {"stream": False, "rid": None}
+        del body[REPLY_STARTS]
+        replies = await client._call("POST", "/generate", client._keys.inference, body)
+        cached.extend(reply["meta_info"]["cached_tokens"] for reply in replies)
+        async for pieces in stream(client, attempts, urgent):
+            yield pieces
+
+    monkeypatch.setattr(EngineClient, "stream", noting)
+    return cached
 
 
 @torch.no_grad()

@@ -7,7 +7,8 @@ from miles.cli import main
 from miles.config.schema import Config
 from miles.files import json_lines, write_parts, write_text
 from miles.rundir.directory import RunDirectory
-from miles.rundir.journal import read_records, sample_lines
+from miles.rundir.journal import read_records
+from miles.rundir.sample_file import sample_lines
 from miles.sample import Group, Sample, Status
 
 

@@ -1,7 +1,8 @@
 import json
 
 from miles.files import write_parts
-from miles.rundir.journal import sample_lines, write_images
+from miles.rundir.journal import write_images
+from miles.rundir.sample_file import sample_lines
 from miles.sample import Group, Sample
 from miles.tracking.report.samples import read_samples
 from tests.support.vision import image

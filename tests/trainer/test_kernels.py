@@ -10,7 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from miles.devices.activation import GELU, Activation
-from miles.devices.attention import CpuKernel, MaskedKernel, VarlenKernel
+from miles.devices.attention import MaskedKernel, VarlenKernel
+from miles.devices.cpu_attention import CpuKernel
 from miles.devices.kernels.plain import Kernels
 from miles.trainer.memory import GATHERED_KEYS
 from miles.trainer.rank.attention import plan_attention
@@ -19,7 +20,7 @@ from miles.trainer.rank.inputs import context_spans
 from miles.trainer.rank.operators import Norm, SwiGLU
 from miles.trainer.trie import build_trie
 
-PLAIN = Kernels(CpuKernel(128))
+PLAIN = Kernels(CpuKernel())
 
 
 def attention(trie, spans, kernel, window=None):
@@ -34,7 +35,7 @@ def dense_attention(visible, scale, query, key, value, sinks=None):
     return torch.einsum("hqk,khd->qhd", scores.softmax(2)[..., : len(key)], value)
 
 
-def assert_equals_one_dense_mask(sequences, kernel, cp, window, has_sinks):
+def assert_equals_one_dense_mask(sequences, kernel, cp, window, has_sinks, size=8):
     torch.manual_seed(0)
     trie, paths = build_trie([np.array(each, np.int32) for each in sequences], share=True)
     trie = trie.padded(4)
@@ -45,20 +46,19 @@ def assert_equals_one_dense_mask(sequences, kernel, cp, window, has_sinks):
         )
     spans = context_spans(len(trie), cp, cp - 1)
     rows = [node for span in spans for node in span]
-    inputs = [torch.randn(n, heads, 8, requires_grad=True) for n, heads in [(len(rows), 6), *[(len(trie), 2)] * 2]]
+    inputs = [torch.randn(n, heads, size, requires_grad=True) for n, heads in [(len(rows), 6), *[(len(trie), 2)] * 2]]
     inputs += [torch.randn(6, requires_grad=True)] * has_sinks
     results = dense_attention(visible[rows], 0.3, *inputs), attention(trie, spans, kernel, window)(0.3, *inputs)
-    grad = torch.randn(len(rows), 6, 8)
+    grad = torch.randn(len(rows), 6, size)
     torch.testing.assert_close(*([result, *torch.autograd.grad(result, inputs, grad)] for result in results))
 
 
-@pytest.mark.parametrize("kernel", [MaskedKernel, CpuKernel])
 @pytest.mark.parametrize(("block_size", "cp"), [(1, 1), (5, 1), (128, 1), (4, 2)])
 @pytest.mark.parametrize(("window", "has_sinks"), [(None, False), (5, True)])
-def test_blocked_attention_equals_one_dense_mask(kernel, block_size, cp, window, has_sinks):
+def test_blocked_attention_equals_one_dense_mask(block_size, cp, window, has_sinks):
     runs = [[(0, 9), (1, 4), (2, 6)], [(0, 9), (1, 4), (3, 2)], [(0, 9), (4, 11)], [(5, 7)], [(0, 3), (6, 5)]]
     assert_equals_one_dense_mask(
-        [[token for token, n in run for _ in range(n)] for run in runs], kernel(block_size), cp, window, has_sinks
+        [[token for token, n in run for _ in range(n)] for run in runs], MaskedKernel(block_size), cp, window, has_sinks
     )
 
 
@@ -69,8 +69,25 @@ def test_blocked_attention_equals_one_dense_mask(kernel, block_size, cp, window,
     st.none() | st.integers(1, 12),
     st.booleans(),
 )
-def test_chained_attention_equals_one_dense_mask(replies, prompt, cp, window, has_sinks):
-    assert_equals_one_dense_mask([[7] * prompt + reply for reply in replies], VarlenKernel(), cp, window, has_sinks)
+@pytest.mark.parametrize("kernel", [VarlenKernel(), CpuKernel()], ids=["chained", "cpu"])
+def test_attention_on_any_trie_equals_one_dense_mask(kernel, replies, prompt, cp, window, has_sinks):
+    assert_equals_one_dense_mask([[7] * prompt + reply for reply in replies], kernel, cp, window, has_sinks)
+
+
+@pytest.mark.parametrize(("size", "cp", "window"), [(32, 1, None), (32, 2, 110), (6, 1, None)])
+def test_a_cpus_attention_equals_one_dense_mask_over_many_runs_of_keys(size, cp, window):
+    sequences = [[7] * 205 + [reply] * length for reply, length in enumerate([1, 40, 101])]
+    assert_equals_one_dense_mask(sequences, CpuKernel(), cp, window, has_sinks=False, size=size)
+
+
+def test_a_cpus_attention_takes_huge_scores_and_hands_on_a_nan():
+    torch.manual_seed(0)
+    trie, _ = build_trie([np.zeros(120, np.int32)], share=True)
+    attend, inputs = attention(trie, [range(120)], CpuKernel()), torch.randint(-9, 9, (3, 120, 2, 8)).float()
+    visible = torch.ones(120, 120, dtype=torch.bool).tril()
+    torch.testing.assert_close(attend(4.0, *inputs), dense_attention(visible, 4.0, *inputs))
+    inputs[1, 100] = torch.nan
+    assert attend(4.0, *inputs)[100:].isnan().all()
 
 
 def test_many_short_replies_to_a_long_prompt_gather_its_keys_a_few_at_a_time():
@@ -157,7 +174,7 @@ def test_no_tensor_has_the_square_of_the_length_or_length_times_vocabulary():
     x, weight = torch.randn(length, 1, 8, requires_grad=True), torch.randn(vocabulary, 8, requires_grad=True)
     weight.main_grad, rows, saved = torch.zeros(vocabulary, 8), torch.arange(length), []
     with Watch() as watch, torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.nbytes) or t, lambda t: t):
-        hidden = attention(trie, [range(length)], CpuKernel(128))(None, x, x, x)[:, 0]
+        hidden = attention(trie, [range(length)], CpuKernel())(None, x, x, x)[:, 0]
         logprobs, _ = Head(PLAIN, range(vocabulary), 1.0, tile=2**16, kept=0).score(weight, hidden, rows, rows)
         kept = sum(saved)
         logprobs.sum().backward()

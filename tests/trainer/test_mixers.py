@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from miles.devices.attention import CpuKernel, MaskedKernel, VarlenKernel
+from miles.devices.attention import MaskedKernel, VarlenKernel
+from miles.devices.cpu_attention import CpuKernel
 from miles.devices.delta_rule import DeltaKernel
 from miles.models.mixers import DeltaNet
 from miles.trainer.rank import recurrence
@@ -68,7 +69,7 @@ def test_a_state_carries_through_chains_that_are_longer_than_a_chunk():
     check_recurrence([[0] * 70 + [1] * 130, [0] * 70 + [2] * 64], wave=128)
 
 
-@pytest.mark.parametrize("kernel", [CpuKernel(3), MaskedKernel(3), VarlenKernel()], ids=lambda x: type(x).__name__)
+@pytest.mark.parametrize("kernel", [CpuKernel(), MaskedKernel(3), VarlenKernel()], ids=lambda x: type(x).__name__)
 @quick
 @given(SEQUENCES, st.sampled_from([1, 2, 5, None]))
 def test_a_window_and_sinks_over_a_trie_equal_those_over_each_sequence(kernel, sequences, window):

@@ -22,6 +22,7 @@ _SOURCES: dict[str, Table] = {
     "text": {"data": Needed(str), "media_type": Only("text/plain")},
     "content": {"content": Needed(Content)},
 }
+_FILE_SOURCES = ("base64", "url", "file")
 _DETAIL = {"detail": Overruled("An image's size is the run's data.max_image_pixels.")}
 _IMAGES: dict[str, Table] = {
     "image_url": {"image_url": {"url": str} | _DETAIL} | CACHE_HINTS,
@@ -52,6 +53,9 @@ def part(value: Any, where: str) -> Part:
     given = fields.read_kind(_KINDS, value, where)
     if given["type"] != "document":
         return {"type": "text", "text": given.get("text", given.get("refusal"))}
+    if given["source"].get("type") in _FILE_SOURCES:  # As with an image, the model may have asked its tool for it.
+        kind = given["source"]["type"]
+        raise Refusal(f"The model reads only documents of text, and {where}.source has the type {kind!r}.", param=where)
     source = fields.read_kind(_SOURCES, given["source"], f"{where}.source")
     body = text(source.get("data", source.get("content")), f"{where}.source.content")
     return {"type": "text", "text": "\n".join(filter(None, [given["title"], given["context"], body])) + "\n"}

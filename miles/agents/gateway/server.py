@@ -6,9 +6,9 @@ import hashlib
 import json
 import logging
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, field, replace
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
@@ -17,49 +17,21 @@ from aiohttp import web
 
 from miles.agents.gateway import anthropic_api, images, openai_api, responses_api
 from miles.agents.gateway.asking import Asked
-from miles.agents.gateway.responses_items import Stored
-from miles.agents.gateway.trace import Trace
+from miles.agents.gateway.session import Session
 from miles.agents.program import MODEL
 from miles.chat.codec import Answer, Chat, Refusal
-from miles.chat.literal import Remembered
 from miles.chat.parsing import load_parsers
 from miles.engine.request import RequestRefused
-from miles.image import Image, marked_in
-from miles.rollout.sampler import Episode, Sampler
-from miles.sample import Messages, Sample, Status
+from miles.image import marked_in
+from miles.sample import Sample, Status
 
 MAX_BODY_BYTES = 2**24
-MAX_CALLS_AT_ONCE = 64
 _KEEP_ALIVE_S = 10.0
 _FINAL = {"x-should-retry": "false"}  # Both official clients obey it.
 
 log = logging.getLogger(__name__)
 
-_Work = Callable[[web.Request, ModuleType, "Session"], Awaitable[web.StreamResponse]]
-
-
-@dataclass
-class Session:
-    """What one attempt's key may do, and what came of it."""
-
-    sampler: Sampler
-    episode: Episode
-    turns_left: float
-    metadata: Callable[[], dict[str, Any]] = dict  # What the agent may know of its row.
-    stored: Stored = field(default_factory=Stored)
-    remembered: Remembered = field(default_factory=Remembered)
-    images: dict[str, Image] = field(default_factory=dict)  # All that it has sent, by their marks.
-    trace: Trace = field(default_factory=Trace)
-    messages: Messages = field(default_factory=list)  # Those of its last call, and the reply.
-    tool_calls: int = 0
-    ending: str | None = None  # The limit that its last call ran into.
-    refusal: str | None = None
-    failure: str | None = None  # Ours and not the agent's, so the attempt is not scored.
-    fatal: Exception | None = None
-    gave_up: bool = False  # Its last call was dropped before the reply.
-    calls: set[asyncio.Task[Answer]] = field(default_factory=set)
-    room: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(MAX_CALLS_AT_ONCE))
-    is_open: bool = True
+_Work = Callable[[web.Request, ModuleType, Session], Awaitable[web.StreamResponse]]
 
 
 class Gateway:
@@ -121,11 +93,12 @@ class Gateway:
             try:
                 if not session:
                     raise Refusal("This key belongs to no running attempt.", 401, "invalid_api_key")
-                response = await work(request, api, session)
+                with _refusing_on_errors():
+                    response = await work(request, api, session)
             except Refusal as refusal:
                 if session:
-                    session.refusal = str(refusal)
-                if refusal.param and not self._has_warned:  # An agent may swallow it, and be scored all the same.
+                    session.note_refusal(refusal, asked_for_reply=work == self._complete)
+                if refusal.param and not self._has_warned:  # An agent may swallow it.
                     self._has_warned = True
                     log.warning("The gateway has refused a call, and will not log later ones: %.500s", refusal)
                 response = web.json_response(api.error(refusal), status=refusal.status, headers=_FINAL)
@@ -186,8 +159,19 @@ class Gateway:
         session.trace.add(api, answer.finish, reply)
         session.messages = [*question.messages, answer.message]
         session.tool_calls += len(answer.tool_calls)
-        session.ending, session.gave_up = None, False
+        session.ending, session.unserved, session.gave_up = None, None, False
         return answer
+
+
+@contextmanager
+def _refusing_on_errors() -> Iterator[None]:
+    try:
+        yield
+    except (Refusal, ConnectionError, web.RequestPayloadError):
+        raise
+    except Exception as error:
+        log.exception("The gateway has failed at a call.")
+        raise Refusal(f"The gateway has failed: {error!r:.500}", 500, "server_error") from None
 
 
 def _admit(session: Session, api: ModuleType, context: list[int]) -> None:
@@ -271,7 +255,9 @@ async def _show_metadata(_: web.Request, __: ModuleType, session: Session) -> we
 
 async def _not_found(request: web.Request, *_: object) -> web.StreamResponse:
     routes = "/v1/chat/completions, /v1/responses or /v1/messages"
-    raise Refusal(f"There is no {request.method} {request.path[:100]}. Post to {routes}.", 404)
+    is_call = request.method == "POST" and request.path.startswith("/v1/")  # Clients also probe for other routes.
+    code = "unknown_url" if is_call else None
+    raise Refusal(f"There is no {request.method} {request.path[:100]}. Post to {routes}.", 404, code)
 
 
 def _hashed(key: str) -> bytes:

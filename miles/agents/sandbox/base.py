@@ -18,6 +18,10 @@ class SandboxFailure(Exception):
     """A sandbox's own trouble, in words that are enough without a traceback."""
 
 
+class Outage(SandboxFailure):
+    """A failure that says nothing about the task: of a registry, the network, the runtime, the node or its runner."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class SandboxSpec:
     """What a sandbox is to be. It is plain data, so that another process can remove the sandbox too."""

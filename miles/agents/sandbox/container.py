@@ -1,6 +1,7 @@
 """A sandbox in Docker or Podman, through their common command line."""
 
 import contextlib
+import copy
 import csv
 import io
 import json
@@ -16,19 +17,22 @@ from pathlib import Path
 from typing import Any
 
 from miles.agents.sandbox import relay
-from miles.agents.sandbox.base import SandboxFailure, SandboxSpec
+from miles.agents.sandbox.base import Outage, SandboxFailure, SandboxSpec
 from miles.agents.sandbox.cgroup import memory_group
 from miles.agents.sandbox.disk import folder_bytes, open_inside
 from miles.agents.sandbox.limits import FIRST_TO_BE_KILLED, Measured, hard_bytes, hard_processes
+from miles.agents.sandbox.outages import is_outage
 from miles.agents.sandbox.processes import listed_in
 from miles.agents.sandbox.proxy import SERVICE_SCORE, SPARE_SERVICES, is_service
 from miles.data.tasks import folder_digest
 
-_HALT_S, _EXIT_S, _ENTRYPOINT_S, _FETCH_AGAIN_S = 30.0, 5.0, 10.0, 600.0
+_HALT_S, _EXIT_S, _ENTRYPOINT_S = 30.0, 5.0, 10.0
+_FETCH_AGAIN_S = {SandboxFailure: 600.0, Outage: 10.0}
 _STARTED = "miles-entrypoint-has-run"
 _CLIENT_SETTINGS = ("HOME", "PATH", "TMPDIR", "XDG_", "DOCKER_", "CONTAINER", "LD_")
 _fetching: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
-_failed_fetches: defaultdict[str, deque[tuple[float, str]]] = defaultdict(lambda: deque(maxlen=2))  # When, and why.
+# When each may be tried again, and why it failed.
+_failed_fetches: defaultdict[str, deque[tuple[float, SandboxFailure]]] = defaultdict(lambda: deque(maxlen=2))
 _takes_limits: dict[str | None, bool] = {}  # By program, as its first container has shown.
 # For each command, and not for the container, whose first process must outlive them. `ulimit` counts 512 bytes.
 _RESTRAINED = '{{ echo {score} > /proc/self/oom_score_adj; ulimit -f {blocks}; }} 2>&-; exec "$@"'
@@ -207,14 +211,14 @@ class Docker(Measured):
     def _build_or_pull(self, image: str) -> None:
         """After two failures it is not tried for a while, or each attempt of a group would wait for one more."""
         build, failures = self.spec.build, _failed_fetches[image]
-        if len(failures) == failures.maxlen and time.monotonic() < failures[-1][0] + _FETCH_AGAIN_S:
-            raise SandboxFailure(failures[-1][1])
+        if len(failures) == failures.maxlen and time.monotonic() < failures[-1][0]:
+            raise copy.copy(failures[-1][1])
         try:
             fetch = ["build", "--force-rm", "--tag", image, "--", build] if build else ["pull", "--quiet", "--", image]
             self._ask(*fetch, interruptible=True)
         except SandboxFailure as failure:
             if not self._is_halted:
-                failures.append((time.monotonic(), str(failure)))
+                failures.append((time.monotonic() + _FETCH_AGAIN_S[type(failure)], copy.copy(failure)))
             raise
 
     def _as_images_user(self) -> list[str]:
@@ -250,7 +254,9 @@ class Docker(Measured):
                 if interruptible and self._is_halted:
                     client.terminate()
         if client.returncode:
-            raise SandboxFailure(f"`{self._program} {arguments[0]}` failed: {(errors or output)[-2000:]}")
+            said = (errors or output)[-2000:]
+            kind = Outage if is_outage(arguments[0], said) else SandboxFailure
+            raise kind(f"`{self._program} {arguments[0]}` failed: {said}")
         return output
 
 

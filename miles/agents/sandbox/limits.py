@@ -13,7 +13,7 @@ import time
 
 import psutil
 
-from miles.agents.sandbox.base import Sandbox, SandboxFailure
+from miles.agents.sandbox.base import Outage, Sandbox, SandboxFailure
 from miles.agents.sandbox.cgroup import MemoryGroup
 from miles.agents.sandbox.disk import filled_bytes
 from miles.agents.sandbox.processes import Census, tmpfs_mounts
@@ -43,7 +43,7 @@ def _is_nearly_full(total: int, free: int) -> bool:
 
 def _crowded_out(what: str) -> SandboxFailure:
     """Attempts that each keep their limits can fill a host together. That is no fault of one, so it is not scored."""
-    return SandboxFailure(f"The node is nearly out of {what}, so this attempt was ended. Lower agent.max_concurrent.")
+    return Outage(f"The node is nearly out of {what}, so this attempt was ended. Lower agent.max_concurrent.")
 
 
 class Measured(Sandbox):

@@ -12,7 +12,10 @@ from torch import Tensor
 
 from miles.devices.activation import SILU, Activation
 from miles.devices.attention import MaskedKernel, VarlenKernel
+from miles.devices.cpu_attention import CpuKernel
 from miles.devices.delta_rule import DeltaKernel
+
+AttentionKernel = CpuKernel | MaskedKernel | VarlenKernel
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,7 @@ class SoftmaxGradient:
 class Kernels:
     """The operations of a layer and of the LM head, other than the dense products."""
 
-    def __init__(self, attention: MaskedKernel | VarlenKernel, delta_net: DeltaKernel | None = None) -> None:
+    def __init__(self, attention: AttentionKernel, delta_net: DeltaKernel | None = None) -> None:
         self.attention, self.delta_net = attention, delta_net or DeltaKernel()
 
     def add_product(self, total: Tensor, left: Tensor, right: Tensor) -> None:
@@ -94,8 +97,8 @@ class Kernels:
             shares_grad = _padded((grad.float() * _gated(gate, up, activation)).sum(1), len(shares))
             grad = (grad * shares[used, None]).to(grad.dtype)
         if activation == SILU:
-            torch.mul(grad, F.silu(gate), out=up_grad)
-            torch.ops.aten.silu_backward.grad_input(grad * up, gate, grad_input=gate_grad)
+            torch.ops.aten.silu.out(gate, out=up_grad).mul_(grad)
+            torch.ops.aten.silu_backward.grad_input(torch.mul(grad, up, out=gate_grad), gate, grad_input=gate_grad)
         else:
             with torch.enable_grad():
                 gate, up = gate.detach().requires_grad_(), up.detach().requires_grad_()

@@ -10,6 +10,14 @@ ATTENTION_BACKEND = "triton"  # Ours takes this name, since SGLang 0.5.23 serves
 SPAWN = "MILES_ENGINE_SPAWNS"  # If set, an engine starts its processes as it does on CUDA.
 
 
+def forks() -> bool:
+    """Whether this engine's processes may be forks of one that has imported SGLang.
+
+    Not on a GPU: SGLang 0.5.23 asks CUDA about the device as it is imported, and a fork could then not use CUDA.
+    """
+    return os.environ.get("SGLANG_PLATFORM") == PLATFORM and not os.environ.get(SPAWN)
+
+
 def activate() -> str | None:
     if os.environ.get("SGLANG_PLATFORM") != PLATFORM:
         return None

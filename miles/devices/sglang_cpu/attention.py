@@ -50,7 +50,7 @@ class BatchedBackend(TorchNativeAttnBackend):
         values = keys if layer.v_head_dim < layer.qk_head_dim else pool.get_value_buffer(layer.layer_id)
         window = layer.sliding_window_size + 1 if layer.sliding_window_size > 0 else None
         if len(query) == batch.batch_size and query.dtype == keys.dtype == torch.float32:  # One new token each.
-            result = self._decoder(batch, query.shape[1], keys, window)(query, keys, values, layer.scaling, sinks)
+            result = self._decoder(batch, query.shape[1], window)(query, keys, values, layer.scaling, sinks)
         else:
             sizes = [1] * len(query) if batch.forward_mode.is_decode() else batch.extend_seq_lens.tolist()
             requests = zip(query.split(sizes), self._slots(batch), batch.seq_lens.tolist(), strict=True)
@@ -64,7 +64,7 @@ class BatchedBackend(TorchNativeAttnBackend):
     def _slots(self, batch: Any) -> Tensor:
         return self.req_to_token_pool.req_to_token[batch.req_pool_indices, : int(batch.seq_lens.max())]
 
-    def _decoder(self, batch: Any, heads: int, cache: Tensor, window: int | None) -> DecodeAttention:
+    def _decoder(self, batch: Any, heads: int, window: int | None) -> DecodeAttention:
         if window not in self._decodes:
-            self._decodes[window] = DecodeAttention(self._slots(batch), batch.seq_lens, heads, cache, window)
+            self._decodes[window] = DecodeAttention(self._slots(batch), batch.seq_lens, heads, window)
         return self._decodes[window]

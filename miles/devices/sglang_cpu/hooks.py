@@ -2,7 +2,6 @@
 
 import gc
 import multiprocessing
-import os
 import time
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 from sglang.srt.layers.attention.attention_registry import register_attention_backend
 from sglang.srt.plugins.hook_registry import HookType, plugin_hook
 
-from miles.devices.sglang_cpu import ATTENTION_BACKEND, SPAWN
+from miles.devices.sglang_cpu import ATTENTION_BACKEND, forks
 from miles.devices.sglang_cpu.memory import CpuMemorySaver
 
 _memory_saver = CpuMemorySaver()
@@ -28,7 +27,7 @@ def create_attention_backend(runner: Any) -> Any:
 @plugin_hook("sglang.srt.entrypoints.engine._set_envs_and_config", HookType.AFTER)
 def fork_subprocesses(*_: Any) -> None:
     """CUDA needs `spawn`. A fork spares each subprocess the imports: most of an engine's start-up and memory."""
-    if not os.environ.get(SPAWN):
+    if forks():
         multiprocessing.set_start_method("fork", force=True)
         gc.freeze()  # A collection in a child would otherwise copy every page that it shares.
 

@@ -26,6 +26,8 @@ _RANGES = {"size": range(1, 100_001), "seed": range(4001)}  # NumPy's seeds end 
 
 
 class _Request(NamedTuple):
+    """So many of a task's items, for training or held out."""
+
     task: Task
     held_out: bool
     size: int

@@ -83,6 +83,8 @@ def _cut_and_fix(history: History) -> tuple[str, str]:
             return "were cut short, most often at the limit on turns", f"Raise {turns}, or give easier tasks."
         case "context_overflow":
             return "were cut short, most often by a full context", f"Shorten the tools' output, or lower {turns}."
+        case "refused" | "template_refusal":
+            return "were cut short, most often by messages that were refused", "Find the first in logs/driver.log."
     return (
         f"were cut short, most often by {ending}",
         "Raise that limit, such as agent.timeout_s or agent.max_memory_gib.",

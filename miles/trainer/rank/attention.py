@@ -4,16 +4,19 @@ Queries are [rows, heads, head_dim], for the nodes in `spans`. Keys and values a
 A window is measured in positions, never in nodes.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from miles.devices.attention import MaskedKernel, Offsets, VarlenKernel
+from miles.devices.cpu_attention import CpuKernel, Sight
+from miles.devices.kernels.plain import AttentionKernel
 from miles.trainer.memory import GATHERED_KEYS
 from miles.trainer.trie import Array, Trie
 
@@ -22,21 +25,55 @@ Upload = Callable[[Tensor], Tensor]
 
 
 def plan_attention(
-    trie: Trie, spans: Sequence[range], window: int | None, kernel: MaskedKernel | VarlenKernel, upload: Upload
+    trie: Trie, spans: Sequence[range], window: int | None, kernel: AttentionKernel, upload: Upload
 ) -> Attend:
     """What all of a micro-batch's layers with this window call."""
+    if isinstance(kernel, CpuKernel):
+        blocks = _blocks(trie, spans, window, kernel.block_size)
+        sight = Sight.of(blocks, torch.tensor(trie.ends), torch.tensor(trie.positions), window)
+        return functools.partial(_Whole.apply, kernel, sight)
     if isinstance(kernel, VarlenKernel):
         return ChainedAttention(trie, spans, window, kernel, upload)
     return BlockedAttention(trie, spans, window, kernel, upload)
 
 
-@dataclass(frozen=True)
-class _Block:
+class _Block(NamedTuple):
     """Some neighbouring queries, and the keys that they need."""
 
     rows: slice  # Of the queries.
     nodes: slice  # The same rows, in the trie.
     columns: list[slice]  # The nodes that any of them sees.
+
+
+def _blocks(trie: Trie, spans: Sequence[range], window: int | None, size: int) -> list[_Block]:
+    blocks, row = [], 0
+    for span in spans:
+        for start in span[::size]:
+            stop = min(start + size, span.stop)
+            is_seen = trie.ends[:stop] > start
+            if window:
+                is_seen &= trie.positions[:stop] > trie.positions[start:stop].min() - window
+            edges = np.flatnonzero(np.diff(is_seen, prepend=False, append=False))
+            columns = [slice(*pair) for pair in edges.reshape(-1, 2).tolist()]
+            blocks.append(_Block(slice(row, row + stop - start), slice(start, stop), columns))
+            row += stop - start
+    return blocks
+
+
+class _Whole(torch.autograd.Function):
+    """The two passes of a kernel that takes all of a trie's blocks in one call."""
+
+    @staticmethod
+    def forward(ctx: Any, kernel: CpuKernel, sight: Sight, scale: float | None, *inputs: Tensor) -> Tensor:
+        ctx.kernel, ctx.sight, ctx.scale = kernel, sight, scale
+        result, normalizer = kernel.forward(inputs, sight, scale)
+        ctx.save_for_backward(*inputs, result, normalizer)  # The next projection keeps the result anyway.
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        *inputs, result, normalizer = ctx.saved_tensors
+        return None, None, None, *ctx.kernel.backward(grad, inputs, ctx.sight, ctx.scale, result, normalizer)
 
 
 class BlockedAttention:
@@ -51,18 +88,7 @@ class BlockedAttention:
         self.kernel, self._window, ends, positions = kernel, window, trie.ends, trie.positions
         self._ends, self._positions = upload(torch.tensor(ends)), upload(torch.tensor(positions))
         self._nodes = torch.arange(len(ends), dtype=self._ends.dtype, device=self._ends.device)
-        self.blocks: list[_Block] = []
-        row = 0
-        for span in spans:
-            for start in span[:: kernel.block_size]:
-                stop = min(start + kernel.block_size, span.stop)
-                is_seen = ends[:stop] > start
-                if window:
-                    is_seen &= positions[:stop] > positions[start:stop].min() - window
-                edges = np.flatnonzero(np.diff(is_seen, prepend=False, append=False))
-                columns = [slice(*pair) for pair in edges.reshape(-1, 2).tolist()]
-                self.blocks.append(_Block(slice(row, row + stop - start), slice(start, stop), columns))
-                row += stop - start
+        self.blocks = _blocks(trie, spans, window, kernel.block_size)
 
     def __call__(self, scale: float | None, *inputs: Tensor) -> Tensor:
         return _Blocked.apply(self, scale, *inputs)
@@ -91,23 +117,21 @@ class _Blocked(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, plan: BlockedAttention, scale: float | None, *inputs: Tensor) -> Tensor:
-        ctx.plan, ctx.scale, ctx.kept = plan, scale, []
+        ctx.plan, ctx.scale = plan, scale
         result, kv_heads = inputs[0].new_empty(inputs[0].shape), inputs[1].shape[1]
         for block in plan.blocks:
-            part, kept = plan.kernel.forward(*plan.operands(block, inputs), scale)
-            _by_head(result[block.rows], kv_heads).copy_(part)
-            ctx.kept.append(kept)
-        ctx.save_for_backward(*inputs, result)  # The next projection keeps the result anyway.
+            _by_head(result[block.rows], kv_heads).copy_(plan.kernel.forward(*plan.operands(block, inputs), scale))
+        ctx.save_for_backward(*inputs)
         return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        plan, (*inputs, result) = ctx.plan, ctx.saved_tensors
-        query_grad, kv_heads = result.new_empty(result.shape), inputs[1].shape[1]
+        plan, inputs = ctx.plan, ctx.saved_tensors
+        query_grad, kv_heads = grad.new_empty(grad.shape), inputs[1].shape[1]
         totals = [x.new_zeros(x.shape, dtype=torch.float32) for x in inputs[1:]]
-        for block, kept in zip(plan.blocks, ctx.kept, strict=True):
-            own_grad, own_result, target = (_by_head(x[block.rows], kv_heads) for x in (grad, result, query_grad))
-            first, *others = plan.kernel.backward(own_grad, *plan.operands(block, inputs), ctx.scale, own_result, kept)
+        for block in plan.blocks:
+            own_grad, target = (_by_head(x[block.rows], kv_heads) for x in (grad, query_grad))
+            first, *others = plan.kernel.backward(own_grad, *plan.operands(block, inputs), ctx.scale)
             target.copy_(first)
             widths = [columns.stop - columns.start for columns in block.columns]
             for total, taken in zip(totals[:2], others[:2], strict=True):

@@ -35,6 +35,8 @@ class Checkpointer:
     def __init__(self) -> None:
         self._group: Any = dist.new_group(backend="gloo")  # The writer's own: training goes on beside it.
         self._pending: Future[None] | None = None
+        # One for all saves: glibc gives each new thread another heap, which stays as large as it has been.
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
 
     def save(
         self, folder: Path, network: Network, optimizer: Optimizer | None, counters: dict[str, int], copy: bool
@@ -57,7 +59,7 @@ class Checkpointer:
             _sharded(network, key, name, box, torch.from_dlpack(data.to("cpu", copy=copy)))
             for key, name, box, data in boxes
         ]
-        writer = _ThreadWriter(self._group)
+        writer = _ThreadWriter(self._group, self._thread)
         dist_checkpointing.save({"tensors": tensors} | state, str(folder), writer, validate_access_integrity=False)
         self._pending = writer.written
 
@@ -128,15 +130,13 @@ class _ThreadWriter(SaveShardedStrategy):
     can_handle_sharded_objects = True
     written: Future[None]
 
-    def __init__(self, group: dist.ProcessGroup) -> None:
+    def __init__(self, group: dist.ProcessGroup, thread: ThreadPoolExecutor) -> None:
         super().__init__("torch_dist", 1)
-        self._group = group
+        self._group, self._thread = group, thread
 
     def save(self, sharded_state_dict: dict[str, Any], checkpoint_dir: str) -> None:
         by_key = _by_key(nested_values(sharded_state_dict))
-        thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
-        self.written = thread.submit(self._write, mcore_to_pyt_state_dict(by_key), checkpoint_dir)
-        thread.shutdown(wait=False)
+        self.written = self._thread.submit(self._write, mcore_to_pyt_state_dict(by_key), checkpoint_dir)
 
     def _write(self, state: dict[str, Any], folder: str) -> None:
         planner = MCoreSavePlanner(flatten_state_dict=False, can_run_decentralized_global_plan=False)

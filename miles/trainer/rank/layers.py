@@ -33,6 +33,7 @@ class DecoderLayer(torch.nn.Module):
     """The layer with this `index` in the whole model.
 
     Hidden states are [tokens, 1, hidden_size], with the tokens divided among the tensor-parallel ranks.
+    If it `gives_head_rows`, its result has only the tokens that the head scores.
     """
 
     def __init__(self, config: Any, spec: Layer, index: int, **_: Any) -> None:
@@ -41,6 +42,9 @@ class DecoderLayer(torch.nn.Module):
             "recomputation skips them"
         )
         self._index = index
+        # With several tensor-parallel ranks or with experts, ranks exchange rows and must each have as many.
+        is_last, is_alone = index == config.num_layers - 1, config.tensor_model_parallel_size == 1
+        self.gives_head_rows = is_last and is_alone and isinstance(spec.feed_forward, Dense)
         norms = [RMSNorm(config, config.hidden_size) if name else NoNorm() for name in spec.norms]
         self.input_layernorm = norms[0]
         self.self_attention = _build(config, spec.mixer, index)
@@ -53,8 +57,10 @@ class DecoderLayer(torch.nn.Module):
         normed, residual = self.input_layernorm.with_residual(hidden_states, None)
         mixed = self.post_self_attn_layernorm(self.self_attention(normed, inputs))
         normed, residual = self.pre_mlp_layernorm.with_residual(mixed, residual)
-        hidden = residual + self.post_mlp_layernorm(self.mlp(normed, inputs))
-        return additions.after(self._index, hidden) if additions else hidden, None
+        residual = additions.after(self._index, residual) if additions else residual
+        if self.gives_head_rows:  # Nothing reads the others.
+            normed, residual = (x.index_select(0, inputs.head_rows) for x in (normed, residual))
+        return residual + self.post_mlp_layernorm(self.mlp(normed, inputs)), None
 
 
 def _build(config: Any, spec: Mixer | FeedForward, index: int) -> torch.nn.Module:

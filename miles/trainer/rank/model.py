@@ -53,14 +53,15 @@ class TrieModel(GPTModel):
         hidden = self.decoder(hidden, attention_mask=None, packed_seq_params=Packed(inputs, additions))
         if not self.post_process:
             return hidden
+        is_selected = self.decoder.layers[-1].gives_head_rows
         if self.gives_values:
             values = Float32Linear.apply(self.config.kernels, hidden.squeeze(1), self.value_head)
             values = tensor_parallel.gather_from_sequence_parallel_region(values, False, group=group)
-            return values.flatten()[inputs.head_rows[inputs.rows]], None
+            return values.flatten()[inputs.rows if is_selected else inputs.head_rows[inputs.rows]], None
         hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, group=group).squeeze(1)
         tied = self.share_embeddings_and_output_weights
         weight = self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
-        hidden = hidden.index_select(0, inputs.head_rows)
+        hidden = hidden if is_selected else hidden.index_select(0, inputs.head_rows)
         if inputs.row_scales is not None:
             hidden = (hidden * inputs.row_scales[:, None]).to(hidden.dtype)
         if inputs.supports:

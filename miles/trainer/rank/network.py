@@ -114,8 +114,9 @@ class Network:
                     parcels[expert, rank, tensor.dtype(self.spec.dtype)].append((weight, box))
         for (expert, rank, dtype), contents in sorted(parcels.items(), key=lambda item: item[0]):
             parts = self._receive(self._groups[expert], rank, getattr(torch, dtype), contents)
-            for (weight, box), part in zip(contents, parts, strict=True) if targets else ():
-                weight_in(targets[weight.tensor], weight)[box.slices].copy_(part.view(box.shape))
+            if targets:
+                places = [weight_in(targets[weight.tensor], weight)[box.slices] for weight, box in contents]
+                torch._foreach_copy_(places, [part.view_as(place) for part, place in zip(parts, places, strict=True)])
 
     def _receive(
         self, group: dist.ProcessGroup, rank: int, dtype: torch.dtype, contents: list[tuple[Weight, Box]]

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -59,6 +60,22 @@ class Optimizer:
             part.optimizer.allocate()
         self.ddp.zero_grad_buffer()
         self._megatron.zero_grad()
+
+    @contextmanager
+    def unreduced(self) -> Iterator[None]:
+        """Passes inside only add to this rank's own gradients. A later one, or `reduce`, sums them over the ranks."""
+        config = self.ddp.config
+        finalize, config.finalize_model_grads_func = config.finalize_model_grads_func, None
+        try:
+            with self.ddp.no_sync():
+                yield
+        finally:
+            config.finalize_model_grads_func = finalize
+
+    def reduce(self) -> None:
+        if self.ddp.ddp_config.overlap_grad_reduce:  # Then finishing only waits for what a pass has begun.
+            self.ddp.start_grad_sync()
+        finalize_model_grads([self.ddp])
 
     def step(self) -> float:
         """Returns the gradient's norm, the same on all ranks. If it is not finite, the update is skipped."""

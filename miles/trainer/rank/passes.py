@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -19,13 +20,20 @@ from miles.trainer.spec import POLICY
 from miles.trainer.verbs import Arrays, Loss
 
 _Finish = Callable[[Inputs, Tensor, Any], tuple[Tensor, Any]]
+Sums = dict[str, dict[str, float]]  # By model and name.
 
 
 class Passes:
-    """`Verbs` on one batch. `norms` has the gradient's norm at each of a model's updates."""
+    """`Verbs` on one batch, or one part of it.
 
-    def __init__(self, networks: dict[str, Network], optimizers: dict[str, Optimizer], batch: RankBatch) -> None:
+    `norms` has the gradient's norm at each of a model's updates, and `sums` its loss's sums, for a further part.
+    """
+
+    def __init__(
+        self, networks: dict[str, Network], optimizers: dict[str, Optimizer], batch: RankBatch, sums: Sums | None = None
+    ) -> None:
         self._networks, self._optimizers, self._batch = networks, optimizers, batch
+        self.sums: Sums = dict(sums or {})
         self.norms: dict[str, list[float]] = {}
         self.models: Collection[str] = networks.keys()
         self._device = networks[POLICY].device
@@ -55,16 +63,28 @@ class Passes:
             sums = loss(outputs, arrays if entropy is None else arrays | {"entropy": entropy})
             return sums["loss"].sum(), torch.stack([sums[name].detach().sum(dtype=torch.float64) for name in loss.sums])
 
-        self._optimizers[model].zero_grad()
+        optimizer, carried = self._optimizers[model], self._batch.carried
+        if not carried:
+            optimizer.zero_grad()
+        elif carried != 1:
+            optimizer.ddp.scale_gradients(carried)
         totals = torch.zeros(len(loss.sums), dtype=torch.float64, device=self._device.torch_device)
-        if sums := self._run(model, update, finish, self._batch.has_gradient, loss.needs_entropy):
-            totals += torch.stack(sums).sum(0)
+        with nullcontext() if self._batch.is_last else optimizer.unreduced():
+            if sums := self._run(model, update, finish, self._batch.has_gradient, loss.needs_entropy):
+                totals += torch.stack(sums).sum(0)
+        if carried and self._batch.is_last and not update:
+            optimizer.reduce()
         dist.all_reduce(totals)
-        return dict(zip(loss.sums, totals.tolist(), strict=True))
+        found = dict(zip(loss.sums, totals.tolist(), strict=True))
+        for name, earlier in self.sums[model].items() if carried else ():
+            found[name] += earlier * (carried if name in loss.weighted else 1)
+        self.sums[model] = found
+        return found
 
     def optim_step(self, model: str) -> None:
-        norms = self.norms.setdefault(model, [])  # First, so that an update that raises is seen to have begun.
-        norms.append(self._optimizers[model].step())
+        if self._batch.is_last:
+            norms = self.norms.setdefault(model, [])  # First, so that an update that raises is seen to have begun.
+            norms.append(self._optimizers[model].step())
 
     def _run(self, name: str, batches: Update, finish: _Finish, backward: bool = False, entropy: bool = False) -> list:
         """The second result of `finish` for each micro-batch, on one rank of those that compute the same ones."""
@@ -84,7 +104,7 @@ class Passes:
             return module(inputs, entropy), on_last_stage
 
         # Only the last micro-batch reduces. Without a backward pass, a pipeline would enter this and never leave it.
-        network.module.config.no_sync_func = module.no_sync if backward else None
+        network.module.config.no_sync_func = module.no_sync if backward and self._batch.is_last else None
         with torch.set_grad_enabled(backward):
             results = get_forward_backward_func()(
                 forward_step_func=forward,

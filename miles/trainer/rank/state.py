@@ -22,7 +22,7 @@ from miles.trainer.rank.checkpoint import Checkpointer, load_training_state, loa
 from miles.trainer.rank.lora import random_a
 from miles.trainer.rank.network import VALUE_HEAD, Network
 from miles.trainer.rank.optimizer import Optimizer
-from miles.trainer.rank.passes import Passes
+from miles.trainer.rank.passes import Passes, Sums
 from miles.trainer.rank.published import weight_in
 from miles.trainer.rank.shards import Shard, read_weights
 from miles.trainer.spec import POLICY, Role, TrainerSpec
@@ -47,6 +47,7 @@ class Rank:
         share_config(spec.run_config)
         self._spec, self._step = spec, spec.load_step()
         self._norms: dict[str, list[float]] = {}  # Of the last step's updates.
+        self._sums: Sums = {}
         self._skips = 0  # Steps in a row whose gradient was not finite.
         self.networks: dict[str, Network] = {}
         self.optimizers: dict[str, Optimizer] = {}
@@ -85,9 +86,12 @@ class Rank:
         return not self._norms
 
     def train(self, batch: RankBatch) -> dict[str, float]:
-        passes = Passes(self.networks, self.optimizers, batch)
-        self._norms = passes.norms
+        """Only a step's last part changes a weight, and has metrics."""
+        passes = Passes(self.networks, self.optimizers, batch, self._sums)
+        self._norms, self._sums = passes.norms, passes.sums
         metrics = self._step(passes, batch)
+        if not batch.is_last:
+            return {}
         for name, norms in self._norms.items():
             prefix, optimizer = "train" if name == POLICY else name, self.optimizers[name]
             metrics |= {f"{prefix}/grad_norm": statistics.fmean(norms), f"{prefix}/lr": optimizer.lr}

@@ -1,7 +1,7 @@
 """What the publisher asks of a transport."""
 
 from collections.abc import Awaitable, Sequence
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from miles.cluster.placement import Placement
 from miles.engine.engine import Engine
@@ -10,6 +10,13 @@ from miles.weights.buckets import Bucket
 from miles.weights.delivery import Delivery
 from miles.weights.host_copy import HostCopy
 from miles.weights.sender import SendingWorker
+
+
+class Staged(NamedTuple):
+    """What the trainer's ranks have ready of a bucket."""
+
+    handles: Sequence[str | None]  # By rank.
+    delta_bytes: int = 0  # 0 if it has no delta.
 
 
 class Transport:
@@ -22,6 +29,8 @@ class Transport:
 
     name: ClassVar[str]  # As a plan shows it.
     needs_handles: ClassVar[bool] = False  # Whether the engine maps its senders' buffers.
+    can_patch: ClassVar[bool] = False  # Whether it can send a delta.
+    patches = False  # Whether it does in this sync: the engine holds the version that the host copy had.
 
     def __init__(self, engine: Engine, placement: Placement, ranks: Ranks[SendingWorker]) -> None:
         self.engine, self._placement, self._ranks = engine, placement, ranks
@@ -39,8 +48,8 @@ class Transport:
         """The calls that make the senders among `ranks` start on a bucket. The next is gathered once they return."""
         return ()
 
-    async def receive(self, delivery: Delivery, bucket: Bucket, handles: Sequence[str | None]) -> None:
-        """Has the engine load a bucket. `handles` are by trainer rank."""
+    async def receive(self, delivery: Delivery, bucket: Bucket, staged: Staged) -> None:
+        """Has the engine load a bucket."""
 
     async def finish(self, delivery: Delivery, host_copy: HostCopy) -> None:
         """The host copy now holds the whole version."""

@@ -17,7 +17,7 @@ from miles.trainer.group import RankGroup
 from miles.weights.buckets import Bucket
 from miles.weights.delivery import Delivery
 from miles.weights.sender import SendingWorker
-from miles.weights.transports.base import Transport
+from miles.weights.transports.base import Staged, Transport
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -63,7 +63,7 @@ class Broadcast(Transport):
     def send(self, ranks: RankGroup[SendingWorker], index: int) -> Sequence[Awaitable[None]]:
         return [ranks.one(self.senders[0], SendingWorker.send, index, self._group)]
 
-    async def receive(self, delivery: Delivery, bucket: Bucket, handles: Sequence[str | None]) -> None:
+    async def receive(self, delivery: Delivery, bucket: Bucket, staged: Staged) -> None:
         names, shapes = list(bucket.shapes), list(bucket.shapes.values())
         layout = {"names": names, "shapes": shapes, "dtypes": list(bucket.dtypes.values())}
         await delivery.load_bucket("/update_weights_from_distributed", bucket, group_name=self._group, **layout)

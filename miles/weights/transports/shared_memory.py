@@ -1,12 +1,10 @@
 """An engine maps the buffers of the trainer ranks on its devices: host memory on a CPU, and CUDA IPC on a GPU."""
 
-from collections.abc import Sequence
-
 from miles.cluster.placement import Placement
 from miles.weights.buckets import Bucket
 from miles.weights.delivery import Delivery
 from miles.weights.host_copy import HostCopy
-from miles.weights.transports.base import Transport
+from miles.weights.transports.base import Staged, Transport
 
 _ROUTE = "/update_weights_from_tensor"
 
@@ -20,8 +18,9 @@ class SharedMemory(Transport):
     def choose_senders(placement: Placement, engine: int) -> tuple[int, ...]:
         return tuple(placement.trainer.index(device) for device in placement.engines[engine])
 
-    async def receive(self, delivery: Delivery, bucket: Bucket, handles: Sequence[str | None]) -> None:
-        await delivery.load_bucket(_ROUTE, bucket, serialized_named_tensors=[handles[rank] for rank in self.senders])
+    async def receive(self, delivery: Delivery, bucket: Bucket, staged: Staged) -> None:
+        handles = [staged.handles[rank] for rank in self.senders]
+        await delivery.load_bucket(_ROUTE, bucket, serialized_named_tensors=handles)
 
     @staticmethod
     async def load_host_copy(delivery: Delivery, host_copy: HostCopy) -> None:
