@@ -4,6 +4,7 @@ The driver reaches it as it would the real ones: through Ray's calls and object 
 """
 
 import asyncio
+import json
 import os
 import threading
 import time
@@ -108,13 +109,17 @@ class Everyone:
         await asyncio.Event().wait()
 
     async def _info(self, _):
-        return web.json_response({"weight_version": self._version, "max_total_num_tokens": 1 << 20})
+        return web.json_response(self._known())
+
+    def _known(self):
+        return {"weight_version": self._version, "max_total_num_tokens": 1 << 20}
 
     async def _controls(self, request):
         calls = await request.json()
         for _, _, body, _ in calls:
-            self._version = body.get("weight_version") or self._version
-        return web.json_response([[200, '{"success": true}', True]] * len(calls))
+            self._version = json.loads(body or "{}").get("weight_version") or self._version
+        info = json.dumps(self._known())
+        return web.json_response([[200, '{"success": true}' if body else info, True] for _, _, body, _ in calls])
 
     async def _generate(self, request):
         body = await request.json()

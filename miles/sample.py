@@ -120,7 +120,7 @@ class Sample:
         import numpy as np  # `import miles` stays quick.
 
         if type(values := vars(self)[name]) is Stored:
-            values = _without_fetching(values).get(name) or columns_of(self)[name]
+            values = implied_columns(len(values), values.version).get(name) or columns_of(self)[name]
         return np.array(values, None if len(values) else COLUMNS[name])
 
     def fail(self, error: str) -> None:
@@ -172,13 +172,14 @@ def columns_of(sample: Sample) -> dict[str, Any]:
     held = vars(sample)
     if away := [name for name in COLUMNS if type(held[name]) is Stored]:
         ids, logprobs = (reply := held[away[0]]).read()
-        found = {"response_ids": ids, "logprobs": logprobs} | _without_fetching(reply)
+        found = {"response_ids": ids, "logprobs": logprobs} | implied_columns(len(reply), reply.version)
         held |= {name: found[name] for name in away}
     return {name: held[name] for name in COLUMNS}
 
 
-def _without_fetching(reply: Stored) -> dict[str, Any]:
-    return {"loss_mask": array("b", [1]) * len(reply), "weight_versions": array("i", [reply.version]) * len(reply)}
+def implied_columns(length: int, version: int) -> dict[str, Any]:
+    """Those that a depot need not keep, since a reply there is one turn at one version."""
+    return {"loss_mask": array("b", [1]) * length, "weight_versions": array("i", [version]) * length}
 
 
 def reply_length(sample: Sample) -> int:

@@ -8,6 +8,11 @@ from urllib.parse import quote
 _stand_ins: dict[str, str] = {}
 
 
+def bearer(key: str | None) -> dict[str, str]:
+    """The header that carries a key, if there is one."""
+    return {"Authorization": f"Bearer {key.strip()}"} if key else {}
+
+
 def hide(stand_ins: Mapping[str, str]) -> None:
     """From now on, in this process. Each key is a secret, and its value what to show instead."""
     _stand_ins.update(stand_ins)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from miles.errors import WorkerUnreachable
+from miles.secrecy import bearer
 
 Tokens = tuple["array[int]", "array[float]"]  # Ids and log-probabilities.
 
@@ -28,10 +29,16 @@ class DepotAddress:
 
     @property
     def headers(self) -> dict[str, str]:
-        return {"Authorization": f"Bearer {self.key}"}
+        return bearer(self.key)
 
-    def lost(self, cause: object) -> DepotLost:
+    def lost(self, cause: object, *, for_good: bool = True) -> DepotLost:
+        """If `for_good`, this process fetches no more from it. Each reply would wait out the deadline again."""
+        if for_good:
+            _given_up.setdefault(self, cause)
         return DepotLost(f"The depot on {self.host}, which holds replies' tokens, is lost: {cause}")
+
+
+_given_up: dict[DepotAddress, object] = {}
 
 
 @dataclass(frozen=True)
@@ -87,15 +94,17 @@ def fetch(tickets: Sequence[Ticket]) -> list[Tokens]:
 def _fetch_from(depot: DepotAddress, tickets: list[Ticket]) -> list[tuple[Ticket, Tokens]]:
     from http.client import HTTPConnection, HTTPException  # `import miles` stays quick.
 
+    if depot in _given_up:
+        raise depot.lost(_given_up[depot])
     found = [(ticket, (array("i"), array("d"))) for ticket in tickets]
     try:
         with contextlib.closing(HTTPConnection(depot.host, depot.port, depot.timeout_s)) as connection:
             connection.request("POST", "/tokens", json.dumps([ticket.name for ticket in tickets]), depot.headers)
             if (response := connection.getresponse()).status != 200:
-                raise depot.lost(f"it answered {response.status}")
+                raise depot.lost(f"it answered {response.status}", for_good=False)
             for ticket, tokens in found:
                 for values in tokens:
                     values.fromfile(response, ticket.length)
     except (OSError, HTTPException, EOFError, ValueError) as error:
-        raise depot.lost(type(error).__name__) from None
+        raise depot.lost(type(error).__name__, for_good=isinstance(error, TimeoutError)) from None
     return found

@@ -3,6 +3,7 @@
 Never rename one: saved recipes name them.
 """
 
+import functools
 import inspect
 import sys
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from slime_bridge.dialect.generation import takes_one_object
 from slime_bridge.dialect.imports import load_plugin
 from slime_bridge.run import adapters, functions
 from slime_bridge.run.arguments import current_args, digest
-from slime_bridge.run.hooks import BridgeHooks
+from slime_bridge.run.hooks import BridgeHooks, PostProcessingHooks
 from slime_bridge.run.route import HOST, ROUTE
 
 _GENERATE = "async def f(args, sample, sampling_params)"
@@ -37,7 +38,9 @@ class _Adapter(NamedTuple):
 def _hooks(args: Any, post_process: Any) -> type:
     if args.save_hf and not run_config()["run"]["dir"]:
         raise ConfigError("--save-hf exports the checkpoints of a run whose folder is named. Set run.dir.")
-    return type("Hooks", (BridgeHooks,), {"__init__": lambda self: BridgeHooks.__init__(self, args, post_process)})
+    processes = post_process and args.loss_type != "sft_loss"
+    base, given = (PostProcessingHooks, (args, post_process)) if processes else (BridgeHooks, (args,))
+    return type("Hooks", (base,), {"__init__": functools.partialmethod(base.__init__, *given)})
 
 
 _ADAPTERS = {

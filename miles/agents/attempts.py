@@ -20,11 +20,12 @@ from miles.agents.gateway.trace_folder import FOLDER, TraceFolder
 from miles.agents.host import RunnerHost, allow_all_descriptors
 from miles.agents.node import Node
 from miles.agents.program import Program, Setting
-from miles.agents.runner import Exit, Runner
+from miles.agents.runner import Runner
 from miles.agents.sandbox.base import GIB, SandboxFailure
 from miles.agents.sandbox.limits import OPTIONS
 from miles.agents.sandbox.markers import Markers
 from miles.agents.sandboxes import Call, Sandboxes
+from miles.agents.shell import Exit
 from miles.agents.task import Unrunnable
 from miles.chat.codec import Chat, plain_history
 from miles.cluster.base import Cluster

@@ -1,33 +1,25 @@
 """One attempt on its host: makes the sandbox, runs the agent and the task's tests in it, and removes it."""
 
-import contextlib
-import functools
-import math
 import os
-import signal
 import subprocess
 import tarfile
 import tempfile
 import threading
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import IO
 from urllib.parse import urlsplit
 
 from miles.agents.artifacts import Bundle, TooLarge, pack_command, unpack_command
-from miles.agents.output import Output
 from miles.agents.sandbox.base import SandboxFailure, SandboxSpec
 from miles.agents.sandbox.kinds import sandbox_type
-from miles.agents.sandbox.limits import DISK, OPTIONS, Watch, watch_over
+from miles.agents.sandbox.limits import DISK, OPTIONS, watch_over
+from miles.agents.shell import POLL_S, Exit, OverLimit, Shell
 from miles.agents.stand_in import write_python_bin
 from miles.agents.task import ROOT, Environment, Healthcheck, Task, read_rewards
 
-MAX_OUTPUT_BYTES = 2**26
-_POLL_S, _TERM_S = 0.05, 5.0
 _KILLED, _CANNOT_RUN = 137, 125  # From the second up, a status is the shell's or the sandbox's, and not the script's.
-_FILE_TOO_LARGE = 128 + signal.SIGXFSZ
 FIND = 'for each; do command -v "$each" || { echo "There is no $each in it." >&2; exit 1; }; done'
 TASK_PROGRAMS = ["cat", "chmod", "mkdir", "rm", "tar"]
 # The agent could have left a reward or tests of its own.
@@ -37,27 +29,6 @@ _INSTALL_TESTS = (
     "&& chmod -R a+rX /tests"
 )
 _READ_REWARD = "cat /logs/verifier/reward.json 2>/dev/null || cat /logs/verifier/reward.txt"
-
-
-@dataclass(frozen=True)
-class Exit:
-    """How a command in a sandbox ended.
-
-    `cut` says why the command was ended, if it did not end by itself. The texts are the streams' last MiB.
-    """
-
-    status: int
-    stdout: str
-    stderr: str
-    cut: str | None = None
-
-
-class _OverLimit(SandboxFailure):
-    """The sandbox passed a limit during a command of ours. Once the agent has run, that is the agent's doing."""
-
-    def __init__(self, ending: str) -> None:
-        super().__init__(f"The sandbox has passed {OPTIONS[ending]}. Raise it.")
-        self.ending = ending
 
 
 def ended_tests(cause: str, output: str = "") -> tuple[dict[str, float], str]:
@@ -72,22 +43,21 @@ class Runner:
 
     def __init__(self, kind: str, spec: SandboxSpec) -> None:
         self._spec, self._sandbox = spec, sandbox_type(kind)(spec)
-        self._is_creating = False
-        self._is_cancelled = False
+        self._shell = Shell(self._sandbox, spec.max_disk_bytes)
+        self._is_creating = self._has_passed_limit = False
         self._user: str | None = None
         self._timed_out = threading.Event()
-        self._watch, self._has_passed_limit = Watch(), False
 
     def create(self, environment: Environment | None, env: Mapping[str, str], user: str | None = None) -> None:
         """`user` is the one that the agent runs as."""
-        self._env, self._user, self._is_creating = dict(env), user, True
+        self._shell.env, self._user, self._is_creating = dict(env), user, True
         try:
-            self._raise_if_cancelled()
+            self._shell.raise_if_cancelled()
             os.mkdir(self._spec.scratch, 0o700)
             if environment and environment.python:
                 write_python_bin(self._spec, environment.python)
             self._url = self._sandbox.create()
-            self._watch = watch_over(self._sandbox)
+            self._shell.watch = watch_over(self._sandbox)
             if environment and environment.is_tasks_image:
                 self._sandbox.start_entrypoint(environment.env)
         finally:
@@ -97,7 +67,7 @@ class Runner:
 
     def require(self, programs: Sequence[str], user: str | None) -> None:
         """Fails unless the sandbox has this user and these programs."""
-        if (ended := self._execute_ours(["sh", "-c", FIND, "-", *programs], user=user)).status:
+        if (ended := self._shell.run_ours(["sh", "-c", FIND, "-", *programs], user=user)).status:
             raise SandboxFailure(ended.stderr[-2000:].strip())
 
     def run(self, command: Sequence[str], prompt: str, key: str) -> Exit:
@@ -111,13 +81,13 @@ class Runner:
         }
         with tempfile.TemporaryFile() as stdin:
             stdin.write(prompt.encode(errors="replace"))
-            ended = self._settled(self._execute(command, gateway, stdin, self._user, until=self._timed_out))
+            ended = self._shell.settled(self._shell.run(command, gateway, stdin, self._user, until=self._timed_out))
         if (ended.status < 0 or ended.status == _KILLED) and not ended.cut:
             raise SandboxFailure(f"The agent was killed (status {ended.status}), perhaps for want of memory.")
         if ended.status and ended.cut not in OPTIONS:  # Either the agent failed, or its sandbox did.
             try:
-                self._must(["sh", "-c", ":"])
-            except _OverLimit as over:
+                self._shell.must(["sh", "-c", ":"])
+            except OverLimit as over:
                 ended = replace(ended, cut=ended.cut or over.ending)
         self._has_passed_limit = ended.cut in OPTIONS
         return ended
@@ -127,14 +97,15 @@ class Runner:
 
         Returns their paths, or else the limit that ended this, which the agent can cause.
         """
-        self._watch.make_room_for_tests()
+        self._shell.watch.make_room_for_tests()
         try:
-            if self._has_passed_limit and (passed := self._watch.settle()):  # By files, which halting does not free.
-                raise _OverLimit(passed)
+            if self._has_passed_limit and (passed := self._shell.watch.settle()):
+                raise OverLimit(passed)  # By files, which halting does not free.
             for hook in task.hooks:  # As in Harbor, one that fails leaves the tests to find what is missing.
-                self._settled(self._execute(["bash", "-c", hook.command], {}, None, hook.user, seconds=hook.timeout_s))
+                ended = self._shell.run(["bash", "-c", hook.command], {}, None, hook.user, seconds=hook.timeout_s)
+                self._shell.settled(ended)
             return self._pack(task, Path(bundle), time.monotonic() + seconds) if bundle else []
-        except _OverLimit as over:
+        except OverLimit as over:
             return over.ending
         except TooLarge:
             return DISK
@@ -146,25 +117,25 @@ class Runner:
                 with open(bundle, "rb") as archive:
                     os.unlink(bundle)
                     # It may fail, since the agent can leave a file where the image has a folder. The tests decide.
-                    self._execute_ours(unpack_command(paths), archive)
-                self._watch.settle()
-                self._watch.make_room_for_tests()
+                    self._shell.run_ours(unpack_command(paths), archive)
+                self._shell.watch.settle()
+                self._shell.watch.make_room_for_tests()
             return self._test(task)
-        except _OverLimit as over:
+        except OverLimit as over:
             return ended_tests(over.ending)
 
     def _test(self, task: Task) -> tuple[dict[str, float], str]:
         if task.has_bundled_tests:
-            self._must(["sh", "-c", f"{_CLEAR_REWARD} && chmod +x /tests/test.sh"])
+            self._shell.must(["sh", "-c", f"{_CLEAR_REWARD} && chmod +x /tests/test.sh"])
         else:
             install = f"{_CLEAR_REWARD} && {{ {_INSTALL_TESTS}; }} && chmod +x /tests/test.sh"
             self._copy_in([(task.folder / "tests", ".")], ["sh", "-c", install])
         command = [task.tests_shell, "-c", "/tests/test.sh 2>&1"]
-        ended = self._execute(command, task.tests_env, None, task.tests_user, seconds=task.tests_timeout_s)
-        ended = self._settled(ended)
+        ended = self._shell.run(command, task.tests_env, None, task.tests_user, seconds=task.tests_timeout_s)
+        ended = self._shell.settled(ended)
         if ended.cut:
             return ended_tests(ended.cut, ended.stdout)
-        written = self._execute_ours(["sh", "-c", _READ_REWARD]).stdout
+        written = self._shell.run_ours(["sh", "-c", _READ_REWARD]).stdout
         if not written and 0 < ended.status < _CANNOT_RUN:  # As with `set -e`. Leaving it out would hide every failure.
             return {"reward": 0.0}, ended.stdout
         try:
@@ -175,7 +146,7 @@ class Runner:
             raise SandboxFailure(f"The tests of {task.folder} left {found} in /logs/verifier:\n{output}") from None
 
     def remove(self) -> None:
-        self._watch.close()
+        self._shell.watch.close()
         self._sandbox.remove()
         scratch = self._spec.scratch
         if subprocess.run(["rm", "-rf", "--", scratch], stderr=subprocess.DEVNULL).returncode:
@@ -189,13 +160,9 @@ class Runner:
 
     def cancel(self) -> None:
         """From another thread: ends whatever is going on, so that `remove` gets its turn."""
-        self._is_cancelled = True
+        self._shell.is_cancelled = True
         if self._is_creating:
             threading.Thread(target=self._sandbox.halt, daemon=True).start()
-
-    def _raise_if_cancelled(self) -> None:
-        if self._is_cancelled:
-            raise SandboxFailure("The attempt was cancelled.")
 
     def _furnish(self, environment: Environment) -> None:
         if environment.copies:
@@ -208,7 +175,7 @@ class Runner:
         started, failures = time.monotonic(), 0
         while True:
             is_starting = time.monotonic() < started + check.start_period_sec
-            ended = self._execute(["bash", "-c", check.command], {}, seconds=check.timeout_sec)
+            ended = self._shell.run(["bash", "-c", check.command], {}, seconds=check.timeout_sec)
             if not (ended.status or ended.cut):
                 return
             failures += not is_starting
@@ -216,8 +183,8 @@ class Runner:
                 raise SandboxFailure(f"Its healthcheck `{check.command}` fails. {ended.stderr[-2000:]}".strip())
             again = time.monotonic() + (check.start_interval_sec if is_starting else check.interval_sec)
             while time.monotonic() < again:
-                self._raise_if_cancelled()
-                time.sleep(_POLL_S)
+                self._shell.raise_if_cancelled()
+                time.sleep(POLL_S)
 
     def _pack(self, task: Task, path: Path, deadline: float) -> list[str] | str:
         with tarfile.open(path, "w") as archive:
@@ -225,11 +192,11 @@ class Runner:
             for artifact in task.artifacts:
                 with packed.open("wb") as sink:
                     seconds = deadline - time.monotonic()
-                    ended = self._execute(pack_command(artifact), {}, None, ROOT, seconds=seconds, sink=sink)
+                    ended = self._shell.run(pack_command(artifact), {}, None, ROOT, seconds=seconds, sink=sink)
                 if ended.cut:
                     return ended.cut
                 if ended.status:  # Either the agent has spoilt its files, or the sandbox is lost.
-                    self._must(["sh", "-c", ":"])
+                    self._shell.must(["sh", "-c", ":"])
                 bundle.add(artifact, packed)
                 packed.unlink()
         self._sandbox.halt()
@@ -241,69 +208,4 @@ class Runner:
                 for source, target in copies:
                     for each in sorted(source.iterdir()) if source.is_dir() else [source]:
                         tar.add(each, target if each == source else f"{target}/{each.name}")
-            self._must(unpack, archive)
-
-    def _must(self, command: Sequence[str], stdin: IO[bytes] | None = None) -> None:
-        if (ended := self._execute_ours(command, stdin)).status:
-            raise SandboxFailure(f"The sandbox cannot run `{' '.join(command)[:50]}`: {ended.stderr[-2000:].strip()}")
-
-    def _execute_ours(self, command: Sequence[str], stdin: IO[bytes] | None = None, user: str | None = ROOT) -> Exit:
-        """What the agent has left in a container can starve it."""
-        ended = self._execute(command, {}, stdin, user)
-        if ended.status and (ended := self._settled(ended)).cut in OPTIONS:
-            raise _OverLimit(ended.cut)
-        return ended
-
-    def _settled(self, ended: Exit) -> Exit:
-        """A command may have ended because it met one of the kernel's limits, or before it was measured."""
-        if passed := self._watch.settle():
-            self._sandbox.halt()
-        elif ended.status == _FILE_TOO_LARGE:
-            passed = DISK
-        return replace(ended, cut=ended.cut or passed)
-
-    def _execute(
-        self,
-        command: Sequence[str],
-        env: Mapping[str, str],
-        stdin: IO[bytes] | None = None,
-        user: str | None = None,
-        *,
-        seconds: float = math.inf,
-        until: threading.Event | None = None,
-        sink: IO[bytes] | None = None,
-    ) -> Exit:
-        if stdin:
-            stdin.seek(0)
-        streams = {"stdin": stdin or subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        deadline, cut = time.monotonic() + seconds, None
-        most = self._spec.max_disk_bytes if sink else MAX_OUTPUT_BYTES
-        launch = functools.partial(self._sandbox.launch_as, user) if user else self._sandbox.launch
-        with launch(command, self._env | dict(env), **streams) as process, Output(process, sink) as output:
-            try:
-                while process.poll() is None and not cut:
-                    output.read(_POLL_S)
-                    self._raise_if_cancelled()
-                    if time.monotonic() > deadline or (until and until.is_set()):
-                        cut = "timeout"
-                    elif output.total > most:
-                        cut = "output_limit"
-                    else:
-                        cut = self._watch.poll()
-            finally:
-                if process.poll() is None or cut in OPTIONS:
-                    self._end(process)
-            # Not to their end: a server that the agent has left running may hold the pipes.
-            while not cut and output.total <= most and output.read(0):
-                pass
-            return Exit(process.returncode, *output.texts(), cut)
-
-    def _end(self, process: subprocess.Popen[bytes]) -> None:
-        try:
-            self._sandbox.halt()
-        finally:
-            process.terminate()
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(_TERM_S)
-            process.kill()
-            process.wait()
+            self._shell.must(unpack, archive)

@@ -10,11 +10,12 @@ from typing import Any
 
 from miles.agents.node import Node
 from miles.agents.program import Program, Setting
-from miles.agents.runner import FIND, TASK_PROGRAMS, Exit, Runner, ended_tests
+from miles.agents.runner import FIND, TASK_PROGRAMS, Runner, ended_tests
 from miles.agents.sandbox.base import Outage, SandboxFailure, SandboxSpec
 from miles.agents.sandbox.kinds import FIXES
 from miles.agents.sandbox.limits import OPTIONS
 from miles.agents.sandbox.markers import LEFT_BEHIND, Markers, Record
+from miles.agents.shell import Exit
 from miles.agents.task import Environment, Task, Unrunnable, with_reward
 from miles.cluster.handle import gather
 from miles.errors import ConfigError, MilesError

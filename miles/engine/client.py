@@ -1,19 +1,20 @@
 """The routes of SGLang 0.5.23 that miles uses."""
 
 import json
-from collections.abc import AsyncGenerator, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import AsyncGenerator, Sequence
 from typing import Any
 
 import aiohttp
 import msgspec
 
-from miles.engine.depot import ENGINE_KEY, ENGINE_URL, LIMITS, Control
+from miles.engine.call import TIMED_OUT, Call
+from miles.engine.depot import ENGINE_KEY, ENGINE_URL, LIMITS
 from miles.engine.depot_client import DepotClient
 from miles.engine.pieces import REPLY_STARTS, Piece, read_frames
 from miles.engine.request import Attempt, Prefix, RequestRefused, image_parameters
 from miles.engine.worker import Keys
 from miles.errors import MilesError, WorkerUnreachable
+from miles.secrecy import bearer
 
 _READ_BYTES = 4 << 20
 # Generation has no limit of its own: the pool watches for an engine that goes silent.
@@ -41,35 +42,31 @@ class EngineClient:
 
     async def info(self, route: str = "/model_info") -> dict[str, Any]:
         """Also the liveness probe. /health generates, so a paused engine would fail it."""
-        return dict(await self._call("GET", route, self._keys.inference, None))
+        return dict(await self._call(route, self._keys.inference, None, self._timeout_s))
+
+    async def version(self) -> str:
+        """The one that it reports."""
+        info = await self._call("/model_info", self._keys.inference, None, self._timeout_s, self.depot)
+        return str(info["weight_version"])
 
     async def control(self, route: str, **body: Any) -> Any:
-        if not self.depot:
-            return await self._call("POST", route, self._keys.admin, body)
-        with self._lost_on_failure(route):
-            call = Control(self.url + route, self._keys.admin, msgspec.Raw(_to_json(body)), self._timeout_s)
-            if (answer := await self.depot.control(call)).text == TimeoutError.__name__ and not answer.status:
-                raise TimeoutError
-        if not answer.status:
-            raise EngineLost(f"{self._name} dropped {route} ({answer.text}).")
-        if answer.status >= 400:
-            raise MilesError(f"{self._name} answered {route} with {answer.status}: {answer.text}")
-        return json.loads(answer.text) if answer.is_json else answer.text
+        return await self._call(route, self._keys.admin, body, self._timeout_s, self.depot)
 
     async def prefill(self, prompts: Sequence[Prefix], rids: Sequence[str], urgent: bool, key: str | None) -> None:
         """Puts prompts in the prefix cache. Equal prompts that arrive together would each be computed in full."""
         parameters = [{"max_new_tokens": 0} | image_parameters(images) for _, images in prompts]
         body = {"input_ids": [ids for ids, _ in prompts], "rid": rids, "priority": int(urgent), "extra_key": key}
-        await self._call("POST", "/generate", self._keys.inference, body | {"sampling_params": parameters}, timed=False)
+        await self._call("/generate", self._keys.inference, body | {"sampling_params": parameters})
 
     async def stream(self, attempts: Sequence[Attempt], urgent: bool) -> AsyncGenerator[list[Piece], None]:
         """As one batch, which reaches the scheduler whole. How requests are batched then does not depend on timing."""
-        url, headers, body = self.url, _authorized(self._keys.inference), generate_body(attempts, urgent)
+        url, headers, body = self.url, bearer(self._keys.inference), generate_body(attempts, urgent)
         limits = [attempt.request.stored_up_to for attempt in attempts]
         if depot := self.depot if any(limits) else None:
             url, body = depot.url, body | {LIMITS: limits}
             headers = depot.address.headers | {ENGINE_URL: self.url, ENGINE_KEY: self._keys.inference}
-        with self._lost_on_failure("/generate", depot):
+        self._raise_if_stopped()
+        try:
             async with self._session.post(f"{url}/generate", json=body, headers=headers, timeout=_NO_LIMIT) as response:
                 if not response.ok:
                     error = EngineLost if response.status >= 500 else RequestRefused
@@ -78,32 +75,32 @@ class EngineClient:
                     if isinstance(frame, str):
                         raise RequestRefused(f"{self._name} refused a request: {frame}")
                     yield frame
+        except (aiohttp.ClientError, TimeoutError) as cause:
+            if depot and not self._session.closed:
+                raise depot.address.lost(type(cause).__name__) from None
+            raise EngineLost(f"{self._name} {_dropped('/generate', type(cause).__name__)}.") from None
 
-    async def _call(self, method: str, route: str, key: str, body: Any, timed: bool = True) -> Any:
-        timeout = aiohttp.ClientTimeout(total=self._timeout_s) if timed else _NO_LIMIT
-        with self._lost_on_failure(route):
-            async with self._session.request(
-                method, self.url + route, json=body, headers=_authorized(key), timeout=timeout
-            ) as reply:
-                if not reply.ok:
-                    error = RequestRefused if route == "/generate" else MilesError
-                    raise error(f"{self._name} answered {route} with {reply.status}: {await reply.text()}")
-                return await reply.json() if reply.content_type == "application/json" else await reply.text()
+    async def _call(
+        self, route: str, key: str, body: Any, timeout_s: float | None = None, depot: DepotClient[Any] | None = None
+    ) -> Any:
+        self._raise_if_stopped()
+        call = Call(self.url + route, key, None if body is None else _to_json(body), timeout_s)
+        answer = await (depot.control(call) if depot else call.make(self._session))
+        if not answer.status:
+            late = f"did not answer {route} within engine.timeout_s={self._timeout_s:g}"
+            raise EngineLost(f"{self._name} {late if answer.text == TIMED_OUT else _dropped(route, answer.text)}.")
+        if answer.status >= 400:
+            error = RequestRefused if route == "/generate" else MilesError
+            raise error(f"{self._name} answered {route} with {answer.status}: {answer.text}")
+        return json.loads(answer.text) if answer.is_json else answer.text
 
-    @contextmanager
-    def _lost_on_failure(self, route: str, depot: DepotClient[Any] | None = None) -> Iterator[None]:
+    def _raise_if_stopped(self) -> None:
         if self._session.closed:
             raise EngineLost(f"{self._name} has been stopped.")
-        try:
-            yield
-        except TimeoutError:
-            raise EngineLost(
-                f"{self._name} did not answer {route} within engine.timeout_s={self._timeout_s:g}."
-            ) from None
-        except aiohttp.ClientError as error:
-            if depot and not self._session.closed:
-                raise depot.address.lost(type(error).__name__) from None
-            raise EngineLost(f"{self._name} dropped {route} ({type(error).__name__}).") from None
+
+
+def _dropped(route: str, cause: str) -> str:
+    return f"dropped {route} ({cause})"
 
 
 def generate_body(attempts: Sequence[Attempt], urgent: bool) -> dict[str, Any]:
@@ -124,7 +121,3 @@ def generate_body(attempts: Sequence[Attempt], urgent: bool) -> dict[str, Any]:
 def _to_json(body: Any) -> str:
     """Several times as fast as the standard library on token ids. A plug-in's numbers may be numpy's."""
     return msgspec.json.encode(body, enc_hook=lambda value: value.item()).decode()
-
-
-def _authorized(key: str) -> dict[str, str]:
-    return {"Authorization": f"Bearer {key}"}

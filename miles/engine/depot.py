@@ -16,7 +16,9 @@ import msgspec
 import numpy as np
 from aiohttp import web
 
+from miles.engine.call import Call, json_headers
 from miles.engine.pieces import Piece, Receipt, framed, read_frames
+from miles.secrecy import bearer
 
 LIMITS = "stored_up_to"  # In a /generate body: for each request, the most tokens of its reply, or null to pass it on.
 ENGINE_URL, ENGINE_KEY = "X-Engine-Url", "X-Engine-Key"
@@ -24,23 +26,6 @@ _OPENING_BYTES = 64 * 4  # Enough ids for the driver to tell which replies share
 _READ_BYTES = 4 << 20
 
 Shelf = dict[str, tuple[bytes, bytes]]  # Ids and log-probabilities, by the id of their request.
-
-
-class Control(msgspec.Struct, array_like=True):
-    """A call of one of an engine's control routes."""
-
-    url: str
-    key: str
-    body: msgspec.Raw
-    timeout_s: float
-
-
-class Answer(msgspec.Struct, array_like=True):
-    """What the engine answered. With a status of 0 it did not, and `text` is the name of the error."""
-
-    status: int
-    text: str
-    is_json: bool = False
 
 
 class _Batch(msgspec.Struct):
@@ -95,7 +80,7 @@ class Depot:
 
     def __init__(self, host: str, key: str) -> None:
         self.shelf: Shelf = {}
-        self._authorization, self._port = f"Bearer {key}".encode(), Future[int]()
+        self._authorization, self._port = bearer(key)["Authorization"].encode(), Future[int]()
         self._thread = threading.Thread(target=asyncio.run, args=[self._serve(host)], daemon=True)
         self._thread.start()
 
@@ -142,11 +127,11 @@ class Depot:
 
     async def _generate(self, request: web.Request) -> web.StreamResponse:
         """A stream that the engine breaks off ends cleanly here. The driver can then tell whose death it was."""
-        body, url = await request.read(), request.headers[ENGINE_URL]
+        body, url, key = await request.read(), request.headers[ENGINE_URL], request.headers[ENGINE_KEY]
         batch = msgspec.json.decode(body, type=_Batch)
         sorter, response = Sorter(batch.rid, batch.limits, self.shelf), web.StreamResponse()
         try:
-            upstream = await self._session.post(f"{url}/generate", data=body, headers=_for(request.headers[ENGINE_KEY]))
+            upstream = await self._session.post(f"{url}/generate", data=body, headers=json_headers(key))
         except aiohttp.ClientError as error:
             return web.Response(status=502, text=type(error).__name__)
         async with upstream:
@@ -164,25 +149,12 @@ class Depot:
         return response
 
     async def _controls(self, request: web.Request) -> web.Response:
-        controls = msgspec.json.decode(await request.read(), type=list[Control])
-        return web.Response(body=msgspec.json.encode(await asyncio.gather(*map(self._control, controls))))
-
-    async def _control(self, call: Control) -> Answer:
-        timeout, body = aiohttp.ClientTimeout(total=call.timeout_s), bytes(call.body)
-        try:
-            async with self._session.post(call.url, data=body, headers=_for(call.key), timeout=timeout) as reply:
-                return Answer(reply.status, await reply.text(), reply.content_type == "application/json")
-        except TimeoutError:
-            return Answer(0, TimeoutError.__name__)
-        except aiohttp.ClientError as error:
-            return Answer(0, type(error).__name__)
+        controls = msgspec.json.decode(await request.read(), type=list[Call])
+        answers = await asyncio.gather(*(call.make(self._session) for call in controls))
+        return web.Response(body=msgspec.json.encode(answers))
 
     async def _tokens(self, request: web.Request) -> web.Response:
         try:
             return web.Response(body=b"".join(part for name in await request.json() for part in self.shelf[name]))
         except KeyError:
             raise web.HTTPNotFound from None
-
-
-def _for(key: str) -> dict[str, str]:
-    return {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}

@@ -11,7 +11,8 @@ import aiohttp
 import msgspec
 
 from miles.cluster.handle import WorkerHandle
-from miles.engine.depot import Answer, Control, Depot
+from miles.engine.call import Answer, Call
+from miles.engine.depot import Depot
 from miles.engine.pieces import Receipt
 from miles.errors import WorkerUnreachable
 from miles.stored import DepotAddress, Stored, Ticket
@@ -29,7 +30,7 @@ class DepotClient(Generic[D]):
         self._host, self._key = host, secrets.token_hex(24)
         self.handle = spawn(self._key)
         self._in_use: weakref.WeakValueDictionary[str, Stored] = weakref.WeakValueDictionary()
-        self._waiting: list[tuple[Control, asyncio.Future[Answer]]] = []
+        self._waiting: list[tuple[Call, asyncio.Future[Answer]]] = []
         self._posts: set[asyncio.Task[None]] = set()
 
     @property
@@ -58,7 +59,7 @@ class DepotClient(Generic[D]):
         with self.lost_on_failure():
             await self.handle.call(Depot.forget, oldest_in_flight, frozenset(self._in_use))
 
-    async def control(self, call: Control) -> Answer:
+    async def control(self, call: Call) -> Answer:
         """Calls that are made in the same turn of the event loop travel together, and come back together."""
         if not self._waiting:
             self._posts.add(post := asyncio.create_task(self._post()))
@@ -77,7 +78,7 @@ class DepotClient(Generic[D]):
         assert self._session
         batch, self._waiting = self._waiting, []
         body = msgspec.json.encode([call for call, _ in batch])
-        timeout = aiohttp.ClientTimeout(total=2 * batch[0][0].timeout_s)  # An engine's own deadline comes first.
+        timeout = aiohttp.ClientTimeout(total=2 * (batch[0][0].timeout_s or 0))  # An engine's own deadline comes first.
         try:
             with self.lost_on_failure():
                 async with self._session.post(

@@ -40,15 +40,19 @@ def served_model() -> "ModelSpec":
 def register() -> None:
     if not os.environ.get(MODEL_VARIABLE):
         return
+    slots = int(os.environ.get(SLOTS_VARIABLE, 0))
+    _register_model(slots)
+    _register_requests()
+    _register_updates(has_slots=bool(slots))
+    _register_proof()
+    _register_process()
+
+
+def _register_model(slots: int) -> None:
     from sglang.srt.plugins.hook_registry import HookType, plugin_hook
 
-    from miles.devices.checksum import checksum
-    from miles.engine import adapt, streaming
+    from miles.engine import adapt
     from miles.engine.adapter import Gates
-    from miles.engine.derived import derived_tensors
-    from miles.engine.images import take_images
-
-    slots = int(os.environ.get(SLOTS_VARIABLE, 0))
 
     @plugin_hook("sglang.srt.model_loader.loader._initialize_model", HookType.AFTER)
     def fit_to_the_spec(module: Any, model_config: Any, *_: Any, **__: Any) -> None:
@@ -66,6 +70,21 @@ def register() -> None:
             choose_adapters
         )
 
+    @plugin_hook(f"{_RUNNER}.load_model_utils.resolve_sliding_window_size", HookType.AROUND)
+    def window_of_backend(original: Any, module: Any, model_config: Any) -> int | None:
+        from sglang.srt.runtime_context import attention_backends
+
+        if model_config.is_draft_model:
+            return original(module, model_config)
+        return adapt.backend_window(served_model(), attention_backends())
+
+
+def _register_requests() -> None:
+    from sglang.srt.plugins.hook_registry import HookType, plugin_hook
+
+    from miles.engine import streaming
+    from miles.engine.images import take_images
+
     @plugin_hook("sglang.srt.managers.scheduler.Scheduler.handle_generate_request", HookType.AROUND)
     def with_images(original: Any, scheduler: Any, request: Any, *arguments: Any, **options: Any) -> Any:
         if tower := served_model().tower:
@@ -76,43 +95,6 @@ def register() -> None:
     async def in_pieces(original: Any, batch: Any, request: Any) -> Any:
         return await streaming.serve(original, batch, request, served_model().folder)
 
-    @plugin_hook(f"{_RUNNER}.load_model_utils.resolve_sliding_window_size", HookType.AROUND)
-    def window_of_backend(original: Any, module: Any, model_config: Any) -> int | None:
-        from sglang.srt.runtime_context import attention_backends
-
-        if model_config.is_draft_model:
-            return original(module, model_config)
-        return adapt.backend_window(served_model(), attention_backends())
-
-    @plugin_hook("sglang.srt.utils.weight_checker.WeightChecker._compute_checksum", HookType.AFTER)
-    def check_derived(report: dict[str, Any], checker: Any, *_: Any, **__: Any) -> None:
-        """What the engine derives is listed only where it differs from its source. The proof then finds it unsent."""
-        for name, held, expected in derived_tensors(checker._get_model()):
-            report["checksums"].pop(name, None)
-            if not held.equal(expected):
-                report["checksums"][name] = additive_checksum(held)
-
-    @plugin_hook("sglang.srt.utils.weight_checker._hash_tensor", HookType.REPLACE)
-    def additive_checksum(tensor: Any) -> str:
-        """SGLang's own hash depends on the device and the sharding, so the sender could not compute it."""
-        return f"{checksum(tensor):016x}"
-
-    @plugin_hook("sglang.srt.managers.load_snapshot.shm_path_for", HookType.AFTER)
-    def in_scratch_folder(path: str, *_: Any) -> str:
-        """A killed server would leave this file in /dev/shm."""
-        return os.path.join(tempfile.gettempdir(), os.path.basename(path))
-
-    @plugin_hook("sglang.srt.entrypoints.http_server._freeze_gc_after_server_warmup", HookType.REPLACE)
-    def freeze_gc(*_: Any) -> None:
-        """Without a warm-up, SGLang 0.5.23 calls its own route before it listens, and logs a long traceback."""
-        gc.freeze()
-        gc.set_threshold(5000, 10, 10)  # With the imports frozen, a collection is cheap. Requests leave cycles.
-
-    @plugin_hook("sglang.srt.utils.watchdog.SubprocessWatchdog.__init__", HookType.AFTER)
-    def watch_closely(_: None, watchdog: Any, *__: Any, **___: Any) -> None:
-        """The server would look for a dead scheduler once a second."""
-        watchdog._interval = _WATCH_S
-
     @plugin_hook("sglang.srt.utils.hf_transformers.tokenizer._fix_v5_tokenizer_components", HookType.AFTER)
     def decode_as_the_file_says(_: None, tokenizer: Any, folder: str, *__: Any) -> None:
         """Stop strings are sought in decoded text. SGLang 0.5.23 restores a decoder only with the pre-tokenizer."""
@@ -120,8 +102,6 @@ def register() -> None:
 
         if os.path.isfile(file := os.path.join(folder, "tokenizer.json")) and hasattr(tokenizer, "backend_tokenizer"):
             tokenizer.backend_tokenizer.decoder = Tokenizer.from_file(file).decoder
-
-    _register_updates(has_slots=bool(slots))
 
 
 def _register_updates(has_slots: bool) -> None:
@@ -160,3 +140,43 @@ def _register_updates(has_slots: bool) -> None:
             return original(self, named_tensors)
         with patching(self.get_model(), published_tensors(), named_tensors) as expanded:
             return original(self, expanded)
+
+
+def _register_proof() -> None:
+    from sglang.srt.plugins.hook_registry import HookType, plugin_hook
+
+    from miles.devices.checksum import checksum
+    from miles.engine.derived import derived_tensors
+
+    @plugin_hook("sglang.srt.utils.weight_checker.WeightChecker._compute_checksum", HookType.AFTER)
+    def check_derived(report: dict[str, Any], checker: Any, *_: Any, **__: Any) -> None:
+        """What the engine derives is listed only where it differs from its source. The proof then finds it unsent."""
+        for name, held, expected in derived_tensors(checker._get_model()):
+            report["checksums"].pop(name, None)
+            if not held.equal(expected):
+                report["checksums"][name] = additive_checksum(held)
+
+    @plugin_hook("sglang.srt.utils.weight_checker._hash_tensor", HookType.REPLACE)
+    def additive_checksum(tensor: Any) -> str:
+        """SGLang's own hash depends on the device and the sharding, so the sender could not compute it."""
+        return f"{checksum(tensor):016x}"
+
+
+def _register_process() -> None:
+    from sglang.srt.plugins.hook_registry import HookType, plugin_hook
+
+    @plugin_hook("sglang.srt.managers.load_snapshot.shm_path_for", HookType.AFTER)
+    def in_scratch_folder(path: str, *_: Any) -> str:
+        """A killed server would leave this file in /dev/shm."""
+        return os.path.join(tempfile.gettempdir(), os.path.basename(path))
+
+    @plugin_hook("sglang.srt.entrypoints.http_server._freeze_gc_after_server_warmup", HookType.REPLACE)
+    def freeze_gc(*_: Any) -> None:
+        """Without a warm-up, SGLang 0.5.23 calls its own route before it listens, and logs a long traceback."""
+        gc.freeze()
+        gc.set_threshold(5000, 10, 10)  # With the imports frozen, a collection is cheap. Requests leave cycles.
+
+    @plugin_hook("sglang.srt.utils.watchdog.SubprocessWatchdog.__init__", HookType.AFTER)
+    def watch_closely(_: None, watchdog: Any, *__: Any, **___: Any) -> None:
+        """The server would look for a dead scheduler once a second."""
+        watchdog._interval = _WATCH_S

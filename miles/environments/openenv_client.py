@@ -13,6 +13,7 @@ import aiohttp
 
 from miles.config.openenv import OpenEnvConfig
 from miles.engine.clock import ServingClock
+from miles.secrecy import bearer
 
 log = logging.getLogger(__name__)
 
@@ -125,7 +126,7 @@ class Server:
     async def session_now(self, reset: dict[str, Any]) -> AsyncIterator[Session]:
         config, redirects = self._config, aiohttp.TraceConfig()
         redirects.on_request_redirect.append(_refuse_redirect)
-        headers = {"Authorization": f"Bearer {config.token.strip()}"} if config.token else {}
+        headers = bearer(config.token)
         async with aiohttp.ClientSession(headers=headers, trace_configs=[redirects]) as client:
             try:
                 async with asyncio.timeout(config.timeout_s):

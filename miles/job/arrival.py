@@ -32,6 +32,10 @@ class Arrival:
         self._part: list[Group] = []
 
     @property
+    def is_whole(self) -> bool:
+        return self._batch is not None
+
+    @property
     def batch(self) -> Batch:
         assert self._batch, "its parts come first"
         return self._batch

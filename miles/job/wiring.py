@@ -101,9 +101,14 @@ class Job:
                 if step < self.plan.config.run.steps:
                     stack.callback(asyncio.create_task(self.source.prepare()).cancel)
 
+            def end_early() -> None:
+                if not arrival.is_whole:  # The bracket was open for a part, and no `begin` has come to end.
+                    self.hooks.after_training(step, {"step": step})
+
             arrival = Arrival(self.next_batch(step), early, dispatcher.pace.groups_per_step, self.stopwatch, begin)
             try:
                 await arrival.wait()
+                stack.callback(end_early)
                 yield arrival
             finally:
                 await arrival.close()

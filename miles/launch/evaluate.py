@@ -129,7 +129,7 @@ async def _score(plan: Plan, version: int, results: EvalFolder) -> None:
         pool = make_pool(plan, cluster, folder, version)
 
         async def confirm(engine: Engine) -> None:
-            engine.alive, engine.version = True, int((await engine.client.info())["weight_version"])
+            engine.alive, engine.version = True, int(await engine.client.version())
             await pool.open([engine])
 
         async def reload(engine: Engine) -> None:

@@ -106,6 +106,11 @@ class ModelSpec:
         return max(self.vocab_size * self.hidden_size, *in_layers)
 
     @functools.cached_property
+    def largest_experts(self) -> int:
+        """The most parameters that one layer's experts have."""
+        return max(sum(weight.size for weight in layer.weights() if weight.expert) for layer in self.layer_counts)
+
+    @functools.cached_property
     def flops_per_token(self) -> int:
         """Of a forward pass's matrix products, the LM head's included."""
         layers = sum(layer.mixer.flops_per_token + layer.feed_forward.flops_per_token for layer in self.layers)

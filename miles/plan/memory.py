@@ -1,8 +1,6 @@
 """Sizes the engines' caches and the micro-batch, and decides what must leave a shared device. Pure functions."""
 
-import collections
 import functools
-import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,11 +8,11 @@ from dataclasses import dataclass
 from miles.algorithms.catalog import roles_of
 from miles.cluster.placement import Placement
 from miles.config.schema import Config
-from miles.devices.engine_options import PREFILL_TOKENS
 from miles.errors import ConfigError
 from miles.models import ModelSpec
 from miles.plan.assumed import ASSUMED
 from miles.plan.lora import why_merged
+from miles.plan.spaces import Space, find_spaces, ranks_by_node, trainer_overhead
 from miles.plan.tokens import needs_together, token_needs
 from miles.tracking.console import size
 from miles.trainer import Layout, TrainerMemory, checkpoint_bytes
@@ -24,7 +22,6 @@ from miles.weights.transports import Delta, choose_transport, usable_setting
 
 _GIB = 1 << 30
 _FEWEST_RUNNING = 16  # That recurrent states are wanted for: an evaluation may have more samples than a step.
-_NCCL_GROUP = _GIB // 2  # Assumed: the buffers of one communicator on each of its GPUs.
 
 
 class DoesNotFit(ConfigError):
@@ -86,17 +83,6 @@ class MemoryPlan:
 
 
 @dataclass(frozen=True)
-class _Space:
-    """Memory that workers compete for: a GPU's, or on a CPU the whole node's."""
-
-    free: float
-    ranks: int
-    shared: int  # Engine ranks that can make way for the trainer.
-    apart: int
-    reserve: float  # What an engine rank takes while it generates, beyond its overhead.
-
-
-@dataclass(frozen=True)
 class _Sizes:
     """What competes for one device, in bytes."""
 
@@ -107,15 +93,16 @@ class _Sizes:
     bucket: int
     host_copy: int  # Over all ranks.
     delta: int  # A bucket, if deltas are sent.
+    patched_experts: int  # Then an engine also copies whole stacks of experts, of two layers beyond the bucket.
 
-    def phases(self, spaces: Iterable[_Space], offload: Offload, tokens: int) -> Iterator[tuple[float, int]]:
+    def phases(self, spaces: Iterable[Space], offload: Offload, tokens: int) -> Iterator[tuple[float, int]]:
         """For training, syncing and generating in each space: the bytes left for caches, and how many there are."""
         trainer = self.trainer
         for space in spaces:
             awake, caches = space.apart + space.shared, space.apart + space.shared * (not offload.cache)
             # SGLang receives a broadcast in one bucket, and then cuts another out of it.
             # With a delta, there are also the delta, its indices, and the old values of the parameters.
-            free = space.free - space.apart * (space.reserve + 2 * self.bucket + 2 * self.delta)
+            free = space.free - space.apart * (space.reserve + 2 * self.bucket + 2 * self.delta + self.patched_experts)
             training = space.ranks * (trainer.state + trainer.activations(tokens))
             training += self.engine_weights * (space.apart + space.shared * (not offload.engine_weights))
             # Two slots, and the pieces that a bucket is gathered from. Two deltas, each of half a bucket.
@@ -176,8 +163,8 @@ def _plan(
             [token_needs(each, model, placement, for_the_longest) for each in company.configs], company.slots, defaults
         )
     host = _host_bytes(placement, sizes)
-    overhead = defaults.trainer_overhead + _collective_bytes(config, placement, layout)
-    spaces = _spaces(config, placement, host, overhead)
+    overhead = trainer_overhead(defaults, placement, layout)
+    spaces = find_spaces(defaults, placement, host, overhead, config.pool.jobs_per_device if config.pool.is_used else 1)
     # Recurrent states share the cache's room, and are counted here as the tokens that would take as much.
     states = defaults.states_per_request * sizes.state_slot / sizes.cache_per_token
     running = max(needs.running, _FEWEST_RUNNING) if states else defaults.max_running
@@ -203,8 +190,8 @@ def _plan(
     staged = checkpoint_bytes(model, config.model.dtype or "", roles) // max(1, len(placement.trainer))
     moved = staged * (config.checkpoint.background or not config.optim.cpu_offload)
     moved += (trainer.parameters + trainer.optimizer) * offload.trainer
-    if config.run.device == "cuda":
-        host = [kept + moved * ranks for kept, ranks in zip(host, _ranks_by_node(placement), strict=True)]
+    if defaults.has_own_memory:
+        host = [kept + moved * ranks for kept, ranks in zip(host, ranks_by_node(placement), strict=True)]
     _check_hosts(config, placement, sizes, host)
     if states and room < wanted:  # Both shrink alike.
         running = max(1, int(min(running * room / wanted, (room - needs.least_cache) / states)))
@@ -240,68 +227,24 @@ def _sizes(config: Config, model: ModelSpec, placement: Placement, trainer: Trai
     setting = usable_setting(config.weights, config.model.dtype or "", config.engine.args, bool(adapters))
     last = len(placement.engines) - 1  # It is the farthest from the trainer.
     delta = bucket if placement.trainer and last >= 0 and choose_transport(setting, placement, last) is Delta else 0
-    return _Sizes(trainer, held, per_token, model.state_bytes(tp, width), bucket, sent * max(1, adapters), delta)
-
-
-def _ranks_by_node(placement: Placement) -> list[int]:
-    counts = collections.Counter(device.node for device in placement.trainer)
-    return [counts[node] for node in range(len(placement.nodes))]
+    experts, states = 2 * model.largest_experts * width // tp * bool(delta), model.state_bytes(tp, width)
+    return _Sizes(trainer, held, per_token, states, bucket, sent * max(1, adapters), delta, experts)
 
 
 def _host_copy_bytes(placement: Placement, sizes: _Sizes) -> list[int]:
     """Each node's part."""
-    return [sizes.host_copy * ranks // max(1, len(placement.trainer)) for ranks in _ranks_by_node(placement)]
+    return [sizes.host_copy * ranks // max(1, len(placement.trainer)) for ranks in ranks_by_node(placement)]
 
 
 def _host_bytes(placement: Placement, sizes: _Sizes) -> list[int]:
     """What each node keeps in host memory whatever the device: its part of the host copy, and offloaded state."""
-    parts = zip(_host_copy_bytes(placement, sizes), _ranks_by_node(placement), strict=True)
+    parts = zip(_host_copy_bytes(placement, sizes), ranks_by_node(placement), strict=True)
     return [copy + sizes.trainer.host * ranks for copy, ranks in parts]
-
-
-def _collective_bytes(config: Config, placement: Placement, layout: Layout) -> int:
-    """NCCL's buffers on a trainer rank: for each group in which it has company, and each engine that it sends to."""
-    ranks, replica = len(placement.trainer), layout.tp * layout.pp
-    if config.run.device != "cuda" or not ranks:
-        return 0
-    sizes = [ranks, ranks // replica, replica, layout.tp, layout.cp, layout.pp]
-    if layout.ep > 1:
-        sizes += [layout.tp * layout.ep, replica * layout.ep, ranks // (replica * layout.ep)]
-    own = set(placement.trainer)
-    apart = sum(own.isdisjoint(devices) for devices in placement.engines)
-    return _NCCL_GROUP * (sum(size > 1 for size in sizes) + math.ceil(apart / ranks))
-
-
-def _engine_reserve(device_bytes: int, tp: int) -> float:
-    """What SGLang 0.5.23's own rule leaves beside the weights and the cache, with our options."""
-    mib = 512 + 1.5 * PREFILL_TOKENS + 128 * tp + 2 * ASSUMED["cuda"].max_running
-    return max(mib * 2**20, 10 * _GIB * (device_bytes > 60 * _GIB))
-
-
-def _neighbours(config: Config) -> int:
-    """Other jobs that may keep their overheads on a GPU. On a CPU, the free memory already shows them."""
-    return config.pool.jobs_per_device - 1 if config.pool.is_used and config.run.device == "cuda" else 0
-
-
-def _spaces(config: Config, placement: Placement, host: Sequence[int], trainer_overhead: float) -> set[_Space]:
-    on_gpu, defaults, trainer = config.run.device == "cuda", ASSUMED[config.run.device], set(placement.trainer)
-    engines, tp = {each for devices in placement.engines for each in devices}, placement.engine_tp
-    engine_overhead = defaults.engine_overhead + _NCCL_GROUP * (on_gpu and tp > 1)
-    spaces = set()
-    for (node, *_), group in itertools.groupby(placement.devices, lambda each: (each.node, on_gpu and each.index)):
-        devices, machine = set(group), placement.nodes[node].host
-        ranks, serving, shared = len(devices & trainer), len(devices & engines), len(devices & trainer & engines)
-        free = machine.device_bytes if on_gpu else machine.free_bytes - host[node]
-        overhead = ranks * trainer_overhead + serving * engine_overhead
-        overhead += _neighbours(config) * (defaults.trainer_overhead + defaults.engine_overhead)
-        reserve = max(0, _engine_reserve(machine.device_bytes, tp) - engine_overhead) * on_gpu
-        spaces.add(_Space(free - overhead, ranks, shared, serving - shared, reserve))
-    return spaces
 
 
 def _check_hosts(config: Config, placement: Placement, sizes: _Sizes, needs: Sequence[int]) -> None:
     for node, needed, shared in zip(placement.nodes, needs, _host_copy_bytes(placement, sizes), strict=True):
-        if config.run.device == "cuda" and needed > node.host.free_bytes:
+        if ASSUMED[config.run.device].has_own_memory and needed > node.host.free_bytes:
             raise DoesNotFit(
                 0,  # Of all the layouts that miss, this comes nearest: it fits the GPUs.
                 f"{node.host.name} needs {size(needed)} of host memory for offloaded state, a save and the weights' "
@@ -317,7 +260,7 @@ def _check_hosts(config: Config, placement: Placement, sizes: _Sizes, needs: Seq
 
 
 def _does_not_fit(config: Config, model: ModelSpec, lacking: float, sizes: _Sizes, activations: int) -> str:
-    where = "a GPU" if config.run.device == "cuda" else "in memory"
+    where = "a GPU" if ASSUMED[config.run.device].has_own_memory else "in memory"
     return (
         f"The model ({model.num_parameters / 1e9:.2f}B parameters) does not fit {where}: {size(lacking)} more is "
         f"needed. A trainer rank takes {size(sizes.trainer.state)} and {size(activations)} of activations, "

@@ -13,7 +13,7 @@ import aiohttp
 
 from miles.rewards.scores import BadReply, RewardError, RewardFailure
 from miles.sample import Sample
-from miles.secrecy import masked
+from miles.secrecy import bearer, masked
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ class Endpoint:
 
     def __init__(self, key: str, url: str, token: str | None, timeout_s: float, in_flight: int | None) -> None:
         self._key, self._url = key, url
-        self._headers = {"Authorization": f"Bearer {token.strip()}"} if token else {}
+        self._headers = bearer(token)
         self._timeout_s = timeout_s
         self._slots = asyncio.Semaphore(in_flight or _MAX_IN_FLIGHT)
         self._outage = _Outage(key, timeout_s)

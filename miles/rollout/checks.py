@@ -6,7 +6,7 @@ import numpy as np
 
 from miles.errors import MilesError
 from miles.rollout.conversation import unfolded
-from miles.sample import COLUMNS, Group, Sample, claim_samples, pack
+from miles.sample import COLUMNS, Group, Sample, claim_samples, pack, stored_reply
 
 
 def check_groups(groups: Any, key: str, vocab_size: int) -> None:
@@ -25,9 +25,10 @@ def check_sample(sample: Any, key: str, vocab_size: int) -> None:
     """A plug-in's sample must line up token for token, or the trainer would learn from the wrong ones."""
     if not isinstance(sample, Sample):
         raise MilesError(f"{key} must return samples (miles.Sample), and gave {type(sample).__name__}.")
-    lists = {name: len(sample.column(name)) for name in COLUMNS}
+    is_unread = stored_reply(sample) is not None  # Then its reply is as the engine gave it.
+    lists = {} if is_unread else {name: len(sample.column(name)) for name in COLUMNS}
     if len(set(lists.values())) > 1:
         raise MilesError(f"{key} returned a sample with lengths {lists}. Add tokens with sample.append_context.")
-    ids = np.concatenate([sample.prompt_ids, sample.column("response_ids")])
+    ids = np.concatenate([sample.prompt_ids, [] if is_unread else sample.column("response_ids")])
     if not sample.prompt_ids or ids.min() < 0 or ids.max() >= vocab_size:
         raise MilesError(f"{key} returned a sample with no prompt_ids, or an id outside 0 to {vocab_size - 1}.")

@@ -23,7 +23,7 @@ class RolloutContext:
     def __init__(
         self, sampler: "Sampler", episode: "Episode | None" = None, dispatcher: "Dispatcher | None" = None
     ) -> None:
-        self._sampler, self._episode, self._own_dispatcher = sampler, episode, dispatcher
+        self._sampler, self._episode, self._dispatcher = sampler, episode, dispatcher
 
     @property
     def tokenizer(self) -> Any:
@@ -129,25 +129,25 @@ class RolloutContext:
 
     @property
     def prompts_per_step(self) -> int:
-        return self._dispatcher.pace.groups_per_step
+        return dispatcher_of(self).pace.groups_per_step
 
     def next_group(self) -> Group:
         """The next prompt's samples. Checkpoints keep it as unfinished until it is in a batch or discarded."""
-        return self._dispatcher.lend()
+        return dispatcher_of(self).lend()
 
     async def run_group(self, group: Group) -> None:
         """Generates and scores whatever the group's samples still lack."""
-        await self._dispatcher.play(group)
+        await dispatcher_of(self).play(group)
 
     def discard(self, group: Group) -> None:
         """Enters a group in the ledger as filtered, or as failed if no sample of it is usable."""
-        self._dispatcher.settle(group, Outcome.FILTERED if group.usable else Outcome.FAILED)
+        dispatcher_of(self).settle(group, Outcome.FILTERED if group.usable else Outcome.FAILED)
 
-    @property
-    def _dispatcher(self) -> "Dispatcher":
-        if self._own_dispatcher is None:
-            raise MilesError("Only rollout.function hands out groups. An episode has just its own sample.")
-        return self._own_dispatcher
+
+def dispatcher_of(context: RolloutContext) -> "Dispatcher":
+    if context._dispatcher is None:
+        raise MilesError("Only rollout.function hands out groups. An episode has just its own sample.")
+    return context._dispatcher
 
 
 def _add_message(sample: Sample, message: dict[str, Any]) -> None:

@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 from miles.errors import MilesError
 from miles.rollout.ledger import TALLY, Outcome, ledger_entry
 from miles.rollout.pacing import Pace
-from miles.rollout.saving import restore_group, save_group
+from miles.rollout.saving import restore_group, save_group, saved_empty
 from miles.rollout.summary import tally
 from miles.sample import Group, Status
 
@@ -157,11 +157,12 @@ class Dispatcher:
 
     def state(self) -> dict[str, Any]:
         unfinished = sorted([*self._waiting, *self._lent.values()], key=lambda group: group.number)
+        save = save_group if self._carries_over else saved_empty
         return {
             "cursor": self.cursor,
             "step": self._step,
-            "unfinished": [save_group(group) for group in unfinished],
-            "finished": [save_group(group) for group in self._finished.values()],
+            "unfinished": list(map(save, unfinished)),
+            "finished": list(map(save, self._finished.values())),
             "unwritten": list(self._entries),
         }
 
@@ -171,8 +172,7 @@ class Dispatcher:
         self._entries, self._versions = [] if afresh else list(state["unwritten"]), _ByVersion()
         numbers = [group["number"] for group in state["unfinished"] + state["finished"]]
         numbers += [entry["group"] for entry in state["unwritten"] if afresh]
-        # A sync step is generated again whole: in other batches, the engine's sums would round differently.
-        goes_on = not afresh and bool(self.pace.lag or self.pace.over_sampling)
+        goes_on = not afresh and self._carries_over
         unfinished, self._finished = (
             {group.number: group for group in map(restore_group, state[name] if goes_on else []) if group}
             for name in ("unfinished", "finished")
@@ -184,6 +184,11 @@ class Dispatcher:
         for group in self._finished.values():
             version = group.oldest_version
             self._versions.add(group.number, self._step - 1 if version is None else version)
+
+    @property
+    def _carries_over(self) -> bool:
+        """A plain sync step is generated again whole: in other batches, the engine's sums would round differently."""
+        return bool(self.pace.lag or self.pace.over_sampling)
 
     def _oldest(self, group: Group) -> int:
         version = group.oldest_version

@@ -6,10 +6,15 @@ from dataclasses import dataclass
 from miles.rollout.dispatcher import Dispatcher
 from miles.sample import Group, reply_length
 
+_FIRST_PART_SHARE = 4
+
 
 @dataclass(frozen=True)
 class EarlyStart:
-    """How a batch is cut into parts. Each but the last has at least so many groups and so many tokens."""
+    """How a batch is cut into parts. Each but the last has at least so many groups and so many tokens.
+
+    The first parts may have fewer tokens. Small parts train less efficiently, but the trainer has nothing else to do.
+    """
 
     is_repeatable: bool
     least_groups: int
@@ -28,6 +33,7 @@ class EarlyParts:
     def __init__(self, rule: EarlyStart, dispatcher: Dispatcher, step: int, is_idle: Callable[[], bool]) -> None:
         self._rule, self._dispatcher, self._step, self._is_idle = rule, dispatcher, step, is_idle
         self._taken: set[int] = set()
+        self._taken_tokens = 0
         dispatcher.open_gate(step - 1)
         # Which dropped group a later one replaces depends on timing.
         self._first = {group.number for part in dispatcher.first_in_line(step) for group in part}
@@ -45,6 +51,7 @@ class EarlyParts:
         if len(self._taken) + len(part) >= self._dispatcher.pace.groups_per_step:
             return []
         self._taken.update(group.number for group in part)
+        self._taken_tokens += sum(map(_tokens, part))
         return part
 
     def _in_order(self, ready: Sequence[Group], running: Sequence[Group]) -> list[Group]:
@@ -55,12 +62,17 @@ class EarlyParts:
 
     def _fewest(self, groups: list[Group]) -> list[Group]:
         """The first of them that are enough for a part, or none."""
-        tokens = 0
+        usual, tokens = self._rule.least_tokens, 0
+        least = min(usual, max(usual // _FIRST_PART_SHARE, self._taken_tokens))
         for count, group in enumerate(groups, 1):
-            tokens += len(group.samples[0].prompt_ids) + sum(map(reply_length, group.usable))
-            if count >= self._rule.least_groups and tokens >= self._rule.least_tokens:
+            tokens += _tokens(group)
+            if count >= self._rule.least_groups and tokens >= least:
                 return groups[:count]
         return []
+
+
+def _tokens(group: Group) -> int:
+    return len(group.samples[0].prompt_ids) + sum(map(reply_length, group.usable))
 
 
 def _place(group: Group) -> tuple[int, int]:

@@ -1,13 +1,13 @@
 """The rollout function that every run uses unless it names its own."""
 
-from miles.rollout.context import RolloutContext
+from miles.rollout.context import RolloutContext, dispatcher_of
 from miles.rollout.hooks import RolloutHooks
 from miles.sample import Group
 
 
 async def generate_rollout_fully_async(context: RolloutContext, step: int, *, hooks: RolloutHooks) -> list[Group]:
     """A step's groups, by the pacing rule. Those that it does not take stay in flight for later steps."""
-    dispatcher, version = context._dispatcher, step - 1
+    dispatcher, version = dispatcher_of(context), step - 1
     dispatcher.open_gate(version)
     reported = count = dispatcher.acceptable(step)
     try:

@@ -68,6 +68,11 @@ class AllHooks(RolloutHooks):
         for hook in self._hooks:
             hook.report_preempt(engine_index, worker_url)
 
+    def after_training(self, step: int, metrics: Mapping[str, float]) -> None:
+        with ExitStack() as ends:
+            for hook in self._hooks:
+                ends.callback(hook.after_training, step, metrics)
+
     def extra_metrics(self, step: int, metrics: Mapping[str, float]) -> Mapping[str, float]:
         """They never replace what is there, which on a resume includes the ones that were added before."""
         found = {name: value for hook in self._hooks for name, value in hook.extra_metrics(step, metrics).items()}

@@ -144,7 +144,7 @@ class Sampler:
         ids, logprobs, versions = (array(COLUMNS[name], sample.column(name).tolist()) for name in _STREAMED)
         request.ids, request.logprobs, request.versions, request.wants_text = ids, logprobs, versions, True
         sample.response_ids, sample.logprobs, sample.weight_versions = ids, logprobs, versions
-        request.may_be_stored = self.stores_replies and not self.evaluation
+        request.may_be_stored = self.stores_replies and not (self.evaluation or sample.tool_schemas)
         try:
             await self._fetch(request, sample)
         finally:  # Again, because a plug-in that read them meanwhile has left lists.

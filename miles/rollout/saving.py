@@ -41,9 +41,13 @@ def save_group(group: Group) -> dict[str, Any]:
     try:
         saved = {"number": group.number, "samples": list(map(_save_sample, group.samples))}
     except (TypeError, RecursionError, DepotLost):
-        return {"number": group.number, "samples": None}
+        return saved_empty(group)
     images = {each.file_name: np.frombuffer(each.data, np.uint8) for x in group.samples for each in x.images}
     return saved | {"images": images} if images else saved
+
+
+def saved_empty(group: Group) -> dict[str, Any]:
+    return {"number": group.number, "samples": None}
 
 
 def restore_group(saved: Mapping[str, Any]) -> Group | None:

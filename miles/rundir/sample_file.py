@@ -14,7 +14,7 @@ from miles.cluster.handle import gather
 from miles.engine.depot import Depot
 from miles.engine.depot_client import DepotClient
 from miles.files import explaining_disk_errors, partial_name, start_file
-from miles.sample import Group, Sample, columns_of, sample_fields, stored_reply
+from miles.sample import Group, Sample, columns_of, implied_columns, sample_fields, stored_reply
 from miles.secrecy import masked
 
 _BLOCK_SAMPLES = 32  # In one call. The driver prepares a block without giving way.
@@ -53,17 +53,16 @@ class SampleWriter(Depot):
 
     def _line(self, sample: Unwritten) -> bytes:
         if isinstance(sample.tokens, dict):
-            return _line(sample, sample.tokens)
+            return _line(sample)
         name, version = sample.tokens
         ids, logprobs = array("i", self.shelf[name][0]), array("d", self.shelf[name][1])
-        others = {"loss_mask": [1] * len(ids), "weight_versions": [version] * len(ids)}
-        return _line(sample, {"response_ids": ids, "logprobs": logprobs} | others)
+        columns = {"response_ids": ids, "logprobs": logprobs} | implied_columns(len(ids), version)
+        return _line(sample._replace(tokens=columns))
 
 
 def sample_lines(groups: Sequence[Group]) -> Iterator[bytes]:
     for sample, is_last in _in_order(groups):
-        columns = columns_of(sample)
-        yield _line(Unwritten(_head(sample, is_last), sample.response, sample.prompt_ids, columns), columns)
+        yield _line(Unwritten(_head(sample, is_last), sample.response, sample.prompt_ids, columns_of(sample)))
 
 
 async def stage_samples(path: Path, groups: Sequence[Group], writers: Writers) -> None:
@@ -103,7 +102,7 @@ def _unwritten(sample: Sample, is_last_piece: bool) -> Unwritten | bytes:
     tokens = (stored.ticket.name, stored.version) if stored else columns_of(sample)
     found = Unwritten(_head(sample, is_last_piece), sample.response, sample.prompt_ids, tokens)
     are_arrays = not isinstance(tokens, dict) or all(type(each) is array for each in tokens.values())
-    return found if are_arrays and type(sample.response) is str else _line(found, columns_of(sample))
+    return found if are_arrays and type(sample.response) is str else _line(found._replace(tokens=columns_of(sample)))
 
 
 def _in_order(groups: Sequence[Group]) -> list[tuple[Sample, bool]]:
@@ -123,9 +122,10 @@ def _head(sample: Sample, is_last_piece: bool) -> bytes:
     return json.dumps(record, default=str).encode()
 
 
-def _line(sample: Unwritten, columns: dict[str, Any]) -> bytes:
+def _line(sample: Unwritten) -> bytes:
     """msgspec, which is several times as fast, writes the numbers. It would refuse some of users' other values."""
-    lists = {"prompt_ids": list(sample.prompt_ids)} | {name: list(values) for name, values in columns.items()}
+    assert isinstance(sample.tokens, dict)
+    lists = {name: list(values) for name, values in ({"prompt_ids": sample.prompt_ids} | sample.tokens).items()}
     numbers = msgspec.json.encode(lists, enc_hook=lambda value: value.item())
     return b'%b, "response": %b, %b\n' % (sample.head[:-1], json.dumps(_shown(sample.response)).encode(), numbers[1:])
 

@@ -46,7 +46,7 @@ class Delivery:
         if self._missing:
             raise MilesError(f"Version {self._version} reached {engine.name} without {_some(sorted(self._missing))}.")
         await engine.end_update()
-        served = (await engine.client.info())["weight_version"]
+        served = await engine.client.version()
         if served != str(self._version):
             raise MilesError(f"{engine.name} was sent version {self._version}, and reports {served}. See {engine.log}.")
         if checksums is not None:  # SGLang skips a tensor whose name it does not know, and reports success.

@@ -33,15 +33,11 @@ _ON_POLICY = {"train/pg_clipfrac": 0.0, "train/ppo_kl": 0.0}  # With one update 
 class BridgeHooks(miles.RolloutHooks):
     """The hooks of every bridged run."""
 
-    def __init__(self, args: Any, post_process: Callable[..., Any] | None) -> None:
-        self._args, self._post_process = args, post_process
+    def __init__(self, args: Any) -> None:
+        self._args = args
 
     def begin_progress_batch(self, target_weight_version: int, step_target_groups: int, initial_completed: int) -> None:
         ROUTE.begin_round(target_weight_version)
-
-    def before_training(self, step: int, groups: Sequence[miles.Group]) -> None:
-        if self._post_process and self._args.loss_type != "sft_loss":
-            self._process_rewards(self._post_process, groups)
 
     def after_training(self, step: int, metrics: Mapping[str, float]) -> None:
         is_asked_for = self._args.save_interval or step == self._args.num_rollout  # miles' own saves can be many.
@@ -60,7 +56,15 @@ class BridgeHooks(miles.RolloutHooks):
         REPORTED.clear()
         return found
 
-    def _process_rewards(self, function: Callable[..., Any], groups: Sequence[miles.Group]) -> None:
+
+class PostProcessingHooks(BridgeHooks):
+    """Those of a run whose rewards are post-processed. Its trainer has to wait for the whole batch."""
+
+    def __init__(self, args: Any, post_process: Callable[..., Any]) -> None:
+        super().__init__(args)
+        self._post_process = post_process
+
+    def before_training(self, step: int, groups: Sequence[miles.Group]) -> None:
         """Such functions cut the batch into equal groups, so one with a failed sample sits the step out."""
         whole = [group for group in groups if len(group.usable) == len(group.samples)]
         broken = [group for group in groups if len(group.usable) < len(group.samples)]
@@ -69,7 +73,7 @@ class BridgeHooks(miles.RolloutHooks):
         ours = [sample for group in whole for sample in group.samples]
         if not (theirs := origins(self._args, ours)):
             return
-        output = call_and_block("--custom-reward-post-process-path", function, self._args, theirs)
+        output = call_and_block("--custom-reward-post-process-path", self._post_process, self._args, theirs)
         raw, rewards = (finite_numbers(dict(enumerate(each))) for each in output)
         follow_masks(self._args, ours)
         if not len(raw) == len(rewards) == len(theirs):

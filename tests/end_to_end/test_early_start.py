@@ -80,6 +80,13 @@ def test_a_stop_in_mid_step_and_a_depots_death_change_no_bit(unbroken, settings,
 
 
 @pytest.mark.slow
+def test_colocated_ranks_start_on_a_large_batch_while_the_rest_is_packed(settings, tmp_path):
+    run = train(tmp_path / "run", settings | {"placement.mode": "colocate", "placement.trainer_devices": 2})
+    assert_trained_as_a_whole(run, settings)
+    assert [record["train/parts"] for record in run.steps] == [2, 2, 2]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("start", ["eager", "repeatable"])
 def test_with_overlap_and_two_replicas(settings, tmp_path, start):
     layout = {"placement.mode": "overlap", "placement.trainer_devices": 2, "placement.rollout_devices": 4}

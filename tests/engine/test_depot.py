@@ -4,6 +4,7 @@ import asyncio
 import copy
 import dataclasses
 import pickle
+import socket
 from contextlib import asynccontextmanager
 
 import aiohttp
@@ -20,10 +21,11 @@ from miles.engine.request import Attempt, Request, Sampling
 from miles.engine.worker import Keys
 from miles.errors import MilesError
 from miles.rewards import Grader
+from miles.rollout.checks import check_groups
 from miles.rollout.saving import save_group
 from miles.rollout.summary import tally
 from miles.sample import stored_reply
-from miles.stored import DepotLost
+from miles.stored import DepotAddress, DepotLost, Ticket, fetch
 from miles.trainer import pack
 from miles.trainer.micro_batch import fetched
 from tests.support.batches import make_sample, make_spec
@@ -90,6 +92,28 @@ def test_a_reward_fetches_them_itself_and_a_lost_reply_is_not_blamed():
         assert lost.status is Status.FAILED and not lost.penalized and save_group(group)["samples"] is None
 
     with_depot(test)
+
+
+def test_a_rollout_functions_groups_are_checked_unread():
+    async def test(_, group):
+        check_groups([group], "rollout.function", 10)
+        assert all(map(stored_reply, group.samples))
+        with pytest.raises(MilesError, match="an id outside 0 to 1"):
+            check_groups([group], "rollout.function", 2)
+
+    with_depot(test)
+
+
+def test_a_silent_depot_is_waited_for_once_and_not_for_each_reply():
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        depot = DepotAddress(*silent.getsockname(), "key", timeout_s=0.05)
+        for name in "abc":
+            with pytest.raises(DepotLost, match="TimeoutError"):
+                fetch([Ticket(depot, name, 1)])
+        silent.setblocking(False)
+        silent.accept()[0].close()
+        with pytest.raises(BlockingIOError):
+            silent.accept()
 
 
 def test_a_depot_frees_only_what_the_driver_has_let_go_of_and_answers_only_to_its_key():

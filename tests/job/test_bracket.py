@@ -1,12 +1,15 @@
 """The bracket, with a real trainer and a real engine."""
 
 import asyncio
+from unittest import mock
 
 import pytest
 
 from miles.cluster.in_process import InProcessHandle
 from miles.engine.client import EngineClient
 from miles.errors import BracketError, MilesError, WorkerError
+from miles.job import wiring
+from miles.job.bracket import Trainer
 from miles.plan.memory import Offload
 from miles.trainer.worker import TrainerWorker
 from tests.support.stack import gap
@@ -96,6 +99,19 @@ def test_a_failed_step_unwinds_in_order_and_publishes_nothing(stack, calls, monk
     assert calls[2:6] == ["onload", "train", "offload", "/resume_memory_occupation kv_cache weights"]
     after = stack.run(stack.generate())
     assert (after.ids, after.versions) == (before.ids, before.versions)
+
+
+def test_hooks_hear_of_a_bracket_that_fails_on_an_early_part(stack, monkeypatch):
+    hook = mock.Mock()
+    monkeypatch.setattr(stack.job.hooks, "_hooks", [hook])
+    monkeypatch.setattr(type(stack.job.plan), "early_start", True)
+    monkeypatch.setattr(wiring, "EarlyParts", mock.Mock())  # It always has a part.
+    monkeypatch.setattr(stack.job, "next_batch", lambda _: asyncio.Event().wait())
+    monkeypatch.setattr(Trainer, "accumulate", mock.AsyncMock(side_effect=ZeroDivisionError))
+    with pytest.raises(ZeroDivisionError):
+        stack.run(stack.step())
+    step = stack.job.trained + 1
+    hook.after_training.assert_called_once_with(step, {"step": step})
 
 
 def test_memory_leaves_both_sides_and_comes_back(stack):

@@ -44,6 +44,17 @@ def test_a_pool_offloads_everything_and_leaves_room_for_the_neighbours():
         fit(SMALL, 24, "pool.name=a")
 
 
+def test_an_engine_that_gets_deltas_has_room_to_copy_two_layers_of_experts():
+    def cache_bytes(transport):
+        words = ["placement.mode=split", "placement.trainer_devices=12", "engine.tp=2", "weights.bucket_mib=1"]
+        words += ["rollout.prompts_per_step=512", "rollout.max_new_tokens=8192", f"weights.transport={transport}"]
+        memory = fit(CONFIGS["Qwen3-30B-A3B"], 79, *words, gpus=14, host_gib=1999, shared_gib=999)
+        return memory.cache_tokens * memory.cache_bytes_per_token
+
+    bucket, experts = 151936 * 2048 * 2, 128 * 3 * 768 * 2048 * 2  # The largest tensor, and one layer's.
+    assert cache_bytes("broadcast") - cache_bytes("delta") == pytest.approx(2 * bucket + 2 * experts / 2, rel=1e-3)
+
+
 def test_nothing_is_offloaded_from_a_device_that_is_not_shared():
     assert fit(SMALL, 80, "placement.mode=split", "placement.offload=always", gpus=2).offload == Offload()
 

@@ -89,6 +89,11 @@ def test_all_but_the_tail_goes_early_even_if_that_is_the_first_group(is_repeatab
     assert (parts, early) == ([[2], [4], [3], [1], [5]], 5)
 
 
+def test_the_first_parts_are_small_so_that_the_trainer_starts_soon():
+    [(_, parts, _), *_] = run(EarlyStart(True, 1, 40, 0), [10, 11, 12, 13, 14, 90])
+    assert parts == [[0], [1], [2, 3]]
+
+
 def test_engines_in_the_trainers_way_keep_their_requests_until_the_others_have_room_or_for_good():
     lengths = [10, 20, 30, 40, 50, 90]
     [(_, eager, _), *_] = run(EarlyStart(False, 1, 1, 3), lengths)

@@ -1,12 +1,17 @@
-"""Hooks whose import gives each rank a relay and each device a depot. It imports Ray first, as a user's code may."""
+"""Hooks whose import gives each rank a relay and each device a depot, and makes a batch of eight a large one.
+
+It imports Ray first, as a user's code may.
+"""
 
 import ray  # noqa: F401
 
 import miles
 from miles.cluster import relay
+from miles.job import packer
 from miles.sample import stored_reply
 
 relay.FAN_OUT = 1
+packer._MANY_SAMPLES, packer._HEAD_SHARE = 8, 4
 
 
 class Hooks(miles.RolloutHooks):

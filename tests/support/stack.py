@@ -78,7 +78,7 @@ def noting_cached_tokens(monkeypatch):
     async def noting(client, attempts, urgent):
         body = generate_body(attempts, urgent) | {"stream": False, "rid": None}
         del body[REPLY_STARTS]
-        replies = await client._call("POST", "/generate", client._keys.inference, body)
+        replies = await client._call("/generate", client._keys.inference, body)
         cached.extend(reply["meta_info"]["cached_tokens"] for reply in replies)
         async for pieces in stream(client, attempts, urgent):
             yield pieces

@@ -154,6 +154,14 @@ def test_a_built_in_reward_runs_in_the_grading_processes(first_batch, monkeypatc
     assert [sample.reward for sample in first_batch("--rm-type f1").samples] == [pytest.approx(2 / 3)] * 8
 
 
+def test_only_post_processing_keeps_the_trainer_waiting_for_the_whole_batch(configure):
+    def reads_batch(flags):
+        [hooks] = configure(f"{REWARD} {flags}")[1].hooks
+        return type(hooks).before_training is not miles.RolloutHooks.before_training
+
+    assert reads_batch(f"--custom-reward-post-process-path {THEIRS}.less_the_batch_mean") and not reads_batch("")
+
+
 def test_post_processing_sees_the_whole_batch_less_the_groups_with_a_failure(first_batch):
     flags = f"{REWARD} --rollout-batch-size 3 --custom-reward-post-process-path {THEIRS}.less_the_batch_mean"
     run = first_batch(flags)
