@@ -25,6 +25,7 @@ def survivor(task, tmp_path_factory):
         "checkpoint.every": 4,
         "rollout.hooks": f"{PLUGINS}:Recorder",
         "run.steps": 45,
+        "rollout.samples_per_prompt": 48,  # Timing varies the samples. With 16, a run now and then never learns a key.
     }
     with Run(folder / "run", task | ASYNC | settings, {"HOOK_LOG": str(folder / "hooks")}) as run:
         run.until_step(5)
