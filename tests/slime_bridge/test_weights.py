@@ -13,6 +13,7 @@ from tests.support.models import saved_tensors
 
 TRACKER = "latest_checkpointed_iteration.txt"
 EMBEDDING, NORM, TOWER = "model.embed_tokens.weight", "model.norm.weight", "model.visual.blocks.0.attn.qkv.weight"
+HEAD = "lm_head.weight"
 QKV = [f"self_attn.{each}_proj.weight" for each in "qkv"]
 OUTPUT, EXPERTS, BIAS = "self_attn.o_proj.weight", "mlp.experts.gate_up_proj", "mlp.gate.e_score_correction_bias"
 SHAPES = {EMBEDDING: (8, 8), NORM: (8,), TOWER: (8, 8), "mtp.fc.weight": (8, 8)} | {
@@ -25,25 +26,26 @@ pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
 
 def megatrons_layer(own, layer):
-    """Groups of queries, keys and values in one tensor, and transposed experts."""
-    own = {name.removeprefix(f"model.layers.{layer}."): each for name, each in own.items()}
-    return {
-        "self_attention.linear_qkv.weight": torch.cat([own[each].view(2, 4, 8) for each in QKV], 1).flatten(0, 1),
-        "self_attention.linear_proj.weight": own[OUTPUT],
-        "mlp.experts.experts.linear_fc1.weight": own[EXPERTS].mT.contiguous(),
-        "mlp.router.expert_bias": own[BIAS],
-    }
+    """Groups of queries, keys and values in one tensor, and transposed experts. Others keep their names."""
+    prefix = f"model.layers.{layer}."
+    own = {name.removeprefix(prefix): each for name, each in own.items() if name.startswith(prefix)}
+    fused = torch.cat([own.pop(each).unflatten(0, (2, -1)) for each in QKV], 1).flatten(0, 1)
+    found = {"self_attention.linear_qkv.weight": fused, "self_attention.linear_proj.weight": own.pop(OUTPUT)}
+    if EXPERTS in own:
+        found["mlp.experts.experts.linear_fc1.weight"] = own.pop(EXPERTS).mT.contiguous()
+        found["mlp.router.expert_bias"] = own.pop(BIAS)
+    return found | own
 
 
 def write_conversion(model, folder):
-    """In bfloat16, with a padded vocabulary, a tied head, no MTP, and Megatron's names for layers that differ."""
+    """In bfloat16, with a padded vocabulary, a head even if it is tied, no MTP, and a number in each layer's names."""
     own = {name: each.bfloat16() for name, each in saved_tensors(model).items()}
     padded = torch.nn.functional.pad(own[EMBEDDING], (0, 0, 0, 64), value=1)
-    text = {"embedding.word_embeddings.weight": padded, "output_layer.weight": padded.clone()}
+    text = {"embedding.word_embeddings.weight": padded, "output_layer.weight": own.get(HEAD, padded.clone())}
     text |= {f"decoder.layers.{i}.{name}": each for i in range(2) for name, each in megatrons_layer(own, i).items()}
     text |= {"decoder.final_layernorm.weight": own[NORM], "decoder.final_layernorm._extra_state": None}
-    tensors = {"language_model": text, "vision_model.decoder.layers.0.linear_qkv.weight": own[TOWER]}
-    dcp.save(tensors, checkpoint_id=folder / "release", no_dist=True)
+    tensors = {"language_model": text, "vision_model.decoder.layers.0.linear_qkv.weight": own.get(TOWER)}
+    dcp.save(tensors if TOWER in own else text, checkpoint_id=folder / "release", no_dist=True)
     (folder / TRACKER).write_text("release")
     return folder
 
