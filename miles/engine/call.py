@@ -6,6 +6,7 @@ import msgspec
 from miles.secrecy import bearer
 
 TIMED_OUT = TimeoutError.__name__
+_READ_BYTES = 4 << 20
 
 
 class Answer(msgspec.Struct, array_like=True):
@@ -34,6 +35,13 @@ class Call(msgspec.Struct, array_like=True):
             return Answer(0, TIMED_OUT)
         except aiohttp.ClientError as error:
             return Answer(0, type(error).__name__)
+
+
+def engine_session() -> aiohttp.ClientSession:
+    """It has no time limit, since generation has none: the pool watches for an engine that goes silent."""
+    # aiohttp ignores proxy variables. It must not reuse connections, which the server closes after 5 idle seconds.
+    connector, no_limit = aiohttp.TCPConnector(limit=0, force_close=True), aiohttp.ClientTimeout(total=None)
+    return aiohttp.ClientSession(connector=connector, timeout=no_limit, read_bufsize=_READ_BYTES)
 
 
 def json_headers(key: str) -> dict[str, str]:

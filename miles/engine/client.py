@@ -7,18 +7,13 @@ from typing import Any
 import aiohttp
 import msgspec
 
-from miles.engine.call import TIMED_OUT, Call
+from miles.engine.call import TIMED_OUT, Call, engine_session, json_headers
 from miles.engine.depot import ENGINE_KEY, ENGINE_URL, LIMITS
 from miles.engine.depot_client import DepotClient
 from miles.engine.pieces import REPLY_STARTS, Piece, read_frames
 from miles.engine.request import Attempt, Prefix, RequestRefused, image_parameters
 from miles.engine.worker import Keys
 from miles.errors import MilesError, WorkerUnreachable
-from miles.secrecy import bearer
-
-_READ_BYTES = 4 << 20
-# Generation has no limit of its own: the pool watches for an engine that goes silent.
-_NO_LIMIT = aiohttp.ClientTimeout(total=None)
 
 
 class EngineLost(WorkerUnreachable):
@@ -33,9 +28,7 @@ class EngineClient:
     ) -> None:
         self.url, self.depot = url, depot
         self._name, self._keys, self._timeout_s = name, keys, timeout_s
-        # aiohttp ignores proxy variables. It must not reuse connections, which the server closes after 5 idle seconds.
-        connector = aiohttp.TCPConnector(limit=0, force_close=True)
-        self._session = aiohttp.ClientSession(connector=connector, read_bufsize=_READ_BYTES, json_serialize=_to_json)
+        self._session = engine_session()
 
     async def close(self) -> None:
         await self._session.close()
@@ -60,14 +53,14 @@ class EngineClient:
 
     async def stream(self, attempts: Sequence[Attempt], urgent: bool) -> AsyncGenerator[list[Piece], None]:
         """As one batch, which reaches the scheduler whole. How requests are batched then does not depend on timing."""
-        url, headers, body = self.url, bearer(self._keys.inference), generate_body(attempts, urgent)
+        url, headers, body = self.url, json_headers(self._keys.inference), generate_body(attempts, urgent)
         limits = [attempt.request.stored_up_to for attempt in attempts]
         if depot := self.depot if any(limits) else None:
             url, body = depot.url, body | {LIMITS: limits}
-            headers = depot.address.headers | {ENGINE_URL: self.url, ENGINE_KEY: self._keys.inference}
+            headers |= depot.address.headers | {ENGINE_URL: self.url, ENGINE_KEY: self._keys.inference}
         self._raise_if_stopped()
         try:
-            async with self._session.post(f"{url}/generate", json=body, headers=headers, timeout=_NO_LIMIT) as response:
+            async with self._session.post(f"{url}/generate", data=_to_json(body).encode(), headers=headers) as response:
                 if not response.ok:
                     error = EngineLost if response.status >= 500 else RequestRefused
                     raise error(f"{self._name} refused a request: {await response.text()}")

@@ -16,14 +16,13 @@ import msgspec
 import numpy as np
 from aiohttp import web
 
-from miles.engine.call import Call, json_headers
+from miles.engine.call import Call, engine_session, json_headers
 from miles.engine.pieces import Piece, Receipt, framed, read_frames
 from miles.secrecy import bearer
 
 LIMITS = "stored_up_to"  # In a /generate body: for each request, the most tokens of its reply, or null to pass it on.
 ENGINE_URL, ENGINE_KEY = "X-Engine-Url", "X-Engine-Key"
 _OPENING_BYTES = 64 * 4  # Enough ids for the driver to tell which replies share a prefix worth having.
-_READ_BYTES = 4 << 20
 
 Shelf = dict[str, tuple[bytes, bytes]]  # Ids and log-probabilities, by the id of their request.
 
@@ -105,8 +104,7 @@ class Depot:
         app.add_routes(web.post(path, handler) for path, handler in routes.items())
         # A driver that hangs up ends the engine's stream too, which aborts its requests.
         runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
-        connector, no_limit = aiohttp.TCPConnector(limit=0, force_close=True), aiohttp.ClientTimeout(total=None)
-        async with aiohttp.ClientSession(connector=connector, timeout=no_limit, read_bufsize=_READ_BYTES) as session:
+        async with engine_session() as session:
             self._session = session
             await runner.setup()
             try:

@@ -109,7 +109,8 @@ class OwnWorkers(Workers):
 
     async def publish(self, version: int) -> int:
         sent = await self.publisher.publish(self.host_copy, version, step=version)
-        await gather(depot.tidy(oldest_in_flight(self.pool.router.queues)) for depot in self.depots)
+        oldest = oldest_in_flight(self.pool.router.queues)
+        await gather(depot.tidy(oldest) for depot in self.depots)
         return sent
 
     async def flush_caches(self) -> None:
