@@ -23,7 +23,7 @@ from miles.models import ModelSpec, find_model
 from miles.trainer.trie import build_trie
 
 MATRIX = {"cpu": 2048, "cuda": 8192}
-TRIALS = 9
+TIMING_S = 10  # A shared machine can be a third slower for seconds on end.
 
 
 def useful_flops(model: ModelSpec, samples: list[dict]) -> float:
@@ -45,7 +45,10 @@ def median_seconds(work: Callable[[], object], device: str) -> float:
         return time.perf_counter() - start
 
     once()
-    return statistics.median(once() for _ in range(TRIALS))
+    trials, end = [once()], time.perf_counter() + TIMING_S
+    while time.perf_counter() < end:
+        trials.append(once())
+    return statistics.median(trials)
 
 
 def matmul_rate(device: str, dtype: torch.dtype) -> float:

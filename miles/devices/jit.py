@@ -54,6 +54,9 @@ class Int:
         is_less = self.code.icmp_signed("<", self.value, _integer(other))
         return Int(self.code, self.code.select(is_less, self.value, _integer(other)))
 
+    def as_address(self) -> "Floats":
+        return Floats(self.code, self.code.inttoptr(self.value, _POINTER))
+
 
 @dataclass(frozen=True)
 class Vector:
@@ -125,6 +128,11 @@ class Floats:
 
     def store(self, vector: Vector) -> None:
         self.code.store(vector.value, self.value, align=4)
+
+    def store_past_cache(self, line: Vector) -> None:
+        """At the start of a line. Others see it once this thread asks for its next part, with a locked instruction."""
+        store = self.code.store(line.value, self.value, align=4 * LINE)
+        store.set_metadata("nontemporal", self.code.module.add_metadata([_INT32(1)]))
 
     def prefetch(self) -> None:
         """Starts to bring it into the second-level cache. It may lie outside the tensor."""

@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from miles.devices.copying import copy_each
 from miles.models.weights import HfTensor
 
 
@@ -32,8 +32,7 @@ class Copies:
         self.rest = [each for each in metadata if each.name not in self._targets]
 
     def repeat(self) -> None:
-        if self._sources:
-            torch._foreach_copy_(list(self._targets.values()), self._sources)
+        copy_each(list(self._targets.values()), self._sources)
 
 
 def _rows_holding(parameter: Tensor, matrices: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from torch import Tensor
 
+from miles.devices.copying import copy_each
 from miles.devices.delta_check import DeltaUse
 from miles.devices.flash import AttentionUse
 from miles.devices.runtime import Device, Use
@@ -116,7 +117,7 @@ class Network:
             parts = self._receive(self._groups[expert], rank, getattr(torch, dtype), contents)
             if targets:
                 places = [weight_in(targets[weight.tensor], weight)[box.slices] for weight, box in contents]
-                torch._foreach_copy_(places, [part.view_as(place) for part, place in zip(parts, places, strict=True)])
+                copy_each(places, [part.view_as(place) for part, place in zip(parts, places, strict=True)])
 
     def _receive(
         self, group: dist.ProcessGroup, rank: int, dtype: torch.dtype, contents: list[tuple[Weight, Box]]
