@@ -24,7 +24,7 @@ def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     if parts:  # In one launch, or the threads would fall asleep between tensors.
         _stream(len(parts), torch.tensor(parts, device="cpu"))
     if others:
-        torch._foreach_copy_(*zip(*others, strict=True))
+        torch._foreach_copy_([target for target, _ in others], [source for _, source in others])
 
 
 def _can_stream(target: Tensor, source: Tensor) -> bool:
